@@ -1,0 +1,40 @@
+"""The hashes behind orders, splits and checksums. Stored outputs depend on them: they may never change."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from numpy.typing import ArrayLike, NDArray
+
+BLOCK_BYTES = 1 << 20
+
+
+def scramble(*values: ArrayLike) -> NDArray[np.uint64]:
+    """Hash integers element by element, with one round of SplitMix64 for each argument.
+
+    >>> hex(scramble(0)[0])
+    '0xe220a8397b1dcdaf'
+    """
+    state = np.zeros(1, np.uint64)
+    for value in values:
+        state = state + np.asarray(value).astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        state ^= state >> np.uint64(31)
+    return state
+
+
+def fingerprint(value: object) -> str:
+    """Hash anything that JSON can hold."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def checksum(path: Path, start: int = 0) -> str:
+    """The XXH3-64 of a file from byte `start` on, as `xxhsum -H3` prints it."""
+    digest, block = xxhash.xxh3_64(), memoryview(bytearray(BLOCK_BYTES))
+    with path.open("rb", buffering=0) as file:
+        file.seek(start)
+        while size := file.readinto(block):
+            digest.update(block[:size])
+    return digest.hexdigest()

@@ -1,0 +1,94 @@
+"""Checking the values that people type, and describing a stage by its settings."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Collection, Mapping
+from decimal import Decimal
+from typing import Any
+
+from tokprep.errors import TokprepError
+
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_SUFFIXES |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_COUNT = re.compile(r"(\d+(?:\.\d*)?(?:e\+?\d{1,2})?)\s*([kmgt]i?|b)?")
+
+FREE = {"identity": False}
+"""Field metadata for a setting that has no say in an output's bytes."""
+
+
+def count(key: str, value: object, minimum: int = 1) -> int:
+    """Read a whole number as people type it.
+
+    >>> [count("max_tokens", typed) for typed in ("10B", "1.5M", 1e9, "1Gi", "10_000")]
+    [10000000000, 1500000, 1000000000, 1073741824, 10000]
+    """
+    if match := _COUNT.fullmatch(str(value).strip().lower().replace("_", "")):
+        number = Decimal(match[1]) * _SUFFIXES[match[2] or ""]
+        if number == int(number) and minimum <= number < 2**63:
+            return int(number)
+    raise TokprepError(f"{key}={value} is not a whole number of {minimum} or more. Write it like 2048, 1.5M or 1Gi.")
+
+
+def optional_count(key: str, value: object, minimum: int = 1) -> int | None:
+    return None if value is None else count(key, value, minimum)
+
+
+def check_choice(key: str, value: object, options: Collection[object]) -> None:
+    if not isinstance(value, str | None) or value not in options:
+        raise TokprepError(f"{key}={value} is not an option. Choose from: {', '.join(map(str, options))}.")
+
+
+def check_flags(group: str, stage: Any) -> None:
+    """Refuse `add_eos=no` and the like, which Python would take for true."""
+    for field in dataclasses.fields(stage):
+        if field.type is bool and not isinstance(value := getattr(stage, field.name), bool):
+            raise TokprepError(f"{group}{field.name}={value} is not an option. Choose true or false.")
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def describe(value: Any, *, identity: bool = False) -> Any:
+    """Plain data from which `_target_` builds `value` again.
+
+    With `identity`, keep only what decides an output's bytes and differs from its default. A setting that a
+    later release adds then leaves the identity of existing outputs as it was.
+    """
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {str(key): describe(item, identity=identity) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [describe(item, identity=identity) for item in value]
+    if dataclasses.is_dataclass(value):
+        settings = {
+            field.name: getattr(value, field.name)
+            for field in dataclasses.fields(value)
+            if field.init and not (identity and (field.metadata == FREE or getattr(value, field.name) == field.default))
+        }
+    else:
+        plain = str | int | float | list | tuple | Mapping | os.PathLike | None
+        settings = {key: item for key, item in getattr(value, "__dict__", {}).items() if isinstance(item, plain)}
+    return {"_target_": target_of(type(value)), **describe(settings, identity=identity)}
+
+
+def target_of(stage: type) -> str:
+    """A class's public name, which stays the same when its module moves."""
+    package, *rest = stage.__module__.split(".")
+    return f"{'.'.join([package, *rest[:1]]) if package == 'tokprep' else stage.__module__}.{stage.__qualname__}"
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Name nested settings as on the command line.
+
+    >>> flatten({"seed": 1, "sink": {"dtype": "uint32"}})
+    {'seed': 1, 'sink.dtype': 'uint32'}
+    """
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
