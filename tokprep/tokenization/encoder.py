@@ -1,0 +1,122 @@
+"""Encoding documents: the fast engine behind its guards, or the reference engine, and then BOS and EOS."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tokprep.batch import ENTRY, Array, Batch
+from tokprep.errors import TokprepError
+from tokprep.tokenization.engines import DOCUMENT_END, FastEngine, ReferenceEngine
+from tokprep.tokenization.resolved import Resolved
+from tokprep.tokenization.scanner import CharacterScanner, StringScanner
+
+_END = DOCUMENT_END.encode()
+_LONGEST_AUDIT_BYTES = 64 << 10
+
+
+@dataclass
+class EnginesDisagree(Exception):
+    document: int
+
+
+@dataclass
+class Encoder:
+    """Engines load on first use, so an encoder costs nothing until a worker needs it."""
+
+    resolved: Resolved
+    add_bos: bool = False
+    add_eos: bool = False
+    engine: str = "auto"
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        facts = self.resolved.facts
+        if self.add_eos and facts.eos_id is None:
+            example = "[SEP]" if "[SEP]" in facts.special_tokens else "TOKEN"
+            raise TokprepError(
+                "This tokenizer has no EOS token to end documents with. "
+                f"Name one with 'tokenizer.eos_token={example}', or set tokenizer.add_eos=false."
+            )
+        if self.add_bos and facts.bos_id is None:
+            raise TokprepError("This tokenizer has no BOS token. Set tokenizer.add_bos=false.")
+
+    @property
+    def why_slow(self) -> str | None:
+        return "tokenizer.engine=reference asks for it" if self.engine == "reference" else self.resolved.facts.why_slow
+
+    @property
+    def engine_name(self) -> str:
+        if not self.why_slow:
+            return "gigatoken"
+        return "transformers" if self.resolved.facts.needs_transformers else "tokenizers"
+
+    @property
+    def id_type(self) -> np.dtype[np.generic]:
+        return np.dtype("<u2" if self.resolved.facts.size <= 1 << 16 else "<u4")
+
+    def encode(self, texts: Sequence[bytes], audit: Sequence[int] = ()) -> Batch:
+        """Encode texts that are valid UTF-8 and not empty. Those in `audit` go through both engines."""
+        table = np.zeros(len(texts), ENTRY)
+        if not texts:
+            return Batch(np.empty(0, self.id_type), table)
+        joined = _END.join([*texts, b""])
+        text_ends = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)) + len(_END))
+        table["special_text"][np.searchsorted(text_ends, self._special_text.find(joined), "right")] = True
+        if self.why_slow:
+            ids, lengths = self._reference.encode(texts)
+        else:
+            ids, lengths, unusable = self._fast.encode(texts, joined)
+            suspect = np.searchsorted(text_ends, self._suspects.find(joined), "right")
+            redo = {*unusable.tolist(), *suspect.tolist()}
+            self._audit(texts, ids, lengths, [document for document in audit if document not in redo])
+            if redo:
+                ids, lengths = self._redo(texts, ids, lengths, redo)
+        table["length"] = lengths - 1 + self.add_bos + self.add_eos
+        return Batch(self._frame(ids.astype(self.id_type, copy=False), lengths), table)
+
+    @cached_property
+    def _fast(self) -> FastEngine:
+        return FastEngine(self.resolved)
+
+    @cached_property
+    def _reference(self) -> ReferenceEngine:
+        return ReferenceEngine(self.resolved, self.trust_remote_code)
+
+    @cached_property
+    def _suspects(self) -> CharacterScanner:
+        return CharacterScanner(self.resolved.facts.suspects)
+
+    @cached_property
+    def _special_text(self) -> StringScanner:
+        return StringScanner(self.resolved.facts.special_tokens)
+
+    def _audit(self, texts: Sequence[bytes], ids: Array, lengths: Array, documents: Sequence[int]) -> None:
+        for document in documents:
+            text, start = texts[document], lengths[:document].sum()
+            found = ids[start : start + lengths[document]]
+            if len(text) > _LONGEST_AUDIT_BYTES:  # a whole book would hold the worker for seconds
+                text = text[:_LONGEST_AUDIT_BYTES].decode(errors="ignore").encode()
+                found, _, _ = self._fast.encode([text], text + _END)
+            expected, _ = self._reference.encode([text])
+            if not np.array_equal(found[:-1], expected[:-1]):
+                raise EnginesDisagree(document)
+
+    def _redo(self, texts: Sequence[bytes], ids: Array, lengths: Array, documents: set[int]) -> tuple[Array, Array]:
+        offsets, runs, done = np.concatenate([[0], np.cumsum(lengths)]), [], 0
+        for document in sorted(documents):
+            again, (lengths[document],) = self._reference.encode([texts[document]])
+            runs += [ids[done : offsets[document]], again]
+            done = offsets[document + 1]
+        return np.concatenate([*runs, ids[done:]]), lengths
+
+    def _frame(self, ids: Array, lengths: Array) -> Array:
+        facts, ends = self.resolved.facts, np.cumsum(lengths)
+        if self.add_eos:
+            ids[ends - 1] = facts.eos_id
+            return np.insert(ids, ends - lengths, facts.bos_id or 0) if self.add_bos else ids
+        if self.add_bos:
+            ids[ends - 1] = facts.bos_id
+            return np.roll(ids, 1)
+        return np.delete(ids, ends - 1)

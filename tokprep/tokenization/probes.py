@@ -1,0 +1,36 @@
+"""Texts on which tokenizers that differ at all tend to differ."""
+
+import random
+
+PLAIN_PROBES = [
+    "In 2023, 1234567 people paid $12.50.",
+    "a\n\nb",
+    " leading space",
+    "two  spaces,   three, and a trailing one ",
+    "I'm sure they'LL say it's John'S.",
+    "def f(x):\r\n\tif x:\r\n        return {'k': [1, 2]}  # done\n",
+    "L'été dernier, Zoë a mangé des œufs à 3 €.",
+    "e\u0301 A\u030a \u212b ﬁ ½ ２０ ſ",
+    "今天天气很好，我们去公园散步。",
+    "こんにちは、カタカナ 안녕하세요 Привет مرحبا नमस्ते สวัสดี",
+    "👩\u200d👩\u200d👧 🇫🇷 ❤\ufe0f",
+    "camelCaseWord snake_case ALLCAPS https://example.org/a/b?c=1\n/",
+    "no\u00a0break\u2028line\u3000wide\u200bzero\u0085next\ufeff",
+    "▁marked ▁ words▁",
+]
+_ATOMS = [
+    *"aZé中7٣ \n\r\t'.!/_<>|▁\u0301\u00a0\x00\x1c\x7f😀",
+    *("  ", "\n\n", "'s", "'T", "'ſ", "the", " The", "123", "2023", "...", "<0x0A>"),
+]
+
+
+def probes(added_tokens: list[str]) -> list[str]:
+    """The plain probes, each byte, long runs, the added tokens in several settings, and seeded mixtures of all."""
+    tokens = added_tokens[:100] + added_tokens[100:][-100:]
+    texts = [*PLAIN_PROBES, *(f"a{chr(point)}b {chr(point)}" for point in range(256))]
+    texts += [atom * 300 for atom in _ATOMS]
+    texts += [setting.replace("_", token) for token in tokens for setting in ("_", "a_b", "a _ b", "a\n _  _\n")]
+    generator = random.Random(0)
+    for atoms in (_ATOMS, _ATOMS + tokens[:5] + tokens[-5:]):
+        texts += ["".join(generator.choices(atoms, k=generator.randint(1, 16))) for _ in range(1000)]
+    return texts

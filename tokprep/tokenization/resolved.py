@@ -1,0 +1,85 @@
+"""A tokenizer as `AutoTokenizer` built it, saved in a folder that can be used without importing transformers."""
+
+import os
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+from tokprep.errors import TokprepError
+from tokprep.hashing import checksum
+
+FACTS = "tokprep.json"
+RESOLVER_VERSION = 1
+"""Raise this when the resolver would come to other facts, so that cached ones are not used."""
+
+
+class Facts(msgspec.Struct, kw_only=True):
+    """What the resolver found out."""
+
+    hash: str  # of everything that decides the ids
+    vocabulary_hash: str  # of the map from ids to tokens alone
+    size: int  # the largest id, plus one
+    eos_id: int | None
+    bos_id: int | None
+    pad_id: int | None
+    special_tokens: list[str]  # the extra tokens aside
+    extra_tokens: list[str]
+    split_special_tokens: bool
+    needs_transformers: bool  # its class does more than tokenizer.json says
+    cleans_up_spaces: bool  # when it decodes
+    versions: dict[str, str]
+    commit: str | None = None
+    why_slow: str | None = None  # None if gigatoken may be used
+    missing_bytes: list[str] = []  # byte-level tokens that the vocabulary lacks
+    suspects: list[tuple[int, int]] = []  # ranges of code points on which the engines may differ
+    warning: str | None = None
+    files: dict[str, str] = {}  # checksums
+
+
+@dataclass(frozen=True)
+class Resolved:
+    folder: Path
+    facts: Facts
+
+    @classmethod
+    def open(cls, folder: Path) -> "Resolved":
+        if resolved := cls.open_if_sound(folder):
+            return resolved
+        raise TokprepError(f"The tokenizer in {folder} is missing or damaged. Delete it and run the build command.")
+
+    @classmethod
+    def open_if_sound(cls, folder: Path) -> "Resolved | None":
+        try:
+            facts = msgspec.json.decode((folder / FACTS).read_bytes(), type=Facts)
+            sound = all(checksum(folder / Path(name).name) == expected for name, expected in facts.files.items())
+        except (OSError, msgspec.DecodeError):
+            return None
+        return cls(folder, facts) if sound else None
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the engines were compared in the versions that are installed now."""
+        return self.facts.versions == library_versions()
+
+
+def cache_root() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("TOKPREP_CACHE") or Path(base, "tokprep")).expanduser().absolute()
+
+
+def library_versions() -> dict[str, str]:
+    return {name: installed_version(name) for name in ("gigatoken", "tokenizers", "transformers")}
+
+
+@cache
+def installed_version(package: str) -> str:
+    # The folder's name has the version. importlib.metadata costs a tenth of a small job's time.
+    for entry in sys.path:
+        for info in Path(entry).glob(f"{package}-*.dist-info"):
+            return info.name.removesuffix(".dist-info").partition("-")[2]
+    from importlib.metadata import version
+
+    return version(package)

@@ -1,0 +1,185 @@
+"""Load a tokenizer through transformers, decide which engine may encode for it, and save the result.
+
+This runs as a program: the request comes as JSON on standard input, and a failure is the last line of standard error.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tokenizers
+
+from tokprep.errors import TokprepError, first_line
+from tokprep.hashing import checksum, fingerprint
+from tokprep.tokenization.encoder import Encoder
+from tokprep.tokenization.engines import definition
+from tokprep.tokenization.probes import PLAIN_PROBES, probes
+from tokprep.tokenization.resolved import FACTS, Facts, Resolved, library_versions
+from tokprep.tokenization.shapes import byte_alphabet, is_byte_level, why_not_fast
+from tokprep.tokenization.suspects import suspect_ranges
+from tokprep.tokenization.tokenizer import settings_beside
+
+_ENCODING_METHODS = {"__call__", "encode", "_encode_plus", "_batch_encode_plus"}
+
+
+def resolve(
+    *,
+    name: str,
+    revision: str | None,
+    folder: str,
+    eos_token: str | None,
+    extra_tokens: list[str],
+    special_text: str,
+    trust_remote_code: bool,
+) -> None:
+    auto = _load(name, revision, trust_remote_code)
+    published = _published_json(name, revision)
+    warning = _compare_with_published(auto, published, name) if published and not os.path.isfile(name) else None
+    if extra_tokens:
+        auto.add_special_tokens({"extra_special_tokens": extra_tokens}, replace_extra_special_tokens=False)
+    if eos_token is not None:
+        if eos_token not in auto.get_vocab():
+            raise TokprepError(
+                f"tokenizer.eos_token={eos_token} is not in the vocabulary of {name}. "
+                f"Choose one that is, or add it with 'tokenizer.extra_tokens=[{eos_token}]'."
+            )
+        auto.eos_token = eos_token
+
+    facts = _save(auto, Path(folder), extra_tokens, split_special_tokens=special_text == "text")
+    facts.warning = warning
+    facts.commit = published.parent.name if published and not os.path.isabs(name) else None
+    facts.why_slow = _qualify_fast_engine(Resolved(Path(folder), facts))
+    Path(folder, FACTS).write_bytes(msgspec.json.encode(facts))
+
+
+def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+    if not trust_remote_code:
+        sys.modules["torch"] = None  # type: ignore[assignment]  # halves the time that the next line takes
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    try:
+        if os.path.isfile(name):
+            return PreTrainedTokenizerFast(tokenizer_file=name, **_named_tokens(settings_beside(Path(name))))
+        auto = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise TokprepError(
+                f"The tokenizer {name} runs its own Python code. If you trust it, set tokenizer.trust_remote_code=true."
+            ) from error
+        raise TokprepError(
+            f"Cannot load the tokenizer {name}: {first_line(error)}. Check tokenizer.name and tokenizer.revision, "
+            "log in with `hf auth login` if it is gated, or use tokenizer=bytes, which needs no download."
+        ) from error
+    if len(auto) <= len(auto.all_special_tokens):  # transformers makes up an empty tokenizer from a config alone
+        raise TokprepError(f"{name} holds no vocabulary. Set tokenizer.name to a folder with a tokenizer.json.")
+    return auto
+
+
+def _named_tokens(settings: Path) -> dict[str, str]:
+    """A tokenizer.json does not say which token is the EOS; the file beside it does."""
+    saved = json.loads(settings.read_bytes()) if settings.is_file() else {}
+    tokens = {key: saved[key] for key in ("eos_token", "bos_token", "pad_token") if saved.get(key)}
+    return {key: token if isinstance(token, str) else token["content"] for key, token in tokens.items()}
+
+
+def _published_json(name: str, revision: str | None) -> Path | None:
+    if os.path.isabs(name):
+        return path if (path := Path(name, "tokenizer.json")).is_file() else None
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(name, "tokenizer.json", revision=revision)
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def _compare_with_published(auto: Any, path: Path, name: str) -> str | None:
+    """transformers rebuilds some tokenizers by class, and the result can differ from the publisher's file."""
+    published = tokenizers.Tokenizer.from_file(str(path))
+    published.no_truncation()
+    published.no_padding()
+    for text in PLAIN_PROBES:
+        ours, theirs = auto.encode(text, add_special_tokens=False), published.encode(text, add_special_tokens=False).ids
+        if ours != theirs:
+            return (
+                f"AutoTokenizer and the tokenizer.json of {name} disagree: {text!a} is {ours} against {theirs}. "
+                "tokprep follows AutoTokenizer. To follow the file, set tokenizer.name to the path of tokenizer.json."
+            )
+    return None
+
+
+def _save(auto: Any, folder: Path, extra_tokens: list[str], *, split_special_tokens: bool) -> Facts:
+    backend = getattr(auto, "backend_tokenizer", None)
+    needs_transformers = backend is None or _changes_encoding(auto)
+    if needs_transformers and extra_tokens and split_special_tokens:
+        raise TokprepError(
+            "This Python tokenizer cannot match tokenizer.extra_tokens while it leaves other special tokens as text. "
+            "Set tokenizer.special_text=token."
+        )
+    vocabulary = auto.get_vocab()
+    vocabulary_hash = fingerprint(vocabulary)
+    rules: object = [type(auto).__name__, [auto.encode(text, add_special_tokens=False) for text in PLAIN_PROBES]]
+    model: dict[str, Any] = {}
+    if backend is not None:
+        backend.no_truncation()
+        backend.no_padding()
+        saved = json.loads(backend.to_str())
+        model = saved["model"]
+        if model.get("dropout"):
+            raise TokprepError("This tokenizer has BPE dropout, so its ids are random. Set dropout to null in its JSON.")
+        if not needs_transformers:
+            rules = [saved[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
+    auto.save_pretrained(folder, save_jinja_files=False)
+    special = {token.content for token in auto.added_tokens_decoder.values() if token.special}
+    return Facts(
+        hash=fingerprint([vocabulary_hash, rules]),
+        vocabulary_hash=vocabulary_hash,
+        size=max(vocabulary.values()) + 1,
+        eos_id=auto.eos_token_id,
+        bos_id=auto.bos_token_id,
+        pad_id=auto.pad_token_id,
+        special_tokens=sorted(special - {"", *extra_tokens}),
+        extra_tokens=extra_tokens,
+        split_special_tokens=split_special_tokens,
+        needs_transformers=needs_transformers,
+        cleans_up_spaces=bool(auto.clean_up_tokenization_spaces) and model.get("type") != "BPE",
+        versions=library_versions(),
+        files={file.name: checksum(file) for file in sorted(folder.iterdir()) if file.is_file()},
+    )
+
+
+def _changes_encoding(auto: Any) -> bool:
+    """Whether the class does more than hand the text to its `tokenizers` backend."""
+    own = [cls for cls in type(auto).__mro__ if not cls.__module__.startswith("transformers.tokenization_utils")]
+    return any(_ENCODING_METHODS & vars(cls).keys() for cls in own) or any(
+        auto.encode(text, add_special_tokens=False) != auto.backend_tokenizer.encode(text, add_special_tokens=False).ids
+        for text in PLAIN_PROBES
+    )
+
+
+def _qualify_fast_engine(resolved: Resolved) -> str | None:
+    """Fill in what the fast engine's guards need, or say why it cannot be used."""
+    facts = resolved.facts
+    if facts.needs_transformers:
+        return "its class encodes in Python"
+    spec = json.loads(definition(resolved))
+    if reason := why_not_fast(spec, facts.split_special_tokens):
+        return reason
+    try:
+        if is_byte_level(spec):
+            facts.missing_bytes = [char for char in byte_alphabet() if char not in spec["model"]["vocab"]]
+            facts.suspects = suspect_ranges(spec["normalizer"], spec["pre_tokenizer"])
+        texts = [text.encode() for text in probes([token["content"] for token in spec["added_tokens"]])]
+        fast, reference = (Encoder(resolved, engine=engine).encode(texts).tolist() for engine in ("auto", "reference"))
+    except Exception as error:
+        return f"gigatoken refuses it ({first_line(error)[:100]})"
+    differing = [text for text, ours, theirs in zip(texts, fast, reference, strict=True) if ours != theirs]
+    return f"gigatoken gives other ids for {min(differing, key=len).decode()[:40]!a}" if differing else None
+
+
+if __name__ == "__main__":
+    try:
+        resolve(**json.load(sys.stdin))
+    except TokprepError as failure:
+        sys.exit(f"\n{failure}")

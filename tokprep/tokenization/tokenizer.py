@@ -1,0 +1,116 @@
+"""The tokenizer stage: its settings, and finding its resolved form in the cache."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tokprep.errors import TokprepError, few, log
+from tokprep.hashing import checksum, fingerprint
+from tokprep.settings import FREE, absolute, check_choice, check_flags
+from tokprep.tokenization.resolved import RESOLVER_VERSION, Resolved, cache_root, library_versions
+
+DEFAULT_NAME = "openai-community/gpt2"
+_BUNDLED = {"bytes": Path(__file__).parents[1] / "data" / "bytes"}
+_LARGEST_TOKENIZER_FILE = 256 << 20
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".onnx", ".gguf", ".msgpack", ".distcp")
+
+
+@dataclass(kw_only=True)
+class Tokenizer:
+    """A Hub id, a folder or a tokenizer.json, and how to use it."""
+
+    name: str = DEFAULT_NAME
+    revision: str | None = None
+    add_eos: bool = True
+    add_bos: bool = False
+    eos_token: str | None = None
+    extra_tokens: Sequence[str] = ()
+    special_text: str = "text"
+    engine: str = "auto"
+    trust_remote_code: bool = field(default=False, metadata=FREE)
+
+    def __post_init__(self) -> None:
+        check_flags("tokenizer.", self)
+        check_choice("tokenizer.special_text", self.special_text, ("text", "token"))
+        check_choice("tokenizer.engine", self.engine, ("auto", "reference"))
+        self.name = str(self.name)
+        if self.name not in _BUNDLED and (os.path.exists(self.name) or self.name.startswith(("/", "~", "."))):
+            self.name = absolute(self.name)
+        tokens = [self.extra_tokens] if isinstance(self.extra_tokens, str) else self.extra_tokens or ()
+        self.extra_tokens = tuple(map(str, tokens))
+
+    def resolve(self) -> Resolved:
+        """Load the tokenizer through transformers, which takes seconds, unless the cache has the result."""
+        if (entry := self._cache_entry()) and (resolved := Resolved.open_if_sound(entry)):
+            return resolved
+        log.info(f"Preparing the tokenizer {self.name}. This happens once.")
+        root = cache_root() / "tokenizers"
+        root.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=root, prefix=".") as scratch:
+            draft = Path(scratch, "new")
+            self._run_resolver(draft)
+            entry = self._cache_entry() or root / fingerprint(scratch)
+            if not Resolved.open_if_sound(entry):
+                with suppress(FileNotFoundError):
+                    entry.rename(Path(scratch, "damaged"))
+                with suppress(OSError):  # another job was quicker
+                    draft.rename(entry)
+        return Resolved.open(entry)
+
+    @property
+    def _location(self) -> str:
+        return str(_BUNDLED.get(self.name, self.name))
+
+    def _options(self) -> dict[str, object]:
+        keys = ("eos_token", "extra_tokens", "special_text", "trust_remote_code")
+        return {key: getattr(self, key) for key in keys}
+
+    def _cache_entry(self) -> Path | None:
+        content = _hash_files(Path(self._location)) if os.path.isabs(self._location) else self._known_commit()
+        key = fingerprint([content, self._options(), library_versions(), RESOLVER_VERSION])
+        return cache_root() / "tokenizers" / key if content else None
+
+    def _known_commit(self) -> list[str] | None:
+        """The commit at which the Hub's own cache holds this tokenizer. Asks no server."""
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        repository = Path(HF_HUB_CACHE, "models--" + self.name.replace("/", "--"))
+        revision = self.revision or "main"
+        if (reference := repository / "refs" / revision).is_file():
+            return [self.name, reference.read_text()]
+        return [self.name, revision] if (repository / "snapshots" / revision).is_dir() else None
+
+    def _run_resolver(self, folder: Path) -> None:
+        # In a process of its own, transformers leaves neither its memory nor its threads to the workers.
+        request = {"name": self._location, "revision": self.revision, "folder": str(folder), **self._options()}
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", "tokprep.tokenization.resolver"],
+            input=json.dumps(request),
+            capture_output=True,
+            text=True,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])},
+        )
+        if done.returncode:
+            lines = done.stderr.strip().splitlines()
+            raise TokprepError(lines[-1] if lines else f"Loading {self.name} was killed. Run the command again.")
+
+
+def _hash_files(path: Path) -> dict[str, str]:
+    if not path.exists():
+        raise TokprepError(f"tokenizer.name={few([path])} does not exist. Give a folder, a tokenizer.json or a Hub id.")
+    files = [path / name for name in os.listdir(path)] if path.is_dir() else [path, settings_beside(path)]
+    return {"": str(path.is_dir())} | {
+        file.name: checksum(file)
+        for file in files
+        if file.is_file() and file.suffix not in _WEIGHTS and file.stat().st_size < _LARGEST_TOKENIZER_FILE
+    }
+
+
+def settings_beside(tokenizer_json: Path) -> Path:
+    return tokenizer_json.with_name("tokenizer_config.json")
