@@ -73,6 +73,11 @@ class Batch:
         """Where each entry starts in `ids`, and where the last one ends."""
         return np.concatenate([[0], np.cumsum(self.table["length"])])
 
+    @property
+    def tokens(self) -> int:
+        """The ids that are not padding."""
+        return int(self.table["length"][self.table["input"] != PADDING].sum())
+
     def __len__(self) -> int:
         return len(self.table)
 

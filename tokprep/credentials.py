@@ -10,10 +10,8 @@ import re
 _VARIABLE = "TOKPREP_URL_SECRETS"
 _MASK = "REDACTED"
 _LOGIN = re.compile(r"(?<=://)[^/?#\s]+(?=@)")
-_PARAMETER = re.compile(
-    r"(?i)([?&](?:x-amz-[\w-]+|x-goog-[\w-]+|[\w-]*(?:token|sig|key|secret|credential|pass|pwd|auth|expires|policy)[\w-]*)=)"
-    r"[^&#]*"
-)
+_SECRET_WORDS = "x-amz-|x-goog-|token|sig|key|secret|credential|pass|pwd|auth|expires|policy"
+_PARAMETER = re.compile(rf"(?i)([?&][\w-]*(?:{_SECRET_WORDS})[\w-]*=)[^&#]*")
 
 
 def mask(url: str) -> str:

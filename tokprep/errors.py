@@ -18,14 +18,18 @@ def explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            remedy = "Free some space, then run the same command to go on."
-        elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-            remedy = "Change its permissions or choose another folder (output_dir=...), then run the command again."
-        else:
-            remedy = "Mend that, then run the same command to go on."
-        place = f": {error.filename}" if error.filename else ""
-        raise TokprepError(f"{error.strerror or error}{place}. {remedy}") from error
+        raise from_os_error(error) from error
+
+
+def from_os_error(error: OSError) -> TokprepError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        remedy = "Free some space, then run the same command to go on."
+    elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        remedy = "Change its permissions or choose another folder (output_dir=...), then run the command again."
+    else:
+        remedy = "Mend that, then run the same command to go on."
+    place = f": {error.filename}" if error.filename else ""
+    return TokprepError(f"{error.strerror or first_line(error)}{place}. {remedy}")
 
 
 def visible(text: str) -> str:

@@ -71,7 +71,7 @@ def describe(value: Any, *, identity: bool = False) -> Any:
             if field.init and not (identity and (field.metadata == FREE or getattr(value, field.name) == field.default))
         }
     else:
-        plain = str | int | float | list | tuple | Mapping | os.PathLike | None
+        plain = (str, int, float, list, tuple, Mapping, os.PathLike, type(None))
         settings = {key: item for key, item in getattr(value, "__dict__", {}).items() if isinstance(item, plain)}
     return {"_target_": target_of(type(value)), **describe(settings, identity=identity)}
 

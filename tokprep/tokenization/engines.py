@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from tokprep.batch import Array
+from tokprep.errors import TokprepError, first_line
 from tokprep.tokenization.resolved import Resolved
 
 DOCUMENT_END = "\x1e\x00tokprep\x1f"
@@ -69,7 +70,13 @@ class ReferenceEngine:
 def load_with_transformers(resolved: Resolved, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(resolved.folder, trust_remote_code=trust_remote_code)
+    try:
+        return AutoTokenizer.from_pretrained(resolved.folder, trust_remote_code=trust_remote_code)
+    except (ValueError, OSError, ImportError) as error:
+        raise TokprepError(
+            f"Cannot load the tokenizer in {resolved.folder}: {first_line(error)}. "
+            "If it comes with Python code that you trust, set tokenizer.trust_remote_code=true."
+        ) from error
 
 
 class FastEngine:

@@ -60,6 +60,11 @@ class Resolved:
         return cls(folder, facts) if sound else None
 
     @property
+    def paths(self) -> list[Path]:
+        """Its files. The facts vouch for the others, so they come last."""
+        return [self.folder / Path(name).name for name in [*self.facts.files, FACTS]]
+
+    @property
     def is_current(self) -> bool:
         """Whether the engines were compared in the versions that are installed now."""
         return self.facts.versions == library_versions()

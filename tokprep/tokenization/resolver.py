@@ -127,7 +127,9 @@ def _save(auto: Any, folder: Path, extra_tokens: list[str], *, split_special_tok
         saved = json.loads(backend.to_str())
         model = saved["model"]
         if model.get("dropout"):
-            raise TokprepError("This tokenizer has BPE dropout, so its ids are random. Set dropout to null in its JSON.")
+            raise TokprepError(
+                "This tokenizer has BPE dropout, so its ids are random. Set dropout to null in its JSON."
+            )
         if not needs_transformers:
             rules = [saved[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
     auto.save_pretrained(folder, save_jinja_files=False)

@@ -1,0 +1,50 @@
+"""Arrays in files, read a slice at a time so that memory stays flat."""
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokprep.batch import Array
+from tokprep.errors import TokprepError
+
+BLOCK_ITEMS = 1 << 20
+
+
+@dataclass(frozen=True)
+class FileArray:
+    path: Path
+    dtype: np.dtype[Any]
+    offset: int  # in bytes
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, items: slice) -> Array:
+        start, stop, _ = items.indices(self.count)
+        found = np.fromfile(
+            self.path, self.dtype, max(stop - start, 0), offset=self.offset + start * self.dtype.itemsize
+        )
+        if len(found) < stop - start:
+            raise TokprepError(f"{self.path} is shorter than it should be. Copy or build it again.")
+        return found
+
+    def blocks(self) -> Iterator[Array]:
+        return (self[start : start + BLOCK_ITEMS] for start in range(0, self.count, BLOCK_ITEMS))
+
+    def map(self) -> Array:
+        if not self.count:
+            return np.empty(0, self.dtype)
+        return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, (self.count,)))
+
+
+def npy_header(dtype: np.dtype[Any], count: int) -> bytes:
+    """As `numpy.save` writes it. NumPy leaves room for the count to grow, so the length depends on `dtype` alone."""
+    header = io.BytesIO()
+    description = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": (count,)}
+    np.lib.format.write_array_header_1_0(header, description)
+    return header.getvalue()

@@ -1,0 +1,9 @@
+"""Where documents come from."""
+
+from tokprep.sources.base import Input, Listing, Records, Source, Unit
+from tokprep.sources.files import Files, Sample
+from tokprep.sources.hub import Hub
+from tokprep.sources.mix import Ingredient, Mix
+from tokprep.sources.tokens import Tokens
+
+__all__ = ["Files", "Hub", "Ingredient", "Input", "Listing", "Mix", "Records", "Sample", "Source", "Tokens", "Unit"]

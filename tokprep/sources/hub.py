@@ -1,0 +1,154 @@
+"""Data sets on the Hugging Face Hub. `datasets` says which files make up a split, and tokprep's readers read them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from difflib import get_close_matches
+from itertools import islice
+from typing import Any
+
+from msgspec.structs import replace
+
+from tokprep.errors import TokprepError, few, first_line
+from tokprep.hashing import fingerprint
+from tokprep.settings import describe
+from tokprep.sources.base import Input, Listing, Records, Unit
+from tokprep.sources.fields import Collector, TextSource
+from tokprep.sources.languages import config_for
+from tokprep.sources.names import common_folder, format_of
+from tokprep.sources.readers import ReadOptions, may_split, read_unit
+
+_STREAMED = "datasets:"  # starts the `detail` of a file that only `datasets` can read; the config's name follows
+_RECORDS_AT_ONCE = 1000
+_listings: dict[str, Listing] = {}  # a large data set takes minutes to list, and the jobs of a sweep share that
+
+
+@dataclass(kw_only=True)
+class Hub(TextSource):
+    name: str
+    config: str | None = None
+    lang: str | None = None
+    languages: str | None = None  # "many", with a config for each, or the code of the only one
+    data_dir: str | None = None
+    split: str = "train"
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.name:
+            raise TokprepError("source.name is not set. Name a Hub data set, as in source.name=HuggingFaceFW/fineweb.")
+        if self.lang and self.languages not in (None, "many", self.lang):
+            raise TokprepError(f"{self.name} has only lang={self.languages}. For others, use source=fineweb2.")
+        if self.languages == "many" and not (self.lang or self.config):
+            raise TokprepError(
+                f"{self.name} has many languages. Choose one with lang=fr, or several with lang=fr,zh -m."
+            )
+
+    def listing(self) -> Listing:
+        from tokprep.sources.remote import hf
+
+        commit = hf.commit_of(self.name, self.revision)
+        key = fingerprint([commit, describe(self)])
+        if key not in _listings:
+            _listings[key] = self._list_at(commit)
+        return _listings[key]
+
+    def _list_at(self, commit: str) -> Listing:
+        from tokprep.sources.remote import hf
+
+        builder = hf.ask(lambda: self._builder(commit), self.name)
+        splits = {str(split): files for split, files in builder.config.data_files.items()}
+        if self.split not in splits:
+            raise TokprepError(
+                f"{self.name} has no split named {self.split}. Set source.split to one of: {few(splits)}."
+            )
+        paths = [str(path) for path in splits[self.split]]
+        root = common_folder(paths)
+        sizes = {file.path: file.size for file in hf.files_below(hf.Location.parse(root))}
+        direct = builder.name in ("parquet", "arrow") or (builder.name == "json" and not builder.config.field)
+        inputs = []
+        for path in paths:
+            file = Input(path=path, size=sizes[path], name=path.removeprefix(root))
+            if direct and format_of(path):
+                inputs.append(replace(file, splittable=may_split(file, ReadOptions(self.fields))))
+            else:
+                inputs.append(replace(file, detail=_STREAMED + builder.config.name))
+        return Listing(inputs=inputs, commit=commit)
+
+    def read(self, unit: Unit) -> Iterator[Records]:
+        if unit.input.detail.startswith(_STREAMED):
+            return self._stream(unit.input)
+        return read_unit(unit, ReadOptions(self.fields))
+
+    def _builder(self, commit: str) -> Any:
+        datasets = _import_datasets()
+        try:
+            config = self.config
+            if config is None:
+                config = self._choose_config(datasets.get_dataset_config_names(self.name, revision=commit))
+            return datasets.load_dataset_builder(self.name, config, data_dir=self.data_dir, revision=commit)
+        except RuntimeError as error:
+            if "scripts are no longer supported" not in str(error):
+                raise
+            raise TokprepError(
+                f"{self.name} comes with a loading script, which `datasets` no longer runs. Read its files directly: "
+                f"source=files 'source.path=hf://datasets/{self.name}/**/*.jsonl*' (see its page for their names)."
+            ) from None
+        except ValueError as error:
+            names = datasets.get_dataset_config_names(self.name, revision=commit)
+            if self.config in names or (self.config is None and len(names) == 1):
+                raise TokprepError(f"`datasets` cannot open {self.name}: {first_line(error)}.") from None
+            near = get_close_matches(self.config or "", names, n=8, cutoff=0.3) or names
+            problem = f"has no config named {self.config}" if self.config else "has several configs"
+            raise TokprepError(f"{self.name} {problem}. Set source.config to one such as: {few(near)}.") from None
+        except FileNotFoundError as error:
+            if error.__cause__:
+                raise
+            raise TokprepError(
+                f"Found no data in {self.name}: {first_line(error)}. Check source.config and source.data_dir."
+            ) from None
+
+    def _choose_config(self, names: Any) -> str | None:
+        by_language = self.languages == "many" or (self.languages is None and len(names) > 1)
+        return config_for(str(self.lang), names, self.name) if self.lang and by_language else None
+
+    def _stream(self, file: Input) -> Iterator[Records]:
+        from tokprep.sources.remote import hf
+
+        done, rows = 0, None
+
+        def fetch() -> Any:
+            nonlocal rows
+            try:
+                rows = rows or islice(self._open_stream(file, hf.Location.parse(file.path).revision), done, None)
+                return [*islice(rows, _RECORDS_AT_ONCE)]
+            except Exception:
+                rows = None  # a retry opens the file again, and passes over what was handed on
+                raise
+
+        collector = Collector(self.fields, "record")
+        try:
+            while found := hf.ask(fetch, self.name):
+                for record in found:
+                    collector.add(done := done + 1, record)
+                yield collector.take()
+        except TokprepError:
+            raise
+        except Exception as error:
+            raise TokprepError(
+                f"`datasets` cannot read {file.path} after record {done}: {first_line(error)}."
+            ) from error
+
+    def _open_stream(self, file: Input, commit: str | None) -> Iterator[Any]:
+        config, files = file.detail.removeprefix(_STREAMED), {self.split: [file.path]}
+        stream = _import_datasets().load_dataset(
+            self.name, config, data_files=files, split=self.split, revision=commit, streaming=True
+        )
+        return iter(stream.decode(False) if stream.features else stream)
+
+
+def _import_datasets() -> Any:
+    import datasets
+
+    datasets.config.USE_PARQUET_EXPORT = False  # it would ask a second server for column types, which are not needed
+    datasets.disable_progress_bars()
+    return datasets

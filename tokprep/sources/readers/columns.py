@@ -1,0 +1,162 @@
+"""Parquet and Arrow. Only the columns that are needed are fetched and decoded."""
+
+from collections.abc import Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokprep.batch import Fate
+from tokprep.errors import first_line
+from tokprep.sources.base import Damage, Input, Records, Unit
+from tokprep.sources.fields import AUTO_KEYS, Collector, Fields
+from tokprep.sources.readers.blocks import BLOCK_BYTES
+
+_MOST_ROWS = 4096
+_MOST_SLICES = 4  # each slice of a row group decodes the rows before it again
+_LIST_LEVELS = {"list", "element", "item", "array", "bag", "array_element"}
+_last_footer: dict[Input, Any] = {}
+
+
+def read_parquet(file: IO[bytes], unit: Unit, fields: Fields, *, slice_groups: bool) -> Iterator[Records]:
+    """Read the row groups that start in the unit; with `slice_groups`, a large group counts as several."""
+    try:
+        parquet = _open_parquet(file, unit.input)
+        leaves = _wanted_leaves(parquet, fields)
+    except Damage:
+        if unit.start:  # the first unit reports it
+            return
+        raise
+    groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
+    starts = [min(_start_of(group), unit.input.size - 1) for group in groups]
+    first_row = 0
+    for index, (group, start, end) in enumerate(zip(groups, starts, [*starts[1:], unit.input.size], strict=False)):
+        slices = min(max((end - start) // (unit.end - unit.start), 1), _MOST_SLICES) if slice_groups else 1
+        mine = [part for part in range(slices) if unit.start <= start + (end - start) * part // slices < unit.end]
+        if mine and group.num_rows:
+            rows = range(group.num_rows * mine[0] // slices, group.num_rows * (mine[-1] + 1) // slices)
+            for records in _read_group(parquet, index, leaves, rows, first_row, fields):
+                done = records.numbers[-1] - first_row if records.numbers else 0
+                records.position = start + (end - start) * done // group.num_rows
+                yield records
+        first_row += group.num_rows
+
+
+def read_arrow(file: IO[bytes], fields: Fields, *, is_stream: bool) -> Iterator[Records]:
+    file.seek(0)
+    done = 0
+    try:
+        reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+        names = _wanted_columns(reader.schema.names, fields)
+        for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+            batch = batch.select(names)
+            step = _rows_per_block(batch.num_rows, batch.nbytes)
+            for start in range(0, batch.num_rows, step):
+                yield _to_records(batch.slice(start, step), done + start, fields)
+            done += batch.num_rows
+    except (pa.ArrowException, OSError) as error:
+        raise Damage(f"the Arrow data is damaged or cut off ({first_line(error)}), so the rest is lost") from None
+
+
+def _to_records(batch: Any, done: int, fields: Fields) -> Records:
+    numbers = range(done + 1, done + 1 + batch.num_rows)
+    plain = not fields.condition and (fields.text_key == "auto" or fields.text_key in batch.schema.names)
+    if plain and (texts := _plain_texts(batch.column(0), fields)) is not None:
+        fields.key_found = batch.schema.names[0]
+        return Records(texts, numbers, noun="row")
+    collector = Collector(fields, "row")
+    for number, row in zip(numbers, _python_rows(batch), strict=True):
+        if row is None:
+            collector.skip(number, Fate.DAMAGED, "the row has a string that is not valid UTF-8")
+        else:
+            collector.add(number, row)
+    return collector.take()
+
+
+def _python_rows(batch: Any) -> list[dict[str, Any] | None]:
+    try:
+        return batch.to_pylist()
+    except UnicodeDecodeError:
+        rows = (batch.slice(place, 1) for place in range(batch.num_rows))
+        return [None] if batch.num_rows == 1 else [_python_rows(row)[0] for row in rows]
+
+
+def _plain_texts(column: Any, fields: Fields) -> list[bytes] | None:
+    """The texts, if the column is nothing but sound strings."""
+    if column.null_count or not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
+        return None
+    try:
+        column.validate(full=True)
+    except pa.ArrowInvalid:
+        return None
+    texts = column.view(pa.binary() if pa.types.is_string(column.type) else pa.large_binary()).to_pylist()
+    return texts if max(map(len, texts), default=0) <= fields.max_bytes else None
+
+
+def _open_parquet(file: IO[bytes], source: Input) -> Any:
+    try:
+        parquet = pq.ParquetFile(
+            file,
+            metadata=_last_footer.get(source),
+            pre_buffer=False,
+            buffer_size=8 * BLOCK_BYTES if source.is_remote else BLOCK_BYTES,  # or else a whole column chunk is held
+            page_checksum_verification=True,
+        )
+    except (pa.ArrowException, OSError) as error:
+        raise Damage(f"the Parquet file is damaged, cut off or no Parquet at all ({first_line(error)})") from None
+    _last_footer.clear()
+    _last_footer[source] = parquet.metadata
+    return parquet
+
+
+def _start_of(group: Any) -> int:
+    column = group.column(0)
+    return column.dictionary_page_offset or column.data_page_offset
+
+
+def _wanted_columns(names: list[str], fields: Fields) -> list[str]:
+    """The best text column comes first."""
+    if not (columns := fields.text_columns(names)):
+        raise Damage(fields.missing(names))
+    compared = [field.partition(".")[0] for field in fields.condition.fields] if fields.condition else []
+    if absent := [name for name in compared if name not in names]:
+        raise Damage(f"source.where needs a column named {absent[0]}, but there are only {', '.join(names)}")
+    return list(dict.fromkeys(columns + compared))
+
+
+def _wanted_leaves(parquet: Any, fields: Fields) -> list[str]:
+    """Within a nested column too, leave out what is neither the text nor compared."""
+    paths = [parquet.schema.column(index).path for index in range(len(parquet.schema))]
+    text_names = {*AUTO_KEYS, fields.text_key.rpartition(".")[2].lower()}
+    leaves: list[str] = []
+    for name in _wanted_columns(parquet.schema_arrow.names, fields):
+        below = [path for path in paths if path.startswith(name + ".")]
+        texts = [
+            path for path in below if [p for p in path.lower().split(".") if p not in _LIST_LEVELS][-1] in text_names
+        ]
+        leaves += texts if texts and not fields.condition else [name]
+    return leaves
+
+
+def _read_group(
+    parquet: Any, index: int, leaves: list[str], rows: range, first_row: int, fields: Fields
+) -> Iterator[Records]:
+    group = parquet.metadata.row_group(index)
+    step, done = _rows_per_block(group.num_rows, group.total_byte_size), 0
+    try:
+        for batch in parquet.iter_batches(step, [index], leaves, use_threads=False):
+            start, stop = max(rows.start - done, 0), min(rows.stop - done, batch.num_rows)
+            if start < stop:
+                yield _to_records(batch.slice(start, stop - start), first_row + done + start, fields)
+            if (done := done + batch.num_rows) >= rows.stop:
+                return
+        cause = "its row group ends too early"
+    except (pa.ArrowException, OSError) as error:
+        cause = f"its row group is damaged ({first_line(error)})"
+    for start in range(max(done, rows.start), rows.stop, _MOST_ROWS):
+        lost = range(first_row + start + 1, first_row + min(start + _MOST_ROWS, rows.stop) + 1)
+        yield Records([b""] * len(lost), lost, dict.fromkeys(range(len(lost)), (Fate.DAMAGED, cause)), noun="row")
+
+
+def _rows_per_block(rows: int, size: int) -> int:
+    return min(max(rows * BLOCK_BYTES // max(size, 1), 1), _MOST_ROWS)

@@ -1,0 +1,94 @@
+"""JSON Lines."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from tokprep.batch import Fate
+from tokprep.sources.base import Records
+from tokprep.sources.fields import Collector, Fields, Unreadable
+from tokprep.sources.readers.blocks import BOM, Blocks, lines
+
+_decode_any = msgspec.json.Decoder().decode
+# Python's own parser takes NaN, raw tabs in strings and lone surrogates, which matter only if they are in the text.
+_decode_leniently = json.JSONDecoder(strict=False, parse_int=float).raw_decode
+_GAP = re.compile(r"[ \t\r\n\ufeff]*")
+_text_of = attrgetter("text")
+
+
+def read(stream: Blocks, fields: Fields) -> Iterator[Records]:
+    done = 0
+    for found in lines(stream, fields.max_bytes):
+        numbers = range(done + 1, done + 1 + (1 if found is None else len(found)))
+        done += len(numbers)
+        if found is None:
+            yield Records([b""], numbers, {0: (Fate.DAMAGED, fields.too_long)}, noun="line")
+        elif (texts := plain_texts(found, fields)) is not None:
+            yield Records(texts, numbers, noun="line")
+        else:
+            collector = Collector(fields, "line")
+            for number, line in zip(numbers, found, strict=True):
+                add(collector, number, line)
+            yield collector.take()
+
+
+def plain_texts(records: list[bytes], fields: Fields) -> list[bytes] | None:
+    """The texts, if all records have a plain string under one key. Then no other field is even built."""
+    for place, key in enumerate(fields.plain_keys):
+        with suppress(ValueError, RecursionError):
+            texts = list(map(str.encode, map(_text_of, map(_decoder(fields.plain_keys[: place + 1]), records))))
+            fields.key_found = key
+            return texts
+    return None
+
+
+@cache
+def _decoder(keys: tuple[str, ...]) -> Callable[[bytes], Any]:
+    *absent, key = keys
+    members: list[Any] = [("text", str), *((f"absent_{place}", None, None) for place in range(len(absent)))]
+    names = dict(zip((member[0] for member in members), [key, *absent], strict=True))
+    return msgspec.json.Decoder(msgspec.defstruct("Record", members, rename=names, gc=False)).decode
+
+
+def add(collector: Collector, number: int, data: bytes, hint: str = "") -> None:
+    try:
+        records = _parse(data)
+    except Unreadable as error:
+        collector.skip(number, Fate.DAMAGED, f"{error}{hint}")
+        return
+    if not records:
+        collector.skip(number, Fate.BLANK)
+    for record in records:
+        if isinstance(record, dict | str | None):
+            collector.add(number, record, hint)
+        else:
+            collector.skip(number, Fate.DAMAGED, f"found {record!r:.40} where a JSON object should be{hint}")
+
+
+def _parse(data: bytes) -> list[Any]:
+    """The values in a line: usually one, but `cat` of files without a last newline puts two there."""
+    try:
+        return [_decode_any(data.removeprefix(BOM))]
+    except RecursionError:
+        raise Unreadable("the record is nested too deeply") from None
+    except ValueError:
+        pass
+    text, values = data.decode(errors="surrogateescape"), []
+    try:
+        position = 0
+        while (position := _GAP.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+            value, position = _decode_leniently(text, position)
+            values.append(value)
+    except RecursionError:
+        raise Unreadable("the record is nested too deeply") from None
+    except json.JSONDecodeError as error:
+        raise Unreadable(f"broken JSON ({error.msg.removesuffix(' at')} at column {error.colno})") from None
+    if len(values) > 1 and not all(isinstance(value, dict) for value in values):
+        raise Unreadable("broken JSON (there is more after the first value)")
+    return values

@@ -1,0 +1,85 @@
+"""Documents that are ids already: outputs of tokprep, and token files from elsewhere."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from tokprep.errors import TokprepError
+from tokprep.sources.base import Input, Listing, Records, Unit
+from tokprep.sources.listing import Paths, check_unchanged, clean_paths, is_output, list_paths, local_input, vanished
+from tokprep.sources.names import common_folder
+from tokprep.tokenization.resolved import Facts
+
+if TYPE_CHECKING:
+    from tokprep.reading.folder import Folder
+
+
+@dataclass(kw_only=True)
+class Tokens:
+    """An output folder, token files (a path, a folder or a glob), or a list of these."""
+
+    path: Paths
+    dtype: str | None = None
+    split: str = "train"
+
+    def __post_init__(self) -> None:
+        self.path = self._paths = clean_paths(self.path)
+        if remote := [path for path in self._paths if "://" in path]:
+            raise TokprepError(f"source=tokens reads local files only. Download {remote[0]} first.")
+
+    def folders(self) -> list["Folder"]:
+        """The outputs of tokprep among the paths, which know their tokenizer."""
+        from tokprep.reading.folder import Folder
+
+        return [Folder.open(path) for path in self._paths if is_output(path)]
+
+    def listing(self) -> Listing:
+        from tokprep.reading.bare import is_token_file, open_token_file
+
+        folders = {str(folder.path): folder for folder in self.folders()}
+        inputs: list[Input] = []
+        passed_over, roots = [], []
+        for path in self._paths:
+            if folder := folders.get(path):
+                if not folder.has_ids:
+                    raise TokprepError(
+                        f"{path} is {folder.manifest.format}, which has no ids to read. Tokenize it again."
+                    )
+                roots.append(path + "/")
+                for shard in folder.shards(self.split):
+                    file = local_input(os.path.join(path, shard.file))
+                    inputs.append(replace(file, splittable=shard.offset is not None, detail=path))
+                continue
+            is_prefix = not os.path.exists(path) and os.path.exists(path + ".bin")  # as Megatron names its files
+            listing = list_paths([path + ".bin" * is_prefix], is_token_file, into_outputs=True)
+            roots += [file.path.removesuffix(file.name) for file in listing.inputs]
+            inputs += [replace(file, splittable=True) for file in listing.inputs]
+            indexes = (".idx", ".index", ".metadata", ".csv.gz")
+            passed_over += [name for name in listing.passed_over if not name.endswith(indexes)]
+            open_token_file(Path(listing.inputs[0].path), self.dtype)  # so that a missing dtype shows at once
+        root = common_folder(roots)
+        return Listing(
+            inputs=[replace(file, name=file.path.removeprefix(root)) for file in inputs], passed_over=passed_over
+        )
+
+    def read_ids(self, unit: Unit, tokenizer: Facts, *, file_by_file: bool) -> Iterator[Records]:
+        """Like `Source.read`, but each text is a document's ids as little-endian uint32.
+
+        A document that runs into the next shard is joined again, unless `file_by_file`.
+        """
+        from tokprep.reading import documents
+
+        if unit.input.detail:
+            found = documents.in_output(unit, tokenizer, rejoin=not file_by_file)
+        else:
+            found = documents.in_bare_file(unit, tokenizer, self.dtype)
+        try:
+            for records in found:
+                check_unchanged(unit.input, os.stat(unit.input.path))
+                yield records
+        except FileNotFoundError:
+            raise vanished(unit.input) from None
