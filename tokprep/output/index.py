@@ -1,0 +1,84 @@
+"""The index of a shard: where each segment ends, and where it came from."""
+
+import os
+from typing import NamedTuple
+
+import numpy as np
+
+from tokprep.arrays import npy_header
+from tokprep.batch import PADDING, Array, Batch, count_up
+
+SEGMENT = np.dtype(
+    [
+        ("end", "<u8"),  # exclusive, in tokens from the shard's start
+        ("record", "<u8"),
+        ("after_byte", "<u8"),
+        ("input", "<u4"),
+        ("position", "<u4"),
+    ]
+)
+HEADER_BYTES = len(npy_header(SEGMENT, 0))
+IGNORED_LABEL = -100
+
+
+def segments_of(batch: Batch, start: int) -> Array:
+    segments = np.empty(len(batch), SEGMENT)
+    segments["end"] = start + batch.offsets[1:]
+    for column in ("record", "after_byte", "input", "position"):
+        segments[column] = batch.table[column]
+    return segments
+
+
+def first_ending_after(segments: Array, token: int) -> int:
+    """A binary search that, unlike NumPy's, does not copy a column of a mapped file."""
+    low, high, ends = 0, len(segments), segments["end"]
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if ends[middle] <= token else (low, middle)
+    return low
+
+
+def overlapping(segments: Array, start: int, stop: int) -> tuple[Array, Array]:
+    """The segments that hold the tokens from `start` up to `stop`, cut to fit, and their lengths."""
+    first = first_ending_after(segments, start)
+    found = segments[first : first_ending_after(segments, stop - 1) + 1].copy()
+    found["position"][0] += start - (int(segments["end"][first - 1]) if first else 0)
+    found["end"][-1] = stop
+    return found, np.diff(found["end"].astype(np.int64), prepend=start)
+
+
+def continues(earlier: Array, earlier_lengths: Array, later: Array) -> Array:
+    """Whether each of `later` carries on the document of the same element of `earlier`."""
+    same = (earlier["input"] == later["input"]) & (earlier["record"] == later["record"])
+    return same & (earlier["position"] + earlier_lengths == later["position"]) & (later["input"] != PADDING)
+
+
+class Boundaries(NamedTuple):
+    """The runs of some rows, each within one document or all padding."""
+
+    lengths: Array
+    is_padding: Array
+
+    def position_ids(self, row_starts: Array) -> Array:
+        """
+        >>> Boundaries(np.array([3, 3]), np.array([False, False])).position_ids(np.array([0, 4])).tolist()
+        [0, 1, 2, 0, 0, 1]
+        """
+        edges = np.union1d(row_starts, np.cumsum(self.lengths))
+        return count_up(np.diff(edges))
+
+    def labels(self, ids: Array) -> Array:
+        return np.where(np.repeat(self.is_padding, self.lengths), IGNORED_LABEL, ids.astype(np.int64))
+
+
+def origin(path: str, record: int, after_byte: int, noun: str = "record") -> str:
+    return f"{path}, {noun} {record}" + (f" after byte {after_byte}" if after_byte else "")
+
+
+def exact_origin(path: str, record: int, after_byte: int, noun: str = "record") -> str:
+    """Like `origin`, but counting lines from the top of a text file if that is at hand. This reads the file."""
+    if not after_byte or not os.path.isfile(path):
+        return origin(path, record, after_byte, noun)
+    with open(path, "rb") as file:
+        blocks = (file.read(min(1 << 20, after_byte - 1 - start)) for start in range(0, after_byte - 1, 1 << 20))
+        return origin(path, record + 1 + sum(block.count(b"\n") for block in blocks), 0, noun)

@@ -1,0 +1,140 @@
+"""manifest.json: what a finished output holds. It is written last, and means "complete"."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+import xxhash
+
+from tokprep.errors import TokprepError, first_line
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+CONFIG = "config.yaml"
+SKIPPED = "skipped.log"
+TOKENIZER = "tokenizer"
+_UNSEALED = "0" * 16
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Stored = TypeVar("Stored")
+
+
+class File(msgspec.Struct):
+    size: Count
+    xxh3: str
+
+
+class Shard(msgspec.Struct, kw_only=True):
+    split: str
+    file: str
+    index: str
+    offset: Count | None  # of the ids in the file, in bytes; None if they are encoded
+    length: Count  # in ids, with padding
+    padding: Count
+    segments: Count
+    documents: Count  # that start in it
+    ids_xxh3: str  # of the ids as `dtype`, which is the same in any version of any library
+    files: dict[str, File]  # the two above, and any that the format adds
+    counts: dict[str, int] = {}
+
+
+class Split(msgspec.Struct, kw_only=True):
+    tokens: int
+    documents: int
+    padding: int
+    rows: int | None
+
+
+class InputFile(msgspec.Struct):
+    path: str
+    size: int
+
+
+class SourceReport(msgspec.Struct, kw_only=True):
+    name: str
+    commit: str | None
+    inputs: tuple[int, int]  # a half-open range of the manifest's inputs
+    tokens: int  # that reached the packer for the training split
+    share: float
+    epochs: float | None  # None if its end was not reached
+    read: dict[str, int]
+    skipped: dict[str, int]
+    passed_over: list[str]
+
+
+class TokenizerReport(msgspec.Struct, kw_only=True):
+    name: str
+    commit: str | None
+    hash: str
+    vocabulary_hash: str
+    size: int
+    eos_id: int | None
+    bos_id: int | None
+    pad_id: int
+    add_bos: bool
+    add_eos: bool
+    eos_first: bool  # the sink has moved each EOS to the front of its document
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format_version: int
+    format: str
+    dtype: Literal["uint16", "uint32", "int32", "int64"]
+    tokens: int
+    documents: int
+    seq_len: Count | None
+    row_tokens: Count | None
+    splits: dict[str, Split]
+    skipped: dict[str, int]  # records
+    dropped: dict[str, int]  # tokens
+    counts: dict[str, int]
+    stopped_by: str | None  # the limit that cut the source short
+    warnings: list[str]
+    tokenizer: TokenizerReport
+    engine: str
+    versions: dict[str, str]
+    sources: list[SourceReport]
+    config: dict[str, Any]
+    identity: dict[str, Any]
+    shards: list[Shard]
+    other_files: dict[str, File]
+    inputs: list[InputFile]
+    xxh3: str = _UNSEALED  # of this file, with zeros here
+
+    @classmethod
+    def load(cls, folder: Path) -> "Manifest | None":
+        return load_versioned(folder / MANIFEST, cls)
+
+    def encode(self) -> bytes:
+        content = msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(self, xxh3=_UNSEALED))) + b"\n"
+        return _replace_last(content, _UNSEALED, xxhash.xxh3_64_hexdigest(content))
+
+    def is_sealed(self, content: bytes) -> bool:
+        """Whether the bytes from which this was loaded are as they were written."""
+        return xxhash.xxh3_64_hexdigest(_replace_last(content, self.xxh3 or _UNSEALED, _UNSEALED)) == self.xxh3
+
+    @property
+    def files(self) -> dict[str, File]:
+        return {name: file for shard in self.shards for name, file in shard.files.items()} | self.other_files
+
+
+def _replace_last(content: bytes, old: str, new: str) -> bytes:
+    return new.encode().join(content.rsplit(old.encode(), 1))
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+def load_versioned(path: Path, kind: type[Stored]) -> Stored | None:
+    try:
+        content = path.read_bytes()
+        if (version := msgspec.json.decode(content, type=_Versioned).format_version) > FORMAT_VERSION:
+            raise TokprepError(f"{path} has format version {version}, which a later tokprep wrote. Upgrade tokprep.")
+        return msgspec.json.decode(content, type=kind)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, RecursionError) as error:
+        raise TokprepError(
+            f"{path} is damaged or not tokprep's ({first_line(error)}). Choose another folder, or move the file away."
+        ) from None

@@ -1,0 +1,54 @@
+"""The plan of an output: its inputs and who reads what. It is frozen at the first start."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tokprep.ordering.units import Share
+from tokprep.output import durable
+from tokprep.output.manifest import TokenizerReport, load_versioned
+from tokprep.sources.base import Input
+
+PLAN = f"{durable.WORK}/plan.json"
+
+
+class PlannedSource(msgspec.Struct, kw_only=True):
+    name: str
+    first: int  # its inputs are those from this one ...
+    stop: int  # ... up to this one
+    commit: str | None
+    passed_over: list[str]
+
+
+class Partition(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """Work with its own limits, journal and shards."""
+
+    number: int
+    part: int
+    shares: list[Share]  # one for each source
+    input: int | None = None  # with `per_file`
+    max_tokens: int | None = None
+    max_docs: int | None = None
+    max_rows: int | None = None
+    val_tokens: int | None = None
+
+    def work_folder(self, folder: Path) -> Path:
+        return folder / durable.WORK / str(self.number)
+
+
+class Plan(msgspec.Struct, kw_only=True):
+    format_version: int
+    config: dict[str, Any]
+    identity: dict[str, Any]
+    tokenizer: TokenizerReport
+    sources: list[PlannedSource]
+    partitions: list[Partition]
+    inputs: list[Input]
+
+    @classmethod
+    def load(cls, folder: Path) -> "Plan | None":
+        return load_versioned(folder / PLAN, cls)
+
+    def save(self, folder: Path) -> None:
+        durable.write(folder, PLAN, msgspec.json.encode(self))

@@ -1,0 +1,1 @@
+"""Reading token files back: outputs of tokprep, and files from elsewhere."""

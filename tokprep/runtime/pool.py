@@ -1,0 +1,203 @@
+"""Forked workers that run generators one step at a time.
+
+A task stays with the worker that began it, but between steps that worker may turn to a more pressing one. So a huge
+compressed file holds up neither another source of a mix nor the formatting of a shard.
+"""
+
+import ctypes
+import gc
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, NoReturn
+
+from tokprep.errors import TokprepError
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(eq=False)
+class Group:
+    """Tasks whose results one consumer takes in order. The group with the fewest results waiting goes first."""
+
+    waiting: int = 0
+    urgent: bool = False
+
+
+@dataclass(eq=False)
+class Task:
+    number: int
+    call: tuple[Callable[..., Iterator[Any]], tuple[Any, ...]]
+    group: Group
+    worker: "_Worker | None" = None
+    results: deque[Any] = field(default_factory=deque)
+    ended: bool = False
+    error: BaseException | None = None
+
+
+@dataclass(eq=False)
+class _Worker:
+    process: int
+    pipe: Connection
+    busy_with: Task | None = None
+    abandoned: list[int] = field(default_factory=list)
+
+
+class Pool:
+    """Every task's function gets `context` as its first argument. Workers inherit it, so it is never pickled."""
+
+    def __init__(self, size: int, context: object) -> None:
+        self._size, self._context = size, context
+        self._workers: list[_Worker] = []
+        self._tasks: list[Task] = []
+        self._numbers = count()
+        self._changed = threading.Condition()
+        self._receiver = threading.Thread(target=self._receive, daemon=True)
+        self._lost: _Worker | None = None
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker in self._workers:
+            os.kill(worker.process, signal.SIGKILL)
+        if self._receiver.ident:
+            self._receiver.join()
+        for worker in self._workers:
+            os.waitpid(worker.process, 0)
+            worker.pipe.close()
+
+    def submit(self, group: Group, function: Callable[..., Iterator[Any]], *arguments: Any) -> Task:
+        if not self._workers:
+            self._start()
+        task = Task(next(self._numbers), (function, arguments), group)
+        with self._changed:
+            self._tasks.append(task)
+            self._assign()
+        return task
+
+    def next(self, task: Task) -> Any:
+        """Wait for a task's next result. None means that it has ended."""
+        with self._changed:
+            self._changed.wait_for(lambda: task.results or task.ended or self._lost)
+            if self._lost:
+                raise _killed(self._lost)
+            if task.results:
+                task.group.waiting -= 1
+                return task.results.popleft()
+        if task.error:
+            raise task.error
+        return None
+
+    def cancel(self, task: Task) -> list[Any]:
+        """Gives the results that nobody took."""
+        with self._changed:
+            if not task.ended:
+                task.ended = True
+                self._tasks.remove(task)
+                if task.worker:
+                    task.worker.abandoned.append(task.number)
+            task.group.waiting -= len(task.results)
+            return list(task.results)
+
+    def _start(self) -> None:
+        parent = os.getpid()
+        for _ in range(self._size):
+            ours, theirs = Pipe()
+            if not (process := os.fork()):
+                for pipe in [ours, *(worker.pipe for worker in self._workers)]:
+                    pipe.close()
+                _work(theirs, self._context, parent)
+            self._workers.append(_Worker(process, ours))
+            theirs.close()
+        self._receiver.start()
+
+    def _assign(self) -> None:
+        for worker in self._workers:
+            if not worker.busy_with and (possible := [task for task in self._tasks if task.worker in (None, worker)]):
+                task = min(possible, key=lambda task: (not task.group.urgent, task.group.waiting, task.number))
+                with suppress(OSError):  # it has died, which the receiver notices
+                    worker.pipe.send((task.number, None if task.worker else task.call, worker.abandoned))
+                task.worker, worker.busy_with, worker.abandoned = worker, task, []
+
+    def _receive(self) -> None:
+        while not self._lost:
+            ready = wait([worker.pipe for worker in self._workers])
+            for worker in (worker for worker in self._workers if worker.pipe in ready):
+                try:
+                    self._deliver(worker, *worker.pipe.recv())
+                except Exception:
+                    with self._changed:
+                        self._lost = worker
+                        self._changed.notify_all()
+
+    def _deliver(self, worker: _Worker, result: Any, error: BaseException | None) -> None:
+        with self._changed:
+            task, worker.busy_with = worker.busy_with, None
+            if task and not task.ended:
+                if result is None:
+                    task.ended, task.error = True, error
+                    self._tasks.remove(task)
+                else:
+                    task.results.append(result)
+                    task.group.waiting += 1
+            self._assign()
+            self._changed.notify_all()
+
+
+def _killed(worker: _Worker) -> TokprepError:
+    return TokprepError(
+        f"A worker (process {worker.process}) was killed, perhaps for want of memory. "
+        "Run the same command to go on; if it happens again, lower resources.workers."
+    )
+
+
+def _work(pipe: Connection, context: object, parent: int) -> NoReturn:
+    try:
+        _detach(parent)
+        running: dict[int, Iterator[Any]] = {}
+        while True:
+            number, call, abandoned = pipe.recv()
+            for other in abandoned:
+                running.pop(other, None)
+            result = None
+            error: Exception | None = None
+            try:
+                if call:
+                    running[number] = call[0](context, *call[1])
+                result = next(running[number], None)
+            except (TokprepError, OSError) as failure:
+                error = failure
+            except BaseException as failure:  # a panic in Rust is no Exception, and cannot be pickled
+                error = RuntimeError(f"{type(failure).__name__} in a worker: {failure}\n{traceback.format_exc()}")
+            if result is None:
+                running.pop(number, None)
+            pipe.send((result, error))
+    finally:
+        os._exit(1)
+
+
+def _detach(parent: int) -> None:
+    """Die with the job, and leave every signal's meaning to it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's handler would requeue the task once for each worker
+    signal.signal(signal.SIGCONT, signal.SIG_DFL)
+    # SLURM signals every process. A worker that died of it would make a task fail that is about to be requeued.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN if "SLURM_JOB_ID" in os.environ else signal.SIG_DFL)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    gc.freeze()  # or the collector would copy every inherited page

@@ -1,0 +1,63 @@
+"""A progress bar on a terminal, and a plain line now and then in a log."""
+
+import logging
+import sys
+import time
+from datetime import timedelta
+from typing import Any
+
+from tokprep.errors import log
+
+LINE_EVERY_SECONDS = 10.0
+_BAR_AFTER_SECONDS = 0.3
+
+
+def short(number: float) -> str:
+    """
+    >>> short(49_321_461), short(950), short(1.5e12)
+    ('49.3M', '950', '1.5T')
+    """
+    size, suffix = next(
+        (unit for unit in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")) if number >= unit[0]), (1, "")
+    )
+    return f"{number / size:.1f}".removesuffix(".0") + suffix
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+class Progress:
+    def __init__(self, label: str, *, shares_terminal: bool) -> None:
+        self._label = label
+        self._on_terminal = sys.stderr.isatty() and not shares_terminal
+        self._bar: Any = None
+        self._start: tuple[float, int, float] | None = None
+        self._due = time.monotonic() + (_BAR_AFTER_SECONDS if self._on_terminal else LINE_EVERY_SECONDS)
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def update(self, tokens: int, fraction: float) -> None:
+        now = time.monotonic()
+        self._start = began, first_tokens, first_fraction = self._start or (now, tokens, fraction)
+        if now < self._due or now == began or not log.isEnabledFor(logging.INFO):
+            return
+        self._due = now + (0.1 if self._on_terminal else LINE_EVERY_SECONDS)
+        fraction = min(fraction, 1)
+        gained = fraction - first_fraction
+        left = duration((now - began) * (1 - fraction) / gained) if gained > 0 else "?"
+        text = f"{short(tokens)} tokens, {short((tokens - first_tokens) / (now - began))} tokens/s, ETA {left}"
+        if not self._on_terminal:
+            log.info(f"{self._label}: {fraction:.0%}, {text}")
+            return
+        if self._bar is None:
+            from tqdm import tqdm
+
+            self._bar = tqdm(total=1, bar_format="{percentage:3.0f}% |{bar:25}| {desc}", leave=False)
+        self._bar.n = fraction
+        self._bar.set_description_str(text)

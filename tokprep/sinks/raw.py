@@ -1,0 +1,89 @@
+"""A finished shard before it has a format, as a sink sees it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from tokprep.arrays import BLOCK_ITEMS, FileArray
+from tokprep.batch import PADDING, Array
+from tokprep.output import index
+from tokprep.sinks.base import Layout
+from tokprep.sources.base import Input
+from tokprep.tokenization.encoder import Encoder
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some whole rows; or documents, if the job has no rows."""
+
+    ids: Array
+    offsets: Array
+    inputs: Array  # where each row's first token came from
+    boundaries: index.Boundaries
+
+    def position_ids(self) -> Array:
+        return self.boundaries.position_ids(self.offsets)
+
+    def labels(self) -> Array:
+        return self.boundaries.labels(self.ids)
+
+    def lists(self, values: Array) -> list[list[int]]:
+        """Cut an array with one value for each token into rows."""
+        return [values[start:stop].tolist() for start, stop in pairwise(self.offsets.tolist())]
+
+
+@dataclass(kw_only=True)
+class RawShard:
+    """A user's sink may rely on `ids`, `segments`, `rows`, `create` and `keep_ids`."""
+
+    ids: FileArray
+    segments: FileArray
+    layout: Layout
+    stem: str
+    pads: bool
+    inputs: Sequence[Input]
+    subsets: Sequence[str]  # by input
+    encoder: Encoder
+    tokenizer_name: str
+    threads: int
+    drafts: dict[str, Path] = field(default_factory=dict)  # by final name; the first has the data
+    offset: int | None = None  # of the ids in the data file, if they are stored as they are
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def create(self, suffix: str) -> Path:
+        """Where to write the file that will be named like the shard, plus `suffix`."""
+        return self.drafts.setdefault(self.stem + suffix, self.ids.path.with_suffix(f".draft{len(self.drafts)}"))
+
+    def keep_ids(self, suffix: str, header: bytes = b"") -> None:
+        """Make the raw file itself the data file. `header` fills the room that the layout asked for."""
+        if len(header) != self.ids.offset:
+            raise ValueError(f"The layout left {self.ids.offset} bytes for a header, not {len(header)}.")
+        with self.ids.path.open("r+b") as file:
+            file.write(header)
+        self.drafts[self.stem + suffix], self.offset = self.ids.path, len(header)
+
+    def rows(self) -> Iterator[Rows]:
+        """The whole shard, about a million tokens at a time."""
+        segments, width, start = self.segments.map(), self.layout.row_tokens, 0
+        while start < len(self.ids):
+            stop = min(start + max(BLOCK_ITEMS // (width or 1), 1) * (width or 1), len(self.ids))
+            if not width:
+                stop = int(segments["end"][index.first_ending_after(segments, stop - 1)])
+            found, lengths = index.overlapping(segments, start, stop)
+            ends = np.cumsum(lengths)
+            offsets = np.arange(0, stop - start + 1, width) if width else np.concatenate([[0], ends])
+            inputs = found["input"][np.searchsorted(ends, offsets[:-1], "right")]
+            yield Rows(self.ids[start:stop], offsets, inputs, index.Boundaries(lengths, found["input"] == PADDING))
+            start = stop
+
+    def spans(self) -> Iterator[tuple[Array, Array, Array]]:
+        """The segments a block at a time, with their starts and ends."""
+        reached = 0
+        for block in self.segments.blocks():
+            ends = block["end"].astype(np.int64)
+            yield block, np.concatenate([[reached], ends[:-1]]), ends
+            reached = ends[-1]

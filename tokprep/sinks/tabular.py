@@ -1,0 +1,76 @@
+"""Formats with a record for each row, or for each document if the job has no rows."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from tokprep.batch import Array
+from tokprep.errors import TokprepError
+from tokprep.output.manifest import Manifest
+from tokprep.sinks.base import Sink, shard_glob
+from tokprep.sinks.raw import RawShard, Rows
+
+
+@dataclass(kw_only=True)
+class _Tabular(Sink):
+    boundaries: bool | str = "auto"
+    """Whether to add `position_ids` and `labels`. `auto` adds them where the packer pads."""
+
+    keeps_documents_whole = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.boundaries != "auto" and not isinstance(self.boundaries, bool):
+            raise TokprepError(f"sink.boundaries={self.boundaries} is not an option. Choose auto, true or false.")
+
+    def _columns(self, shard: RawShard, rows: Rows, ids_name: str) -> dict[str, Array]:
+        if not (shard.pads if self.boundaries == "auto" else self.boundaries):
+            return {ids_name: rows.ids}
+        return {
+            ids_name: rows.ids,
+            "position_ids": rows.position_ids().astype(np.int32),
+            "labels": rows.labels().astype(np.int32),
+        }
+
+    def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
+        files = {split: shard_glob(manifest, folder, split) for split in manifest.splits}
+        return [f"datasets.load_dataset({self.format.removesuffix('l')!r}, data_files={files})"]
+
+
+@dataclass(kw_only=True)
+class Jsonl(_Tabular):
+    """Lines like `{"token_ids": [1, 2], "source": "wiki"}`."""
+
+    format = "jsonl"
+
+    def write(self, shard: RawShard) -> None:
+        with shard.create(".jsonl").open("wb") as file:
+            for rows in shard.rows():
+                columns = {name: rows.lists(values) for name, values in self._columns(shard, rows, "token_ids").items()}
+                for place, number in enumerate(rows.inputs.tolist()):
+                    record = {name: lists[place] for name, lists in columns.items()} | {"source": shard.subsets[number]}
+                    file.write(msgspec.json.format(msgspec.json.encode(record), indent=0) + b"\n")
+
+
+@dataclass(kw_only=True)
+class Parquet(_Tabular):
+    format = "parquet"
+    id_types = ("int32", "uint16", "uint32", "int64")
+
+    def write(self, shard: RawShard) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        writer = None
+        for rows in shard.rows():
+            offsets = rows.offsets.astype(np.int32)
+            columns = self._columns(shard, rows, "input_ids")
+            table = pa.table({name: pa.ListArray.from_arrays(offsets, values) for name, values in columns.items()})
+            writer = writer or pq.ParquetWriter(
+                shard.create(".parquet"), table.schema, compression="snappy", write_statistics=False
+            )
+            writer.write_table(table)
+        if writer:
+            writer.close()

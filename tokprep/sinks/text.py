@@ -1,0 +1,79 @@
+"""Rows decoded back to text."""
+
+import pickle
+import struct
+import zipfile
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from tokprep.output.manifest import Manifest
+from tokprep.settings import check_choice
+from tokprep.sinks.base import Layout, Request, Sink
+from tokprep.sinks.raw import RawShard
+from tokprep.tokenization.decoder import Decoder
+
+
+@dataclass(kw_only=True)
+class Text(Sink):
+    """A list of strings for `torch.load`, or lines like `{"text": "..."}`."""
+
+    container: str = "pt"
+
+    format = "text"
+    keeps_documents_whole = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("sink.container", self.container, ("pt", "jsonl"))
+
+    def layout(self, request: Request) -> Layout:
+        return replace(
+            super().layout(request), per_file_suffix=f"_seq_len_{request.seq_len}" if request.seq_len else ""
+        )
+
+    def write(self, shard: RawShard) -> None:
+        path = shard.create(f".{self.container}")
+        if self.container == "pt":
+            _save_strings(_decode(shard), path)
+            return
+        with path.open("wb") as file:
+            file.writelines(msgspec.json.encode({"text": text}) + b"\n" for text in _decode(shard))
+
+    def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
+        return [f"torch.load({str(folder / manifest.shards[0].file)!r})"] * (self.container == "pt")
+
+
+def _decode(shard: RawShard) -> Iterator[str]:
+    decoder = Decoder(shard.encoder.resolved, shard.encoder.trust_remote_code)
+    pending: deque[Future[list[str]]] = deque()
+    shard.counts["rows_that_cut_a_character"] = 0
+
+    def oldest() -> list[str]:
+        texts = pending.popleft().result()
+        shard.counts["rows_that_cut_a_character"] += sum("\ufffd" in text[:1] + text[-1:] for text in texts)
+        return texts
+
+    with ThreadPoolExecutor(shard.threads) as threads:  # decoding lets go of the GIL
+        for rows in shard.rows():
+            pending.append(threads.submit(decoder.decode, rows.lists(rows.ids), skip_special_tokens=True))
+            if len(pending) > shard.threads:
+                yield from oldest()
+        while pending:
+            yield from oldest()
+
+
+def _save_strings(texts: Iterator[str], path: Path) -> None:
+    """Write what `torch.save` would. It needs the whole list in memory, and torch takes seconds to import."""
+    with zipfile.ZipFile(path, "w") as archive:
+        with archive.open(zipfile.ZipInfo("archive/data.pkl"), "w", force_zip64=True) as member:
+            member.write(pickle.PROTO + b"\2" + pickle.EMPTY_LIST)
+            for text in texts:
+                data = text.encode()
+                member.write(pickle.BINUNICODE + struct.pack("<I", len(data)) + data + pickle.APPEND)
+            member.write(pickle.STOP)
+        archive.writestr(zipfile.ZipInfo("archive/version"), "3\n")
