@@ -1,0 +1,136 @@
+"""From raw shards to files in place: the sink's format in a worker, a line in the journal, then the renames."""
+
+import os
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tokprep.arrays import FileArray, npy_header
+from tokprep.batch import PADDING
+from tokprep.building.feed import Workshop
+from tokprep.building.setup import Setup
+from tokprep.errors import TokprepError
+from tokprep.hashing import checksum
+from tokprep.output import durable, index
+from tokprep.output.journal import Extent, Finished, Formatted, Journal
+from tokprep.output.lock import Lock
+from tokprep.output.manifest import File, Shard
+from tokprep.output.plan import Partition
+from tokprep.output.writer import cut_back, raw_paths
+from tokprep.runtime.pool import Group, Task
+from tokprep.sinks import RawShard
+
+
+def format_shard(setup: Setup, partition: Partition, folder: Path, extent: Extent) -> Iterator[Formatted]:
+    """Runs in a worker. It may be repeated after a crash at any point."""
+    ids_path, segments_path = raw_paths(folder, extent)
+    segments = _finish_index(segments_path, extent)
+    cut_back(folder, Extent(extent.split, extent.number, extent.length, len(segments)), setup.layout)
+    raw = RawShard(
+        ids=FileArray(ids_path, setup.layout.dtype, setup.layout.header_bytes, extent.length),
+        segments=segments,
+        layout=setup.layout,
+        stem=setup.stem(partition, extent.split, extent.number),
+        pads=setup.job.packer.pads,
+        inputs=setup.plan.inputs,
+        subsets=setup.subsets,
+        encoder=setup.encoder,
+        tokenizer_name=setup.plan.tokenizer.name,
+        threads=setup.job.resources.worker_count,
+    )
+    setup.job.sink.write(raw)
+    index_name = f"index/{raw.stem}.segments"
+    drafts = raw.drafts | {index_name: segments_path}
+    padding = documents = 0
+    for block, starts, ends in raw.spans():
+        is_padding = block["input"] == PADDING
+        padding += int((ends - starts)[is_padding].sum())
+        documents += int(np.count_nonzero((block["position"] == 0) & ~is_padding))
+    shard = Shard(
+        split=extent.split,
+        file=next(iter(drafts)),
+        index=index_name,
+        offset=raw.offset,
+        length=extent.length,
+        padding=padding,
+        segments=len(segments),
+        documents=documents,
+        ids_xxh3=checksum(ids_path, raw.ids.offset),
+        files={name: File(path.stat().st_size, checksum(path)) for name, path in drafts.items()},
+        counts=dict(raw.counts),
+    )
+    for path in [*drafts.values(), folder]:
+        durable.sync(path)
+    yield Formatted(number=extent.number, shard=shard, drafts={name: path.name for name, path in drafts.items()})
+
+
+def _finish_index(path: Path, extent: Extent) -> FileArray:
+    """Leave out the segments of a dropped last row, and write the header."""
+    stored = min((path.stat().st_size - index.HEADER_BYTES) // index.SEGMENT.itemsize, extent.segments)
+    segments = FileArray(path, index.SEGMENT, index.HEADER_BYTES, stored).map()
+    count = index.first_ending_after(segments, extent.length - 1) + 1
+    with path.open("r+b") as file:
+        file.write(npy_header(index.SEGMENT, count))
+        file.seek((count - 1) * index.SEGMENT.itemsize, os.SEEK_CUR)
+        file.write(extent.length.to_bytes(8, "little"))
+    return FileArray(path, index.SEGMENT, index.HEADER_BYTES, count)
+
+
+def put_in_place(output: Path, folder: Path, formatted: Formatted) -> None:
+    """Rename those drafts that are still there. The data file comes last, so that it never lacks its index."""
+    for name, draft in reversed(formatted.drafts.items()):
+        if (source := durable.inside(folder, draft)).exists():
+            if (target := durable.inside(output, name)).exists():
+                raise TokprepError(
+                    f"{target} is in the way, and tokprep did not write it. Move it, and run the command again."
+                )
+            target.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(source, target)
+            for parent in target.relative_to(output).parents:
+                durable.sync(output / parent)
+    for path in raw_paths(folder, Extent(formatted.shard.split, formatted.number)):
+        path.unlink(missing_ok=True)
+
+
+class Publisher:
+    """Keeps the shards of a part's partitions on their way, while the job's process goes on to the next."""
+
+    def __init__(self, shop: Workshop, lock: Lock) -> None:
+        self._shop, self._lock = shop, lock
+        self._group = Group(urgent=True)
+        self._queue: deque[tuple[Journal, Task | None]] = deque()  # None stands for the end of a partition
+
+    def recover(self, partition: Partition, journal: Journal) -> None:
+        """Take up whatever a crash interrupted."""
+        for formatted in journal.formatted.values():
+            put_in_place(self._shop.setup.folder, journal.folder, formatted)
+        self.add(partition, journal, [extent for key, extent in journal.closed.items() if key not in journal.formatted])
+
+    def add(self, partition: Partition, journal: Journal, closed: list[Extent]) -> None:
+        for extent in closed:
+            self._queue.append(
+                (journal, self._shop.pool.submit(self._group, format_shard, partition, journal.folder, extent))
+            )
+            self.advance()
+
+    def end_partition(self, journal: Journal) -> None:
+        self._queue.append((journal, None))
+
+    def advance(self, *, wait: bool = False) -> None:
+        """Publish the shards that are ready, in order. If many are waiting, wait too: raw shards take disk space."""
+        while self._queue:
+            journal, task = self._queue[0]
+            if task and not (wait or task.results or task.ended or len(self._queue) > 2 * len(self._shop.pool) + 2):
+                return
+            formatted = self._shop.pool.next(task) if task else None
+            self._lock.check()
+            if task and formatted:
+                self._shop.pool.cancel(task)
+                journal.append(formatted)
+                put_in_place(self._shop.setup.folder, journal.folder, formatted)
+            else:
+                journal.clear_work_files()
+                journal.append(Finished())
+            self._queue.popleft()
