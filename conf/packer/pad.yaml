@@ -1,0 +1,1 @@
+_target_: tokprep.packers.Pad

@@ -1,0 +1,3 @@
+_target_: tokprep.runtime.Resources
+workers: auto
+scratch: null

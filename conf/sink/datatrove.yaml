@@ -1,0 +1,3 @@
+_target_: tokprep.sinks.Datatrove
+shard_tokens: 100M
+dtype: auto

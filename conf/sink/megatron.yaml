@@ -1,0 +1,3 @@
+_target_: tokprep.sinks.Megatron
+shard_tokens: 10B
+dtype: auto

@@ -1,0 +1,3 @@
+_target_: tokprep.sinks.NanoGpt
+shard_tokens: null  # always one file
+dtype: auto

@@ -1,0 +1,3 @@
+_target_: tokprep.sinks.Npy
+shard_tokens: 100M
+dtype: auto

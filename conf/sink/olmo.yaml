@@ -1,0 +1,3 @@
+_target_: tokprep.sinks.Olmo
+shard_tokens: 100M
+dtype: auto

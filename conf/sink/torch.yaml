@@ -1,0 +1,3 @@
+_target_: tokprep.sinks.Torch
+shard_tokens: null  # one tensor
+dtype: auto

@@ -1,0 +1,7 @@
+defaults:
+  - hub
+
+name: mlfoundations/dclm-baseline-1.0-parquet
+languages: en
+suggests:
+  label: dclm

@@ -1,0 +1,7 @@
+defaults:
+  - hub
+
+name: HuggingFaceFW/fineweb-2
+languages: many
+suggests:
+  label: fineweb2

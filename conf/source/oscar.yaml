@@ -1,0 +1,8 @@
+defaults:
+  - hub
+
+name: oscar-corpus/mOSCAR
+languages: many
+suggests:
+  label: oscar
+  max_tokens: 100M

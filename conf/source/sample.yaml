@@ -1,0 +1,7 @@
+_target_: tokprep.sources.Sample
+lang: ${lang}
+text_key: auto
+join: "\n"
+where: null
+on_error: fail  # or skip
+max_document_bytes: 64Mi

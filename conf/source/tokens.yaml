@@ -1,0 +1,4 @@
+_target_: tokprep.sources.Tokens
+path: ???  # an output folder, or token files
+dtype: null  # of files that have neither a header nor an index
+split: train

@@ -1,0 +1,10 @@
+_target_: tokprep.tokenization.Tokenizer
+name: openai-community/gpt2  # a Hub id, a folder or a tokenizer.json
+revision: null
+add_eos: true
+add_bos: false
+eos_token: null
+extra_tokens: []
+special_text: text  # or token
+engine: auto  # or reference
+trust_remote_code: false

@@ -1,0 +1,4 @@
+defaults:
+  - gpt2
+
+name: togethercomputer/LLaMA-2-7B-32K

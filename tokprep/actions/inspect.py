@@ -1,0 +1,140 @@
+"""`action=inspect`: what an output holds."""
+
+import pickletools
+import zipfile
+from collections.abc import Iterator
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tokprep.actions.unfinished import progress, unfinished_plan
+from tokprep.batch import PADDING, Array
+from tokprep.errors import TokprepError, few
+from tokprep.output import index
+from tokprep.output.durable import inside
+from tokprep.output.manifest import Shard
+from tokprep.reading.folder import Folder
+from tokprep.tokenization.decoder import Decoder
+
+_EDGES = np.array([0, *(1 << power for power in range(33))])
+_MOST_SEGMENTS = 50_000_000  # beyond this, the histogram is made from some of the shards
+_TOTALS = ("format", "dtype", "tokens", "documents", "seq_len", "splits", "skipped", "dropped", "counts", "stopped_by")
+
+Span = tuple[Shard, int, int]
+
+
+def inspect(path: Path, split: str, row: int | None, seq_len: int | None, trust_remote_code: bool) -> dict[str, Any]:
+    """Rows are as stored, or `seq_len` long if that is given. An output that has no rows shows documents."""
+    if plan := unfinished_plan(path):
+        return progress(path, plan)
+    folder = Folder.open(path)
+    manifest, shards = folder.manifest, folder.shards(split)
+    width = (seq_len if folder.has_ids else None) or manifest.row_tokens or manifest.seq_len
+    total = sum(shard.length for shard in shards) // width if width else sum(shard.documents for shard in shards)
+    if row is not None and row >= total:
+        raise TokprepError(f"row={row} is past the end: the {split} split has {total:,}, counted from 0.")
+    numbers = sorted({0, total // 2, total - 1})[-total:] if row is None else [row]
+    decoder = Decoder(folder.tokenizer(), trust_remote_code) if folder.has_ids else None
+    try:
+        rows = [_row(folder, shards, number, width, decoder) for number in numbers if total]
+    except (IndexError, ValueError, OverflowError, zipfile.BadZipFile):
+        raise TokprepError(f"{path} is damaged. Find the bad file with action=verify.") from None
+    return {
+        "folder": str(path),
+        "finished": True,
+        **msgspec.to_builtins({key: getattr(manifest, key) for key in (*_TOTALS, "warnings", "tokenizer", "sources")}),
+        "histogram": _histogram(folder, shards),
+        "row_noun": "row" if width else "document",
+        "rows": rows,
+    }
+
+
+def _histogram(folder: Folder, shards: list[Shard]) -> list[dict[str, int]]:
+    """A document is longer than n if one of its segments holds its token n. So segments need not be joined."""
+    longer = np.zeros(len(_EDGES), np.int64)
+    for shard in shards[:: sum(shard.segments for shard in shards) // _MOST_SEGMENTS + 1]:
+        reached = 0
+        for block in folder.segments(shard).blocks():
+            lengths, real = np.diff(block["end"].astype(np.int64), prepend=reached), block["input"] != PADDING
+            starts, reached = block["position"][real].astype(np.int64), int(block["end"][-1])
+            longer += np.searchsorted(np.sort(starts), _EDGES, "right")
+            longer -= np.searchsorted(np.sort(starts + lengths[real]), _EDGES, "right")
+    counts = np.maximum(-np.diff(longer), 0)
+    filled = np.flatnonzero(counts)
+    return (
+        [
+            {"from": int(_EDGES[bucket]) + 1, "to": int(_EDGES[bucket + 1]), "documents": int(counts[bucket])}
+            for bucket in range(filled[0], filled[-1] + 1)
+        ]
+        if len(filled)
+        else []
+    )
+
+
+def _row(
+    folder: Folder, shards: list[Shard], number: int, width: int | None, decoder: Decoder | None
+) -> dict[str, Any]:
+    start, stop = (number * width, (number + 1) * width) if width else _document(folder, shards, number)
+    segments: list[dict[str, Any]] = []
+    spans = list(_spans(shards, start, stop))
+    for shard, first, last in spans:
+        found, lengths = index.overlapping(folder.segments(shard).map(), first, last)
+        runs = (
+            np.split(folder.read_ids(shard, first, last), np.cumsum(lengths)[:-1]) if decoder else [None] * len(found)
+        )
+        segments += [_segment(folder, *parts, decoder) for parts in zip(found, lengths.tolist(), runs, strict=True)]
+    row = {"row": number, "file": few(shard.file for shard, _, _ in spans), "segments": segments}
+    if not decoder and folder.manifest.format == "text":
+        shard, first, _ = spans[0]
+        place = first // width if width else index.first_ending_after(folder.segments(shard).map(), first)
+        row["text"] = next(islice(_stored_texts(inside(folder.path, shard.file)), place, None))
+    return row
+
+
+def _document(folder: Folder, shards: list[Shard], number: int) -> tuple[int, int]:
+    """Where a document starts and ends in the split, if shards are all that cuts documents."""
+
+    def start_of(wanted: int) -> int:
+        before = 0
+        for shard in shards:
+            if wanted < shard.documents:
+                place = shard.segments - shard.documents + wanted
+                return before + (int(folder.segments(shard)[place - 1 : place]["end"][0]) if place else 0)
+            wanted, before = wanted - shard.documents, before + shard.length
+        return before
+
+    return start_of(number), start_of(number + 1)
+
+
+def _spans(shards: list[Shard], start: int, stop: int) -> Iterator[Span]:
+    for shard, end in zip(shards, accumulate(shard.length for shard in shards), strict=True):
+        begin = end - shard.length
+        if start < end and begin < stop:
+            yield shard, max(start - begin, 0), min(stop, end) - begin
+
+
+def _segment(folder: Folder, entry: Array, tokens: int, ids: Array | None, decoder: Decoder | None) -> dict[str, Any]:
+    if entry["input"] == PADDING:
+        return {"tokens": tokens, "origin": "padding", "position": 0, "text": None, "ids": None}
+    path = folder.manifest.inputs[entry["input"]].path
+    name = index.origin if folder.manifest.engine == "none" else index.exact_origin
+    return {
+        "tokens": tokens,
+        "origin": name(path, int(entry["record"]), int(entry["after_byte"])),
+        "position": int(entry["position"]),
+        "text": decoder.decode([ids.tolist()])[0] if decoder and ids is not None else None,
+        "ids": None if ids is None else ids.tolist(),
+    }
+
+
+def _stored_texts(path: Path) -> Iterator[str]:
+    if path.suffix == ".jsonl":
+        with path.open("rb") as lines:
+            yield from (msgspec.json.decode(line)["text"] for line in lines)
+        return
+    with zipfile.ZipFile(path) as archive, archive.open("archive/data.pkl") as pickled:
+        # This lists the pickle's instructions, and carries out none of them.
+        yield from (text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str))

@@ -1,0 +1,54 @@
+"""The command line. Only this package knows of Hydra."""
+
+import argparse
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from tokprep.errors import TokprepError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+class _Stopped(KeyboardInterrupt):
+    pass
+
+
+def main() -> NoReturn:
+    # tokprep does no linear algebra, and OpenBLAS would start a thread for each core in each process.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    signal.signal(signal.SIGTERM, _stop)
+    try:
+        _run_hydra()
+    except KeyboardInterrupt as interrupt:
+        print("\nStopped. Run the same command to go on.", file=sys.stderr)
+        sys.exit(128 + (signal.SIGTERM if isinstance(interrupt, _Stopped) else signal.SIGINT))
+    except TokprepError as error:
+        sys.exit(f"error: {error}")
+    sys.exit(0)
+
+
+def _stop(*_: object) -> NoReturn:
+    raise _Stopped
+
+
+def _run_hydra() -> None:
+    import hydra
+    from hydra.errors import HydraException
+    from omegaconf.errors import OmegaConfBaseException
+
+    from tokprep.cli.arguments import rewrite
+    from tokprep.cli.mistakes import explain
+    from tokprep.cli.task import run_task
+
+    if sys.version_info >= (3, 14):  # argparse now checks help texts, and Hydra 1.3 has one that is no string
+        argparse.ArgumentParser._check_help = lambda self, action: None
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors arrive here
+    sys.argv[1:] = rewrite(sys.argv[1:])
+    try:
+        hydra.main(str(CONF), "config", version_base="1.3")(run_task)()
+    except (HydraException, OmegaConfBaseException, OSError) as error:
+        raise explain(error) from error

@@ -1,0 +1,121 @@
+"""Making a command line mean what was typed.
+
+Hydra's grammar has no room for accents, `=` or `~` in a value, reads `nan`, `2024_10` and `[SEP]` as other types, and
+wants `-m` before or after all overrides. This quotes and reorders the arguments before Hydra sees them.
+"""
+
+import os
+import re
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from tokprep import credentials
+from tokprep.errors import TokprepError
+
+_PATH_KEYS = {"path", "output_dir", "cache_dir", "collect_dir", "reproduce", "report", "scratch"}
+_TEXT_KEYS = _PATH_KEYS | {
+    *("lang", "label", "model_id", "name", "config", "data_dir", "split", "revision", "text_key", "join", "where"),
+    *("encoding", "eos_token", "extra_tokens", "partition", "account"),
+}
+_LIST_KEYS = {"path", "extra_tokens"}
+_FLAGS_WITH_VALUE = {
+    "-c",
+    "--cfg",
+    "-p",
+    "--package",
+    "-cp",
+    "--config-path",
+    "-cn",
+    "--config-name",
+    "-cd",
+    "--config-dir",
+}
+_OVERRIDE = re.compile(r"([+~]{0,2}[\w.@/-]+)=(.*)", re.DOTALL)
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
+_SWEEP_FUNCTION = re.compile(r"(choice|range|glob|sort|shuffle|str|int|float)\(.*\)")
+
+
+def rewrite(arguments: list[str]) -> list[str]:
+    """
+    >>> rewrite(["lang=no,nan", "-m", "source.path=~/l'été/a=b", "seq_len=512"])
+    ['-m', 'source=files', "lang='no','nan'", "source.path='~/l\\\\'été/a=b'", 'seq_len=512']
+    """
+    flags, overrides, deletions = [], [], []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        match = None if argument.startswith("-") or previous in _FLAGS_WITH_VALUE else _OVERRIDE.fullmatch(argument)
+        if match:
+            overrides.append((match[1], match[2]))
+        elif argument.startswith("-") or previous in (*_FLAGS_WITH_VALUE, "-i", "--info"):
+            flags.append(argument)
+        elif argument.startswith("~"):
+            deletions.append(argument)
+        else:
+            raise TokprepError(
+                f"{credentials.mask(argument)} is no setting. Write KEY=VALUE, as in source.path=data/; quote a glob."
+            )
+    keys = {key for key, _ in overrides}
+    sweeping = bool({"-m", "--multirun"} & set(flags)) or any(_starts_sweep(*pair) for pair in overrides)
+    rewritten = []
+    if not keys & {"source", "experiment", "reproduce"}:
+        rewritten += ["source=files"] * ("source.path" in keys) + ["source=hub"] * ("source.name" in keys)
+    for key, value in overrides:
+        # The saved config decides which stages there are, so Hydra cannot know their keys.
+        unknown = "reproduce" in keys and key.startswith(("source.", "sink.", "packer."))
+        # Hydra refuses new keys in a mapping, and the sources of a mix are just that.
+        unknown |= key.startswith("source.sources")
+        rewritten.append(f"{'++' * unknown}{key}={_values(key.rpartition('.')[2].lstrip('+~'), value, sweeping)}")
+    return flags + rewritten + deletions
+
+
+def _starts_sweep(key: str, value: str) -> bool:
+    return (key, value) in {("resources", "parallel"), ("resources", "slurm"), ("hydra.mode", "MULTIRUN")}
+
+
+def _values(key: str, typed: str, sweeping: bool) -> str:
+    """One value, or several to sweep over."""
+    if _SWEEP_FUNCTION.fullmatch(typed):
+        return typed
+    if key == "join":
+        text = typed[1:-1] if _QUOTED.fullmatch(typed) else typed
+        return typed if typed == "null" else _quote(text.replace("\\n", "\n").replace("\\t", "\t"))
+    is_path = key in _PATH_KEYS
+    is_one = (is_path and os.path.exists(os.path.expanduser(typed))) or (is_path and key != "path" and not sweeping)
+    return ",".join(_value(key, item) for item in ([typed] if is_one else _split(typed)))
+
+
+def _value(key: str, typed: str) -> str:
+    bare = typed.strip()
+    if _QUOTED.fullmatch(bare):
+        return _quote(bare[1:-1]) if "://" in bare else bare
+    if bare == "null":
+        return bare
+    if bare.startswith("{") and bare.endswith("}") and key not in _TEXT_KEYS:
+        pairs = (item.partition(":") for item in _split(bare[1:-1]) if item.strip())
+        return "{" + ",".join(f"{name.strip()}:{_value(name.strip(), item.strip())}" for name, _, item in pairs) + "}"
+    if bare.startswith("[") and bare.endswith("]") and (key in _LIST_KEYS or key not in _TEXT_KEYS):
+        items = [item.strip() for item in _split(bare[1:-1]) if item.strip()]
+        return "[" + ",".join(_value("name" if key in _TEXT_KEYS else "", item) for item in items) + "]"
+    return _quote(typed) if key in _TEXT_KEYS or not re.fullmatch(r"[\w.+*/:${}-]*", typed, re.ASCII) else typed
+
+
+def _quote(text: str) -> str:
+    return QuotedString(credentials.mask(text), Quote.single).with_quotes()
+
+
+def _split(text: str) -> list[str]:
+    """Split at the commas that are outside all brackets, and outside quotes that enclose a whole item.
+
+    >>> _split("a,[b,c],'d,e',l'f,g'")
+    ['a', '[b,c]', "'d,e'", "l'f", "g'"]
+    """
+    items, depth, start, place = [], 0, 0, 0
+    while place < len(text):
+        if text[:place].rstrip()[-1:] in ("", *",:[") and (quoted := _QUOTED.match(text, place)):
+            place = quoted.end()
+            continue
+        depth = max(depth + (text[place] in "[{(") - (text[place] in "]})"), 0)
+        if text[place] == "," and not depth:
+            items.append(text[start:place])
+            start = place + 1
+        place += 1
+    return [*items, text[start:]]

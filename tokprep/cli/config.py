@@ -1,0 +1,107 @@
+"""From a composed config to a job."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from tokprep.building.identity import LOCAL_KEYS
+from tokprep.errors import TokprepError, few
+from tokprep.job import Job
+from tokprep.reading.folder import Folder
+from tokprep.settings import flatten
+from tokprep.stages import build_stage, is_shipped, locate
+
+Settings = dict[str, Any]
+
+ACTION_KEYS = ("action", "row", "split", "report", "json")
+_KIND_KEYS = ("join", "dtype", "where", "text_key", "on_error", "max_document_bytes")
+"""An experiment or a mix may set these for whichever source there is. One to which they do not apply ignores them."""
+
+
+def make_job(config: DictConfig, overrides: Sequence[str]) -> Job:
+    keys = [str(key) for key in config if key != "hydra"]
+    settings: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, keys), resolve=True, throw_on_missing=False)
+    if settings["reproduce"]:
+        settings = _reproduced(settings, overrides)
+    else:
+        settings["source"] = _source(settings["source"], _typed(overrides, "source."), settings["lang"])
+    if missing := [key for key, value in flatten(settings).items() if value == "???"]:
+        raise TokprepError(f"{missing[0]} is not set. Add {missing[0]}=... to the command.")
+    return build_stage({"_target_": "tokprep.Job"} | {key: settings[key] for key in settings if key not in ACTION_KEYS})
+
+
+def _typed(overrides: Sequence[str], prefix: str = "") -> set[str]:
+    keys = (override.partition("=")[0].lstrip("+~") for override in overrides)
+    return {key.removeprefix(prefix) for key in keys if key.startswith(prefix)}
+
+
+def _source(settings: Settings, typed: set[str], lang: str | None) -> Settings:
+    settings = {key: value for key, value in settings.items() if key != "suggests"}
+    if settings["_target_"] == "tokprep.sources.Mix":
+        shared = {key: settings.pop(key) for key in _KIND_KEYS if key in settings}
+        shared = {key: value for key, value in shared.items() if value is not None or key == "join"}
+        sources = settings["sources"] or {}
+        if not isinstance(sources, dict) or not all(isinstance(entry, dict) for entry in sources.values()):
+            raise TokprepError(
+                "source.sources must name each source, like '{a:{path:a.jsonl,weight:3},b:{path:b.jsonl}}'."
+            )
+        return settings | {"sources": {name: _ingredient(name, entry, shared, lang) for name, entry in sources.items()}}
+    accepted = inspect.signature(locate(settings["_target_"])).parameters
+    return {key: value for key, value in settings.items() if key in accepted or key in typed or key not in _KIND_KEYS}
+
+
+def _ingredient(name: str, entry: Settings, shared: Settings, lang: str | None) -> Settings:
+    own = {key: value for key, value in entry.items() if key not in ("preset", "weight", "max_epochs", "lang")}
+    lang = entry.get("lang", lang)
+    preset = {} if "_target_" in own else _preset(name, entry.get("preset", "files"), lang, "lang" in entry)
+    source = _source(preset | shared | own, set(own), lang)
+    return {"_target_": "tokprep.sources.Ingredient", "source": source} | {
+        key: entry[key] for key in ("weight", "max_epochs") if key in entry
+    }
+
+
+def _preset(name: str, preset: str, lang: str | None, lang_is_own: bool) -> Settings:
+    loader = GlobalHydra.instance().config_loader()
+    try:
+        composed = loader.load_configuration(f"source/{preset}", [], RunMode.RUN).source
+    except MissingConfigException:
+        options = [option for option in loader.get_group_options("source") if not option.startswith("_")]
+        raise TokprepError(
+            f"source.sources.{name}: there is no preset {preset}. Choose from: {few(options, 20)}."
+        ) from None
+    if not lang_is_own and composed.get("languages") not in (None, "many"):
+        lang = None  # the job's language is for the sources that have a choice
+    settings: Any = OmegaConf.to_container(OmegaConf.create({"lang": lang, "source": composed}).source, resolve=True)
+    return settings
+
+
+def _reproduced(composed: Settings, overrides: Sequence[str]) -> Settings:
+    """An earlier output's config at its commits, with this machine's settings and whatever was typed."""
+    manifest = Folder.open(composed["reproduce"]).manifest
+    settings = manifest.config | {key: composed[key] for key in LOCAL_KEYS}
+    settings["tokenizer"]["trust_remote_code"] = False  # that is for the person here to decide
+    entries = [entry["source"] for entry in settings["source"].get("sources", {}).values()] or [settings["source"]]
+    for entry, source in zip(entries, manifest.sources, strict=True):
+        if source.commit:
+            entry["revision"] = source.commit
+    typed = sorted(key for key in _typed(overrides) if not key.startswith(("hydra", "experiment", *ACTION_KEYS)))
+    for key, target in flatten(settings).items():
+        vouched = key.partition(".")[0] in (*typed, *LOCAL_KEYS) or key in typed
+        if key.endswith("_target_") and not is_shipped(target) and not vouched:
+            raise TokprepError(
+                f"That output was made with code that is not tokprep's. If you trust it, add {key}={few([target])}."
+            )
+    for key in typed:
+        *parents, last = key.split(".")
+        theirs, ours = settings, composed
+        for parent in parents:
+            theirs, ours = theirs.setdefault(parent, {}), ours[parent]
+            if "weight" in theirs and last not in theirs:  # a source of a mix is saved one level down
+                theirs = theirs["source"]
+        theirs[last] = _source(ours[last], set(), settings["lang"]) if key == "source" else ours[last]
+    return settings

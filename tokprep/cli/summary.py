@@ -1,0 +1,92 @@
+"""What a person reads when a build ends."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tokprep.building import Result
+from tokprep.errors import few, log, visible
+from tokprep.job import Job
+from tokprep.output.manifest import SKIPPED, Manifest
+from tokprep.reading.folder import Folder
+
+Line = tuple[str, str]
+
+_DROPS = {"short_row": "in a last short row", "past_max_rows": "past max_rows", "past_budget": "read but not needed"}
+
+
+def findings(result: Result) -> dict[str, Any]:
+    keys = ("tokens", "documents", "missing_parts", "was_finished")
+    return {"folder": str(result.folder)} | {key: getattr(result, key) for key in keys}
+
+
+def describe(job: Job, result: Result, seconds: float) -> str:
+    if result.missing_parts:
+        return f"Part {job.part} of {shown(result.folder)} is finished. Still missing: {few(result.missing_parts, 20)}."
+    manifest = Folder.open(result.folder).manifest
+    for warning in manifest.warnings:
+        log.warning(warning)
+    lines = contents(manifest)
+    if job.reproduce:
+        lines.append(("reproduce", f"the ids match those of {job.reproduce}"))
+    lines.append(("output", shown(result.folder)))
+    lines += [
+        ("" if place else "to read it", line) for place, line in enumerate(job.sink.recipe(manifest, result.folder))
+    ]
+    return ("Already finished." if result.was_finished else f"Finished in {seconds:.1f} s.") + "\n" + aligned(lines)
+
+
+def contents(manifest: Manifest) -> list[Line]:
+    """The totals, and everything that was skipped, dropped or padded."""
+    lines = [("documents", f"{manifest.documents:,}")]
+    for name, split in manifest.splits.items():
+        shards = sum(shard.split == name for shard in manifest.shards)
+        rows = f", {plural(split.rows, 'row')} of {manifest.row_tokens:,}" if split.rows else ""
+        padding = f", with {split.padding:,} of padding ({split.padding / (split.padding + split.tokens):.2%})"
+        text = f"{split.tokens:,} in {plural(shards, 'shard')} ({manifest.format}, {manifest.dtype}){rows}"
+        lines.append(("tokens" if name == "train" else "val tokens", text + padding * bool(split.padding)))
+    encoded = [source.read for source in manifest.sources if source.read["text_bytes"]]
+    tokenizer = manifest.tokenizer.name
+    if encoded:
+        ratio = sum(read["text_bytes"] for read in encoded) / max(sum(read["tokens"] for read in encoded), 1)
+        tokenizer += f" on {manifest.engine}, {ratio:.2f} bytes per token"
+    lines.append(("tokenizer", tokenizer))
+    for source in manifest.sources if len(manifest.sources) > 1 else ():
+        epochs = "less than one epoch" if source.epochs is None else f"{source.epochs:.2f} epochs"
+        lines.append((f"from {source.name}", f"{source.tokens:,} tokens, {source.share:.1%}, {epochs}"))
+    skipped = ", ".join(f"{count:,} {name}" for name, count in manifest.skipped.items() if count) or "nothing"
+    lines.append(("skipped", skipped + f" (see {SKIPPED})" * bool(manifest.skipped["damaged"])))
+    if passed_over := [path for source in manifest.sources for path in source.passed_over]:
+        names = few((Path(path).name + "/" * path.endswith("/") for path in passed_over), 6)
+        lines.append(("passed over", names))
+    if dropped := [f"{count:,} tokens {_DROPS.get(key, key)}" for key, count in manifest.dropped.items() if count]:
+        lines.append(("dropped", ", ".join(dropped)))
+    if special := manifest.counts.get("special_text"):
+        fate = "kept as text" if manifest.config["tokenizer"]["special_text"] == "text" else "made a control id"
+        lines.append(("special", f"{plural(special, 'document')} with the text of a special token, {fate}"))
+    if cut := manifest.counts.get("rows_that_cut_a_character"):
+        lines.append(("cut", f"{plural(cut, 'row')} with a character cut in two at an edge"))
+    if manifest.stopped_by:
+        lines.append(("budget", f"{manifest.stopped_by} cut the source short"))
+    return lines
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def aligned(rows: Iterable[Sequence[object]]) -> str:
+    """Columns, with whatever a terminal would obey spelled out."""
+    cells = [[visible(str(cell)) for cell in row] for row in rows]
+    # A row's last cell may run on as far as it likes.
+    widths = [max((len(row[n]) for row in cells if n < len(row) - 1), default=0) for n in range(max(map(len, cells)))]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def print_json(findings: Any) -> None:
+    print(json.dumps(findings, indent=2), flush=True)  # in ASCII, so it is safe for a terminal too

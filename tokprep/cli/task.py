@@ -1,0 +1,91 @@
+"""The function that Hydra calls for each job, in whichever process or on whichever node its launcher chooses."""
+
+import logging
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from tokprep.cli import summary
+from tokprep.cli.config import make_job
+from tokprep.errors import TokprepError, explained, first_line, log
+from tokprep.settings import check_choice
+
+OUTCOME = "outcome.json"
+
+
+class Outcome(msgspec.Struct, kw_only=True):
+    """How a job of a sweep ended. It goes by file, which is still there if the launcher itself fails."""
+
+    error: str | None = None
+    findings: Any = None
+
+
+def run_task(config: DictConfig) -> None:
+    hydra = HydraConfig.get()
+    in_sweep, logs = hydra.mode == RunMode.MULTIRUN, Path(hydra.runtime.output_dir)
+    show_messages()
+    outcome = Outcome()
+    try:
+        with explained():
+            outcome.findings = msgspec.to_builtins(_act(config, list(hydra.overrides.task), in_sweep))
+    except Exception as error:
+        if type(error).__module__.startswith("submitit"):  # its way of saying that the time is up
+            raise
+        outcome.error = describe_failure(error)
+        if not in_sweep:
+            raise TokprepError(outcome.error) from error
+        print(f"error: {outcome.error}", file=sys.stderr)
+    if in_sweep:
+        (logs / OUTCOME).write_bytes(msgspec.json.encode(outcome))
+
+
+def describe_failure(error: Exception) -> str:
+    from hydra.errors import HydraException
+    from omegaconf.errors import OmegaConfBaseException
+
+    from tokprep.cli.mistakes import explain
+
+    if isinstance(error, TokprepError):
+        return str(error)
+    if isinstance(error, HydraException | OmegaConfBaseException | OSError):
+        return str(explain(error))
+    path = Path("outputs", "logs", f"traceback-{time.time_ns()}.txt")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(traceback.format_exception(error)))
+    return f"Unexpected {type(error).__name__}: {first_line(error)}. The traceback is in {path}."
+
+
+def show_messages() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    log.handlers, log.propagate, log.disabled = [handler], False, False
+    log.setLevel(logging.INFO)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "warning: " * (record.levelno >= logging.WARNING) + record.getMessage()
+
+
+def _act(config: DictConfig, overrides: list[str], in_sweep: bool) -> Any:
+    check_choice("action", config.action, ("build", "plan", "inspect", "verify"))
+    job = make_job(config, overrides)
+    if config.action == "build":
+        started = time.monotonic()
+        result = job.run()
+        findings = summary.findings(result)
+        if not config.json:
+            print(summary.describe(job, result, time.monotonic() - started), flush=True)
+        elif not in_sweep:
+            summary.print_json(findings)
+        return findings
+    from tokprep.cli.looking import look
+
+    return look(job, config, in_sweep)

@@ -1,0 +1,43 @@
+"""Building a stage from its settings, by `_target_`."""
+
+import inspect
+import pkgutil
+from typing import Any
+
+from tokprep import packers, sinks, sources, tokenization
+from tokprep.errors import TokprepError, few, first_line
+
+_SHIPPED = {
+    f"{module.__name__}.{name}" for module in (packers, sinks, sources, tokenization) for name in module.__all__
+}
+
+
+def is_shipped(target: object) -> bool:
+    """Whether a `_target_` from a saved config is safe to build."""
+    return isinstance(target, str) and target in _SHIPPED
+
+
+def locate(target: str) -> Any:
+    try:
+        return pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise TokprepError(
+            f"Cannot find _target_={target}: {first_line(error)}. Is its module on PYTHONPATH?"
+        ) from None
+
+
+def build_stage(settings: Any, key: str = "") -> Any:
+    """Like Hydra's `instantiate`, but on plain data: a `${...}` in a saved config is text, and is not looked up."""
+    if not isinstance(settings, dict):
+        return settings
+    arguments = {name: build_stage(value, f"{key}{name}.") for name, value in settings.items() if name != "_target_"}
+    if "_target_" not in settings:
+        return arguments
+    stage = locate(settings["_target_"])
+    signature = inspect.signature(stage)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        place = key.removesuffix(".").removesuffix(".source") or "The config"
+        raise TokprepError(f"{place}: {error}. Its keys are: {few(signature.parameters, 30)}.") from None
+    return stage(**arguments)
