@@ -50,10 +50,6 @@ class Intake:
             for number, (member, source) in enumerate(members)
         )
 
-    @property
-    def was_limited(self) -> bool:
-        return any(reader.was_limited for reader in self._readers.values())
-
     def tally(self, source: int) -> dict[str, int]:
         """Records are counted in the first epoch; tokens and text in all."""
         first, *later = [*self._past[source], self._readers[source].tally]

@@ -137,7 +137,7 @@ class Pipeline:
         intake, members = self._intake, self._intake.mixer.members
         tallies = [intake.tally(source) for source in range(len(members))]
         sizes = [member.progress.size for member in members]
-        stopped_by = "max_docs" if intake.was_limited else None
+        stopped_by = "max_docs" if any(tally.get("hit_max_docs") for tally in tallies) else None
         if limit := self._train.limit_reached:
             read_in_vain = sum(tally["tokens"] for tally in tallies) > sum(lane.taken for lane in self._lanes)
             stopped_by = limit if read_in_vain or intake.has_more() else stopped_by

@@ -98,7 +98,7 @@ def _tokenizer(job: "Job", plan: Plan, finished: bool) -> Resolved:
     facts, then = resolved.facts, plan.tokenizer
     if (facts.hash, facts.eos_id, facts.bos_id) != (then.hash, then.eos_id, then.bos_id):
         raise Conflict(
-            f"The tokenizer {name} has changed since {job.folder} was begun (hash {then.hash[:8]}, now {facts.hash[:8]})",
+            f"The tokenizer {name} has changed since {job.folder} was begun ({then.hash[:8]}, now {facts.hash[:8]})",
             "Restore its files, revision and library versions",
         )
     return resolved

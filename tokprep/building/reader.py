@@ -37,7 +37,6 @@ class Reader:
         self._skips_damage = getattr(shop.setup.sources[source].source, "on_error", "fail") == "skip"
         self._state = msgspec.convert(state or {}, _State)
         self.tally = Counter(self._state.tally)
-        self.was_limited = False  # by `max_docs`
         self._sees_every_entry = not partition.shares[source].key_range
         units, cursor = shop.setup.units(partition, source, epoch), self._state.cursor
         place = (units.place_of(cursor[:2]) or 0) if cursor else 0
@@ -124,7 +123,7 @@ class Reader:
 
     def _halt(self) -> None:
         if self._stop == self._limit:
-            self.was_limited = True
+            self.tally["hit_max_docs"] = 1
             return
         noun, cause = self._causes[self._stop]
         raise TokprepError(

@@ -14,17 +14,20 @@ class WindowShuffle:
         self._start = state[0] if state else None
         self._consumed: int = state[1] if state else 0
         self._upstream, self._documents = open_upstream(self._start), documents
-        self._window: Batch | None = None
+        # At once, even if no more of it is needed, so that the counts are those of a run that was not interrupted.
+        self._window = self._read_window() if state and state[2] else None
 
     def peek(self) -> Batch | None:
-        if self._window is not None and self._consumed == len(self._window):
-            self._start, self._consumed, self._window = self._upstream.state(), 0, None
-        if self._window is None:
-            self._window = by_key(Window(self._documents).fill(self._upstream))
+        if self._window is None or self._consumed == len(self._window):
+            self._start, self._consumed = self._upstream.state(), 0
+            self._window = self._read_window()
         return self._window[self._consumed :] if len(self._window) else None
 
     def advance(self, count: int) -> None:
         self._consumed += count
 
     def state(self) -> Any:
-        return self._start, self._consumed
+        return self._start, self._consumed, self._window is not None
+
+    def _read_window(self) -> Batch:
+        return by_key(Window(self._documents).fill(self._upstream))

@@ -88,9 +88,8 @@ def _metric(tokens: int) -> str:
     >>> [_metric(tokens) for tokens in (18, 1234, 999_999, 10**10)]
     ['18.0 T', '1.23 kT', '1.00 MT', '10.0 GT']
     """
-    digits, _, exponent = f"{tokens:.2e}".partition("e")
-    thousands, shift = divmod(int(exponent), 3)
-    return f"{float(digits) * 10**shift:.{2 - shift}f} {['', 'k', 'M', 'G', 'T'][thousands]}T"
+    thousands, shift = divmod(int(f"{tokens:.2e}".partition("e")[2]), 3)
+    return f"{tokens / 1000**thousands:.{2 - shift}f} {['', 'k', 'M', 'G', 'T'][thousands]}T"
 
 
 @dataclass(kw_only=True)

@@ -80,6 +80,8 @@ class Hub(TextSource):
         return read_unit(unit, ReadOptions(self.fields))
 
     def _builder(self, commit: str) -> Any:
+        from tokprep.sources.remote import hf
+
         datasets = _import_datasets()
         try:
             config = self.config
@@ -101,8 +103,11 @@ class Hub(TextSource):
             problem = f"has no config named {self.config}" if self.config else "has several configs"
             raise TokprepError(f"{self.name} {problem}. Set source.config to one such as: {few(near)}.") from None
         except FileNotFoundError as error:
-            if error.__cause__:
-                raise
+            # `datasets` raises this for several causes, and keeps only their text.
+            if "gated dataset" in str(error):
+                raise hf.gated(f"hf://datasets/{self.name}") from None
+            if "LocalEntryNotFoundError" in str(error):
+                raise ConnectionError from None
             raise TokprepError(
                 f"Found no data in {self.name}: {first_line(error)}. Check source.config and source.data_dir."
             ) from None

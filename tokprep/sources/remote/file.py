@@ -13,7 +13,7 @@ from tokprep.sources.base import Input
 from tokprep.sources.listing import changed, vanished
 from tokprep.sources.names import format_of
 from tokprep.sources.remote import hf, s3
-from tokprep.sources.remote.retries import retrying
+from tokprep.sources.remote.retries import TRY_LATER, retrying
 
 _MOST_AHEAD_BYTES = 16 << 20
 
@@ -87,7 +87,7 @@ class RemoteFile(io.RawIOBase):
         if self._direct_url:
             url, self._direct_url = self._direct_url, None
             self._response = send(url, wanted)
-            if self._response.is_client_error:  # its signature has run out
+            if _is_refusal(self._response):  # its signature has run out
                 self._hang_up()
             else:
                 self._direct_url = url
@@ -140,9 +140,13 @@ def check_status(response: httpx2.Response, path: str) -> None:
                 f"{path} refuses access (HTTP {response.status_code}). Check the credentials, or get a fresh link."
             )
         )
-    if response.is_client_error and response.status_code not in (408, 429):
+    if _is_refusal(response):
         raise TokprepError(f"{path} answers HTTP {response.status_code}. Check source.path.")
     response.raise_for_status()
+
+
+def _is_refusal(response: httpx2.Response) -> bool:
+    return response.is_client_error and response.status_code not in TRY_LATER
 
 
 def describe(response: httpx2.Response) -> tuple[int | None, str]:

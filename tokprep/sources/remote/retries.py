@@ -7,6 +7,7 @@ from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
 import httpx2
+from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import parse_ratelimit_headers
 
 from tokprep.errors import TokprepError, log
@@ -19,6 +20,7 @@ WAITS_SECONDS = (0.5, 1, 2, 4, 8, 16, 30, 60, 60, 60)
 FIRST_CONTACT_WAITS_SECONDS = WAITS_SECONDS[:3]
 """For a server that has never answered, which more likely has the wrong name than a bad minute."""
 
+TRY_LATER = (408, 429)
 _LONGEST_WAIT_SECONDS = 3600
 
 
@@ -60,7 +62,8 @@ def status_of(error: BaseException) -> int | None:
 
 def _may_pass(error: BaseException) -> bool:
     status = status_of(error)
-    return status in (408, 429) or (status or 0) >= 500 or isinstance(error, httpx2.TransportError)
+    broken = isinstance(error, httpx2.TransportError | ConnectionError) and not isinstance(error, OfflineModeIsEnabled)
+    return broken or status in TRY_LATER or (status or 0) >= 500
 
 
 def _named_wait(response: httpx2.Response | None) -> float:

@@ -1,0 +1,142 @@
+import pickle
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, default_collate
+
+from tests.support import build, byte_ids, make_texts, write
+from tests.tokenization.made import SAMPLE
+from tokprep import TokenDataset, TokenSampler, TokprepError, sinks
+from tokprep.packers import BestFit
+from tokprep.reading import dataset
+
+TEXTS = make_texts(30)
+ROWS = np.array(byte_ids(TEXTS)[: len(byte_ids(TEXTS)) // 50 * 50]).reshape(-1, 50).tolist()
+
+
+def all_of(data, key="input_ids"):
+    return [item[key].tolist() for item in data]
+
+
+@pytest.mark.parametrize("sink", [sinks.Npy, sinks.Megatron, sinks.Datatrove, sinks.Olmo, sinks.NanoGpt, sinks.Torch])
+def test_windows_run_across_shards_and_positions_restart_only_at_documents(sink):
+    data = TokenDataset(build(write("a.jsonl", TEXTS), sink=sink(shard_tokens=1333)), 50, position_ids=True)
+    assert all_of(data) == ROWS
+    assert data[-1]["input_ids"].dtype == data[0]["position_ids"].dtype == torch.int64
+    positions = np.concatenate([np.arange(len(text.encode()) + 1) for text in TEXTS])[: 50 * len(ROWS)]
+    assert all_of(data, "position_ids") == np.minimum(positions.reshape(-1, 50), np.arange(50)).tolist()
+
+
+def test_labels_and_positions_come_from_the_index_and_not_from_a_search_for_eos():
+    from tokprep.tokenization import Tokenizer
+
+    path, tokenizer = write("a.jsonl", ["a<|endoftext|>b", "c"]), Tokenizer(name="bytes", special_text="token")
+    (item,) = TokenDataset(
+        build(path, seq_len=8, packer=BestFit(), tokenizer=tokenizer), labels=True, position_ids=True
+    )
+    assert {key: value.tolist() for key, value in item.items()} == {
+        "input_ids": [97, 256, 98, 256, 99, 256, 256, 256],
+        "labels": [97, 256, 98, 256, 99, 256, -100, -100],
+        "position_ids": [0, 1, 2, 3, 0, 1, 0, 1],
+    }
+
+
+def test_bare_files():
+    ids = np.array(byte_ids(TEXTS), np.uint32)
+    ids.tofile("bare.npy")
+    np.save("real.npy", ids)
+    build(write("a.jsonl", TEXTS), sink=sinks.Megatron())
+    for path, dtype in [("bare.npy", "uint32"), ("real.npy", None), ("out/train_000000", None), ("out/*.bin", None)]:
+        assert all_of(TokenDataset(path, 50, dtype=dtype)) == ROWS
+    with pytest.raises(TokprepError, match="Set dtype to uint16 or uint32"):
+        TokenDataset("bare.npy", 50)
+    with pytest.raises(TokprepError, match="dtype=uint32"):
+        TokenDataset("bare.npy", 50, dtype="uint16")
+
+
+@pytest.mark.parametrize("start_method", [None, "fork", "spawn"])
+def test_data_loaders(start_method):
+    data = TokenDataset(build(write("a.jsonl", TEXTS), seq_len=50))
+    data[0]
+    assert len(pickle.dumps(data)) < 2000
+    loader = DataLoader(data, batch_size=8, num_workers=int(bool(start_method)), multiprocessing_context=start_method)
+    assert torch.cat([batch["input_ids"] for batch in loader]).tolist() == ROWS
+
+
+def test_a_collate_function_that_changes_items_is_obeyed():
+    def shorten(items):
+        for item in items:
+            item["input_ids"] = item["input_ids"][:2]
+        return default_collate(items)
+
+    data = TokenDataset(build(write("a.jsonl", TEXTS), seq_len=50))
+    assert next(iter(DataLoader(data, 2, collate_fn=shorten)))["input_ids"].tolist() == [row[:2] for row in ROWS[:2]]
+
+
+def test_open_files_are_bounded(monkeypatch):
+    monkeypatch.setattr(dataset, "MOST_OPEN_FILES", 4)
+    data = TokenDataset(build(write("a.jsonl", TEXTS), shard_tokens=200, seq_len=50), labels=True)
+    before = psutil.Process().num_fds()
+    assert all_of(data) == ROWS
+    assert psutil.Process().num_fds() <= before + 4
+
+
+def test_unfinished_and_truncated_outputs_are_refused():
+    shard = build(write("a.jsonl", TEXTS), seq_len=50) / "train_000000.npy"
+    shard.write_bytes(shard.read_bytes()[:-2])
+    with pytest.raises(TokprepError, match=r"train_000000\.npy is truncated"):
+        TokenDataset("out")
+    Path("out/manifest.json").unlink()
+    with pytest.raises(TokprepError, match="unfinished"):
+        TokenDataset("out")
+
+
+@given(st.integers(1, 300), st.integers(1, 5), st.integers(1, 5), st.data())
+def test_the_sampler_resumes_on_another_world_size_with_no_row_lost_or_repeated(rows, before, after, data):
+    order = list(TokenSampler(range(rows), seed=3))
+    assert sorted(order) == list(range(rows))
+    steps, seen = data.draw(st.integers(0, rows // before)), []
+    for rank in range(before):
+        sampler = TokenSampler(range(rows), seed=3, rank=rank, world_size=before)
+        given_rows = iter(sampler)
+        seen += [next(given_rows) for _ in range(steps)]
+    for rank in range(after):
+        resumed = TokenSampler(range(rows), seed=3, rank=rank, world_size=after)
+        resumed.load_state_dict(sampler.state_dict())
+        resumed.set_epoch(0)
+        assert len(resumed) == (rows - steps * before) // after == len(share := list(resumed))
+        seen += share
+    assert len(seen) > rows - after and sorted(seen) == sorted(order[: len(seen)])
+
+
+def test_the_sampler_shuffles_by_seed_and_epoch_in_constant_memory():
+    sampler = TokenSampler(range(10**12))
+    first = [row for row, _ in zip(sampler, range(2000), strict=False)]
+    assert np.histogram(first, 10, (0, 10**12))[0].min() > 150
+    assert sampler.state_dict(rows_done=5)["position"] == 5
+    sampler.set_epoch(1)
+    assert len({first[0], next(iter(sampler)), next(iter(TokenSampler(range(10**12), seed=1)))}) == 3
+    with pytest.raises(TokprepError, match="rows="):
+        TokenSampler(range(5)).load_state_dict(sampler.state_dict())
+
+
+def test_a_tiny_model_learns_from_an_output():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    folder = build(write("a.jsonl", SAMPLE), seq_len=64, packer=BestFit(), shuffle="global")
+    data = TokenDataset(folder, labels=True, position_ids=True)
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=257, n_positions=64, n_embd=32, n_layer=1, n_head=2))
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-2), []
+    for batch in DataLoader(data, batch_size=4, sampler=TokenSampler(data)):
+        loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert np.mean(losses[-3:]) < losses[0] - 1

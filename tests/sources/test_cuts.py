@@ -1,0 +1,70 @@
+"""Any cut gives the same documents."""
+
+import json
+from itertools import pairwise
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.sources.test_formats import parquet
+from tests.support import build, jsonl, make_texts, origins_in, texts_in, write
+from tokprep.sources import Files, Unit
+from tokprep.sources.fields import Fields
+from tokprep.sources.readers import blocks, json_values
+
+cuts = st.lists(st.integers(0, 400), max_size=12)
+some_texts = st.lists(st.text('ab"\\\n[]{},é\u2028', min_size=1, max_size=40), min_size=1, max_size=12)
+
+
+def pieces(data, places):
+    return [data[start:stop] for start, stop in pairwise([0, *sorted(places), max([len(data), *places])])]
+
+
+def read_in_units(path, stride):
+    source = Files(path=path)
+    (file,) = source.listing().inputs
+    units = (Unit(file, start, start + stride) for start in range(0, file.size, stride))
+    return [[text.decode() for records in source.read(unit) for text in records.texts if text] for unit in units]
+
+
+@given(st.text("ab\n\r", max_size=200).map(str.encode), cuts, st.integers(1, 30))
+def test_the_line_splitter(data, places, limit):
+    expected = [line if len(line) <= limit else None for line in data.split(b"\n")]
+    found = blocks.lines(iter(pieces(data, places)), limit)
+    lines = [line for some in found for line in ([None] if some is None else some)]
+    assert lines == (expected[:-1] if expected[-1] == b"" else expected)
+
+
+@given(some_texts, cuts, st.sampled_from([None, 1]))
+def test_the_array_splitter(texts, places, indent):
+    records = [{"a": [{}, [text]], "text": text} if len(text) % 2 else text for text in texts]
+    found = json_values.read(
+        iter(pieces(json.dumps(records, indent=indent).encode(), places)), Fields("auto", "", None, 9999)
+    )
+    assert [text.decode() for records in found for text in records.texts] == texts
+
+
+@given(some_texts, st.integers(1, 120), st.sampled_from([b"\n", b"\r\n", b"\n\n"]), st.booleans())
+def test_units_of_a_jsonl_file(texts, stride, newline, ends_in_newline):
+    content = jsonl(texts).replace(b"\n", newline)
+    path = write("a.jsonl", content if ends_in_newline else content.rstrip())
+    assert sum(read_in_units(path, stride), []) == texts  # noqa: RUF017
+
+
+@given(some_texts, st.integers(20, 900), st.integers(1, 12))
+def test_units_of_a_parquet_file(texts, stride, group_rows):
+    path = write("a.parquet", parquet(texts, row_group_size=group_rows))
+    assert sum(read_in_units(path, stride), []) == texts  # noqa: RUF017
+
+
+def test_one_giant_row_group_is_shared_between_units():
+    texts = make_texts(8000)
+    path = write("a.parquet", parquet(texts, compression="none"))
+    assert sum(map(bool, read_in_units(path, 1 << 16))) > 1
+    assert texts_in(build(path)) == texts
+
+
+def test_lines_are_numbered_on_through_the_pieces_of_a_file():
+    texts = [*make_texts(1500), "x" * 300_000, *make_texts(1500, seed=1)]
+    path = write("a.jsonl", jsonl(texts).replace(b"\n", b"\n\n"))
+    assert [record for _, _, record, _ in origins_in(build(path))] == list(range(1, 2 * len(texts), 2))

@@ -1,0 +1,178 @@
+"""The real clients against a stand-in for the Hub."""
+
+import gzip
+import io
+import json
+import random
+import socket
+import zipfile
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+from tests.standin_hub import TOKEN, Fault, parquet_of
+from tests.support import auto_ids, byte_ids, cli, flat, ids_in, jsonl, make_texts, manifest_of, texts_in
+from tokprep import TokprepError
+from tokprep.sources.languages import config_for
+
+BYTES = ("tokenizer=bytes", "output_dir=out")
+
+
+def moscar(hub, records_by_config):
+    """mOSCAR's layout of records, under file names that nothing could guess."""
+    files, configs = {}, {}
+    for number, (config, records) in enumerate(records_by_config.items()):
+        rows = [
+            {"images": [{"url": "u"}], "text": [{"text": piece, "text_idx": "#0"} for piece in pieces]}
+            for pieces in records
+        ]
+        files |= {f"x{number}/k{n}.parquet": parquet_of(half) for n, half in enumerate([rows[:3], rows[3:]])}
+        configs[config] = f"x{number}/*"
+    return hub.commit("oscar-corpus/mOSCAR", files, configs)
+
+
+def test_the_headline_command(hub, online, gpt2_folder):
+    records = {
+        name: list(pairwise(make_texts(9, seed))) for seed, name in enumerate(["fra_Latn", "zho_Hans", "zho_Hant"])
+    }
+    commit = moscar(hub, records)
+    done = cli("source=oscar", "lang=fr,zh", "-m", f"tokenizer.name={gpt2_folder}", env=online)
+    for lang, config in {"fr": "fra_Latn", "zh": "zho_Hans"}.items():
+        (folder,) = Path("outputs").glob(f"oscar-{lang}-*")
+        assert ids_in(folder) == flat(auto_ids(gpt2_folder, ["\n".join(pieces) for pieces in records[config]]))
+        assert manifest_of(folder)["sources"][0]["commit"] == commit
+        assert str(folder) in done.stdout
+    assert "short of max_tokens=100,000,000" in done.stderr
+
+
+def test_a_small_budget_fetches_little_and_only_the_text(hub, online):
+    texts, generator = make_texts(3000), random.Random(0)
+    records = [{"image": generator.randbytes(4000), "text": text} for text in texts]
+    hub.commit("a/b", {f"data/train-{n}.parquet": parquet_of(records, row_group_size=200) for n in range(5)})
+    cli("source=hub", "source.name=a/b", "max_tokens=30k", *BYTES, env=online)
+    assert ids_in("out") == byte_ids(texts)[:30_000]
+    assert hub.bytes_sent("train-[1-4]") == 0
+    assert (
+        hub.bytes_sent("train-0")
+        < 400_000
+        < 12_000_000
+        < len(hub.commits["a/b", hub.heads["a/b"]]["data/train-0.parquet"])
+    )
+
+
+def test_faults_are_retried_and_no_document_is_lost_or_repeated(hub, online):
+    texts = make_texts(12_000)
+    hub.commit("a/b", {"train-0.jsonl.gz": gzip.compress(jsonl(texts[:6000])), "train-1.jsonl": jsonl(texts[6000:])})
+    hub.faults += [
+        Fault("/api/datasets/a/b(\\?|$)", 503),
+        Fault("/tree/", 429, headers={"Retry-After": "1"}),
+        Fault("/cdn/.*train-0", 0, times=3, after=1),
+        Fault("/cdn/.*train-0", 403, after=2),  # the signature has run out
+        Fault("/cdn/.*train-1", 429, after=1, headers={"RateLimit": '"resolvers";r=0;t=1'}),
+        Fault("/cdn/.*train-1", 502),
+    ]
+    cli("source=hub", "source.name=a/b", *BYTES, env=online)
+    assert texts_in("out") == texts
+    assert not any(fault.times for fault in hub.faults)
+    limited, following = next(p for p in pairwise(r for r in hub.requests if "train-1" in r.path) if p[0].status == 429)
+    assert following.at - limited.at >= 1
+
+
+def test_each_refusal_has_its_way_out(hub, online):
+    data = {"train.parquet": parquet_of(["a"])}
+    hub.commit("a/gated", data)
+    hub.commit("a/script", data | {"script.py": b"raise SystemExit('it ran')"})
+    hub.commit("a/configs", data, {"one": "*.parquet", "two": "*.parquet"})
+    hub.commit("a/test-only", {"test.parquet": data["train.parquet"]})
+    hub.commit("a/fine", data)
+    hub.gated.add("a/gated")
+    expected = {
+        "a/gated": "hf auth login",
+        "a/missing": "no data set named a/missing",
+        "a/script": "source.path=hf://datasets/a/script/",
+        "a/configs": "Set source.config to one such as: one, two",
+        "a/test-only": "Set source.split to one of: test",
+        "a/fine": "",
+    }
+    done = cli(
+        "source=hub", f"source.name={','.join(expected)}", "tokenizer=bytes", "json=true", "-m", ok=False, env=online
+    )
+    for row, message in zip(json.loads(done.stdout), expected.values(), strict=True):
+        assert message in (row["error"] or "") and bool(message) == bool(row["error"]), row
+
+
+def test_an_unreachable_hub(online):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        env = online | {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+        assert "Cannot reach the Hub" in cli("source=fineweb", *BYTES, ok=False, env=env).stderr
+
+
+def test_resuming_and_reproducing_keep_the_first_commit_and_the_token_is_saved_nowhere(hub, online):
+    old = make_texts(60)
+    first = hub.commit("a/b", {f"train-{n}.parquet": parquet_of(old[n * 30 :][:30]) for n in range(2)})
+    hub.gated.add("a/b")
+    hub.faults.append(Fault("/resolve/.*train-1", 400))
+    env, arguments = online | {"HF_TOKEN": TOKEN}, ("source=hub", "source.name=a/b", "sink.shard_tokens=1k", *BYTES)
+    said = cli(*arguments, ok=False, env=env).stderr
+    hub.commit("a/b", {"train-0.parquet": parquet_of(["rewritten"])})
+    said += cli(*arguments, env=env).stderr
+    assert texts_in("out") == old
+    assert manifest_of("out")["sources"][0]["commit"] == first
+    assert "the ids match" in cli("reproduce=out", "output_dir=again", env=env).stdout
+    assert not any("Authorization" in request.headers for request in hub.requests if request.path.startswith("/cdn"))
+    saved = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file()) + said.encode()
+    assert TOKEN.encode() not in saved and b"s3cr3t" not in saved
+
+
+def test_what_the_readers_cannot_take_streams_through_datasets(hub, online):
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as packed:
+        packed.writestr("inner.jsonl", jsonl(["a", "b"]))
+    hub.commit("a/b", {"train.zip": archive.getvalue()})
+    cli("source=hub", "source.name=a/b", *BYTES, env=online)
+    assert texts_in("out") == ["a", "b"]
+
+
+def test_hf_urls_with_globs_are_pinned(hub, online):
+    files = {name: jsonl([name]) for name in ("d/p10.jsonl", "d/p2.jsonl", "d/deep/p1.jsonl", "e/p1.jsonl", "f.jsonl")}
+    commit = hub.commit("a/b", files | {"b.py": b"", "e/README.md": b"hello"})
+    cli(
+        "source.path=[hf://datasets/a/b/d/*.jsonl,hf://datasets/a/b@main/e,hf://datasets/a/b/f.jsonl]",
+        *BYTES,
+        env=online,
+    )
+    assert texts_in("out") == ["d/p2.jsonl", "d/p10.jsonl", "e/p1.jsonl", "f.jsonl"]
+    assert all(commit in file["path"] for file in manifest_of("out")["inputs"])
+
+
+def test_a_mix_of_a_file_and_a_preset_as_typed(hub, online):
+    french = make_texts(2500, seed=1)
+    hub.commit(
+        "HuggingFaceFW/fineweb-2", {"fr/0.parquet": parquet_of(french)}, {"fra_Latn": "fr/*", "cmn_Hani": "fr/*"}
+    )
+    Path("a.jsonl").write_bytes(jsonl(make_texts(6000)))
+    sources = "source.sources={a:{path:a.jsonl,weight:3},fr:{preset:fineweb2,lang:fr,weight:1}}"
+    cli("source=mix", sources, "max_tokens=1M", *BYTES, env=online)
+    manifest = manifest_of("out")
+    assert manifest["tokens"] == 1_000_000
+    assert [round(source["share"], 2) for source in manifest["sources"]] == [0.75, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("lang", "configs", "expected"),
+    [
+        ("zh", ["zho_Hant", "zho_Hans"], "zho_Hans"),
+        ("zh", ["cmn_Hani", "cmn_Hani_removed"], "cmn_Hani"),
+        ("no", ["nno_Latn", "nob_Latn"], "nob_Latn"),
+        ("zho_Hant", ["zho_Hant", "zho_Hans"], "zho_Hant"),
+        ("nan", ["nan_Latn", "fra_Latn"], "nan_Latn"),
+    ],
+)
+def test_language_names(lang, configs, expected):
+    assert config_for(lang, configs, "it") == expected
+
+
+def test_an_unknown_language_lists_the_nearest():
+    with pytest.raises(TokprepError, match="nearest are: fra_Latn"):
+        config_for("fre_Latn", ["zho_Hans", "fra_Latn", "kor_Hang"], "it")

@@ -1,0 +1,75 @@
+"""`source=tokens`: one format converts to another without tokenizing again."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import EOS, build, byte_ids, ids_in, make_texts, manifest_of, origins_in, write
+from tokprep import TokprepError, sinks
+from tokprep.packers import Pad
+from tokprep.reading import documents
+from tokprep.sources import Tokens
+from tokprep.tokenization import Tokenizer
+
+# The EOS inside a text shows whether boundaries come from an index.
+TEXTS = [*make_texts(400), "in<|endoftext|>side", "long " * 30_000, *make_texts(400, seed=1)]
+DOCUMENTS = [[*b"in", EOS, *b"side", EOS] if "<|" in text else byte_ids([text]) for text in TEXTS]
+TOKENIZER = Tokenizer(name="bytes", special_text="token")
+
+
+def documents_in(folder):
+    return [ids for ids, *_ in origins_in(folder)]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"sink": sink(shard_tokens=60_001)} for sink in (sinks.Npy, sinks.Llmc, sinks.Megatron, sinks.Parquet)),
+        {"sink": sinks.Jsonl()},
+        {"sink": sinks.Npy(shard_tokens=60_000), "packer": Pad(), "seq_len": 100},
+    ],
+)
+def test_an_output_is_read_with_its_documents_and_its_own_tokenizer(settings):
+    first = build(write("a.jsonl", TEXTS), "first", tokenizer=TOKENIZER, **settings)
+    folder = build(Tokens(path=first), tokenizer=Tokenizer())
+    assert documents_in(folder) == DOCUMENTS
+    assert manifest_of(folder)["tokenizer"]["name"] == "bytes"
+
+
+@pytest.mark.parametrize("sink", [sinks.Megatron, sinks.Datatrove, sinks.Olmo])
+def test_files_from_elsewhere_are_read_by_their_own_index(sink):
+    first = build(write("a.jsonl", TEXTS), "first", tokenizer=TOKENIZER, sink=sink(shard_tokens=200_000))
+    Path("elsewhere").mkdir()
+    for path in first.glob("train_*"):
+        shutil.copy(path, "elsewhere")
+    assert documents_in(build(Tokens(path="elsewhere"))) == DOCUMENTS
+
+
+def test_a_file_without_an_index_is_cut_after_each_eos(monkeypatch):
+    texts = make_texts(2000)
+    np.array(byte_ids(texts) + [7] * 30_000, np.uint32).tofile("bare.npy")
+    monkeypatch.setattr(documents, "LONGEST_RUN_TOKENS", 10_000)
+    found = documents_in(build(Tokens(path="bare.npy", dtype="uint32")))
+    assert found[:2000] == [byte_ids([text]) for text in texts]
+    assert [token for run in found[2000:] for token in run] == [7] * 30_000
+    assert max(map(len, found)) <= 20_000
+
+
+def test_a_real_npy_file_is_told_by_its_header():
+    np.save("real.npy", np.array([[1, 2], [3, 256]], np.uint16))
+    assert ids_in(build(Tokens(path="real.npy", dtype="uint32"))) == [1, 2, 3, 256]
+
+
+@pytest.mark.parametrize(("stored", "claimed"), [("uint32", "uint16"), ("uint16", "uint32")])
+def test_a_wrong_dtype_is_caught_in_both_directions(stored, claimed):
+    np.array(byte_ids(make_texts(9))[:1000], stored).tofile("bare.npy")
+    with pytest.raises(TokprepError, match=f"source.dtype={stored}"):
+        build(Tokens(path="bare.npy", dtype=claimed))
+
+
+def test_ids_of_another_tokenizer_are_refused():
+    np.save("real.npy", np.array([1, 300]))
+    with pytest.raises(TokprepError, match=r"tokenizer\.name"):
+        build(Tokens(path="real.npy"))

@@ -1,0 +1,199 @@
+"""A read-only stand-in for the Hub's data set API, on loopback, with a CDN, paging and faults on request.
+
+It is written to satisfy the real clients, and was not compared with the real Hub.
+"""
+
+import hashlib
+import io
+import json
+import re
+import threading
+import time
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import PurePosixPath
+from urllib.parse import parse_qs, unquote, urlencode, urlsplit
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+TOKEN = "hf_madeUpForTheStandIn"
+_API = re.compile(r"/api/datasets/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)(?:/(.*))?)?")
+_RESOLVE = re.compile(r"/datasets/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
+_PAGE = 3
+
+
+@dataclass
+class Request:
+    path: str
+    headers: dict
+    at: float = field(default_factory=time.monotonic)
+    status: int = 0
+    sent: int = 0
+
+
+@dataclass
+class Fault:
+    """Answers some of the requests whose path matches. Status 0 cuts the connection halfway through the body."""
+
+    pattern: str
+    status: int
+    times: int = 1
+    after: int = 0
+    headers: dict = field(default_factory=dict)
+
+
+class StandinHub:
+    def __init__(self):
+        self.commits, self.heads, self.gated, self.plain_files = {}, {}, set(), {}
+        self.requests, self.faults, self.takes_ranges = [], [], True
+        self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), _Handler) for _ in range(2)]
+        self.url, self.cdn = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
+
+    def __enter__(self):
+        for server in self._servers:
+            server.hub, server.handle_error = self, lambda *_: None  # clients hang up when they have enough
+            threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        for server in self._servers:
+            server.shutdown()
+            server.server_close()
+
+    def env(self, home):
+        """An empty HF_HOME keeps real tokens and caches out of the test."""
+        return {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "HF_TOKEN": "", "HF_HUB_DISABLE_XET": "1"}
+
+    def commit(self, name, files, configs=None):
+        """`configs` maps each config's name to the pattern of its training files."""
+        if configs:
+            entries = [{"config_name": c, "data_files": [{"split": "train", "path": p}]} for c, p in configs.items()]
+            files = files | {"README.md": f"---\nconfigs: {json.dumps(entries)}\n---\n".encode()}
+        sha = hashlib.sha1(repr([name, *((path, _oid(data)) for path, data in files.items())]).encode()).hexdigest()
+        self.commits[name, sha], self.heads[name] = files, sha
+        return sha
+
+    def bytes_sent(self, pattern):
+        return sum(request.sent for request in self.requests if re.search(pattern, request.path))
+
+
+def parquet_of(records, **options):
+    out = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist([{"text": r} if isinstance(r, str) else r for r in records]), out, **options)
+    return out.getvalue()
+
+
+def _oid(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+def _entries(files):
+    entries = {}
+    for name, data in sorted(files.items()):
+        for parent in reversed(PurePosixPath(name).parents[:-1]):
+            entries[str(parent)] = {"type": "directory", "path": str(parent), "oid": "0" * 40, "size": 0}
+        entries[name] = {"type": "file", "path": name, "oid": _oid(data), "size": len(data)}
+    return entries
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def answer(self):
+        self.hub, url = self.server.hub, urlsplit(self.path)
+        self.form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length") or 0)).decode())
+        self.query = {key: values[0] for key, values in parse_qs(url.query).items()}
+        self.record = Request(unquote(self.path), dict(self.headers))
+        self.hub.requests.append(self.record)
+        fault = self.take_fault()
+        self.cuts = bool(fault) and not fault.status
+        if fault and fault.status:
+            self.send(fault.status, {"error": "a fault"}, fault.headers)
+        elif url.path.startswith("/cdn/"):
+            _, _, owner, name, sha, path = unquote(url.path).split("/", 5)
+            self.send_file(self.hub.commits[f"{owner}/{name}", sha][path])
+        elif url.path in self.hub.plain_files:
+            self.send_file(self.hub.plain_files[url.path])
+        elif match := _API.fullmatch(url.path) or _RESOLVE.fullmatch(url.path):
+            self.repository(url.path, *(unquote(group or "") for group in match.groups()))
+        else:
+            self.send(404, {"error": "no such route"})
+
+    do_GET = do_HEAD = do_POST = answer
+
+    def take_fault(self):
+        for fault in self.hub.faults:
+            if fault.times and re.search(fault.pattern, self.record.path):
+                if not fault.after:
+                    fault.times -= 1
+                    return fault
+                fault.after -= 1
+        return None
+
+    def repository(self, route, name, action, revision, path):
+        if name not in self.hub.heads:
+            return self.fail(404, "RepoNotFound")
+        sha = self.hub.heads[name] if revision in ("", "main") else revision
+        if (files := self.hub.commits.get((name, sha))) is None:
+            return self.fail(404, "RevisionNotFound")
+        if action == "resolve":
+            return self.resolve(name, sha, files, path)
+        if action == "tree":
+            return self.tree(route, _entries(files), path.strip("/"))
+        if action == "paths-info":
+            return self.send(
+                200, [entry for key, entry in _entries(files).items() if key in self.form.get("paths", [])]
+            )
+        return self.send(200, {"id": name, "sha": sha})
+
+    def tree(self, route, entries, path):
+        if path and entries.get(path, {}).get("type") != "directory":
+            return self.fail(404, "EntryNotFound")
+        prefix, recursive = path + "/" * bool(path), self.query.get("recursive", "").lower() == "true"
+        rows = [
+            e for key, e in entries.items() if key.startswith(prefix) and (recursive or "/" not in key[len(prefix) :])
+        ]
+        end = int(self.query.get("cursor", 0)) + _PAGE
+        link = f'<{self.hub.url}{route}?{urlencode(self.query | {"cursor": end})}>; rel="next"'
+        return self.send(200, rows[end - _PAGE : end], {"Link": link} if end < len(rows) else {})
+
+    def resolve(self, name, sha, files, path):
+        if name in self.hub.gated and path != "README.md" and self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            return self.fail(401, "GatedRepo")
+        headers = {"X-Repo-Commit": sha}
+        if path not in files:
+            return self.fail(404, "EntryNotFound", headers)
+        if path.endswith((".md", ".py")):
+            return self.send_file(files[path], headers)
+        headers |= {"X-Linked-Size": len(files[path]), "X-Linked-Etag": _oid(files[path])}
+        return self.send(302, b"", headers | {"Location": f"{self.hub.cdn}/cdn/{name}/{sha}/{path}?Signature=s3cr3t"})
+
+    def send_file(self, data, headers=None):
+        headers = (headers or {}) | {"ETag": f'"{_oid(data[:4096] + data[-4096:])}"'}
+        match = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if not (match and self.hub.takes_ranges):
+            return self.send(200, data, headers)
+        start, stop = int(match[1]), min(int(match[2] or len(data)) + 1, len(data))
+        if start >= stop:
+            return self.send(416, b"", {"Content-Range": f"bytes */{len(data)}"})
+        return self.send(206, data[start:stop], headers | {"Content-Range": f"bytes {start}-{stop - 1}/{len(data)}"})
+
+    def fail(self, status, code, headers=None):
+        self.send(status, {"error": code}, {"X-Error-Code": code} | (headers or {}))
+
+    def send(self, status, body, headers=None):
+        if not isinstance(body, bytes):
+            body, headers = json.dumps(body).encode(), (headers or {}) | {"Content-Type": "application/json"}
+        self.send_response(status)
+        for key, value in ((headers or {}) | {"Content-Length": len(body)}).items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        body = b"" if self.command == "HEAD" else body[: len(body) // 2] if self.cuts else body
+        self.record.status, self.record.sent = status, len(body)
+        self.close_connection |= self.cuts
+        self.wfile.write(body)
