@@ -1,5 +1,6 @@
 defaults:
   - hub
+  - _self_
 
 name: mlfoundations/dclm-baseline-1.0-parquet
 languages: en

@@ -1,5 +1,6 @@
 defaults:
   - hub
+  - _self_
 
 name: HuggingFaceFW/fineweb-2
 languages: many

@@ -1,5 +1,6 @@
 defaults:
   - hub
+  - _self_
 
 name: HuggingFaceFW/fineweb-edu
 config: sample-10BT

@@ -1,5 +1,6 @@
 defaults:
   - hub
+  - _self_
 
 name: oscar-corpus/mOSCAR
 languages: many

@@ -1,6 +1,7 @@
 # An example of a mix. StarCoderData is gated: accept its terms on the Hub first.
 defaults:
   - mix
+  - _self_
 
 sources:
   web: {preset: fineweb_edu, weight: 70}

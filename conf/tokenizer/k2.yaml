@@ -1,5 +1,6 @@
 defaults:
   - gpt2
+  - _self_
 
 name: huggyllama/llama-7b
 extra_tokens:

@@ -20,6 +20,8 @@ class _Stopped(KeyboardInterrupt):
 def main() -> NoReturn:
     # tokprep does no linear algebra, and OpenBLAS would start a thread for each core in each process.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if CONF.parent != _PACKAGE:  # a cluster's tasks have to find this checkout, installed or not
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CONF.parent), os.environ.get("PYTHONPATH")]))
     signal.signal(signal.SIGTERM, _stop)
     try:
         _run_hydra()

@@ -78,9 +78,15 @@ def _values(key: str, typed: str, sweeping: bool) -> str:
     if key == "join":
         text = typed[1:-1] if _QUOTED.fullmatch(typed) else typed
         return typed if typed == "null" else _quote(text.replace("\\n", "\n").replace("\\t", "\t"))
-    is_path = key in _PATH_KEYS
-    is_one = (is_path and os.path.exists(os.path.expanduser(typed))) or (is_path and key != "path" and not sweeping)
-    return ",".join(_value(key, item) for item in ([typed] if is_one else _split(typed)))
+    items = _split(typed)
+    # A comma belongs to a path if that exists, or if neither -m nor the existence of the halves says otherwise.
+    if key in _PATH_KEYS and (_exists(typed) or not (sweeping or all(map(_exists, items)))):
+        items = [typed]
+    return ",".join(_value(key, item) for item in items)
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(os.path.expanduser(path))
 
 
 def _value(key: str, typed: str) -> str:

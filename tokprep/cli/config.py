@@ -29,6 +29,9 @@ def make_job(config: DictConfig, overrides: Sequence[str]) -> Job:
     if settings["reproduce"]:
         settings = _reproduced(settings, overrides)
     else:
+        for group in ("source", "tokenizer", "packer", "sink"):
+            if "_target_" in (typed := _typed(overrides, f"{group}.")):  # the option's other keys may not apply
+                settings[group] = _accepted(settings[group], droppable=settings[group].keys() - typed)
         settings["source"] = _source(settings["source"], _typed(overrides, "source."), settings["lang"])
     if missing := [key for key, value in flatten(settings).items() if value == "???"]:
         raise TokprepError(f"{missing[0]} is not set. Add {missing[0]}=... to the command.")
@@ -51,8 +54,12 @@ def _source(settings: Settings, typed: set[str], lang: str | None) -> Settings:
                 "source.sources must name each source, like '{a:{path:a.jsonl,weight:3},b:{path:b.jsonl}}'."
             )
         return settings | {"sources": {name: _ingredient(name, entry, shared, lang) for name, entry in sources.items()}}
-    accepted = inspect.signature(locate(settings["_target_"])).parameters
-    return {key: value for key, value in settings.items() if key in accepted or key in typed or key not in _KIND_KEYS}
+    return _accepted(settings, droppable=set(_KIND_KEYS) - typed)
+
+
+def _accepted(settings: Settings, droppable: set[str]) -> Settings:
+    unwanted = droppable - inspect.signature(locate(settings["_target_"])).parameters.keys()
+    return {key: value for key, value in settings.items() if key not in unwanted}
 
 
 def _ingredient(name: str, entry: Settings, shared: Settings, lang: str | None) -> Settings:

@@ -1,6 +1,7 @@
 """A progress bar on a terminal, and a plain line now and then in a log."""
 
 import logging
+import shutil
 import sys
 import time
 from datetime import timedelta
@@ -58,6 +59,8 @@ class Progress:
         if self._bar is None:
             from tqdm import tqdm
 
-            self._bar = tqdm(total=1, bar_format="{percentage:3.0f}% |{bar:25}| {desc}", leave=False)
+            columns, rows = shutil.get_terminal_size()  # tqdm draws nothing on a terminal that tells no size
+            layout = "{percentage:3.0f}% |{bar:25}| {desc}"
+            self._bar = tqdm(total=1, bar_format=layout, leave=False, ncols=columns, nrows=rows)
         self._bar.n = fraction
         self._bar.set_description_str(text)

@@ -1,0 +1,189 @@
+"""tokprep against its peers, as whole processes in turn on the same cores. docs/benchmarks.md has the method."""
+
+import argparse
+import glob
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import experiments
+import numpy as np
+from corpus import Corpus
+from measuring import in_turn, peer, report_ratio, run, tokprep
+
+from tokprep.tokenization import Tokenizer
+from tokprep.tokenization.engines import definition
+
+GPT2 = "openai-community/gpt2"
+
+
+class Benchmark:
+    def __init__(self, options):
+        self.options, self.work = options, options.work.resolve()
+        self.corpus = Corpus(options.corpus.resolve(), self.work / "data")
+        self.tokenizers = {"GPT-2": GPT2, "OLMo-2": options.olmo2, "Llama": options.llama}
+
+    def ours(self, pattern, tokenizer=GPT2, *more):
+        # The peers turn the text of a special token into its id, so the ids can be compared only with this setting.
+        return tokprep(
+            f"source.path={pattern}",
+            f"tokenizer.name={tokenizer}",
+            "tokenizer.special_text=token",
+            "output_dir=out",
+            *more,
+        )
+
+    def resolved(self, tokenizer):
+        """Warm the tokenizer cache, and give the peers the very tokenizer that AutoTokenizer runs."""
+        resolved = Tokenizer(name=tokenizer, special_text="token").resolve()
+        (self.work / "tokenizer.json").write_bytes(definition(resolved))
+        return resolved.facts, "uint16" if resolved.facts.size <= 65536 else "uint32"
+
+    def compare(self, label, commands, *pairs, repeats=None, **options):
+        times = in_turn(commands, self.work, repeats or self.options.repeats, **options)
+        for top, bottom in pairs:
+            report_ratio(label, times, top, bottom)
+
+    def our_ids(self):
+        return np.concatenate([np.load(path) for path in sorted(self.work.glob("tokprep/out/train_*.npy"))])
+
+    def against_bare(self, label, pattern, name="GPT-2"):
+        facts, dtype = self.resolved(self.tokenizers[name])
+        bare = peer("bare", self.work / "tokenizer.json", facts.eos_id, dtype, pattern)
+        self.compare(
+            f"{label}, {name}",
+            {"tokprep": self.ours(pattern, self.tokenizers[name]), "bare": bare},
+            ("tokprep", "bare"),
+        )
+        assert np.array_equal(self.our_ids(), np.fromfile(self.work / "bare/ids", dtype)), "the ids differ"
+
+    def against_datatrove(self, label, pattern, tokenizer, eos_token):
+        _, dtype = self.resolved(tokenizer)
+        tasks = len(os.sched_getaffinity(0))
+        theirs = peer("datatrove", self.work / "tokenizer.json", eos_token, tasks, pattern)
+        commands = {"tokprep": self.ours(pattern, tokenizer), "datatrove": theirs}
+        self.compare(label, commands, ("datatrove", "tokprep"), repeats=self.options.slow_repeats)
+        # Its tasks take the files in turn, so the documents come in another order.
+        found = [
+            np.split(np.fromfile(path, dtype), np.fromfile(f"{path}.index", "<u8")[:-1].astype(int))
+            for path in self.work.glob("datatrove/tokens/*.ds")
+        ]
+        ids = self.our_ids()
+        ends = np.load(next(self.work.glob("tokprep/out/index/*")))["end"].astype(int)
+        assert sorted(map(bytes, np.split(ids, ends[:-1]))) == sorted(bytes(one) for some in found for one in some), (
+            "the ids differ"
+        )
+
+    def case_datatrove(self):
+        self.against_datatrove("English, JSONL, GPT-2", self.corpus.files("en", "jsonl"), GPT2, "<|endoftext|>")
+
+    def case_reference(self):
+        pattern = self.corpus.files("en", "jsonl").replace("*", "00-[01]")
+        self.against_datatrove("A quarter of English, XLM-R", pattern, "FacebookAI/xlm-roberta-base", "</s>")
+
+    def case_bare(self):
+        self.against_bare("English, zstd", self.corpus.files("en", "jsonl.zst"))
+
+    def case_large(self):
+        for kind, name in [
+            ("jsonl", "GPT-2"),
+            ("jsonl.zst", "GPT-2"),
+            ("parquet", "GPT-2"),
+            ("jsonl", "OLMo-2"),
+            ("jsonl", "Llama"),
+        ]:
+            self.against_bare(f"English x 10, {kind}", self.corpus.files("en", kind, 10), name)
+
+    def case_languages(self):
+        for lang, times in (("fr", 8), ("zh", 10)):
+            for name in ("GPT-2", "Llama"):
+                self.against_bare(f"{lang} x {times}", self.corpus.files(lang, "jsonl", times), name)
+
+    def case_shapes(self):
+        self.against_bare("2 million documents of 100 characters", self.corpus.tiny_documents())
+        self.against_bare("20,000 files", self.corpus.small_files())
+
+    def case_memory(self):
+        self.resolved(GPT2)
+        small, large = (
+            run(self.ours(self.corpus.files("en", "jsonl", n)), self.work / "tokprep", watch=True) for n in (1, 10)
+        )
+        print(f"Peak memory: {small.memory_mb:.0f} MB, and {large.memory_mb:.0f} MB for ten times the input")
+        print(f"CPU time of the job's own process, English x 10: {large.own_cpu_share:.1%}", flush=True)
+
+    def case_workers(self):
+        self.resolved(GPT2)
+        commands = {
+            str(n): self.ours(self.corpus.files("en", "jsonl", 10), GPT2, f"resources.workers={n}") for n in (1, 2)
+        }
+        self.compare("Workers, English x 10", commands, ("1", "2"))
+
+    def case_start(self):
+        Tokenizer().resolve()
+        commands = {"sample": tokprep(), "hydra": peer("hydra_app")}
+        self.compare("Start-up", commands, ("sample", "hydra"), repeats=9)
+        self.compare("Finished folder", commands, ("sample", "hydra"), repeats=9, keep=True)
+
+    def case_sinks(self):
+        self.resolved(GPT2)
+        sinks = ["npy", "megatron", "datatrove", "olmo", "llmc", "nanogpt", "parquet"]
+        commands = {sink: self.ours(self.corpus.files("en", "jsonl"), GPT2, f"sink={sink}") for sink in sinks}
+        self.compare("Sinks", commands, *(("npy", sink) for sink in sinks[1:]))
+
+    def case_order(self):
+        self.resolved(GPT2)
+        pattern = self.corpus.files("en", "jsonl", 10)
+        self.compare(
+            "English x 10",
+            {how: self.ours(pattern, GPT2, f"shuffle={how}") for how in ("none", "global")},
+            ("global", "none"),
+        )
+        for seq_len in (2048, 8192):
+            commands = {
+                p: self.ours(self.corpus.files("en", "jsonl"), GPT2, f"packer={p}", f"seq_len={seq_len}")
+                for p in ("concat", "best_fit")
+            }
+            self.compare(f"seq_len={seq_len}", commands, ("best_fit", "concat"))
+            rows = [
+                json.loads((self.work / p / "out/manifest.json").read_bytes())["splits"]["train"]["rows"]
+                for p in commands
+            ]
+            print(f"seq_len={seq_len}: best_fit has {rows[1] / rows[0] - 1:.3%} more rows than concat", flush=True)
+
+    def case_plan(self):
+        self.resolved(GPT2)
+        from tokprep import Job
+        from tokprep.actions.plan import plan
+        from tokprep.sources import Files
+
+        for pattern in (f"{self.corpus.folder}/{name}.jsonl.zst" for name in ("*", "en-*", "fr", "zh")):
+            job = Job(source=Files(path=sorted(glob.glob(pattern))), output_dir=self.work / "plan", overwrite=True)
+            print(f"plan, {Path(pattern).name}: off by {plan(job)['tokens'] / job.run().tokens - 1:+.1%}", flush=True)
+
+    def case_experiments(self):
+        if self.options.scripts:
+            experiments.compare_all(self)
+
+    def case_dataset(self):
+        if self.options.scripts:
+            experiments.compare_dataset(self)
+
+
+if __name__ == "__main__":
+    cases = [name.removeprefix("case_") for name in vars(Benchmark) if name.startswith("case_")]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path, help="a folder with en-*.jsonl.zst, fr.jsonl.zst and zh.jsonl.zst")
+    parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
+    parser.add_argument("--olmo2", default="allenai/OLMo-2-1124-13B", help="a Hub id, or an absolute path")
+    parser.add_argument("--llama", default="togethercomputer/LLaMA-2-7B-32K", help="a Hub id, or an absolute path")
+    parser.add_argument(
+        "--scripts", type=Path, help="a folder with the four scripts, each with its name on its first line"
+    )
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--slow-repeats", type=int, default=3, help="for the cases whose peer takes minutes")
+    parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "tokprep-benchmark"))
+    benchmark = Benchmark(parser.parse_args())
+    benchmark.work.mkdir(parents=True, exist_ok=True)
+    for case in benchmark.options.cases:
+        getattr(benchmark, f"case_{case}")()

@@ -1,0 +1,70 @@
+"""Timing whole processes against each other."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+HERE = Path(__file__).resolve().parent
+_LOOK_EVERY_SECONDS = 0.1
+
+
+@dataclass
+class Run:
+    seconds: float
+    memory_mb: float = 0  # the peak of the whole tree, with shared pages counted once
+    own_cpu_share: float = 0  # of the first process in the tree's CPU time
+
+
+def tokprep(*arguments):
+    return [sys.executable, str(HERE.parents[1] / "run.py"), *map(str, arguments)]
+
+
+def peer(*arguments):
+    return [sys.executable, str(HERE / "peers.py"), *map(str, arguments)]
+
+
+def run(command, folder, *, watch=False, keep=False, env=None):
+    """Run in an emptied folder. Watching costs CPU time, so a watched run's seconds are not to be used."""
+    if not keep:
+        shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    os.sync()
+    with tempfile.TemporaryFile() as log:
+        started, peak, own = time.perf_counter(), 0, 0.0
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env=os.environ | (env or {}))
+        root = psutil.Process(process.pid)
+        while watch and root.status() != psutil.STATUS_ZOMBIE:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(one.memory_full_info().pss for one in [root, *root.children(recursive=True)]))
+            time.sleep(_LOOK_EVERY_SECONDS)
+        own = sum(root.cpu_times()[:2]) if watch else 0
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            log.seek(0)
+            sys.exit(f"{' '.join(command)} failed:\n{log.read().decode()[-3000:]}")
+    return Run(seconds, peak / 1e6, own / (usage.ru_utime + usage.ru_stime))
+
+
+def in_turn(commands, work, repeats, **options):
+    """Run the commands one after another, several times. Gives the seconds of each."""
+    rounds = [
+        {name: run(line, work / name, **options).seconds for name, line in commands.items()} for _ in range(repeats)
+    ]
+    return {name: [one[name] for one in rounds] for name in commands}
+
+
+def report_ratio(label, times, top, bottom):
+    ratios = [above / below for above, below in zip(times[top], times[bottom], strict=True)]
+    seconds = ", ".join(f"{name} {statistics.median(times[name]):.2f} s" for name in (top, bottom))
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    print(f"{label}: {top} / {bottom} = {statistics.median(ratios):.2f} ({spread}; {seconds})", flush=True)

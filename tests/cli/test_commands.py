@@ -1,0 +1,218 @@
+"""What a person types, and what they see."""
+
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hydra import compose, initialize_config_dir
+
+from tests.support import (
+    GPT2,
+    ROOT,
+    auto_ids,
+    build,
+    cli,
+    command,
+    contents,
+    flat,
+    ids_in,
+    make_texts,
+    manifest_of,
+    texts_in,
+    write,
+)  # fmt: skip
+from tests.tokenization.made import SAMPLE
+from tokprep import Job, TokprepError
+from tokprep.cli.arguments import rewrite
+from tokprep.cli.config import make_job
+from tokprep.tokenization import Tokenizer
+
+
+def typed(*arguments):
+    """The job that a command line stands for."""
+    overrides = rewrite(list(arguments))
+    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
+        return make_job(compose("config", overrides), overrides)
+
+
+def test_the_bare_command_encodes_the_sample_without_heavy_imports():
+    Tokenizer().resolve()
+    done = cli(env={"PYTHONPROFILEIMPORTTIME": "1"})
+    (folder,) = Path("outputs").iterdir()
+    assert ids_in(folder) == flat(auto_ids(GPT2, SAMPLE))
+    for part in (f"documents   {len(SAMPLE)}", f"{len(ids_in(folder)):,}", GPT2, "bytes per token", str(folder)):
+        assert part in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "gigatoken" in imported and not imported & {"torch", "transformers", "datasets", "pyarrow"}
+    assert "Already finished" in cli().stdout
+
+
+def test_the_config_files_and_the_constructors_have_the_same_defaults():
+    assert typed() == Job()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("conf/*/*.yaml")), ids=lambda path: f"{path.parent.name}={path.stem}")
+def test_every_option_makes_a_job(path):
+    needs = {
+        **dict.fromkeys(("files", "tokens", "k2_chunks", "olmo_texts"), "source.path=data"),
+        **dict.fromkeys(("oscar", "fineweb2", "oscar_tensors"), "lang=fr"),
+        **{"hub": "source.name=a/b", "mix": "source.sources={a:{path:a}}"},  # noqa: PIE800
+    }
+    job = typed(f"{path.parent.name}={path.stem}", needs.get(path.stem, "seq_len=8"))
+    assert job.folder.parent == Path("outputs").absolute()
+
+
+@pytest.mark.parametrize("experiment", ["dclm_shards", "k2_chunks", "olmo_texts", "oscar_tensors"])
+@pytest.mark.parametrize("source", ["files", "tokens"])
+def test_any_group_can_be_swapped_under_an_experiment(experiment, source):
+    job = typed(f"experiment={experiment}", f"source={source}", "source.path=d", "tokenizer=bytes", "sink=parquet")
+    assert (type(job.source).__name__.lower(), job.sink.format) == (source, "parquet")
+    assert job.tokenizer == Tokenizer(name="bytes", special_text="token", add_eos=experiment != "oscar_tensors")
+
+
+@pytest.mark.parametrize(
+    ("argument", "read", "expected"),
+    [
+        ("lang=no", "lang", "no"),
+        ("lang=nan", "lang", "nan"),
+        ("source.revision=1234e56", "source.revision", "1234e56"),
+        ("source.config=2024_10", "source.config", "2024_10"),
+        ("source.where=score>=3 and lang in ['a', b]", "source.where", "score>=3 and lang in ['a', b]"),
+        ("source.join=\\n\\n", "source.join", "\n\n"),
+        ("source.join=, ", "source.join", ", "),
+        ("source.join=null", "source.join", None),
+        ("tokenizer.eos_token=[SEP]", "tokenizer.eos_token", "[SEP]"),
+        ("tokenizer.extra_tokens=[<|a|>,'<b,c>',[X]]", "tokenizer.extra_tokens", ("<|a|>", "<b,c>", "[X]")),
+        ("max_tokens=1.5M", "max_tokens", 1_500_000),
+        ("max_tokens=1e9", "max_tokens", 10**9),
+        ("shuffle=true", "shuffle", "window"),
+        ("val_fraction=1e-3", "val_fraction", 0.001),
+    ],
+)
+def test_values_mean_what_was_typed(argument, read, expected):
+    value = typed("source=hub", "source.name=a/b", argument)
+    for name in read.split("."):
+        value = getattr(value, name)
+    assert value == expected
+
+
+def test_the_example_mix_and_keys_that_a_mix_passes_on():
+    job = typed("source=web_code_french", "source.on_error=skip", "source.sources.code.weight=25", "lang=de")
+    found = [(one.source.name.split("/")[1], one.source.lang, one.weight) for one in job.source.sources.values()]
+    assert found == [("fineweb-edu", None, 70), ("starcoderdata", "de", 25), ("fineweb-2", "fr", 10)]
+    assert {one.source.on_error for one in job.source.sources.values()} == {"skip"}
+
+
+def test_paths_work_as_typed(tmp_path):
+    write("l'été, (1)/lang=fr/a b.jsonl", ["déjà"])
+    arguments = ("source.path=~/l'été, (1)/lang=${lang}/*.jsonl", "lang=fr", "output_dir=~/résultat = 1")
+    cli("source=files", "tokenizer=bytes", *arguments, env={"HOME": str(tmp_path)})
+    assert texts_in("résultat = 1") == ["déjà"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["max_token=5"], "Did you mean max_tokens"),
+        (["sink=numpy"], "Choose from: datatrove"),
+        (["lang=fr,zh"], "Add -m"),
+        (["source=files"], "source.path is not set"),
+        (["source=oscar", "source.path=x"], "source=files"),
+        (["source.path=absent.jsonl", "tokenizer=bytes"], "Nothing matches source.path"),
+        (["data.jsonl"], "KEY=VALUE"),
+    ],
+)
+def test_a_mistake_is_a_line_with_what_to_type(arguments, message):
+    Tokenizer(name="bytes").resolve()
+    done = cli(*arguments, ok=False)
+    assert message in done.stderr and len(done.stderr.splitlines()) <= 2 and not done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["max_tokens=lots"], "1.5M"),
+        (["seq_len=0"], "1 or more"),
+        (["source=oscar"], "lang=fr"),
+        (["source=fineweb", "lang=fr"], "fineweb2"),
+        (["packer=best_fit"], "seq_len=2048"),
+        (["tokenizer.add_eos=no"], "true or false"),
+        (["shuffle=global", "parts=2"], "two commands"),
+        (["source=mix", "source.sources={a:{path:a,wieght:2}}"], "source.sources.a: .*wieght"),
+        (["source=mix", "source.sources={a:{preset:nope}}"], "no preset nope"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_at_once(arguments, message):
+    with pytest.raises(TokprepError, match=message):
+        typed(*arguments)
+
+
+def test_help_has_the_groups_and_examples():
+    text = cli("--help").stdout
+    assert "source=oscar lang=fr,zh -m" in text and "packer: best_fit, concat, pad" in text
+
+
+def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(monkeypatch, caplog):
+    path = write("a.jsonl", make_texts(3000))
+    monkeypatch.setattr("tokprep.runtime.progress.LINE_EVERY_SECONDS", 0)
+    caplog.set_level("INFO", "tokprep")
+    build(path, "lines")
+    assert "tokens/s, ETA 0:" in caplog.text
+    ours, theirs = pty.openpty()
+    arguments = command("source.path=a.jsonl", "tokenizer=bytes", "sink.shard_tokens=2k")
+    with subprocess.Popen(arguments, stderr=theirs, stdout=subprocess.DEVNULL):
+        os.close(theirs)
+        with open(ours, "rb", buffering=0) as terminal:
+            shown = b"".join(iter(lambda: _read(terminal), b""))
+    assert b"\r" in shown and b"% |" in shown and b"ETA" in shown
+
+
+def _read(terminal):
+    try:
+        return terminal.read(4096)
+    except OSError:  # the other end was closed
+        return b""
+
+
+def test_reproduce_uses_the_saved_tokenizer_and_this_machines_paths(llama_like):
+    shutil.copytree(llama_like, "theirs/tokenizer")
+    write("theirs/data/a.jsonl", make_texts(50))
+    build("theirs/data", "sent", tokenizer=Tokenizer(name="theirs/tokenizer"), shuffle="window", seq_len=8)
+    Path("theirs/data").rename("mine")
+    shutil.rmtree("theirs")
+    shutil.rmtree("sent/.tokprep")
+    assert "the ids match" in cli("reproduce=sent", "source.path=mine", "output_dir=again").stdout
+    assert contents("again")["train_000000.npy"] == contents("sent")["train_000000.npy"]
+    write("mine/a.jsonl", make_texts(51))
+    assert "do not match" in cli("reproduce=sent", "source.path=mine", ok=False).stderr
+
+
+def test_a_saved_config_runs_no_code_and_looks_nothing_up():
+    folder = build(write("a.jsonl", ["a"]))
+    manifest = manifest_of(folder)
+    manifest["config"] |= {"label": "${oc.env:HOME}"}
+    manifest["config"]["tokenizer"]["trust_remote_code"] = True
+    write("out/manifest.json", json.dumps(manifest).encode())
+    job = typed("reproduce=out")
+    assert (job.label, job.tokenizer.trust_remote_code) == ("${oc.env:HOME}", False)
+    manifest["config"]["packer"] = {"_target_": "os.mkdir", "path": "ran"}
+    write("out/manifest.json", json.dumps(manifest).encode())
+    for arguments in ([], ["seed=1"]):
+        with pytest.raises(TokprepError, match="not tokprep's"):
+            typed("reproduce=out", *arguments)
+    assert not Path("ran").exists()
+
+
+def test_the_stages_of_the_docs_plug_in_by_target():
+    page = (ROOT / "docs/extending.md").read_text()
+    write("my_stages.py", page.split("```python\n")[1].split("```")[0].encode())
+    line = page.split("```sh\n")[1].split("```")[0].replace("\\\n", "")
+    line = line.replace("python run.py", f"{sys.executable} {ROOT / 'run.py'}")
+    subprocess.run(line, shell=True, check=True)
+    assert Path("outputs/counting/train_000000.txt").read_text() == "49 256\n50 256\n51 256\n"
+    assert "is sound" in cli("action=verify", "output_dir=outputs/counting").stdout

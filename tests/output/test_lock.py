@@ -1,0 +1,39 @@
+import errno
+import fcntl
+import time
+
+import pytest
+
+from tokprep.output import lock
+from tokprep.output.lock import Busy, part_lock
+
+
+@pytest.fixture(params=["no flock", "a flock for each host"])
+def _weak_file_system(request, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "no locks here")
+
+    hosts = iter(range(100))
+    monkeypatch.setattr(fcntl, "flock", unsupported if request.param == "no flock" else lambda *_: None)
+    monkeypatch.setattr("socket.gethostname", lambda: f"node{next(hosts)}")
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.02)
+
+
+@pytest.mark.usefixtures("_weak_file_system")
+def test_a_living_holder_is_respected_and_a_released_lease_is_free(tmp_path):
+    with part_lock(tmp_path, 0), part_lock(tmp_path, 1), pytest.raises(Busy), part_lock(tmp_path, 0):
+        pass
+    with part_lock(tmp_path, 0) as again:
+        again.check()
+
+
+@pytest.mark.usefixtures("_weak_file_system")
+def test_a_silent_holder_is_waited_out_and_may_commit_nothing_more(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.3)
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 1000)
+    with part_lock(tmp_path, 0) as frozen:
+        started = time.monotonic()
+        with part_lock(tmp_path, 0):
+            assert time.monotonic() - started >= 0.3
+            with pytest.raises(Busy, match="taken over"):
+                frozen.check()
