@@ -20,7 +20,7 @@ from tokprep.settings import describe
 from tokprep.sources import Records, Tokens, Unit
 from tokprep.tokenization.encoder import EnginesDisagree
 
-CHUNK_BYTES = 2 << 20
+CHUNK_BYTES = 4 << 20
 CHUNK_ENTRIES = 50_000
 AUDIT_ONE_IN = 2000
 _VALIDATION = 0x76616C  # keeps the split apart from every other use of the seed

@@ -1,6 +1,7 @@
 """The command line. Only this package knows of Hydra."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tokprep.errors import TokprepError
+from tokprep.runtime import memory
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -22,6 +24,7 @@ def main() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if CONF.parent != _PACKAGE:  # a cluster's tasks have to find this checkout, installed or not
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CONF.parent), os.environ.get("PYTHONPATH")]))
+    memory.tune()
     signal.signal(signal.SIGTERM, _stop)
     try:
         _run_hydra()
@@ -30,6 +33,7 @@ def main() -> NoReturn:
         sys.exit(128 + (signal.SIGTERM if isinstance(interrupt, _Stopped) else signal.SIGINT))
     except TokprepError as error:
         sys.exit(f"error: {error}")
+    gc.freeze()  # spares the interpreter a last collection
     sys.exit(0)
 
 

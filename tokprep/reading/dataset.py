@@ -4,7 +4,7 @@ import operator
 import os
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -25,10 +25,10 @@ from tokprep.sources.listing import Paths, clean_paths, is_output, list_paths
 
 MOST_OPEN_FILES = 64
 
-Item = dict[str, torch.Tensor]
+Item = MutableMapping[str, torch.Tensor]
 
 
-class TokenDataset(Dataset[Item]):
+class TokenDataset(Dataset[dict[str, torch.Tensor]]):
     """Rows of `seq_len` tokens from an output folder, or from bare token files (a path, a glob or a list).
 
     Rows run across the edges of files; only a last short one is left out. An item has int64 `input_ids`. With
@@ -62,21 +62,25 @@ class TokenDataset(Dataset[Item]):
     def __len__(self) -> int:
         return self._starts[-1] // self.seq_len
 
-    def __getitem__(self, row: int) -> Item:
+    def __getitem__(self, row: int) -> dict[str, torch.Tensor]:
         return dict(self.__getitems__([row])[0])
 
     def __getitems__(self, rows: Sequence[int]) -> list[Item]:
         """A DataLoader calls this with a whole batch."""
         width, total = self.seq_len, len(self)
+        if not -total <= min(rows) <= max(rows) < total:
+            raise IndexError(f"row {max(rows, key=abs)} is outside a data set of {total} rows")
         ids = np.empty((len(rows), width), np.int64)
-        starts = [_checked(row, total) * width for row in rows]
-        for target, start in zip(ids, starts, strict=True):
-            file = bisect_right(self._starts, start) - 1
-            if start + width <= self._starts[file + 1]:
-                start -= self._starts[file]
-                target[:] = self._map(file)[start : start + width]
+        starts = [operator.index(row) % total * width for row in rows]
+        mapped, begin, end = ids[0], 0, 0
+        for place, start in enumerate(starts):
+            if not begin <= start < end:
+                file = bisect_right(self._starts, start) - 1
+                mapped, begin, end = self._map(file), self._starts[file], self._starts[file + 1]
+            if start + width <= end:
+                ids[place] = mapped[start - begin : start - begin + width]
             else:
-                target[:] = np.concatenate([self._map(file)[first:stop] for file, first, stop in self._spans(start)])
+                ids[place] = np.concatenate([self._map(file)[first:stop] for file, first, stop in self._spans(start)])
         arrays = {"input_ids": ids}
         if self._labels or self._position_ids:
             found = (self._boundaries(start) for start in starts)
@@ -85,7 +89,8 @@ class TokenDataset(Dataset[Item]):
                 arrays["labels"] = boundaries.labels(ids.ravel()).reshape(ids.shape)
             if self._position_ids:
                 arrays["position_ids"] = boundaries.position_ids(np.zeros(1, np.int64)).reshape(ids.shape)
-        return _Rows({name: torch.from_numpy(array) for name, array in arrays.items()})
+        batch = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return [_Row(batch, place) for place in range(len(rows))]
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_open": OrderedDict()}
@@ -147,34 +152,44 @@ class TokenDataset(Dataset[Item]):
         return index.Boundaries(np.add.reduceat(lengths, opens), segments["input"][opens] == PADDING)
 
 
-def _checked(row: int, total: int) -> int:
-    if not -total <= (row := operator.index(row)) < total:
-        raise IndexError(f"row {row} is outside a data set of {total} rows")
-    return row % total
+class _Row(Item):
+    """A row of a batch that is already stacked. Until somebody looks into it, it makes no tensors of its own."""
+
+    __slots__ = ("batch", "own", "place")
+
+    def __init__(self, batch: dict[str, torch.Tensor], place: int) -> None:
+        self.batch, self.place = batch, place
+        self.own: dict[str, torch.Tensor] | None = None
+
+    def _opened(self) -> dict[str, torch.Tensor]:
+        if self.own is None:
+            self.own = {name: tensor[self.place] for name, tensor in self.batch.items()}
+        return self.own
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self._opened()[name]
+
+    def __setitem__(self, name: str, value: torch.Tensor) -> None:
+        self._opened()[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._opened()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._opened())
+
+    def __len__(self) -> int:
+        return len(self._opened())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self._opened(),)
 
 
-class _Row(dict[str, torch.Tensor]):
-    """An item that is a view of a batch."""
-
-
-class _Rows(list[Item]):
-    """An ordinary list of items that also remembers the batch, so that the default collation need not copy it."""
-
-    def __init__(self, batch: Item) -> None:
-        self.batch = batch
-        self.views = {name: tensor.unbind() for name, tensor in batch.items()}
-        super().__init__(_Row(zip(batch, row, strict=True)) for row in zip(*self.views.values(), strict=True))
-
-    def is_untouched(self) -> bool:
-        return all(
-            len(views) == len(self) and all(map(operator.is_, views, [item.get(name) for item in self]))
-            for name, views in self.views.items()
-        ) and len(self[0]) == len(self.batch)
-
-
-def _collate_rows(rows: Sequence[Item], *, collate_fn_map: Any = None) -> Any:
-    if isinstance(rows, _Rows) and rows.is_untouched():
-        return rows.batch
+def _collate_rows(rows: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    batch = rows[0].batch
+    places = [row.place for row in rows if type(row) is _Row and row.own is None and row.batch is batch]
+    if len(places) == len(rows) and places == list(range(len(batch["input_ids"]))):
+        return batch
     return collate([dict(row) for row in rows], collate_fn_map=collate_fn_map)
 
 

@@ -20,6 +20,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn
 
 from tokprep.errors import TokprepError
+from tokprep.runtime import memory
 
 _PR_SET_PDEATHSIG = 1
 
@@ -200,4 +201,5 @@ def _detach(parent: int) -> None:
     # SLURM signals every process. A worker that died of it would make a task fail that is about to be requeued.
     signal.signal(signal.SIGTERM, signal.SIG_IGN if "SLURM_JOB_ID" in os.environ else signal.SIG_DFL)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    memory.tune()
     gc.freeze()  # or the collector would copy every inherited page

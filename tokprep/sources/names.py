@@ -2,6 +2,7 @@
 
 import re
 from itertools import takewhile
+from typing import Any
 
 FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json", ".jsonlines", ".jl"), "json"),
@@ -20,14 +21,14 @@ _NOT_DATA = re.compile(
 _DIGITS = re.compile(r"([0-9]+)")
 
 
-def natural_key(name: str) -> list[list[str | int]]:
+def natural_key(name: str) -> list[str | int]:
     """
-    >>> sorted(["a10", "b/1", "a2"], key=natural_key)
-    ['a2', 'a10', 'b/1']
+    >>> sorted(["a10", "a-b", "a/1", "a2"], key=natural_key)
+    ['a2', 'a10', 'a/1', 'a-b']
     """
-    return [
-        [int(run) if place % 2 else run for place, run in enumerate(_DIGITS.split(part))] for part in name.split("/")
-    ]
+    runs: list[Any] = _DIGITS.split(name.replace("/", "\0"))  # a folder's files stay together
+    runs[1::2] = map(int, runs[1::2])
+    return runs
 
 
 def split_name(name: str) -> tuple[str, str, bool]:
