@@ -21,13 +21,16 @@ from tokprep.tokenization import Tokenizer
 ROOT = Path(__file__).parents[1]
 EOS = 256
 GPT2 = "openai-community/gpt2"
-_WORDS = "the of and river stone été garçon où 河水 今天 naïve 2023 x=1; don't \n \n\n 🙂 Привет".split(" ")
+_WORDS = "the of and river stone été garçon où 河水 今天 naïve 2023 x=1; don't \n \n\n 🙂 Привет"
 
 
 def make_texts(count, seed=0, words=(3, 60)):
     """Distinct texts, each starting with its number."""
     generator = random.Random(seed)
-    return [f"{seed}-{n} " + " ".join(generator.choices(_WORDS, k=generator.randint(*words))) for n in range(count)]
+    return [
+        f"{seed}-{n} " + " ".join(generator.choices(_WORDS.split(" "), k=generator.randint(*words)))
+        for n in range(count)
+    ]
 
 
 def jsonl(records):

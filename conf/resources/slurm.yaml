@@ -7,8 +7,8 @@ resources:
   partition: null
   account: null
   time_min: 240
-  cpus: null  # for each task; null leaves it to the cluster, which usually gives one
-  mem_gb: null
+  cpus: 4  # for each task
+  mem_gb: 8
   array_width: 64
   requeues: 20
   workers: auto

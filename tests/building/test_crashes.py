@@ -92,7 +92,8 @@ def test_crash_after_crash_with_other_worker_counts(settings, monkeypatch):
     expected = contents(build(source, "expected", **settings))
     attempts = 0
     while crashes(job(source, workers=1 + attempts % 3, **settings).run, 9 + attempts % 13):
-        assert (attempts := attempts + 1) < 150, "it makes no progress"
+        attempts += 1
+        assert attempts < 150, "it makes no progress"
     assert attempts > 2
     assert contents("out") == expected
 

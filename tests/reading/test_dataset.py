@@ -109,7 +109,8 @@ def test_the_sampler_resumes_on_another_world_size_with_no_row_lost_or_repeated(
         resumed = TokenSampler(range(rows), seed=3, rank=rank, world_size=after)
         resumed.load_state_dict(sampler.state_dict())
         resumed.set_epoch(0)
-        assert len(resumed) == (rows - steps * before) // after == len(share := list(resumed))
+        share = list(resumed)
+        assert len(resumed) == (rows - steps * before) // after == len(share)
         seen += share
     assert len(seen) > rows - after and sorted(seen) == sorted(order[: len(seen)])
 

@@ -92,6 +92,9 @@ VARIANTS = {
     "title.csv": table(before="My corpus, 2026\r\n,\r\n"),
     "titled_text.csv": table(before="Text\r\n"),
     "sep.csv": table(";", before="sep=;\r\n"),
+    "old_mac.csv": table(lineterminator="\r", quoting=csv.QUOTE_ALL),
+    "old_mac.jsonl": CLEAN.replace(b"\n", b"\r"),
+    "spaced.csv": table(quoting=csv.QUOTE_ALL).replace(b'","', b'", "') + b"  \r\n",
     "utf16.tsv": table("\t").decode().encode("utf-16"),
     "a.parquet": parquet(TEXTS, row_group_size=2),
     "large.parquet": parquet(pa.array(TEXTS, pa.large_string()), "Content"),
@@ -125,6 +128,10 @@ def test_a_record_of_many_megabytes(name):
 def test_plain_text(document_per, expected):
     path = write("a.txt", b"\xef\xbb\xbf a\r\nb\r\n\r\n\r\nc \r\n")
     assert texts_in(build(Files(path=path, document_per=document_per))) == expected
+
+
+def test_lines_may_end_in_a_carriage_return_alone():
+    assert texts_in(build(Files(path=write("a.txt", b"a\rb\r"), document_per="line"))) == ["a", "b"]
 
 
 def test_null_and_empty_texts_are_counted():

@@ -37,8 +37,8 @@ class Slurm(Resources):
     partition: str | None = None
     account: str | None = None
     time_min: int = 240
-    cpus: int | None = None
-    mem_gb: int | None = None
+    cpus: int | None = 4
+    mem_gb: int | None = 8
     array_width: int = 64
     requeues: int = 20
 

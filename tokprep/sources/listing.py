@@ -3,6 +3,7 @@
 import glob
 import os
 import stat
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -41,6 +42,8 @@ def list_paths(
 
     Outputs of tokprep are passed over, except by a glob with `into_outputs`.
     """
+    if twins := [path for path, count in Counter(paths).items() if count > 1 and credentials.unmask(path) != path]:
+        raise TokprepError(f"Several URLs differ only in what looks like a secret: {twins[0]}. Download them first.")
     found = [_find_remote(path) if "://" in path else _find_local(path, split, into_outputs) for path in paths]
     root = common_folder([entry.root for entry in found])
     inputs: dict[str, Input] = {}

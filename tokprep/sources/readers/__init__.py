@@ -88,7 +88,7 @@ def _read(file: IO[bytes], unit: Unit, options: ReadOptions) -> Iterator[Records
         elif not unit.start:
             yield from columns.read_arrow(file, options.fields, is_stream=not head.startswith(_ARROW[0]))
     elif _is_plain_lines(head, kind, options):
-        for records in _read_lines(blocks.whole_lines(file, unit.start, unit.end), kind, options):
+        for records in _read_lines(blocks.whole_lines(file, unit.start, unit.end), head, kind, options):
             records.from_unit_start = True
             yield records
     elif not unit.start:
@@ -105,11 +105,11 @@ def _read_whole(file: IO[bytes], head: bytes, kind: str | None, options: ReadOpt
         raise Damage(problem)
     stream = blocks.without_bom(stream)
     if _by_lines(head, kind, options):
-        yield from _read_lines(stream, kind, options)
+        yield from _read_lines(stream, head, kind, options)
     elif kind in ("csv", "tsv"):
         yield from tables.read(stream, options.fields, tabs_first=kind == "tsv", quoted=options.quoted)
     elif kind == "text" and options.document_per == "paragraph":
-        yield from plain_text.read_paragraphs(stream, options.fields)
+        yield from plain_text.read_paragraphs(stream, options.fields, blocks.line_end(head))
     elif kind == "text":
         yield from plain_text.read_file(stream, options.fields)
     else:
@@ -118,7 +118,7 @@ def _read_whole(file: IO[bytes], head: bytes, kind: str | None, options: ReadOpt
 
 def _is_plain_lines(head: bytes, kind: str | None, options: ReadOptions) -> bool:
     """Whether any byte of the file leads to the next record by a search for a line feed."""
-    encoded = blocks.is_compressed(head) or blocks.encoding_of(head, options.encoding)
+    encoded = blocks.is_compressed(head) or blocks.encoding_of(head, options.encoding) or blocks.line_end(head) != b"\n"
     return not encoded and _by_lines(head, kind, options) and not _problem(head, kind, options)
 
 
@@ -128,9 +128,9 @@ def _by_lines(head: bytes, kind: str | None, options: ReadOptions) -> bool:
     return not json_values.spans_lines(head.removeprefix(blocks.BOM))
 
 
-def _read_lines(stream: Iterator[bytes], kind: str | None, options: ReadOptions) -> Iterator[Records]:
+def _read_lines(stream: Iterator[bytes], head: bytes, kind: str | None, options: ReadOptions) -> Iterator[Records]:
     reader = plain_text.read_lines if kind == "text" else json_lines.read
-    return reader(stream, options.fields)
+    return reader(stream, options.fields, blocks.line_end(head))
 
 
 def _problem(head: bytes, kind: str | None, options: ReadOptions) -> str | None:

@@ -144,8 +144,13 @@ def peek(stream: Blocks, size: int) -> tuple[bytes, Blocks]:
     return first[:size], chain([first], stream)
 
 
-def lines(stream: Blocks, limit: int) -> Iterator[list[bytes] | None]:
-    r"""Lists of lines without their line feeds. A line over `limit` comes as None, as soon as it is known to be.
+def line_end(head: bytes) -> bytes:
+    """Old Macs, and Excel on new ones, end lines with a carriage return alone."""
+    return b"\r" if b"\r" in head[:-1] and b"\n" not in head else b"\n"
+
+
+def lines(stream: Blocks, limit: int, end: bytes = b"\n") -> Iterator[list[bytes] | None]:
+    r"""Lists of lines without their ends. A line over `limit` comes as None, as soon as it is known to be.
 
     >>> list(lines(iter([b"a\nb", b"c\nlong", b"er\nd"]), limit=4))
     [[b'a'], [b'bc'], None, [b'd']]
@@ -153,7 +158,7 @@ def lines(stream: Blocks, limit: int) -> Iterator[list[bytes] | None]:
     pending: list[bytes] = []
     pending_bytes = 0
     for block in stream:
-        *ended, rest = block.split(b"\n")
+        *ended, rest = block.split(end)
         if ended:
             if pending_bytes > limit:  # reported already
                 del ended[0]

@@ -22,9 +22,9 @@ _GAP = re.compile(r"[ \t\r\n\ufeff]*")
 _text_of = attrgetter("text")
 
 
-def read(stream: Blocks, fields: Fields) -> Iterator[Records]:
+def read(stream: Blocks, fields: Fields, end: bytes) -> Iterator[Records]:
     done = 0
-    for found in lines(stream, fields.max_bytes):
+    for found in lines(stream, fields.max_bytes, end):
         numbers = range(done + 1, done + 1 + (1 if found is None else len(found)))
         done += len(numbers)
         if found is None:

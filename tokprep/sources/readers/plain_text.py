@@ -23,9 +23,9 @@ def read_file(stream: Blocks, fields: Fields) -> Iterator[Records]:
     yield collector.take()
 
 
-def read_lines(stream: Blocks, fields: Fields) -> Iterator[Records]:
+def read_lines(stream: Blocks, fields: Fields, end: bytes) -> Iterator[Records]:
     collector, number = Collector(fields, "line"), 0
-    for found in lines(stream, fields.max_bytes):
+    for found in lines(stream, fields.max_bytes, end):
         if found is None:
             collector.skip(number := number + 1, Fate.DAMAGED, fields.too_long)
         for line in found or ():
@@ -34,7 +34,7 @@ def read_lines(stream: Blocks, fields: Fields) -> Iterator[Records]:
         yield collector.take()
 
 
-def read_paragraphs(stream: Blocks, fields: Fields) -> Iterator[Records]:
+def read_paragraphs(stream: Blocks, fields: Fields, end: bytes) -> Iterator[Records]:
     """Blank lines part paragraphs. The line ends within a paragraph stay as they are."""
     collector, number = Collector(fields, "line"), 0
     paragraph: list[bytes] = []
@@ -42,10 +42,10 @@ def read_paragraphs(stream: Blocks, fields: Fields) -> Iterator[Records]:
 
     def close() -> None:
         if paragraph:
-            collector.add(first, _record(b"\n".join(paragraph).removesuffix(b"\r"), fields))
+            collector.add(first, _record(end.join(paragraph).removesuffix(b"\r"), fields))
             paragraph.clear()
 
-    for found in lines(stream, fields.max_bytes):
+    for found in lines(stream, fields.max_bytes, end):
         for line in [None] if found is None else found:
             number += 1
             if line is not None and not line.strip():

@@ -5,11 +5,12 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from tokprep.batch import Fate
 from tokprep.sources.base import Damage, Records
 from tokprep.sources.fields import Collector, Fields, Unreadable
-from tokprep.sources.readers.blocks import BLOCK_BYTES, Blocks, lines
+from tokprep.sources.readers.blocks import BLOCK_BYTES, Blocks, line_end, lines, peek
 
 _HEADER_WITHIN_LINES = 30
 
@@ -23,9 +24,10 @@ def read(stream: Blocks, fields: Fields, *, tabs_first: bool, quoted: bool) -> I
     for number in range(1, header_line + 1):
         if next(source).strip(f"{delimiter} \r\n") and number < header_line:
             collector.skip(number, Fate.HEADER)
-    reader = csv.reader(
-        source, delimiter=delimiter, strict=True, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    )
+    # Where the header has a space after each delimiter, such a space is not part of the text.
+    spaced = source.opening[header_line - 1].count(f"{delimiter} ") >= len(header) - 1 > 0
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(source, delimiter=delimiter, strict=True, quoting=quoting, skipinitialspace=spaced)
     try:
         while True:
             number = source.begin_record()
@@ -49,7 +51,7 @@ def read(stream: Blocks, fields: Fields, *, tabs_first: bool, quoted: bool) -> I
 
 
 def _add(collector: Collector, number: int, cells: list[str], header: list[str]) -> None:
-    if not cells:
+    if not cells or (len(cells) == 1 < len(header) and not cells[0].strip()):
         collector.skip(number, Fate.BLANK)
     elif not any(cells):
         collector.skip(number, Fate.EMPTY)
@@ -67,7 +69,9 @@ def _find_header(opening: list[str], fields: Fields, delimiters: str) -> tuple[i
     for number, line in enumerate(opening, 1):
         for delimiter in delimiters:
             with suppress(csv.Error):
-                cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
+                cells = [
+                    cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                ]
                 while cells and not cells[-1]:
                     cells.pop()
                 if columns := fields.text_columns(cells):
@@ -93,7 +97,9 @@ class _Lines:
 
     def __init__(self, stream: Blocks, fields: Fields) -> None:
         self._fields = fields
-        self._blocks = lines(_with_line_feeds(stream), fields.max_bytes)
+        head, stream = peek(stream, BLOCK_BYTES)
+        self._end = line_end(head[: head.find(b"\r") + 2])  # by the first line, as cells may have line feeds
+        self._blocks = lines(stream, fields.max_bytes, self._end)
         self._waiting: deque[bytes | None] = deque()
         self._record: list[bytes] = []
         self._number = self._size = 0
@@ -104,7 +110,7 @@ class _Lines:
         if self._damage and not self._waiting:
             raise self._damage
         self.opening = [
-            _decode(line or b"?") for line, _ in zip(self._waiting, range(_HEADER_WITHIN_LINES), strict=False)
+            self._decode(line or b"?") for line, _ in zip(self._waiting, range(_HEADER_WITHIN_LINES), strict=False)
         ]
 
     def begin_record(self) -> int:
@@ -128,7 +134,7 @@ class _Lines:
             self.overflowed = True
             raise Unreadable(self._fields.too_long)
         self._record.append(line)
-        return _decode(line)
+        return self._decode(line)
 
     def _fill(self) -> bool:
         try:
@@ -138,15 +144,5 @@ class _Lines:
         self._waiting += [None] if found is None else found
         return found != []
 
-
-def _decode(line: bytes) -> str:
-    return line.decode(errors="surrogateescape") + "\n"
-
-
-def _with_line_feeds(stream: Blocks) -> Blocks:
-    """Excel for Mac ends lines with a carriage return alone."""
-    first = next(stream, b"")
-    old_mac = b"\r" in first and b"\n" not in first
-    yield first.replace(b"\r", b"\n") if old_mac else first
-    for block in stream:
-        yield block.replace(b"\r", b"\n") if old_mac else block
+    def _decode(self, line: bytes) -> str:
+        return (line + self._end).decode(errors="surrogateescape")
