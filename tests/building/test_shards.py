@@ -153,3 +153,35 @@ def test_the_default_folder_depends_on_the_identity_alone():
     assert name(max_tokens="1k") == name(Files(path="./data/a.jsonl", on_error="skip"), max_tokens=1e3, workers=7)
     assert name(max_tokens="1k") != name(max_tokens="2k")
     assert name(seq_len=8).startswith("a-bytes-8-npy-")
+
+
+def test_a_file_in_the_way_of_a_shard_is_neither_published_nor_overwritten():
+    for name in "abc":
+        write(f"d/{name}.jsonl", [name])
+    theirs = write("out/a.npy", b"theirs")
+    for overwrite in (False, False, True):
+        with pytest.raises(TokprepError, match=r"a\.npy is in the way"):
+            build("d", per_file=True, overwrite=overwrite)
+    assert theirs.read_bytes() == b"theirs"
+    theirs.unlink()
+    assert np.load(build("d", per_file=True) / "a.npy").tolist() == [97, 256]
+
+
+def test_per_file_goes_on_when_finished_inputs_were_removed_and_can_be_reproduced():
+    first = write("d/b.jsonl", ["b"])
+    build("d", per_file=True)
+    first.unlink()
+    write("d/a.jsonl", b"broken")
+    with pytest.raises(TokprepError, match="broken JSON"):
+        build("d", per_file=True)
+    write("d/a.jsonl", ["a"])
+    assert manifest_of(build("d", per_file=True))["documents"] == 2
+    write(first, ["b"])
+    assert job("d", "again", per_file=True, reproduce="out").run().documents == 2
+
+
+def test_the_size_limit_cannot_change_once_it_has_skipped_a_record():
+    path = write("a.jsonl", ["a", "x" * 99])
+    build(Files(path=path, on_error="skip", max_document_bytes=50))
+    with pytest.raises(TokprepError, match="max_document_bytes=50"):
+        build(Files(path=path, on_error="skip"))

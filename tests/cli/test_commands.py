@@ -108,6 +108,13 @@ def test_the_example_mix_and_keys_that_a_mix_passes_on():
     assert {one.source.on_error for one in job.source.sources.values()} == {"skip"}
 
 
+def test_a_source_of_a_mix_may_be_named_by_a_number():
+    write("a.jsonl", ["a"])
+    job = typed("source=mix", "source.sources={2023:{path:a.jsonl}}", "tokenizer=bytes")
+    job.run()
+    assert manifest_of(job.run().folder)["sources"][0]["name"] == "2023"
+
+
 def test_paths_work_as_typed(tmp_path):
     write("l'été, (1)/lang=fr/a b.jsonl", ["déjà"])
     arguments = ("source.path=~/l'été, (1)/lang=${lang}/*.jsonl", "lang=fr", "output_dir=~/résultat = 1")

@@ -37,3 +37,13 @@ def test_a_silent_holder_is_waited_out_and_may_commit_nothing_more(tmp_path, mon
             assert time.monotonic() - started >= 0.3
             with pytest.raises(Busy, match="taken over"):
                 frozen.check()
+
+
+@pytest.mark.usefixtures("_weak_file_system")
+def test_running_parts_are_told_from_dead_ones_without_waiting_out_a_lease(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.2)
+    dead = tmp_path / ".tokprep/locks/part-0/1.lease"
+    dead.parent.mkdir(parents=True)
+    dead.write_text("elsewhere 1")
+    with part_lock(tmp_path, 1):
+        assert lock.running_parts(tmp_path, range(3)) == [1]

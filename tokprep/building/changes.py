@@ -48,7 +48,7 @@ def updated_plan(setup: Setup, *, finished: bool) -> Plan:
         for place in range(source.first, source.stop):
             then = old.inputs[place]
             if (file := now.pop(then.path, None)) is None:
-                if not finished:
+                if not (finished or _is_done_with(setup, place)):
                     raise vanished(then)
             elif (file.size, file.stamp) != (then.size, then.stamp):
                 plan.inputs[place] = replace(then, size=file.size, stamp=file.stamp)
@@ -58,6 +58,10 @@ def updated_plan(setup: Setup, *, finished: bool) -> Plan:
     if changed:
         _check_consumed(dataclasses.replace(setup, plan=plan), old, changed)
     return plan
+
+
+def _is_done_with(setup: Setup, number: int) -> bool:
+    return setup.job.per_file and Journal(setup.plan.partitions[number].work_folder(setup.folder)).finished
 
 
 def _add_inputs(setup: Setup, plan: Plan, added: list[Input]) -> None:

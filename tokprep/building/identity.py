@@ -34,7 +34,7 @@ def identity_of(job: "Job") -> dict[str, Any]:
     """The settings that decide the bytes, as far as they differ from the defaults."""
     identity = flatten({key: value for key, value in describe(job, identity=True).items() if key != "_target_"})
     if isinstance(job.source, Mix):
-        identity["source.sources"] = list(job.source.sources)  # their order settles ties
+        identity["source.sources"] = list(ingredients(job))  # their order settles ties
     return identity
 
 
@@ -55,7 +55,9 @@ def _show(value: object) -> str:
 
 def ingredients(job: "Job") -> dict[str, Ingredient]:
     """Every job is a mix of one or more sources."""
-    return dict(job.source.sources) if isinstance(job.source, Mix) else {"source": Ingredient(source=job.source)}
+    if isinstance(job.source, Mix):
+        return {str(name): ingredient for name, ingredient in job.source.sources.items()}
+    return {"source": Ingredient(source=job.source)}
 
 
 def label_of(job: "Job") -> str:

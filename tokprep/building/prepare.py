@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from contextlib import ExitStack
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,15 +18,16 @@ from tokprep.building.setup import Setup, choose_tokenizer, make_encoder, make_l
 from tokprep.errors import TokprepError, few, log
 from tokprep.output import durable
 from tokprep.output.journal import Journal
-from tokprep.output.lock import folder_lock, part_lock
+from tokprep.output.lock import Busy, folder_lock, running_parts
 from tokprep.output.manifest import CONFIG, MANIFEST, SKIPPED, TOKENIZER, Manifest
 from tokprep.output.plan import PLAN, Plan
+from tokprep.settings import flatten
 from tokprep.tokenization.resolved import Resolved
 
 if TYPE_CHECKING:
     from tokprep.job import Job
 
-_SHARD_NAME = re.compile(r"(train|val)(_\d+)+\..*")
+_SHARD_NAME = re.compile(r"(train|val)((_\d+)+\..*|\.bin)")
 
 
 def prepare(job: "Job") -> Setup:
@@ -66,6 +67,7 @@ def journals(folder: Path, plan: Plan) -> list[Journal]:
 def _resume(job: "Job", plan: Plan) -> Setup:
     folder = job.folder
     check_same(job, plan.identity, plan.config)
+    _check_size_limits(job, plan)
     finished = (folder / MANIFEST).exists()
     encoder = make_encoder(job, _tokenizer(job, plan, finished))
     setup = Setup(job, folder, encoder, make_layout(job, plan.tokenizer.name, encoder), plan)
@@ -83,6 +85,16 @@ def _resume(job: "Job", plan: Plan) -> Setup:
                 setup.plan.save(folder)
             write_extras(setup)
     return setup
+
+
+def _check_size_limits(job: "Job", plan: Plan) -> None:
+    """The limit may be raised to get past a refusal, but not so that a record already read would fare otherwise."""
+    before = flatten(plan.config)
+    for key, limit in flatten(config_of(job)).items():
+        if key.endswith(".max_document_bytes") and limit != before.get(key, limit):
+            checkpoints = (journal.checkpoint for journal in journals(job.folder, plan) if journal.checkpoint)
+            if limit < before[key] or any(ledger.damage_count for last in checkpoints for ledger in last.ledgers):
+                raise Conflict(f"{job.folder} was begun with {key}={before[key]}, which decides what is skipped")
 
 
 def _tokenizer(job: "Job", plan: Plan, finished: bool) -> Resolved:
@@ -124,23 +136,22 @@ def _clear(folder: Path, plan: Plan | None) -> None:
     manifest = Manifest.load(folder) if not plan else None
     if not (plan or manifest):
         return
-    with ExitStack() as held:
-        for part in sorted({partition.part for partition in plan.partitions}) if plan else ():
-            held.enter_context(part_lock(folder, part))
-        shards = manifest.shards if manifest else []
-        shards += [shard for journal in (journals(folder, plan) if plan else ()) for shard in journal.shards]
-        paths = [durable.inside(folder, name) for shard in shards for name in shard.files]
-        if paths:
-            log.info(f"Removing the earlier output in {folder}.")
-        if plan:
-            (folder / MANIFEST).unlink(missing_ok=True)
-        saved = Resolved.open_if_sound(folder / TOKENIZER)
-        for path in [*paths, folder / CONFIG, folder / SKIPPED, *(saved.paths if saved else ())]:
-            path.unlink(missing_ok=True)
-            for parent in path.relative_to(folder).parents[:-1]:
-                if (folder / parent).is_dir() and not any((folder / parent).iterdir()):
-                    (folder / parent).rmdir()
-        for work in (folder / durable.WORK).iterdir():
-            if work.is_dir() and work.name != "locks":
-                shutil.rmtree(work)
-        (folder / (PLAN if plan else MANIFEST)).unlink()
+    if plan and running_parts(folder, {partition.part for partition in plan.partitions}):
+        raise Busy(f"Another job is writing {folder}. Wait for it, or choose another output_dir.")
+    shards = manifest.shards if manifest else []
+    shards += [shard for journal in (journals(folder, plan) if plan else ()) for shard in journal.shards]
+    paths = [durable.inside(folder, name) for shard in shards for name in shard.files]
+    if paths:
+        log.info(f"Removing the earlier output in {folder}.")
+    if plan:
+        (folder / MANIFEST).unlink(missing_ok=True)
+    saved = Resolved.open_if_sound(durable.inside(folder, TOKENIZER))
+    for path in [*paths, folder / CONFIG, folder / SKIPPED, *(saved.paths if saved else ())]:
+        path.unlink(missing_ok=True)
+        for parent in path.relative_to(folder).parents[:-1]:
+            with suppress(OSError):  # it holds something else
+                (folder / parent).rmdir()
+    for work in durable.inside(folder, durable.WORK).iterdir():
+        if work.is_dir() and work.name != "locks":
+            shutil.rmtree(work)
+    (folder / (PLAN if plan else MANIFEST)).unlink()

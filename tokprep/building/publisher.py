@@ -82,16 +82,19 @@ def put_in_place(output: Path, folder: Path, formatted: Formatted) -> None:
     """Rename those drafts that are still there. The data file comes last, so that it never lacks its index."""
     for name, draft in reversed(formatted.drafts.items()):
         if (source := durable.inside(folder, draft)).exists():
-            if (target := durable.inside(output, name)).exists():
-                raise TokprepError(
-                    f"{target} is in the way, and tokprep did not write it. Move it, and run the command again."
-                )
+            target = _free_path(output, name)
             target.parent.mkdir(parents=True, exist_ok=True)
             os.replace(source, target)
             for parent in target.relative_to(output).parents:
                 durable.sync(output / parent)
     for path in raw_paths(folder, Extent(formatted.shard.split, formatted.number)):
         path.unlink(missing_ok=True)
+
+
+def _free_path(output: Path, name: str) -> Path:
+    if (path := durable.inside(output, name)).exists():
+        raise TokprepError(f"{path} is in the way, and tokprep did not write it. Move it, and run the command again.")
+    return path
 
 
 class Publisher:
@@ -124,13 +127,23 @@ class Publisher:
             journal, task = self._queue[0]
             if task and not (wait or task.results or task.ended or len(self._queue) > 2 * len(self._shop.pool) + 2):
                 return
-            formatted = self._shop.pool.next(task) if task else None
-            self._lock.check()
-            if task and formatted:
-                self._shop.pool.cancel(task)
-                journal.append(formatted)
-                put_in_place(self._shop.setup.folder, journal.folder, formatted)
-            else:
-                journal.clear_work_files()
-                journal.append(Finished())
             self._queue.popleft()
+            try:
+                self._publish(journal, task)
+            except BaseException:
+                self._queue.clear()  # what follows may not pass for finished
+                raise
+
+    def _publish(self, journal: Journal, task: Task | None) -> None:
+        if task is None:
+            self._lock.check()
+            journal.clear_work_files()
+            journal.append(Finished())
+            return
+        formatted: Formatted = self._shop.pool.next(task)
+        self._shop.pool.cancel(task)
+        self._lock.check()
+        for name in formatted.drafts:  # before the journal claims them, or `overwrite` would take them for ours
+            _free_path(self._shop.setup.folder, name)
+        journal.append(formatted)
+        put_in_place(self._shop.setup.folder, journal.folder, formatted)

@@ -126,9 +126,13 @@ class Reader:
             self.tally["hit_max_docs"] = 1
             return
         noun, cause = self._causes[self._stop]
+        entry, job = self._table[self._stop], self._setup.job
+        # Later pieces of the file may have been consumed, and a mend that moves them would change those.
+        out_of_order = self._setup.plan.inputs[entry["input"]].splittable and (job.shuffle == "window" or job.parts > 1)
+        mend = "Mend that, keeping its length in bytes (spaces will do)," if out_of_order else "Mend that,"
         raise TokprepError(
-            visible(f"{locate(self._setup, self._table[self._stop], noun)}: {cause}.")
-            + "\nMend that, or set source.on_error=skip to go on without such records; finished shards are kept."
+            visible(f"{locate(self._setup, entry, noun)}: {cause}.")
+            + f"\n{mend} or set source.on_error=skip to go on without such records; finished shards are kept."
         )
 
 

@@ -191,7 +191,7 @@ class _Part:
 
 def _compare(ours: Manifest, original: Folder) -> None:
     theirs = original.manifest
-    pairs = zip(ours.shards, theirs.shards, strict=False)
+    pairs = zip(*(sorted(one.shards, key=lambda shard: shard.file) for one in (ours, theirs)), strict=False)
     first = next((mine.file for mine, other in pairs if mine.ids_xxh3 != other.ids_xxh3), None)
     if first or len(ours.shards) != len(theirs.shards):
         causes = ["the inputs have other sizes"] * (

@@ -53,7 +53,9 @@ def _source(settings: Settings, typed: set[str], lang: str | None) -> Settings:
             raise TokprepError(
                 "source.sources must name each source, like '{a:{path:a.jsonl,weight:3},b:{path:b.jsonl}}'."
             )
-        return settings | {"sources": {name: _ingredient(name, entry, shared, lang) for name, entry in sources.items()}}
+        return settings | {
+            "sources": {str(name): _ingredient(name, entry, shared, lang) for name, entry in sources.items()}
+        }
     return _accepted(settings, droppable=set(_KIND_KEYS) - typed)
 
 

@@ -25,7 +25,7 @@ from tokprep.cli.task import OUTCOME, Outcome, describe_failure, show_messages
 from tokprep.errors import TokprepError, explained, few, log
 from tokprep.hashing import fingerprint
 from tokprep.job import Job
-from tokprep.output.lock import is_running
+from tokprep.output.lock import running_parts
 from tokprep.settings import describe
 from tokprep.sources import Tokens
 
@@ -121,7 +121,7 @@ def _prepare(entry: Entry) -> None:
         if not finished_copy(entry.job):
             setup = prepare(entry.job)
             parts = parts_with_work(setup)
-            if running := [part for part in parts if is_running(setup.folder, part)]:
+            if running := running_parts(setup.folder, parts):
                 log.info(f"Still running in {setup.folder.name}, and not started again: part {few(running, 20)}.")
             entry.launches = [[f"part={part}", "overwrite=false"] for part in parts if part not in running]
             if entry.launches:

@@ -11,6 +11,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -58,6 +59,23 @@ class Lock:
         if self._newest() != self._number:
             raise Busy(f"Another job has taken over {self._output}, as this one had stalled. Let that one finish.")
 
+    def is_flocked(self) -> bool:
+        try:
+            with (self._folder / "flock").open("r+") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno == errno.EWOULDBLOCK
+        return False
+
+    def pulse(self) -> int | None:
+        """When the lease was last touched, if it has a holder for which `is_flocked` cannot answer."""
+        lease = self._lease(self._newest())
+        with suppress(FileNotFoundError):
+            host, touched = _read(lease)
+            if host != socket.gethostname() and not lease.with_suffix(".free").exists():
+                return touched
+        return None
+
     def _flock(self) -> bool:
         deadline = time.monotonic() + _GRACE_SECONDS
         while True:
@@ -90,9 +108,9 @@ class Lock:
         lease, seen, since, told = self._lease(number), None, time.monotonic(), False
         with suppress(FileNotFoundError):  # another process was quicker, and has cleaned up
             while not lease.with_suffix(".free").exists() and time.monotonic() - since < LEASE_SECONDS:
-                with lease.open() as file:  # opening makes NFS look again
-                    host, touched = file.read().partition(" ")[0], os.fstat(file.fileno()).st_mtime_ns
-                if self._host != "?" and host in (self._host, ""):
+                host, touched = _read(lease)
+                never_signed = not host and time.monotonic() - since > 2 * HEARTBEAT_SECONDS
+                if never_signed or host == self._host != "?":
                     return
                 if seen not in (None, touched):
                     if not self._wait:
@@ -123,16 +141,23 @@ class Lock:
         return Busy(f"Another job{holder} is writing {self._output}. Wait for it, or choose another output_dir.")
 
 
+def _read(lease: Path) -> tuple[str, int]:
+    with lease.open() as file:  # opening makes NFS look again
+        return file.read().partition(" ")[0], os.fstat(file.fileno()).st_mtime_ns
+
+
 def part_lock(folder: Path, part: int) -> Lock:
     return Lock(folder, f"part-{part}")
 
 
-def is_running(folder: Path, part: int) -> bool:
-    try:
-        with part_lock(folder, part):
-            return False
-    except Busy:
-        return True
+def running_parts(folder: Path, parts: Iterable[int]) -> list[int]:
+    """The parts that a living process holds. This takes no lock, and waits out no lease."""
+    locks = {part: part_lock(folder, part) for part in parts}
+    held = {part for part, lock in locks.items() if lock.is_flocked()}
+    pulses = {part: pulse for part in locks.keys() - held if (pulse := locks[part].pulse())}
+    if pulses:
+        time.sleep(2.5 * HEARTBEAT_SECONDS)
+    return sorted(held | {part for part, pulse in pulses.items() if locks[part].pulse() not in (None, pulse)})
 
 
 def folder_lock(folder: Path) -> Lock:

@@ -1,6 +1,8 @@
 """Formats with a record for each row, or for each document if the job has no rows."""
 
 from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import msgspec
@@ -8,6 +10,7 @@ import numpy as np
 
 from tokprep.batch import Array
 from tokprep.errors import TokprepError
+from tokprep.output.index import IGNORED_LABEL
 from tokprep.output.manifest import Manifest
 from tokprep.sinks.base import Sink, shard_glob
 from tokprep.sinks.raw import RawShard, Rows
@@ -48,10 +51,28 @@ class Jsonl(_Tabular):
     def write(self, shard: RawShard) -> None:
         with shard.create(".jsonl").open("wb") as file:
             for rows in shard.rows():
-                columns = {name: rows.lists(values) for name, values in self._columns(shard, rows, "token_ids").items()}
-                for place, number in enumerate(rows.inputs.tolist()):
-                    record = {name: lists[place] for name, lists in columns.items()} | {"source": shard.subsets[number]}
-                    file.write(msgspec.json.format(msgspec.json.encode(record), indent=0) + b"\n")
+                columns = {name: _spell(values) for name, values in self._columns(shard, rows, "token_ids").items()}
+                for (start, stop), number in zip(pairwise(rows.offsets.tolist()), rows.inputs.tolist(), strict=True):
+                    lists = (b'"%s": [%s], ' % (name.encode(), _join(columns[name][start:stop])) for name in columns)
+                    file.write(b'{%s"source": %s}\n' % (b"".join(lists), msgspec.json.encode(shard.subsets[number])))
+
+
+def _spell(values: Array) -> Array:
+    """Looking numbers up is several times as fast as a JSON encoder, which needs a Python int for each.
+
+    >>> _join(_spell(np.array([7, -100, 50256])))
+    b'7, -100, 50256'
+    """
+    return _spellings(int(values.max()).bit_length()).take(values.astype(np.int64) - IGNORED_LABEL)
+
+
+@cache
+def _spellings(bits: int) -> Array:
+    return np.array([b"%d, " % number for number in range(IGNORED_LABEL, 1 << bits)])
+
+
+def _join(spelled: Array) -> bytes:
+    return spelled.tobytes().translate(None, b"\0")[:-2]
 
 
 @dataclass(kw_only=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from tokprep.errors import TokprepError
+from tokprep.errors import TokprepError, log
 from tokprep.sources.base import Input, Listing, Records, Unit
 from tokprep.sources.listing import Paths, check_unchanged, clean_paths, is_output, list_paths, local_input, vanished
 from tokprep.sources.names import common_folder
@@ -49,6 +49,8 @@ class Tokens:
                     raise TokprepError(
                         f"{path} is {folder.manifest.format}, which has no ids to read. Tokenize it again."
                     )
+                if folder.manifest.config["packer"]["_target_"] == "tokprep.packers.BestFit":
+                    log.warning(f"{path} was packed by best_fit. Its documents that fill over a row come in pieces.")
                 roots.append(path + "/")
                 for shard in folder.shards(self.split):
                     file = local_input(os.path.join(path, shard.file))
