@@ -57,8 +57,6 @@ def run(command, folder, *, watch=False, keep=False, env=None):
 
 def in_turn(commands, work, repeats, **options):
     """Run the commands one after another, several times. Gives the seconds of each."""
-    first = next(iter(commands))
-    run(commands[first], work / first, **options)  # not timed: it brings the input and the libraries into memory
     rounds = [
         {name: run(line, work / name, **options).seconds for name, line in commands.items()} for _ in range(repeats)
     ]
