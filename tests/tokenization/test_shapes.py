@@ -14,7 +14,7 @@ from tests.tokenization.made import SAMPLE, byte_level, llama_like
 from tokprep.tokenization import resolver
 from tokprep.tokenization.encoder import Encoder
 from tokprep.tokenization.resolved import Resolved
-from tokprep.tokenization.scanner import CharacterScanner
+from tokprep.tokenization.scanner import CharacterScanner, StringScanner
 from tokprep.tokenization.shapes import why_not_fast
 
 LLAMA3 = (
@@ -96,3 +96,10 @@ def test_the_scanner_finds_exactly_the_wanted_characters(text, wanted):
     text += "".join(wanted[::2])
     expected = [len(text[:place].encode()) for place, char in enumerate(text) if char in wanted]
     assert CharacterScanner([(ord(char), ord(char) + 1) for char in wanted]).find(text.encode()).tolist() == expected
+
+
+@given(st.text("<>a!", max_size=12), st.lists(st.text("<>a!", min_size=1, max_size=3)), st.sampled_from([1, 1500]))
+def test_the_scanner_finds_strings_whether_they_are_rare_or_everywhere(text, wanted, repeats):
+    text *= repeats
+    expected = [place for place in range(len(text)) if text.startswith(tuple(wanted), place)]
+    assert StringScanner(wanted).find(text.encode()).tolist() == expected

@@ -1,11 +1,13 @@
 """Searching megabytes of UTF-8 for rare things, at a small fraction of what encoding them costs."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from tokprep.batch import Array
+
+_RARE_ONE_IN = 256  # about where a call to `find` for each hit stops being quicker than one pass of NumPy's
 
 
 class CharacterScanner:
@@ -17,17 +19,10 @@ class CharacterScanner:
 
     def __init__(self, ranges: Sequence[tuple[int, int]]) -> None:
         self._edges = np.array(sorted(edge for pair in ranges for edge in pair), np.int64)
-        self._openings = np.zeros(1 << 16, bool)  # by a character's first two bytes
-        for start, stop in ranges:
-            self._openings[_opening(chr(start).encode()) : _opening(chr(stop - 1).encode()) + 1] = True
-        self._lowest_lead = int(self._openings.argmax()) >> 8
+        self._openings = _Openings((chr(start).encode(), chr(stop - 1).encode()) for start, stop in ranges)
 
     def find(self, text: bytes) -> Array:
-        if not len(self._edges):
-            return self._edges
-        data = np.frombuffer(text, np.uint8)
-        places = np.flatnonzero(data >= self._lowest_lead)
-        places = places[self._openings[data[places].astype(np.uint16) << 8 | data[places + 1]]]
+        data, places = np.frombuffer(text, np.uint8), self._openings.find(text)
         lead, *rest = (data.take(places + step, mode="clip").astype(np.int64) for step in range(4))
         width = 2 + (lead >= 0xE0) + (lead >= 0xF0)
         bits = (lead & (0x7F >> width)) << 18 | (rest[0] & 0x3F) << 12 | (rest[1] & 0x3F) << 6 | rest[2] & 0x3F
@@ -35,27 +30,43 @@ class CharacterScanner:
 
 
 class StringScanner:
-    """Finds some strings, such as special tokens. Fast when they begin with few different bytes.
+    """Finds some strings, such as special tokens.
 
-    >>> StringScanner(["<s>", "[X]"]).find(b"<b><s>[X]<").tolist()
-    [3, 6]
+    >>> StringScanner(["<s>", "[X]", "!"]).find(b"<b><s>[X]<!").tolist()
+    [3, 6, 10]
     """
 
     def __init__(self, strings: Sequence[str]) -> None:
         encoded = [string.encode() for string in strings]
         self._pattern = re.compile(b"|".join(map(re.escape, encoded)))
-        self._seconds = {string[0]: np.zeros(256, bool) for string in encoded}
-        for string in encoded:
-            self._seconds[string[0]][string[1] if len(string) > 1 else slice(None)] = True
+        self._openings = _Openings((string + b"\x00", string + b"\xff") for string in encoded)
 
     def find(self, text: bytes) -> Array:
-        data, found = np.frombuffer(text, np.uint8), []
+        places = self._openings.find(text).tolist()
+        return np.array([place for place in places if self._pattern.match(text, place)], np.int64)
+
+
+class _Openings:
+    """Finds where two bytes are like the first two of a string in some ranges. Fast for few different first bytes."""
+
+    def __init__(self, ranges: Iterable[tuple[bytes, bytes]]) -> None:
+        wanted = np.zeros(1 << 16, bool)
+        for first, last in ranges:
+            wanted[int.from_bytes(first[:2]) : int.from_bytes(last[:2]) + 1] = True
+        self._seconds = {first: seconds for first, seconds in enumerate(wanted.reshape(256, 256)) if seconds.any()}
+
+    def find(self, text: bytes) -> Array:
+        data, found = np.frombuffer(text, np.uint8), [np.empty(0, np.int64)]
         for first, seconds in self._seconds.items():
-            places = np.flatnonzero(data == first)
-            places = places[seconds[data.take(places + 1, mode="clip")]]
-            found += [place for place in places.tolist() if self._pattern.match(text, place)]
-        return np.array(found, np.int64)
+            places = _places_of(first, text)
+            found.append(places[seconds[data.take(places + 1, mode="clip")]])
+        return np.sort(np.concatenate(found))
 
 
-def _opening(character: bytes) -> int:
-    return character[0] << 8 | character[1]
+def _places_of(byte: int, text: bytes) -> Array:
+    places, place = [], -1
+    while (place := text.find(byte, place + 1)) >= 0:
+        places.append(place)
+        if len(places) > 1000 + place // _RARE_ONE_IN:
+            return np.flatnonzero(np.frombuffer(text, np.uint8) == byte)
+    return np.array(places, np.int64)
