@@ -27,12 +27,12 @@ def read_in_units(path, stride):
     return [[text.decode() for records in source.read(unit) for text in records.texts if text] for unit in units]
 
 
-@given(st.text("ab\n\r", max_size=200).map(str.encode), cuts, st.integers(1, 30))
-def test_the_line_splitter(data, places, limit):
-    expected = [line if len(line) <= limit else None for line in data.split(b"\n")]
-    found = blocks.lines(iter(pieces(data, places)), limit)
+@given(st.text("ab\n\r", max_size=200).map(str.encode), cuts, st.integers(1, 30), st.sampled_from([b"\n", b"\r"]))
+def test_the_line_splitter(data, places, limit, end):
+    expected = [line + end if len(line) <= limit else None for line in data.split(end)]
+    found = blocks.lines(iter(pieces(data, places)), limit, end)
     lines = [line for some in found for line in ([None] if some is None else some)]
-    assert lines == (expected[:-1] if expected[-1] == b"" else expected)
+    assert lines == (expected[:-1] if expected[-1] == end else expected)
 
 
 @given(some_texts, cuts, st.sampled_from([None, 1]))

@@ -64,7 +64,7 @@ def _open(unit: Unit) -> IO[bytes]:
 
         return RemoteFile(unit.input, unit.end)  # type: ignore[return-value]
     try:
-        return open(unit.input.path, "rb")
+        return open(unit.input.path, "rb", _HEAD_BYTES)
     except FileNotFoundError:
         raise vanished(unit.input) from None
 

@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import io
 import lzma
 import re
 import sys
@@ -146,25 +147,25 @@ def peek(stream: Blocks, size: int) -> tuple[bytes, Blocks]:
 
 def line_end(head: bytes) -> bytes:
     """Old Macs, and Excel on new ones, end lines with a carriage return alone."""
-    return b"\r" if b"\r" in head[:-1] and b"\n" not in head else b"\n"
+    return b"\r" if b"\n" not in head and b"\r" in head[:-1] else b"\n"
 
 
 def lines(stream: Blocks, limit: int, end: bytes = b"\n") -> Iterator[list[bytes] | None]:
-    r"""Lists of lines without their ends. A line over `limit` comes as None, as soon as it is known to be.
+    r"""Lists of lines, each with an end. A line over `limit` without it comes as None, as soon as that is known.
 
     >>> list(lines(iter([b"a\nb", b"c\nlong", b"er\nd"]), limit=4))
-    [[b'a'], [b'bc'], None, [b'd']]
+    [[b'a\n'], [b'bc\n'], None, [b'd\n']]
     """
     pending: list[bytes] = []
     pending_bytes = 0
     for block in stream:
-        *ended, rest = block.split(end)
+        ended, rest = _split(block, end)
         if ended:
             if pending_bytes > limit:  # reported already
                 del ended[0]
             else:
                 ended[0] = b"".join([*pending, ended[0]])
-            yield from _within(ended, limit) if pending_bytes + len(block) > limit else [ended]
+            yield from _within(ended, limit + len(end)) if pending_bytes + len(block) > limit else [ended]
             pending, pending_bytes = [], 0
         if pending_bytes <= limit:
             pending.append(rest)
@@ -172,7 +173,16 @@ def lines(stream: Blocks, limit: int, end: bytes = b"\n") -> Iterator[list[bytes
                 pending = []
                 yield None
     if 0 < pending_bytes <= limit:
-        yield [b"".join(pending)]
+        yield [b"".join([*pending, end])]
+
+
+def _split(block: bytes, end: bytes) -> tuple[list[bytes], bytes]:
+    """The lines that end in a block, and what is left of it."""
+    if end != b"\n":
+        *ended, rest = block.split(end)
+        return [line + end for line in ended], rest
+    ended = io.BytesIO(block).readlines()  # four times as fast as `split`
+    return ended, ended.pop() if block and not block.endswith(end) else b""
 
 
 def _within(found: list[bytes], limit: int) -> Iterator[list[bytes] | None]:

@@ -34,7 +34,7 @@ def read(stream: Blocks, fields: Fields, end: bytes) -> Iterator[Records]:
         else:
             collector = Collector(fields, "line")
             for number, line in zip(numbers, found, strict=True):
-                add(collector, number, line)
+                add(collector, number, line.removesuffix(end))
             yield collector.take()
 
 

@@ -29,7 +29,7 @@ def read_lines(stream: Blocks, fields: Fields, end: bytes) -> Iterator[Records]:
         if found is None:
             collector.skip(number := number + 1, Fate.DAMAGED, fields.too_long)
         for line in found or ():
-            text = line.removesuffix(b"\r").removeprefix(BOM)
+            text = line.removesuffix(end).removesuffix(b"\r").removeprefix(BOM)
             collector.add(number := number + 1, _record(text if text.strip() else b"", fields))
         yield collector.take()
 
@@ -46,7 +46,7 @@ def read_paragraphs(stream: Blocks, fields: Fields, end: bytes) -> Iterator[Reco
             paragraph.clear()
 
     for found in lines(stream, fields.max_bytes, end):
-        for line in [None] if found is None else found:
+        for line in [None] if found is None else (line.removesuffix(end) for line in found):
             number += 1
             if line is not None and not line.strip():
                 close()

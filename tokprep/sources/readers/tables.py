@@ -141,7 +141,7 @@ class _Lines:
             found = next(self._blocks, [])
         except Damage as damage:
             self._damage, found = damage, []
-        self._waiting += [None] if found is None else found
+        self._waiting += [None] if found is None else (line.removesuffix(self._end) for line in found)
         return found != []
 
     def _decode(self, line: bytes) -> str:
