@@ -85,8 +85,7 @@ class Job:
             raise TokprepError(f"part={self.part} must be below parts={self.parts}: parts count from 0.")
         if self.part is not None and self.overwrite:
             raise TokprepError("With overwrite=true, each part would erase the others. Remove the folder beforehand.")
-        from_text = any(not isinstance(item.source, Tokens) for item in identity.ingredients(self).values())
-        if self.shuffle == "global" and self.parts > 1 and from_text:
+        if self.shuffle == "global" and self.parts > 1 and identity.reads_text(self):
             raise TokprepError(
                 "shuffle=global in parts needs tokens, or each part would encode all the text. Run two commands:\n"
                 "  1. this one without shuffle, packer, sink, seq_len and limits, and with output_dir=TOKENS\n"

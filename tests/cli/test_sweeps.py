@@ -90,7 +90,7 @@ class TestTheTokenCache:
 
         texts = make_texts(20_000)
         path = write("a.jsonl.gz", gzip.compress(jsonl(texts), 1))
-        monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
+        monkeypatch.setattr("tokprep.building.gathering.CHUNK_BYTES", 1)
         build(path, "first", cache_dir="cache")
         entries = sorted(Path("cache").glob("*/*"), key=lambda entry: entry.stat().st_mtime_ns)
         entries[1].unlink()

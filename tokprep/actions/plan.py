@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from tokprep.actions.sampling import measure
-from tokprep.building.chunks import is_tokenized
+from tokprep.building.identity import reads_text
 from tokprep.building.prepare import fresh_setup
 from tokprep.building.setup import Setup
 from tokprep.errors import TokprepError
@@ -19,7 +19,7 @@ def plan(job: Job) -> dict[str, Any]:
     setup = fresh_setup(job)
     with Pool(job.resources.worker_count, setup) as pool:
         sources = [_source(setup, pool, number) for number in range(len(setup.sources))]
-    encodes = not all(is_tokenized(setup, number) for number in range(len(sources)))
+    encodes = reads_text(job)
     state = "finished" if (job.folder / MANIFEST).exists() else "unfinished" if (job.folder / PLAN).exists() else "new"
     return {
         "folder": str(job.folder),

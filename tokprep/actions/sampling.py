@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokprep.batch import ENTRY, Batch, Fate
-from tokprep.building.chunks import is_tokenized, read_unit
+from tokprep.building.gathering import read_unit
 from tokprep.building.setup import Setup
 from tokprep.ordering.units import Units, whole
 from tokprep.output.index import exact_origin
@@ -102,7 +102,7 @@ def _encode(setup: Setup, source: int, texts: list[bytes]) -> tuple[dict[str, fl
     sizes = np.array([len(text) for text in texts], np.int64)
     if not texts:
         return dict.fromkeys(("tokens", "ids", "documents", "text_bytes", "seconds"), 0.0), None
-    if is_tokenized(setup, source):
+    if setup.is_tokenized(source):
         lengths, first, sizes = sizes // 4, np.frombuffer(texts[0], "<u4"), sizes * 0
     else:
         first = encoder.encode([_clip(texts[0], 0)]).ids  # this also loads the engine, before the clock starts

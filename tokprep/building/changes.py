@@ -5,7 +5,8 @@ import os
 
 from msgspec.structs import replace
 
-from tokprep.building.chunks import Task, read_task, shuffle_keys
+from tokprep.building.chunks import shuffle_keys
+from tokprep.building.gathering import Task, read_task
 from tokprep.building.identity import Conflict
 from tokprep.building.planning import add_file_partitions
 from tokprep.building.setup import Setup

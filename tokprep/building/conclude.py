@@ -4,6 +4,7 @@ from collections import Counter
 
 from tokprep import __version__
 from tokprep.building.extras import write_damage_list, write_extras
+from tokprep.building.identity import reads_text
 from tokprep.building.reader import SKIPS
 from tokprep.building.setup import Setup
 from tokprep.errors import TokprepError, few
@@ -12,7 +13,6 @@ from tokprep.output import durable
 from tokprep.output.journal import Checkpoint, Journal, Report
 from tokprep.output.lock import folder_lock
 from tokprep.output.manifest import FORMAT_VERSION, MANIFEST, File, InputFile, Manifest, Shard, SourceReport, Split
-from tokprep.sources import Tokens
 from tokprep.tokenization.resolved import installed_version
 
 _READ = ("records", "documents", "tokens", "text_bytes")
@@ -55,7 +55,6 @@ def _manifest(setup: Setup, journals: list[Journal]) -> Manifest:
     counts = Counter({"special_text": sum(tally.get("special_text", 0) for _, end in ends for tally in end.tallies)})
     for shard in shards:
         counts.update(shard.counts)
-    encodes = any(not isinstance(item.source, Tokens) for item in setup.sources)
     return Manifest(
         format_version=FORMAT_VERSION,
         format=job.sink.format,
@@ -71,7 +70,7 @@ def _manifest(setup: Setup, journals: list[Journal]) -> Manifest:
         stopped_by=next((report.stopped_by for _, report in ends if report.stopped_by), None),
         warnings=_warnings(setup, ends, splits),
         tokenizer=plan.tokenizer,
-        engine=setup.encoder.engine_name if encodes else "none",
+        engine=setup.encoder.engine_name if reads_text(job) else "none",
         versions={"tokprep": __version__, "numpy": installed_version("numpy"), **setup.encoder.resolved.facts.versions},
         sources=sources,
         config=plan.config,

@@ -2,27 +2,18 @@
 
 from collections import deque
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
-from tokprep.building.chunks import Task, spool_task
-from tokprep.building.setup import Setup
+from tokprep.building.chunks import spool_task
+from tokprep.building.gathering import Task
+from tokprep.building.workshop import Workshop
 from tokprep.ordering.units import Units
 from tokprep.runtime import pool
-from tokprep.runtime.spool import Chunk
+from tokprep.runtime.chunk import Chunk
 
 _MOST_FILES_IN_A_TASK = 512
 _GUESS_BYTES_PER_TOKEN, _GUESS_BYTES_PER_RECORD = 1, 100  # on the low side, until the first chunk tells
-
-
-@dataclass
-class Workshop:
-    """What the partitions of one part share."""
-
-    setup: Setup
-    pool: pool.Pool
-    spool: Path
 
 
 @dataclass(frozen=True)
@@ -53,7 +44,7 @@ class Feed:
         if not self._tasks:
             return None
         task, start = self._tasks[0]
-        chunk: Chunk = self._shop.pool.next(task).take()
+        chunk = self._shop.spool.take(self._shop.pool.next(task))
         if chunk.note.resume_at is None:
             self._shop.pool.cancel(self._tasks.popleft()[0])
         self._reached = start + chunk.note.consumed
@@ -65,7 +56,7 @@ class Feed:
     def close(self) -> None:
         while self._tasks:
             for spooled in self._shop.pool.cancel(self._tasks.pop()[0]):
-                spooled.path.unlink()
+                self._shop.spool.discard(spooled)
 
     def _read_ahead(self) -> None:
         while self._submitted < len(self._units) and len(self._tasks) <= 2 * len(self._shop.pool):
@@ -74,7 +65,7 @@ class Feed:
             place, stop = self._submitted, self._end_of_task(self._submitted)
             ordinal = self._template.first_ordinal if place == self._first else 0
             task = replace(self._template, units=self._units.ids(place, stop), first_ordinal=ordinal)
-            submitted = self._shop.pool.submit(self._group, spool_task, task, self._shop.spool)
+            submitted = self._shop.pool.submit(self._group, spool_task, task)
             self._tasks.append((submitted, int(self._starts[place])))
             self._submitted = stop
 

@@ -26,6 +26,11 @@ class Conflict(TokprepError):
         super().__init__(f"{difference}. {undo}, choose another output_dir, or start again with overwrite=true.")
 
 
+def reads_text(job: "Job") -> bool:
+    """Whether any of its sources needs the tokenizer."""
+    return any(not isinstance(item.source, Tokens) for item in ingredients(job).values())
+
+
 def config_of(job: "Job") -> dict[str, Any]:
     return {key: value for key, value in describe(job).items() if key not in ("_target_", *LOCAL_KEYS)}
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tokprep.building.feed import Workshop
 from tokprep.building.reader import Reader
+from tokprep.building.workshop import Workshop
 from tokprep.errors import TokprepError
 from tokprep.ordering.external import GlobalShuffle
 from tokprep.ordering.ledger import Ledger

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 
-from tokprep.building.feed import Workshop
 from tokprep.building.intake import Intake
 from tokprep.building.lane import Lane
+from tokprep.building.workshop import Workshop
 from tokprep.errors import TokprepError
 from tokprep.ordering.stream import Window
 from tokprep.output.journal import Checkpoint, Report

@@ -9,8 +9,7 @@ import numpy as np
 
 from tokprep.arrays import FileArray, npy_header
 from tokprep.batch import PADDING
-from tokprep.building.feed import Workshop
-from tokprep.building.setup import Setup
+from tokprep.building.workshop import Workshop
 from tokprep.errors import TokprepError
 from tokprep.hashing import checksum
 from tokprep.output import durable, index
@@ -23,8 +22,9 @@ from tokprep.runtime.pool import Group, Task
 from tokprep.sinks import RawShard
 
 
-def format_shard(setup: Setup, partition: Partition, folder: Path, extent: Extent) -> Iterator[Formatted]:
+def format_shard(shop: Workshop, partition: Partition, folder: Path, extent: Extent) -> Iterator[Formatted]:
     """Runs in a worker. It may be repeated after a crash at any point."""
+    setup = shop.setup
     ids_path, segments_path = raw_paths(folder, extent)
     segments = _finish_index(segments_path, extent)
     cut_back(folder, Extent(extent.split, extent.number, extent.length, len(segments)), setup.layout)

@@ -7,13 +7,15 @@ import msgspec
 import numpy as np
 
 from tokprep.batch import Array, Batch, Fate
-from tokprep.building.chunks import Task, locate
-from tokprep.building.feed import Feed, Need, Workshop
+from tokprep.building.chunks import locate
+from tokprep.building.feed import Feed, Need
+from tokprep.building.gathering import Task
+from tokprep.building.workshop import Workshop
 from tokprep.errors import TokprepError, visible
 from tokprep.ordering.ledger import Cursor, Ledger, unit_digests
 from tokprep.output.index import origin
 from tokprep.output.plan import Partition
-from tokprep.runtime.spool import Chunk
+from tokprep.runtime.chunk import Chunk
 
 SKIPS = {fate: fate.name.lower() for fate in (Fate.NULL, Fate.EMPTY, Fate.FILTERED, Fate.DAMAGED, Fate.HEADER)}
 

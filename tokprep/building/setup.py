@@ -8,15 +8,13 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from tokprep.building.identity import ingredients, label_of
+from tokprep.building.identity import ingredients, label_of, reads_text
 from tokprep.errors import TokprepError
-from tokprep.hashing import fingerprint
 from tokprep.ordering.units import Units
-from tokprep.output.durable import WORK
 from tokprep.output.manifest import TokenizerReport
 from tokprep.output.plan import Partition, Plan
 from tokprep.reading.folder import Folder
-from tokprep.runtime.spool import Cache
+from tokprep.runtime.cache import Cache
 from tokprep.settings import absolute, describe
 from tokprep.sinks import Layout, Request
 from tokprep.sources import Ingredient, Mix, Tokens
@@ -57,14 +55,12 @@ class Setup:
             for file in self.plan.inputs[source.first : source.stop]
         ]
 
+    def is_tokenized(self, source: int) -> bool:
+        return isinstance(self.sources[source].source, Tokens)
+
     def units(self, partition: Partition, source: int, epoch: int = 0) -> Units:
         shuffle = (self.job.seed, epoch) if self.job.shuffle == "window" else None
         return Units(self.plan.inputs, partition.shares[source], shuffle)
-
-    def spool(self, part: int) -> Path:
-        if scratch := self.job.resources.scratch_folder:
-            return scratch / f"tokprep-{fingerprint(str(self.folder))[:16]}-{part}"
-        return self.folder / WORK / f"spool-{part}"
 
     def stem(self, partition: Partition, split: str, number: int) -> str:
         """A shard's name, without its extension."""
@@ -83,7 +79,7 @@ def choose_tokenizer(job: "Job") -> tuple[str, Resolved]:
     original = Folder.open(absolute(job.reproduce)) if job.reproduce else None
     if original and _same_tokenizer(job, original):
         name, resolved = original.manifest.tokenizer.name, _saved(job.tokenizer, original)
-    elif folders and job.tokenizer.name == DEFAULT_NAME and all(isinstance(source, Tokens) for source in sources):
+    elif folders and job.tokenizer.name == DEFAULT_NAME and not reads_text(job):
         name, resolved = folders[0].manifest.tokenizer.name, folders[0].tokenizer()
     else:
         name, resolved = job.tokenizer.name, job.tokenizer.resolve()

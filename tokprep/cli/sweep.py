@@ -16,7 +16,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from tokprep.building import Result
-from tokprep.building.identity import ingredients
+from tokprep.building.identity import reads_text
 from tokprep.building.prepare import prepare
 from tokprep.building.runner import announce, build, finished_copy, parts_with_work
 from tokprep.cli import cluster, summary
@@ -27,7 +27,6 @@ from tokprep.hashing import fingerprint
 from tokprep.job import Job
 from tokprep.output.lock import running_parts
 from tokprep.settings import describe
-from tokprep.sources import Tokens
 
 
 @dataclass
@@ -137,7 +136,7 @@ def _shared_cache(builds: list[Entry]) -> Iterator[None]:
     groups: dict[str, list[Entry]] = {}
     for entry in builds:
         job = entry.job
-        if job and not job.cache_dir and not all(isinstance(item.source, Tokens) for item in ingredients(job).values()):
+        if job and not job.cache_dir and reads_text(job):
             groups.setdefault(fingerprint(describe([job.source, job.tokenizer])), []).append(entry)
     folders = []
     for first, *others in (group for group in groups.values() if len(group) > 1):

@@ -1,98 +1,85 @@
-"""Chunks in files: the spool, through which workers hand them over, and the cache, which keeps them for later jobs."""
+"""How workers hand chunks to the job's process: in shared memory, or in files once they are far ahead."""
 
+import mmap
 import os
+import shutil
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
 import numpy as np
-import xxhash
 
-from tokprep.batch import ENTRY, Batch
-from tokprep.errors import log
+from tokprep.runtime.chunk import Chunk, Note
 
-
-class Note(msgspec.Struct, kw_only=True):
-    """What a chunk has beside its batch."""
-
-    causes: dict[int, tuple[str, str]] = {}  # by entry: what its number counts, and what is wrong with it
-    consumed: int = 0  # input bytes of its task, up to its end
-    resume_at: tuple[int, int] | None = None  # the unit of its task and the ordinal that follow; None at the end
-
-
-@dataclass
-class Chunk:
-    batch: Batch
-    note: Note
+SLOT_BYTES = 8 << 20
+SLOTS_FOR_A_WORKER = 3
+_MOST_SLOTS = 1024  # their numbers fit into the smallest pipe
+_NUMBER_BYTES = 2
 
 
 @dataclass(frozen=True)
 class Spooled:
     """A chunk on its way. Only this much is pickled."""
 
-    path: Path
+    place: int | Path  # a slot or a file
+    size: int
     entries: int
     id_type: str
     note: Note
 
-    @classmethod
-    def put(cls, folder: Path, chunk: Chunk) -> "Spooled":
-        path = folder / uuid.uuid4().hex
-        with path.open("wb") as file:
-            file.write(chunk.batch.table.view(np.uint8).data)
-            file.write(chunk.batch.ids.data)
-        return cls(path, len(chunk.batch), chunk.batch.ids.dtype.str, chunk.note)
 
-    def take(self) -> Chunk:
-        content = np.fromfile(self.path, np.uint8)
-        self.path.unlink()
-        return Chunk(_batch(content, self.entries, self.id_type), self.note)
+class Spool:
+    """Enter it before the workers are forked."""
 
-
-class Cache:
-    """An entry is a checksum, then its key, shape and note, then its batch. One that does not check out is a miss."""
-
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, workers: int) -> None:
         self._folder = folder
-        self._writable = True
+        count = min(SLOTS_FOR_A_WORKER * workers, _MOST_SLOTS)
+        self._slots = np.frombuffer(mmap.mmap(-1, count * SLOT_BYTES), np.uint8).reshape(count, SLOT_BYTES)
 
-    def get(self, key: str) -> Chunk | None:
-        with suppress(OSError):
-            content = np.fromfile(self._path(key), np.uint8)
-            if len(content) > 24 and xxhash.xxh3_128_digest(content[16:].data) == content[:16].tobytes():
-                start = 24 + int(content[16:24].view("<u8")[0])
-                kind = tuple[str, int, str, Note]
-                stored_key, entries, id_type, note = msgspec.msgpack.decode(content[24:start].data, type=kind)
-                if stored_key == key:
-                    return Chunk(_batch(content[start:].copy(), entries, id_type), note)
-        return None
+    def __enter__(self) -> "Spool":
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.mkdir(parents=True)
+        # The free slots wait in a pipe. That needs no lock, which a killed worker might be holding.
+        self._free_out, self._free_in = os.pipe()
+        os.set_blocking(self._free_out, False)
+        for slot in range(len(self._slots)):
+            self._release(slot)
+        return self
 
-    def put(self, key: str, chunk: Chunk) -> None:
-        if not self._writable:
-            return
-        header = msgspec.msgpack.encode((key, len(chunk.batch), chunk.batch.ids.dtype.str, chunk.note))
-        content = b"".join(
-            [len(header).to_bytes(8, "little"), header, chunk.batch.table.tobytes(), chunk.batch.ids.data]
-        )
-        path = self._path(key)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("wb") as file:
-                file.writelines([xxhash.xxh3_128_digest(content), content])
-            os.replace(draft, path)
-        except OSError as error:
-            self._writable = False
-            log.warning(f"Cannot write to the cache in {self._folder} ({error.strerror}). The job goes on without.")
-            with suppress(OSError):
-                draft.unlink()
+    def __exit__(self, *_: object) -> None:
+        os.close(self._free_out)
+        os.close(self._free_in)
+        shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _path(self, key: str) -> Path:
-        return self._folder / key[:2] / f"{key}.chunk"
+    def put(self, chunk: Chunk) -> Spooled:
+        parts = chunk.as_bytes()
+        size = sum(map(len, parts))
+        place = self._claim(size)
+        if isinstance(place, Path):
+            with place.open("wb") as file:
+                file.writelines(part.data for part in parts)
+        else:
+            np.concatenate(parts, out=self._slots[place, :size])
+        return Spooled(place, size, len(chunk.batch), chunk.batch.ids.dtype.str, chunk.note)
 
+    def take(self, spooled: Spooled) -> Chunk:
+        place = spooled.place
+        content = np.fromfile(place, np.uint8) if isinstance(place, Path) else self._slots[place, : spooled.size].copy()
+        self._release(place)
+        return Chunk.from_bytes(content, spooled.entries, spooled.id_type, spooled.note)
 
-def _batch(content: np.ndarray, entries: int, id_type: str) -> Batch:
-    split = entries * ENTRY.itemsize
-    return Batch(content[split:].view(id_type), content[:split].view(ENTRY))
+    def discard(self, spooled: Spooled) -> None:
+        self._release(spooled.place)
+
+    def _claim(self, size: int) -> int | Path:
+        if size <= SLOT_BYTES:
+            with suppress(BlockingIOError):
+                return int.from_bytes(os.read(self._free_out, _NUMBER_BYTES))
+        return self._folder / uuid.uuid4().hex
+
+    def _release(self, place: int | Path) -> None:
+        if isinstance(place, Path):
+            place.unlink()
+        else:
+            os.write(self._free_in, place.to_bytes(_NUMBER_BYTES))
