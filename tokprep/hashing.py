@@ -30,11 +30,18 @@ def fingerprint(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def checksum(path: Path, start: int = 0) -> str:
-    """The XXH3-64 of a file from byte `start` on, as `xxhsum -H3` prints it."""
-    digest, block = xxhash.xxh3_64(), memoryview(bytearray(BLOCK_BYTES))
+def checksum(path: Path) -> str:
+    """The XXH3-64 of a file, as `xxhsum -H3` prints it."""
+    return checksums(path, {0})[0]
+
+
+def checksums(path: Path, starts: set[int]) -> dict[int, str]:
+    """The checksum of a file from each of some bytes on, in one reading."""
+    digests = {start: xxhash.xxh3_64() for start in starts}
+    block, position = memoryview(bytearray(BLOCK_BYTES)), 0
     with path.open("rb", buffering=0) as file:
-        file.seek(start)
         while size := file.readinto(block):
-            digest.update(block[:size])
-    return digest.hexdigest()
+            for start, digest in digests.items():
+                digest.update(block[max(start - position, 0) : size])
+            position += size
+    return {start: digest.hexdigest() for start, digest in digests.items()}

@@ -11,7 +11,7 @@ from tokprep.arrays import FileArray, npy_header
 from tokprep.batch import PADDING
 from tokprep.building.workshop import Workshop
 from tokprep.errors import TokprepError
-from tokprep.hashing import checksum
+from tokprep.hashing import checksum, checksums
 from tokprep.output import durable, index
 from tokprep.output.journal import Extent, Finished, Formatted, Journal
 from tokprep.output.lock import Lock
@@ -48,6 +48,8 @@ def format_shard(shop: Workshop, partition: Partition, folder: Path, extent: Ext
         is_padding = block["input"] == PADDING
         padding += int((ends - starts)[is_padding].sum())
         documents += int(np.count_nonzero((block["position"] == 0) & ~is_padding))
+    raw_sums = checksums(ids_path, {0, raw.ids.offset})
+    sums = {path: raw_sums[0] if path == ids_path else checksum(path) for path in drafts.values()}
     shard = Shard(
         split=extent.split,
         file=next(iter(drafts)),
@@ -57,8 +59,8 @@ def format_shard(shop: Workshop, partition: Partition, folder: Path, extent: Ext
         padding=padding,
         segments=len(segments),
         documents=documents,
-        ids_xxh3=checksum(ids_path, raw.ids.offset),
-        files={name: File(path.stat().st_size, checksum(path)) for name, path in drafts.items()},
+        ids_xxh3=raw_sums[raw.ids.offset],
+        files={name: File(path.stat().st_size, sums[path]) for name, path in drafts.items()},
         counts=dict(raw.counts),
     )
     for path in [*drafts.values(), folder]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -11,6 +12,8 @@ from tokprep.errors import TokprepError, visible
 WORK = ".tokprep"
 """The hidden folder for everything that only resuming and repairing need."""
 
+_SYNC_EVERY_BYTES = 16 << 20
+
 
 def sync(path: Path) -> None:
     """Flush a file, or a folder's list of names."""
@@ -19,6 +22,37 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+class GrowingFile:
+    """A thread syncs it as it grows, so that the sync before a checkpoint has little to wait for."""
+
+    def __init__(self, path: Path, start: int, *, is_new: bool) -> None:
+        self._file = path.open("wb" if is_new else "r+b")
+        self._file.seek(start)
+        self._thread = ThreadPoolExecutor(1)
+        self._syncing: Future[None] | None = None
+        self._unsynced_bytes = 0
+
+    def write(self, data: memoryview) -> None:
+        self._unsynced_bytes += self._file.write(data)
+        if self._unsynced_bytes >= _SYNC_EVERY_BYTES and (not self._syncing or self._syncing.done()):
+            self._catch_up()
+            self._syncing = self._thread.submit(os.fsync, self._file.fileno())
+
+    def sync(self) -> None:
+        self._catch_up()
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._file.close()
+
+    def _catch_up(self) -> None:
+        if self._syncing:
+            self._syncing.result()  # the kernel reports a failed write only once
+        self._file.flush()
+        self._unsynced_bytes = 0
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Container
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 from msgspec.structs import replace
@@ -40,7 +39,7 @@ class ShardWriter:
         self._folder, self._layout, self._only = folder, layout, only
         self.open_shard = replace(start)
         self.closed: list[Extent] = []
-        self._files: list[IO[bytes]] = []
+        self._files: list[durable.GrowingFile] = []
         if start.length and self._is_wanted:
             cut_back(folder, start, layout)
 
@@ -73,8 +72,7 @@ class ShardWriter:
 
     def sync(self) -> None:
         for file in self._files:
-            file.flush()
-            os.fsync(file.fileno())
+            file.sync()
         durable.sync(self._folder)
 
     def close_files(self) -> None:
@@ -90,16 +88,9 @@ class ShardWriter:
         if self._is_wanted:
             if not self._files:
                 for path, size in zip(raw_paths(self._folder, shard), raw_sizes(shard, self._layout), strict=True):
-                    self._files.append(path.open("r+b" if shard.length else "wb"))
-                    self._files[-1].seek(size)
-            ids = batch.ids.astype(self._layout.dtype, copy=False)
-            self._files[0].write(ids.data)
+                    self._files.append(durable.GrowingFile(path, size, is_new=not shard.length))
+            self._files[0].write(batch.ids.astype(self._layout.dtype, copy=False).data)
             self._files[1].write(index.segments_of(batch, shard.length).data)
-            if hasattr(
-                os, "posix_fadvise"
-            ):  # starts writing the new pages to disk, so that fsync has little to wait for
-                start = raw_sizes(shard, self._layout)[0]
-                os.posix_fadvise(self._files[0].fileno(), start, ids.nbytes or 1, os.POSIX_FADV_DONTNEED)
         shard.length += len(batch.ids)
         shard.segments += len(batch)
 
