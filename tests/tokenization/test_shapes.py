@@ -98,7 +98,7 @@ def test_the_scanner_finds_exactly_the_wanted_characters(text, wanted):
     assert CharacterScanner([(ord(char), ord(char) + 1) for char in wanted]).find(text.encode()).tolist() == expected
 
 
-@given(st.text("<>a!", max_size=12), st.lists(st.text("<>a!", min_size=1, max_size=3)), st.sampled_from([1, 1500]))
+@given(st.text("<>a!", max_size=12), st.lists(st.text("<>a!", min_size=1, max_size=3)), st.sampled_from([1, 200]))
 def test_the_scanner_finds_strings_whether_they_are_rare_or_everywhere(text, wanted, repeats):
     text *= repeats
     expected = [place for place in range(len(text)) if text.startswith(tuple(wanted), place)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokprep.batch import Array
 
-_RARE_ONE_IN = 256  # about where a call to `find` for each hit stops being quicker than one pass of NumPy's
+_RARE_ONE_IN = 4096  # about where a call to `find` for each hit stops being quicker than one pass of NumPy's
 
 
 class CharacterScanner:
@@ -67,6 +67,6 @@ def _places_of(byte: int, text: bytes) -> Array:
     places, place = [], -1
     while (place := text.find(byte, place + 1)) >= 0:
         places.append(place)
-        if len(places) > 1000 + place // _RARE_ONE_IN:
+        if len(places) > 100 + place // _RARE_ONE_IN:
             return np.flatnonzero(np.frombuffer(text, np.uint8) == byte)
     return np.array(places, np.int64)
