@@ -71,7 +71,9 @@ class Batch:
     @cached_property
     def offsets(self) -> Array:
         """Where each entry starts in `ids`, and where the last one ends."""
-        return np.concatenate([[0], np.cumsum(self.table["length"])])
+        offsets = np.zeros(len(self.table) + 1, np.int64)
+        self.table["length"].cumsum(out=offsets[1:])
+        return offsets
 
     @property
     def tokens(self) -> int:
@@ -82,7 +84,9 @@ class Batch:
         return len(self.table)
 
     def __getitem__(self, entries: slice) -> "Batch":
-        start, stop, _ = entries.indices(len(self))
+        start, stop, _ = entries.indices(len(self.table))
+        if stop - start == len(self.table):  # the usual case, and it keeps the offsets
+            return self
         return Batch(self.ids[self.offsets[start] : self.offsets[stop]], self.table[start:stop])
 
     def tolist(self) -> list[list[int]]:
@@ -113,7 +117,7 @@ class Batch:
         [[[1], [2]], [[3, 4]]]
         """
         tokens = min(tokens, len(self.ids))
-        entry = int(np.searchsorted(self.offsets, tokens))
+        entry = int(self.offsets.searchsorted(tokens))
         if not (excess := self.offsets[entry] - tokens):
             return self[:entry], self[entry:]
         head, tail = self.table[:entry].copy(), self.table[entry - 1 :].copy()

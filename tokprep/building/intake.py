@@ -1,7 +1,6 @@
 """The front half of a partition: each source's reader and shuffle, and the mixer over them."""
 
 import shutil
-from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,7 +38,7 @@ class Intake:
 
     @property
     def tokens_read(self) -> int:
-        return sum(self.tally(source)["tokens"] for source in self._readers)
+        return sum(self._total(source, "tokens") for source in self._readers)
 
     @property
     def fraction_read(self) -> float:
@@ -52,10 +51,7 @@ class Intake:
 
     def tally(self, source: int) -> dict[str, int]:
         """Records are counted in the first epoch; tokens and text in all."""
-        first, *later = [*self._past[source], self._readers[source].tally]
-        return dict(first) | {
-            key: sum(Counter(tally)[key] for tally in (first, *later)) for key in ("tokens", "text_bytes")
-        }
+        return dict(self._epochs(source)[0]) | {key: self._total(source, key) for key in ("tokens", "text_bytes")}
 
     def state(self) -> list[Any]:
         return list(zip(map(list, self._past), self.mixer.state(), strict=True))
@@ -72,6 +68,12 @@ class Intake:
     def close(self) -> None:
         for reader in self._readers.values():
             reader.feed.close()
+
+    def _epochs(self, source: int) -> list[dict[str, int]]:
+        return [*self._past[source], self._readers[source].tally]
+
+    def _total(self, source: int, key: str) -> int:
+        return sum(tally.get(key, 0) for tally in self._epochs(source))
 
     def _open_epoch(self, source: int, epoch: int, state: Any) -> Stream:
         job = self._shop.setup.job
