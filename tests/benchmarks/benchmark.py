@@ -5,12 +5,13 @@ import glob
 import json
 import os
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import experiments
 import numpy as np
 from corpus import Corpus
-from measuring import in_turn, peer, report_ratio, run, tokprep
+from measuring import in_turn, on_one_core, peer, report_ratio, run, tokprep
 
 from tokprep.tokenization import Tokenizer
 from tokprep.tokenization.engines import definition
@@ -86,13 +87,7 @@ class Benchmark:
         self.against_bare("English, zstd", self.corpus.files("en", "jsonl.zst"))
 
     def case_large(self):
-        for kind, name in [
-            ("jsonl", "GPT-2"),
-            ("jsonl.zst", "GPT-2"),
-            ("parquet", "GPT-2"),
-            ("jsonl", "OLMo-2"),
-            ("jsonl", "Llama"),
-        ]:
+        for name, kind in product(self.tokenizers, ("jsonl", "jsonl.zst", "parquet")):
             self.against_bare(f"English x 10, {kind}", self.corpus.files("en", kind, 10), name)
 
     def case_languages(self):
@@ -114,10 +109,10 @@ class Benchmark:
 
     def case_workers(self):
         self.resolved(GPT2)
-        commands = {
-            str(n): self.ours(self.corpus.files("en", "jsonl", 10), GPT2, f"resources.workers={n}") for n in (1, 2)
-        }
-        self.compare("Workers, English x 10", commands, ("1", "2"))
+        pattern = self.corpus.files("en", "jsonl", 10)
+        one, two = (self.ours(pattern, GPT2, f"resources.workers={n}") for n in (1, 2))
+        commands = {"one": one, "two": two, "one_core": on_one_core(one)}
+        self.compare("Workers, English x 10", commands, ("one", "two"), ("one_core", "two"))
 
     def case_start(self):
         Tokenizer().resolve()

@@ -32,15 +32,21 @@ def peer(*arguments):
     return [sys.executable, str(HERE / "peers.py"), *map(str, arguments)]
 
 
+def on_one_core(command):
+    return ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *command]
+
+
 def run(command, folder, *, watch=False, keep=False, env=None):
     """Run in an emptied folder. Watching costs CPU time, so a watched run's seconds are not to be used."""
     if not keep:
         shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
+    # Installed packages come compiled. A checkout would be compiled anew at every start if it could not keep that.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (env or {})
     os.sync()
     with tempfile.TemporaryFile() as log:
         started, peak, own = time.perf_counter(), 0, 0.0
-        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env=os.environ | (env or {}))
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env=env)
         root = psutil.Process(process.pid)
         while watch and root.status() != psutil.STATUS_ZOMBIE:
             with suppress(psutil.Error):
