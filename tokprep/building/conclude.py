@@ -13,7 +13,7 @@ from tokprep.output import durable
 from tokprep.output.journal import Checkpoint, Journal, Report
 from tokprep.output.lock import folder_lock
 from tokprep.output.manifest import FORMAT_VERSION, MANIFEST, File, InputFile, Manifest, Shard, SourceReport, Split
-from tokprep.tokenization.resolved import installed_version
+from tokprep.versions import installed_version
 
 _READ = ("records", "documents", "tokens", "text_bytes")
 

@@ -1,15 +1,14 @@
 """A tokenizer as `AutoTokenizer` built it, saved in a folder that can be used without importing transformers."""
 
 import os
-import sys
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import msgspec
 
 from tokprep.errors import TokprepError
 from tokprep.hashing import checksum
+from tokprep.versions import installed_version
 
 FACTS = "tokprep.json"
 RESOLVER_VERSION = 1
@@ -77,14 +76,3 @@ def cache_root() -> Path:
 
 def library_versions() -> dict[str, str]:
     return {name: installed_version(name) for name in ("gigatoken", "tokenizers", "transformers")}
-
-
-@cache
-def installed_version(package: str) -> str:
-    # The folder's name has the version. importlib.metadata costs a tenth of a small job's time.
-    for entry in sys.path:
-        for info in Path(entry).glob(f"{package}-*.dist-info"):
-            return info.name.removesuffix(".dist-info").partition("-")[2]
-    from importlib.metadata import version
-
-    return version(package)

@@ -39,7 +39,10 @@ def read(stream: Blocks, fields: Fields, end: bytes) -> Iterator[Records]:
 
 
 def plain_texts(records: list[bytes], fields: Fields) -> list[bytes] | None:
-    """The texts, if all records have a plain string under one key. Then no other field is even built."""
+    """The texts, if all records have a plain string under one key. Then no other field is even built.
+
+    Arrow's parser is quicker with text beyond ASCII, but it takes some broken JSON for sound, such as `nul`.
+    """
     for place, key in enumerate(fields.plain_keys):
         with suppress(ValueError, RecursionError):
             texts = list(map(str.encode, map(_text_of, map(_decoder(fields.plain_keys[: place + 1]), records))))
