@@ -169,3 +169,10 @@ def test_the_summary_has_the_lines_for_megatron():
     one = job(write("a.jsonl", TEXTS), sink=sinks.Megatron(), seq_len=2048)
     text = summary.describe(one, one.run(), 0)
     assert f"--data-path {Path('out/train_000000').absolute()}\n" in text and "--seq-length 2048" in text
+
+
+def test_nanogpt_says_that_it_takes_no_shards(monkeypatch):
+    monkeypatch.setattr("tokprep.errors.log.warning", (warnings := []).append)
+    folder = build(write("a.jsonl", ["x" * 99] * 3), sink=sinks.NanoGpt(shard_tokens=100))
+    assert np.fromfile(folder / "train.bin", np.uint16).size == 300
+    assert "sink.shard_tokens has no effect" in warnings[0]

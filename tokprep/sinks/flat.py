@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tokprep.arrays import npy_header
-from tokprep.errors import TokprepError
+from tokprep.errors import TokprepError, log
 from tokprep.output.manifest import Manifest
 from tokprep.sinks.base import Layout, Request, Sink, padding_note, shard_glob
 from tokprep.sinks.raw import RawShard
@@ -88,6 +88,8 @@ class NanoGpt(Sink):
     def layout(self, request: Request) -> Layout:
         if request.per_file:
             raise TokprepError("nanoGPT reads one train.bin. Set per_file=false.")
+        if self.shard_tokens:
+            log.warning("sink.shard_tokens has no effect: nanoGPT reads one train.bin. For shards, set sink=llmc.")
         return replace(super().layout(request), shard_tokens=None, stems={"train": "train", "val": "val"})
 
     def write(self, shard: RawShard) -> None:
