@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokprep.errors import TokprepError, visible
-from tokprep.runtime.progress import short
+from tokprep.figures import short
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tokprep.ordering.units import Units
-from tokprep.output.journal import Journal
+from tokprep.output.journal import Journal, journals, unfinished_parts
 from tokprep.output.manifest import MANIFEST, Shard
 from tokprep.output.plan import Partition, Plan
 
@@ -14,14 +14,14 @@ def unfinished_plan(folder: Path) -> Plan | None:
 
 
 def shards_so_far(folder: Path, plan: Plan) -> list[Shard]:
-    shards = (shard for partition in plan.partitions for shard in Journal(partition.work_folder(folder)).shards)
+    shards = (shard for journal in journals(folder, plan) for shard in journal.shards)
     return [shard for shard in shards if (folder / shard.file).exists()]
 
 
 def progress(folder: Path, plan: Plan) -> dict[str, Any]:
-    journals = [Journal(partition.work_folder(folder)) for partition in plan.partitions]
+    found = journals(folder, plan)
     shards = [shard for shard in shards_so_far(folder, plan) if shard.split == "train"]
-    pairs = list(zip(plan.partitions, journals, strict=True))
+    pairs = list(zip(plan.partitions, found, strict=True))
     return {
         "folder": str(folder),
         "finished": False,
@@ -29,9 +29,9 @@ def progress(folder: Path, plan: Plan) -> dict[str, Any]:
         "shards": len(shards),
         "tokens": sum(shard.length - shard.padding for shard in shards),
         "documents": sum(shard.documents for shard in shards),
-        "damaged": sum(ledger.damage_count for one in journals if one.checkpoint for ledger in one.checkpoint.ledgers),
+        "damaged": sum(ledger.damage_count for one in found if one.checkpoint for ledger in one.checkpoint.ledgers),
         "parts": plan.config["parts"],
-        "missing_parts": sorted({partition.part for partition, journal in pairs if not journal.finished}),
+        "missing_parts": unfinished_parts(folder, plan),
     }
 
 

@@ -17,7 +17,7 @@ from tokprep.building.planning import make_plan
 from tokprep.building.setup import Setup, choose_tokenizer, make_encoder, make_layout, report_tokenizer
 from tokprep.errors import TokprepError, few, log
 from tokprep.output import durable
-from tokprep.output.journal import Journal
+from tokprep.output.journal import journals
 from tokprep.output.lock import Busy, folder_lock, running_parts
 from tokprep.output.manifest import CONFIG, MANIFEST, SKIPPED, TOKENIZER, Manifest
 from tokprep.output.plan import PLAN, Plan
@@ -58,10 +58,6 @@ def fresh_setup(job: "Job") -> Setup:
     encoder = make_encoder(job, resolved)
     layout = make_layout(job, name, encoder)
     return Setup(job, job.folder, encoder, layout, make_plan(job, report_tokenizer(name, encoder, layout), layout))
-
-
-def journals(folder: Path, plan: Plan) -> list[Journal]:
-    return [Journal(partition.work_folder(folder)) for partition in plan.partitions]
 
 
 def _resume(job: "Job", plan: Plan) -> Setup:

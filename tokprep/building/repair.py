@@ -4,8 +4,9 @@ import shutil
 from itertools import groupby
 from pathlib import Path
 
+from tokprep.building.formatting import format_shard
 from tokprep.building.pipeline import Pipeline
-from tokprep.building.publisher import format_shard, put_in_place
+from tokprep.building.publisher import put_in_place
 from tokprep.building.workshop import Workshop
 from tokprep.errors import TokprepError, log
 from tokprep.output.durable import inside

@@ -8,14 +8,14 @@ from tokprep.building.collect import collect
 from tokprep.building.conclude import conclude
 from tokprep.building.identity import check_same, reads_text
 from tokprep.building.part import run_part
-from tokprep.building.prepare import journals, prepare
+from tokprep.building.prepare import prepare
 from tokprep.building.repair import missing_shards
 from tokprep.building.reproduce import check_reproduced
 from tokprep.building.result import Result
 from tokprep.building.setup import Setup
 from tokprep.errors import TokprepError, few, log
 from tokprep.output.durable import inside
-from tokprep.output.journal import Journal
+from tokprep.output.journal import Journal, journals
 from tokprep.output.manifest import Manifest
 from tokprep.output.plan import PLAN
 from tokprep.reading.folder import Folder

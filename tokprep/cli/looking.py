@@ -1,8 +1,6 @@
-"""Running plan, inspect and verify, and showing what they found."""
+"""Running plan, inspect and verify."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from omegaconf import DictConfig
 
@@ -10,38 +8,31 @@ from tokprep.actions.inspect import inspect
 from tokprep.actions.page import write_page
 from tokprep.actions.plan import plan
 from tokprep.actions.verify import verify
-from tokprep.cli.summary import Line, aligned, contents, plural, print_json, shown
-from tokprep.errors import TokprepError, few, log, visible
+from tokprep.cli.summary import aligned, print_json, shown
+from tokprep.cli.views import Findings, inspect_lines, inspect_text, plan_lines, verdict
+from tokprep.errors import TokprepError, few, log
 from tokprep.job import Job
 from tokprep.output.manifest import MANIFEST
-from tokprep.reading.folder import Folder
-from tokprep.runtime.progress import duration, short
 from tokprep.settings import absolute, optional_count
-
-Findings = dict[str, Any]
-
-_BAR_WIDTH = 40
-_PREVIEW_SEGMENTS, _PREVIEW_CHARACTERS = 4, 160
 
 
 def look(job: Job, config: DictConfig, in_sweep: bool) -> Findings:
     trust = job.tokenizer.trust_remote_code
     if config.action == "plan":
         findings = plan(job)
-        text = None if in_sweep else aligned(_plan_lines(findings))
+        text = None if in_sweep else aligned(plan_lines(findings))
         if findings["warning"]:
             log.warning(findings["warning"])
     elif config.action == "inspect":
         row = optional_count("row", config.row, minimum=0)
         findings = inspect(job.folder, str(config.split), row, job.seq_len, trust)
-        lines = _inspect_lines(findings)
-        text = "\n".join([aligned(lines), *_histogram(findings), *_rows(findings, whole=row is not None)])
+        text = inspect_text(findings, whole_rows=row is not None)
         if config.report:
-            write_page(Path(absolute(config.report)), findings, lines)
+            write_page(Path(absolute(config.report)), findings, inspect_lines(findings))
             log.info(f"Wrote {config.report}.")
     else:
         findings = verify(job.folder, job.resources.worker_count, trust)
-        text = _verdict(findings)
+        text = verdict(findings)
     if config.json and not in_sweep:
         print_json(findings)
     elif text and not config.json:
@@ -53,116 +44,3 @@ def look(job: Job, config: DictConfig, in_sweep: bool) -> Findings:
         state = "is unfinished" if unfinished else f"has bad files: {few(problem['file'] for problem in problems)}"
         raise TokprepError(f"{shown(job.folder)} {state}. {remedy}")
     return findings
-
-
-def _size(count: float) -> str:
-    return f"{short(count).replace('B', 'G')}B"
-
-
-def _known(key: str, show: Callable[[Any], str]) -> Callable[[Findings], str]:
-    return lambda found: "unknown" if found[key] is None else show(found[key])
-
-
-def _budget(found: Findings) -> str:
-    if not found["max_tokens"] or found["tokens"] is None:
-        return "unknown" if found["max_tokens"] else "none"
-    return f"{short(found['max_tokens'])}: {'can be met' if found['budget_met'] else 'cannot be met'}"
-
-
-PLAN_COLUMNS: dict[str, Callable[[Findings], str]] = {
-    "files": lambda found: f"{found['files']:,}",
-    "input": lambda found: _size(found["input_bytes"]),
-    "engine": lambda found: found["engine"],
-    "bytes/token": _known("bytes_per_token", "{:.2f}".format),
-    "tokens": _known("tokens", short),
-    "shards": _known("shards", "{:,}".format),
-    "disk": _known("disk_bytes", _size),
-    "time": _known("seconds", duration),
-    "budget": _budget,
-}
-
-
-def _plan_lines(found: Findings) -> list[Line]:
-    cell = {name: show(found) for name, show in PLAN_COLUMNS.items()}
-    sources = found["sources"]
-    lines = [
-        ("input", f"{plural(found['files'], 'file')}, {cell['input']}"),
-        ("text field", ", ".join(dict.fromkeys(source["field"] or "none" for source in sources))),
-        ("tokenizer", found["tokenizer"] + f", {cell['bytes/token']} bytes per token" * bool(found["bytes_per_token"])),
-        ("engine", f"{found['engine']}: {found['engine_reason']}"),
-        ("tokens", f"about {cell['tokens']}"),
-        ("disk", f"about {cell['disk']} in {cell['shards']} shard(s)"),
-        ("time", f"about {cell['time']} on {plural(found['workers'], 'worker')}, downloads aside"),
-        ("budget", cell["budget"]),
-    ]
-    for source in sources:
-        if len(sources) > 1 and "met" in source:
-            supply = f"needs {short(source['needed'])} of about {short(source['tokens'])} tokens"
-            verdict = "can be met" if source["met"] else f"cannot be met with max_epochs={source['max_epochs']}"
-            lines.append((f"from {source['name']}", f"{source['share']:.0%} {supply}: {verdict}"))
-        if source["passed_over"]:
-            lines.append(("passed over", few(Path(path).name for path in source["passed_over"])))
-        if source["damage"]:
-            lines.append(("damage", source["damage"]))
-    output = f"{shown(Path(found['folder']))} ({found['folder_state']})"
-    return [*lines, ("example", sources[0]["example"]), ("output", output)]
-
-
-def _inspect_lines(found: Findings) -> list[Line]:
-    if found["finished"]:
-        manifest = Folder.open(found["folder"]).manifest
-        return contents(manifest) + [("warning", warning) for warning in manifest.warnings]
-    lines = [
-        ("unfinished", f"about {found['fraction']:.0%} done; run the build command to go on"),
-        (
-            "so far",
-            f"{found['tokens']:,} tokens of {found['documents']:,} documents in {plural(found['shards'], 'shard')}",
-        ),
-        ("skipped", f"{found['damaged']:,} damaged"),
-    ]
-    return lines + [("missing parts", few(found["missing_parts"], 20))] * (found["parts"] > 1)
-
-
-def _histogram(found: Findings) -> list[str]:
-    if not (buckets := found.get("histogram")):
-        return []
-    most = max(bucket["documents"] for bucket in buckets)
-    rows = [
-        (f"up to {bucket['to']:,}", f"{bucket['documents']:,}", "#" * round(_BAR_WIDTH * bucket["documents"] / most))
-        for bucket in buckets
-    ]
-    return ["\nDocuments by length in tokens", aligned(rows)]
-
-
-def _rows(found: Findings, *, whole: bool) -> list[str]:
-    def passage(text: str | None) -> list[str]:
-        if text is None:
-            return []
-        return [
-            "    " + visible(text if whole or len(text) <= _PREVIEW_CHARACTERS else text[:_PREVIEW_CHARACTERS] + "…")
-        ]
-
-    lines = []
-    for row in found.get("rows", ()):
-        lines.append(f"\n{found['row_noun'].capitalize()} {row['row']:,}, in {row['file']}")
-        segments = row["segments"] if whole else row["segments"][:_PREVIEW_SEGMENTS]
-        for segment in segments:
-            carried_on = f", from its token {segment['position']:,}" if segment["position"] else ""
-            lines += [
-                visible(f"  {plural(segment['tokens'], 'token')}: {segment['origin']}{carried_on}"),
-                *passage(segment["text"]),
-            ]
-        if hidden := len(row["segments"]) - len(segments):
-            lines.append(f"  and {hidden} more; row={row['row']} shows all")
-        lines += passage(row.get("text"))
-    return lines
-
-
-def _verdict(found: Findings) -> str:
-    if found["problems"]:
-        return aligned((problem["file"], problem["problem"]) for problem in found["problems"])
-    lines = [
-        ("files", f"{found['files']:,}: sizes, checksums, headers, indexes and ids are right"),
-        ("sample", found["sample"]),
-    ]
-    return f"{shown(Path(found['folder']))} is sound.\n{aligned(lines)}"

@@ -190,7 +190,7 @@ def _print_table(entries: list[Entry], *, as_json: bool) -> None:
         return
     columns = _BUILD_COLUMNS
     if all(entry.action == "plan" for entry in entries):
-        from tokprep.cli.looking import PLAN_COLUMNS as columns
+        from tokprep.cli.views import PLAN_COLUMNS as columns
     rows: list[list[object]] = [["job", *columns]]
     for entry in entries:
         if error := entry.outcome.error:

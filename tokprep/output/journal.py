@@ -16,6 +16,7 @@ from tokprep.errors import TokprepError
 from tokprep.ordering.ledger import Ledger
 from tokprep.output import durable
 from tokprep.output.manifest import Shard
+from tokprep.output.plan import Plan
 
 
 class Extent(msgspec.Struct):
@@ -131,3 +132,12 @@ class Journal:
                         raise TokprepError(f"{self.path} is damaged. Start again with overwrite=true.") from None
                     return
                 yield entry, len(line)
+
+
+def journals(folder: Path, plan: Plan) -> list[Journal]:
+    return [Journal(partition.work_folder(folder)) for partition in plan.partitions]
+
+
+def unfinished_parts(folder: Path, plan: Plan) -> list[int]:
+    pairs = zip(plan.partitions, journals(folder, plan), strict=True)
+    return sorted({partition.part for partition, journal in pairs if not journal.finished})

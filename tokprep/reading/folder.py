@@ -12,7 +12,7 @@ from tokprep.batch import Array
 from tokprep.errors import TokprepError, few
 from tokprep.output import index
 from tokprep.output.durable import inside
-from tokprep.output.journal import Journal
+from tokprep.output.journal import unfinished_parts
 from tokprep.output.manifest import TOKENIZER, Manifest, Shard
 from tokprep.output.plan import Plan
 from tokprep.settings import absolute
@@ -95,7 +95,3 @@ class Folder:
 
     def tokenizer(self) -> Resolved:
         return Resolved.open(inside(self.path, TOKENIZER))
-
-
-def unfinished_parts(folder: Path, plan: Plan) -> list[int]:
-    return sorted({item.part for item in plan.partitions if not Journal(item.work_folder(folder)).finished})

@@ -4,25 +4,19 @@ A task stays with the worker that began it, but between steps that worker may tu
 compressed file holds up neither another source of a mix nor the formatting of a shard.
 """
 
-import ctypes
-import gc
 import os
 import signal
-import sys
 import threading
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any, NoReturn
+from typing import Any
 
 from tokprep.errors import TokprepError
-from tokprep.runtime import memory
-
-_PR_SET_PDEATHSIG = 1
+from tokprep.runtime.worker import work
 
 
 @dataclass(eq=False)
@@ -119,7 +113,7 @@ class Pool:
             if not (process := os.fork()):
                 for pipe in [ours, *(worker.pipe for worker in self._workers)]:
                     pipe.close()
-                _work(theirs, self._context, parent)
+                work(theirs, self._context, parent)
             self._workers.append(_Worker(process, ours))
             theirs.close()
         self._receiver.start()
@@ -162,44 +156,3 @@ def _killed(worker: _Worker) -> TokprepError:
         f"A worker (process {worker.process}) was killed, perhaps for want of memory. "
         "Run the same command to go on; if it happens again, lower resources.workers."
     )
-
-
-def _work(pipe: Connection, context: object, parent: int) -> NoReturn:
-    try:
-        _detach(parent)
-        running: dict[int, Iterator[Any]] = {}
-        while True:
-            number, call, abandoned = pipe.recv()
-            for other in abandoned:
-                running.pop(other, None)
-            result = None
-            error: Exception | None = None
-            try:
-                if call:
-                    running[number] = call[0](context, *call[1])
-                result = next(running[number], None)
-            except (TokprepError, OSError) as failure:
-                error = failure
-            except BaseException as failure:  # a panic in Rust is no Exception, and cannot be pickled
-                error = RuntimeError(f"{type(failure).__name__} in a worker: {failure}\n{traceback.format_exc()}")
-            if result is None:
-                running.pop(number, None)
-            pipe.send((result, error))
-    finally:
-        os._exit(1)
-
-
-def _detach(parent: int) -> None:
-    """Die with the job, and leave every signal's meaning to it."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's handler would requeue the task once for each worker
-    signal.signal(signal.SIGCONT, signal.SIG_DFL)
-    # SLURM signals every process. A worker that died of it would make a task fail that is about to be requeued.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN if "SLURM_JOB_ID" in os.environ else signal.SIG_DFL)
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    memory.tune()
-    gc.freeze()  # or the collector would copy every inherited page

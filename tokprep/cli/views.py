@@ -1,0 +1,131 @@
+"""What plan, inspect and verify found, as text for a terminal."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tokprep.cli.summary import Line, aligned, contents, plural, shown
+from tokprep.errors import few, visible
+from tokprep.figures import duration, short
+from tokprep.reading.folder import Folder
+
+Findings = dict[str, Any]
+
+_BAR_WIDTH = 40
+_PREVIEW_SEGMENTS, _PREVIEW_CHARACTERS = 4, 160
+
+
+def _size(count: float) -> str:
+    return f"{short(count).replace('B', 'G')}B"
+
+
+def _known(key: str, show: Callable[[Any], str]) -> Callable[[Findings], str]:
+    return lambda found: "unknown" if found[key] is None else show(found[key])
+
+
+def _budget(found: Findings) -> str:
+    if not found["max_tokens"] or found["tokens"] is None:
+        return "unknown" if found["max_tokens"] else "none"
+    return f"{short(found['max_tokens'])}: {'can be met' if found['budget_met'] else 'cannot be met'}"
+
+
+PLAN_COLUMNS: dict[str, Callable[[Findings], str]] = {
+    "files": lambda found: f"{found['files']:,}",
+    "input": lambda found: _size(found["input_bytes"]),
+    "engine": lambda found: found["engine"],
+    "bytes/token": _known("bytes_per_token", "{:.2f}".format),
+    "tokens": _known("tokens", short),
+    "shards": _known("shards", "{:,}".format),
+    "disk": _known("disk_bytes", _size),
+    "time": _known("seconds", duration),
+    "budget": _budget,
+}
+
+
+def plan_lines(found: Findings) -> list[Line]:
+    cell = {name: show(found) for name, show in PLAN_COLUMNS.items()}
+    sources = found["sources"]
+    lines = [
+        ("input", f"{plural(found['files'], 'file')}, {cell['input']}"),
+        ("text field", ", ".join(dict.fromkeys(source["field"] or "none" for source in sources))),
+        ("tokenizer", found["tokenizer"] + f", {cell['bytes/token']} bytes per token" * bool(found["bytes_per_token"])),
+        ("engine", f"{found['engine']}: {found['engine_reason']}"),
+        ("tokens", f"about {cell['tokens']}"),
+        ("disk", f"about {cell['disk']} in {cell['shards']} shard(s)"),
+        ("time", f"about {cell['time']} on {plural(found['workers'], 'worker')}, downloads aside"),
+        ("budget", cell["budget"]),
+    ]
+    for source in sources:
+        if len(sources) > 1 and "met" in source:
+            supply = f"needs {short(source['needed'])} of about {short(source['tokens'])} tokens"
+            verdict = "can be met" if source["met"] else f"cannot be met with max_epochs={source['max_epochs']}"
+            lines.append((f"from {source['name']}", f"{source['share']:.0%} {supply}: {verdict}"))
+        if source["passed_over"]:
+            lines.append(("passed over", few(Path(path).name for path in source["passed_over"])))
+        if source["damage"]:
+            lines.append(("damage", source["damage"]))
+    output = f"{shown(Path(found['folder']))} ({found['folder_state']})"
+    return [*lines, ("example", sources[0]["example"]), ("output", output)]
+
+
+def inspect_lines(found: Findings) -> list[Line]:
+    if found["finished"]:
+        manifest = Folder.open(found["folder"]).manifest
+        return contents(manifest) + [("warning", warning) for warning in manifest.warnings]
+    lines = [
+        ("unfinished", f"about {found['fraction']:.0%} done; run the build command to go on"),
+        (
+            "so far",
+            f"{found['tokens']:,} tokens of {found['documents']:,} documents in {plural(found['shards'], 'shard')}",
+        ),
+        ("skipped", f"{found['damaged']:,} damaged"),
+    ]
+    return lines + [("missing parts", few(found["missing_parts"], 20))] * (found["parts"] > 1)
+
+
+def inspect_text(found: Findings, *, whole_rows: bool) -> str:
+    return "\n".join([aligned(inspect_lines(found)), *_histogram(found), *_rows(found, whole=whole_rows)])
+
+
+def _histogram(found: Findings) -> list[str]:
+    if not (buckets := found.get("histogram")):
+        return []
+    most = max(bucket["documents"] for bucket in buckets)
+    rows = [
+        (f"up to {bucket['to']:,}", f"{bucket['documents']:,}", "#" * round(_BAR_WIDTH * bucket["documents"] / most))
+        for bucket in buckets
+    ]
+    return ["\nDocuments by length in tokens", aligned(rows)]
+
+
+def _rows(found: Findings, *, whole: bool) -> list[str]:
+    def passage(text: str | None) -> list[str]:
+        if text is None:
+            return []
+        is_cut = not whole and len(text) > _PREVIEW_CHARACTERS
+        return ["    " + visible(text[:_PREVIEW_CHARACTERS] + "…" if is_cut else text)]
+
+    lines = []
+    for row in found.get("rows", ()):
+        lines.append(f"\n{found['row_noun'].capitalize()} {row['row']:,}, in {row['file']}")
+        segments = row["segments"] if whole else row["segments"][:_PREVIEW_SEGMENTS]
+        for segment in segments:
+            carried_on = f", from its token {segment['position']:,}" if segment["position"] else ""
+            lines += [
+                visible(f"  {plural(segment['tokens'], 'token')}: {segment['origin']}{carried_on}"),
+                *passage(segment["text"]),
+            ]
+        if hidden := len(row["segments"]) - len(segments):
+            lines.append(f"  and {hidden} more; row={row['row']} shows all")
+        lines += passage(row.get("text"))
+    return lines
+
+
+def verdict(found: Findings) -> str:
+    if found["problems"]:
+        return aligned((problem["file"], problem["problem"]) for problem in found["problems"])
+    lines = [
+        ("files", f"{found['files']:,}: sizes, checksums, headers, indexes and ids are right"),
+        ("sample", found["sample"]),
+    ]
+    return f"{shown(Path(found['folder']))} is sound.\n{aligned(lines)}"
