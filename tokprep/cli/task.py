@@ -40,7 +40,7 @@ def run_task(config: DictConfig) -> None:
             raise
         outcome.error = describe_failure(error)
         if not in_sweep:
-            raise TokprepError(outcome.error) from error
+            sys.exit(f"error: {outcome.error}")  # Hydra would announce an exception as if it were a crash
         print(f"error: {outcome.error}", file=sys.stderr)
     if in_sweep:
         (logs / OUTCOME).write_bytes(msgspec.json.encode(outcome))
