@@ -1,9 +1,14 @@
+import gc
 import os
 from pathlib import Path
 
+import psutil
+
+from tests.support import build, write
 from tokprep.batch import Batch
 from tokprep.runtime import spool
 from tokprep.runtime.chunk import Chunk, Note
+from tokprep.runtime.pool import Group, Pool
 
 
 def chunk(*documents):
@@ -27,3 +32,32 @@ def test_a_chunk_larger_than_a_slot(monkeypatch):
     monkeypatch.setattr(spool, "SLOT_BYTES", 100)
     with spool.Spool(Path("spool"), workers=1) as line:
         assert line.take(line.put(chunk(list(range(100))))).batch.tolist() == [list(range(100))]
+
+
+def test_a_finished_job_keeps_no_shared_memory():
+    def shared_bytes():
+        return sum(area.size for area in psutil.Process().memory_maps(grouped=False) if area.perms.endswith("s"))
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = shared_bytes()
+        build(write("a.jsonl", ["a"]))
+        assert shared_bytes() == before
+    finally:
+        gc.enable()
+
+
+def when_told(pipe, result):
+    os.read(pipe, 1)
+    yield result
+
+
+def test_a_result_that_comes_after_its_task_was_cancelled_is_discarded():
+    (listen, tell), discarded = os.pipe(), []
+    with Pool(1, listen) as pool:
+        group = Group(discard=discarded.append)
+        pool.cancel(pool.submit(group, when_told, "late"))
+        os.write(tell, b"..")
+        assert pool.next(pool.submit(group, when_told, "next")) == "next"
+    assert discarded == ["late"]

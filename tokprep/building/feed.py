@@ -32,7 +32,7 @@ class Feed:
         self._first = self._submitted = place
         self._reached = int(self._starts[place])  # in bytes
         self._tokens = self._records = 0
-        self._group = pool.Group()
+        self._group = pool.Group(discard=shop.spool.discard)
         self._tasks: deque[tuple[pool.Task, int]] = deque()
         self._read_ahead()
 
@@ -55,8 +55,7 @@ class Feed:
 
     def close(self) -> None:
         while self._tasks:
-            for spooled in self._shop.pool.cancel(self._tasks.pop()[0]):
-                self._shop.spool.discard(spooled)
+            self._shop.pool.cancel(self._tasks.pop()[0])
 
     def _read_ahead(self) -> None:
         while self._submitted < len(self._units) and len(self._tasks) <= 2 * len(self._shop.pool):

@@ -25,6 +25,7 @@ class Group:
 
     waiting: int = 0
     urgent: bool = False
+    discard: Callable[[Any], None] = lambda result: None  # for what a cancelled task has made, or still makes
 
 
 @dataclass(eq=False)
@@ -95,16 +96,16 @@ class Pool:
             raise task.error
         return None
 
-    def cancel(self, task: Task) -> list[Any]:
-        """Gives the results that nobody took."""
+    def cancel(self, task: Task) -> None:
         with self._changed:
             if not task.ended:
                 task.ended = True
                 self._tasks.remove(task)
                 if task.worker:
                     task.worker.abandoned.append(task.number)
-            task.group.waiting -= len(task.results)
-            return list(task.results)
+            while task.results:
+                task.group.waiting -= 1
+                task.group.discard(task.results.popleft())
 
     def _start(self) -> None:
         parent = os.getpid()
@@ -147,6 +148,8 @@ class Pool:
                 else:
                     task.results.append(result)
                     task.group.waiting += 1
+            elif task and result is not None:
+                task.group.discard(result)
             self._assign()
             self._changed.notify_all()
 

@@ -33,21 +33,21 @@ class Spool:
     """Enter it before the workers are forked."""
 
     def __init__(self, folder: Path, workers: int) -> None:
-        self._folder = folder
-        count = min(SLOTS_FOR_A_WORKER * workers, _MOST_SLOTS)
-        self._slots = np.frombuffer(mmap.mmap(-1, count * SLOT_BYTES), np.uint8).reshape(count, SLOT_BYTES)
+        self._folder, self._count = folder, min(SLOTS_FOR_A_WORKER * workers, _MOST_SLOTS)
 
     def __enter__(self) -> "Spool":
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir(parents=True)
+        self._slots = np.frombuffer(mmap.mmap(-1, self._count * SLOT_BYTES), np.uint8).reshape(-1, SLOT_BYTES)
         # The free slots wait in a pipe. That needs no lock, which a killed worker might be holding.
         self._free_out, self._free_in = os.pipe()
         os.set_blocking(self._free_out, False)
-        for slot in range(len(self._slots)):
+        for slot in range(self._count):
             self._release(slot)
         return self
 
     def __exit__(self, *_: object) -> None:
+        del self._slots  # now, and not when the collector gets to it: a sweep runs many jobs in one process
         os.close(self._free_out)
         os.close(self._free_in)
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -80,6 +80,6 @@ class Spool:
 
     def _release(self, place: int | Path) -> None:
         if isinstance(place, Path):
-            place.unlink()
+            place.unlink(missing_ok=True)
         else:
             os.write(self._free_in, place.to_bytes(_NUMBER_BYTES))
