@@ -59,8 +59,9 @@ def format_shard(shop: Workshop, partition: Partition, folder: Path, extent: Ext
         files={name: File(path.stat().st_size, sums[path]) for name, path in drafts.items()},
         counts=dict(raw.counts),
     )
-    for path in [*drafts.values(), folder]:
-        durable.sync(path)
+    for path in drafts.values():
+        durable.sync(path, evict=True)  # the next shard can use its pages, which costs less than new ones
+    durable.sync(folder)
     yield Formatted(number=extent.number, shard=shard, drafts={name: path.name for name, path in drafts.items()})
 
 

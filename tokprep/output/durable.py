@@ -15,11 +15,13 @@ WORK = ".tokprep"
 _SYNC_EVERY_BYTES = 16 << 20
 
 
-def sync(path: Path) -> None:
-    """Flush a file, or a folder's list of names."""
+def sync(path: Path, *, evict: bool = False) -> None:
+    """Flush a file, or a folder's list of names. With `evict`, it then leaves the page cache."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        if evict and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
     finally:
         os.close(descriptor)
 
