@@ -49,7 +49,7 @@ class Text(Sink):
 
 
 def _decode(shard: RawShard) -> Iterator[str]:
-    decoder = Decoder(shard.encoder.resolved, shard.encoder.trust_remote_code)
+    decode = Decoder(shard.encoder.resolved, shard.encoder.trust_remote_code).for_rows()
     pending: deque[Future[list[str]]] = deque()
     shard.counts["rows_that_cut_a_character"] = 0
 
@@ -60,7 +60,7 @@ def _decode(shard: RawShard) -> Iterator[str]:
 
     with ThreadPoolExecutor(shard.threads) as threads:  # decoding lets go of the GIL
         for rows in shard.rows():
-            pending.append(threads.submit(decoder.decode, rows.lists(rows.ids), skip_special_tokens=True))
+            pending.append(threads.submit(decode, rows.ids, rows.offsets))
             if len(pending) > shard.threads:
                 yield from oldest()
         while pending:
