@@ -152,7 +152,13 @@ class TestRealProcesses:
 
     def start(self, shards=3):
         before = len(list(Path().glob("out/train_*.npy")))
-        process = subprocess.Popen(command(*self.ARGUMENTS), stderr=subprocess.PIPE, text=True, start_new_session=True)
+        process = subprocess.Popen(
+            command(*self.ARGUMENTS),
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # `pytest &` inherits it as ignored
+        )
         wait_for(lambda: len(list(Path().glob("out/train_*.npy"))) >= before + shards)
         process.send_signal(signal.SIGSTOP)  # so that it cannot finish while the test looks at it
         return process, psutil.Process(process.pid).children()

@@ -12,13 +12,11 @@ from tests.support import GPT2, flat
 from tokprep.tokenization import Tokenizer
 from tokprep.tokenization.decoder import Decoder
 
-EXTRA_TOKENS = ("<|é|>", "a \ufffd b", "\ufffd!", "中 文")
-
 
 @cache
 def decoders(name):
-    resolved = Tokenizer(name=name, extra_tokens=EXTRA_TOKENS).resolve()
-    return Decoder(resolved).for_rows(), AutoTokenizer.from_pretrained(resolved.folder)
+    resolved = Tokenizer(name=name).resolve()
+    return Decoder(resolved).for_rows(), AutoTokenizer.from_pretrained(name)
 
 
 @pytest.mark.parametrize("name", [GPT2, "EleutherAI/pythia-70m", "llama"])
@@ -26,7 +24,7 @@ def decoders(name):
 @example(rows=[[]])
 @example(rows=[range(-30, 60_000), [-1], [-2], [-3], [-4], [-5]])
 def test_rows_decode_as_auto_tokenizer_decodes_them(name, rows, llama_like):
-    """The lowest ids are single bytes, and the highest are added tokens."""
+    """The lowest ids are single bytes, and the highest are often added tokens."""
     decode, auto = decoders(llama_like if name == "llama" else name)
     size = len(auto)
     rows = [[number % size for number in row] for row in rows]
@@ -36,7 +34,7 @@ def test_rows_decode_as_auto_tokenizer_decodes_them(name, rows, llama_like):
 
 def test_added_tokens_that_are_not_special_stay_in_the_text():
     auto = AutoTokenizer.from_pretrained(GPT2)
-    auto.add_tokens(list(EXTRA_TOKENS))
+    auto.add_tokens(["<|é|>", "a \ufffd b", "\ufffd!", "中 文"])
     auto.save_pretrained("added")
     ids = np.arange(len(auto) - 6, len(auto), dtype=np.uint32)
     (text,) = Decoder(Tokenizer(name="added").resolve()).for_rows()(ids, np.array([0, len(ids)]))
