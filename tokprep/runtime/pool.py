@@ -48,14 +48,19 @@ class _Worker:
 
 
 class Pool:
-    """Every task's function gets `context` as its first argument. Workers inherit it, so it is never pickled."""
+    """Every task's function gets `context` as its first argument. Workers inherit it, so it is never pickled.
+
+    It serves one calling thread.
+    """
 
     def __init__(self, size: int, context: object) -> None:
         self._size, self._context = size, context
         self._workers: list[_Worker] = []
         self._tasks: list[Task] = []
         self._numbers = count()
-        self._changed = threading.Condition()
+        # Not a Condition: it is written in Python, so Ctrl-C can strike inside it and leave its lock held.
+        self._lock = threading.RLock()
+        self._news = threading.Lock()  # `next` sleeps on it, and the receiver lets it go
         self._receiver = threading.Thread(target=self._receive, daemon=True)
         self._lost: _Worker | None = None
 
@@ -78,15 +83,16 @@ class Pool:
         if not self._workers:
             self._start()
         task = Task(next(self._numbers), (function, arguments), group)
-        with self._changed:
+        with self._lock:
             self._tasks.append(task)
             self._assign()
         return task
 
     def next(self, task: Task) -> Any:
         """Wait for a task's next result. None means that it has ended."""
-        with self._changed:
-            self._changed.wait_for(lambda: task.results or task.ended or self._lost)
+        while not (task.results or task.ended or self._lost):
+            self._news.acquire()
+        with self._lock:
             if self._lost:
                 raise _killed(self._lost)
             if task.results:
@@ -97,7 +103,7 @@ class Pool:
         return None
 
     def cancel(self, task: Task) -> None:
-        with self._changed:
+        with self._lock:
             if not task.ended:
                 task.ended = True
                 self._tasks.remove(task)
@@ -134,12 +140,12 @@ class Pool:
                 try:
                     self._deliver(worker, *worker.pipe.recv())
                 except Exception:
-                    with self._changed:
-                        self._lost = worker
-                        self._changed.notify_all()
+                    self._lost = worker
+                if self._news.locked():
+                    self._news.release()
 
     def _deliver(self, worker: _Worker, result: Any, error: BaseException | None) -> None:
-        with self._changed:
+        with self._lock:
             task, worker.busy_with = worker.busy_with, None
             if task and not task.ended:
                 if result is None:
@@ -151,7 +157,6 @@ class Pool:
             elif task and result is not None:
                 task.group.discard(result)
             self._assign()
-            self._changed.notify_all()
 
 
 def _killed(worker: _Worker) -> TokprepError:
