@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,7 @@ class Batch:
         return Batch(self.ids[self.offsets[start] : self.offsets[stop]], self.table[start:stop])
 
     def tolist(self) -> list[list[int]]:
-        return [run.tolist() for run in np.split(self.ids, self.offsets[1:])[:-1]]
+        return cut_into_lists(self.ids, self.offsets)
 
     def take(self, order: Array) -> "Batch":
         """Copy entries in the given order.
@@ -150,3 +151,7 @@ def count_up(lengths: Array) -> Array:
     [0, 1, 0, 1, 2]
     """
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+def cut_into_lists(values: Array, offsets: Array) -> list[list[int]]:
+    return [values[start:stop].tolist() for start, stop in pairwise(offsets.tolist())]

@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from tokprep.arrays import BLOCK_ITEMS, FileArray
-from tokprep.batch import PADDING, Array
+from tokprep.batch import PADDING, Array, cut_into_lists
 from tokprep.output import index
 from tokprep.sinks.base import Layout
 from tokprep.sources.base import Input
@@ -33,7 +32,7 @@ class Rows:
 
     def lists(self, values: Array) -> list[list[int]]:
         """Cut an array with one value for each token into rows."""
-        return [values[start:stop].tolist() for start, stop in pairwise(self.offsets.tolist())]
+        return cut_into_lists(values, self.offsets)
 
 
 @dataclass(kw_only=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tokprep.batch import Array
+from tokprep.batch import Array, cut_into_lists
 from tokprep.tokenization.engines import load_with_transformers
 from tokprep.tokenization.resolved import Resolved
 from tokprep.tokenization.shapes import byte_alphabet
@@ -36,7 +36,7 @@ class Decoder:
         return _ByteTable(self._byte_level, self._size).decode if self._byte_level else self._decode_rows
 
     def _decode_rows(self, ids: Array, offsets: Array) -> list[str]:
-        return self.decode([ids[start:stop].tolist() for start, stop in pairwise(offsets)], skip_special_tokens=True)
+        return self.decode(cut_into_lists(ids, offsets), skip_special_tokens=True)
 
 
 class _ByteTable:
