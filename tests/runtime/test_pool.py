@@ -1,5 +1,6 @@
-"""Ctrl-C can come at any moment, and the pool still closes."""
+"""The pool, when its work is interrupted or cancelled."""
 
+import os
 import sys
 import threading
 from itertools import count
@@ -37,3 +38,18 @@ def test_an_interrupt_at_any_moment_ends_the_pool():
         thread.start()
         thread.join(20)
         assert caught == [moment]
+
+
+def when_told(pipe, result):
+    os.read(pipe, 1)
+    yield result
+
+
+def test_a_result_that_comes_after_its_task_was_cancelled_is_discarded():
+    (listen, tell), discarded = os.pipe(), []
+    with Pool(1, listen) as pool:
+        group = Group(discard=discarded.append)
+        pool.cancel(pool.submit(group, when_told, "late"))
+        os.write(tell, b"..")
+        assert pool.next(pool.submit(group, when_told, "next")) == "next"
+    assert discarded == ["late"]

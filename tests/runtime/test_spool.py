@@ -8,7 +8,6 @@ from tests.support import build, write
 from tokprep.batch import Batch
 from tokprep.runtime import spool
 from tokprep.runtime.chunk import Chunk, Note
-from tokprep.runtime.pool import Group, Pool
 
 
 def chunk(*documents):
@@ -46,18 +45,3 @@ def test_a_finished_job_keeps_no_shared_memory():
         assert shared_bytes() == before
     finally:
         gc.enable()
-
-
-def when_told(pipe, result):
-    os.read(pipe, 1)
-    yield result
-
-
-def test_a_result_that_comes_after_its_task_was_cancelled_is_discarded():
-    (listen, tell), discarded = os.pipe(), []
-    with Pool(1, listen) as pool:
-        group = Group(discard=discarded.append)
-        pool.cancel(pool.submit(group, when_told, "late"))
-        os.write(tell, b"..")
-        assert pool.next(pool.submit(group, when_told, "next")) == "next"
-    assert discarded == ["late"]
