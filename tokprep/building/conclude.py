@@ -12,7 +12,7 @@ from tokprep.hashing import checksum
 from tokprep.output import durable
 from tokprep.output.journal import Checkpoint, Journal, Report
 from tokprep.output.lock import folder_lock
-from tokprep.output.manifest import FORMAT_VERSION, MANIFEST, File, InputFile, Manifest, Shard, SourceReport, Split
+from tokprep.output.manifest import MANIFEST, File, InputFile, Manifest, Shard, SourceReport, Split
 from tokprep.versions import installed_version
 
 _READ = ("records", "documents", "tokens", "text_bytes")
@@ -56,7 +56,7 @@ def _manifest(setup: Setup, journals: list[Journal]) -> Manifest:
     for shard in shards:
         counts.update(shard.counts)
     return Manifest(
-        format_version=FORMAT_VERSION,
+        format_version=plan.format_version,
         format=job.sink.format,
         dtype=setup.layout.dtype.name,  # type: ignore[arg-type]
         tokens=splits["train"].tokens,

@@ -35,6 +35,7 @@ def format_shard(shop: Workshop, partition: Partition, folder: Path, extent: Ext
         encoder=setup.encoder,
         tokenizer_name=setup.plan.tokenizer.name,
         threads=setup.job.resources.worker_count,
+        format_version=setup.plan.format_version,
     )
     setup.job.sink.write(raw)
     index_name = f"index/{raw.stem}.segments"

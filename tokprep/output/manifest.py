@@ -8,7 +8,9 @@ import xxhash
 
 from tokprep.errors import TokprepError, first_line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Of new outputs. A folder is finished and repaired in the version in which it was begun."""
+
 MANIFEST = "manifest.json"
 CONFIG = "config.yaml"
 SKIPPED = "skipped.log"

@@ -10,6 +10,7 @@ import numpy as np
 from tokprep.arrays import BLOCK_ITEMS, FileArray
 from tokprep.batch import PADDING, Array, cut_into_lists
 from tokprep.output import index
+from tokprep.output.manifest import FORMAT_VERSION
 from tokprep.sinks.base import Layout
 from tokprep.sources.base import Input
 from tokprep.tokenization.encoder import Encoder
@@ -49,6 +50,7 @@ class RawShard:
     encoder: Encoder
     tokenizer_name: str
     threads: int
+    format_version: int = FORMAT_VERSION
     drafts: dict[str, Path] = field(default_factory=dict)  # by final name; the first has the data
     offset: int | None = None  # of the ids in the data file, if they are stored as they are
     counts: Counter[str] = field(default_factory=Counter)
