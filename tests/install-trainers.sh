@@ -3,5 +3,5 @@
 # transformers 5, and their readers need few of them.
 set -euo pipefail
 pip install -q boto3 google-cloud-storage humanize loguru orjson fire
-pip install -q --no-deps megatron-core==0.16.1 datatrove==0.10.1 ai2-olmo-core==3.0.0 \
-  cached-path dataclass-extensions importlib_resources bettermap
+pip install -q --no-deps megatron-core==0.16.1 datatrove==0.10.1 ai2-olmo-core==3.0.0 trl==1.20.0 \
+  accelerate cached-path dataclass-extensions importlib_resources bettermap

@@ -1,5 +1,6 @@
 import pickle
 from pathlib import Path
+from string import ascii_lowercase
 
 import numpy as np
 import psutil
@@ -10,7 +11,6 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, default_collate
 
 from tests.support import build, byte_ids, make_texts, write
-from tests.tokenization.made import SAMPLE
 from tokprep import TokenDataset, TokenSampler, TokprepError, sinks
 from tokprep.packers import BestFit
 from tokprep.reading import dataset
@@ -36,14 +36,14 @@ def test_labels_and_positions_come_from_the_index_and_not_from_a_search_for_eos(
     from tokprep.tokenization import Tokenizer
 
     path, tokenizer = write("a.jsonl", ["a<|endoftext|>b", "c"]), Tokenizer(name="bytes", special_text="token")
-    (item,) = TokenDataset(
-        build(path, seq_len=8, packer=BestFit(), tokenizer=tokenizer), labels=True, position_ids=True
-    )
+    folder = build(path, seq_len=8, packer=BestFit(), tokenizer=tokenizer)
+    (item,) = TokenDataset(folder, labels=True, position_ids=True)
     assert {key: value.tolist() for key, value in item.items()} == {
         "input_ids": [97, 256, 98, 256, 99, 256, 256, 256],
-        "labels": [97, 256, 98, 256, 99, 256, -100, -100],
+        "labels": [-100, 256, 98, 256, -100, 256, -100, -100],
         "position_ids": [0, 1, 2, 3, 0, 1, 0, 1],
     }
+    assert all_of(TokenDataset(folder, labels=True), "labels") == [[97, 256, 98, 256, 99, 256, -100, -100]]
 
 
 def test_bare_files():
@@ -126,18 +126,27 @@ def test_the_sampler_shuffles_by_seed_and_epoch_in_constant_memory():
         TokenSampler(range(5)).load_state_dict(sampler.state_dict())
 
 
-def test_a_tiny_model_learns_from_an_output():
+def test_a_tiny_model_learns_the_order_of_an_outputs_ids():
+    """Each text walks round the alphabet. A model that knew only the letters' frequencies could not beat ln 26."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    folder = build(write("a.jsonl", SAMPLE), seq_len=64, packer=BestFit(), shuffle="global")
-    data = TokenDataset(folder, labels=True, position_ids=True)
-    torch.manual_seed(0)
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=257, n_positions=64, n_embd=32, n_layer=1, n_head=2))
-    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-2), []
-    for batch in DataLoader(data, batch_size=4, sampler=TokenSampler(data)):
-        loss = model(**batch).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-    assert np.mean(losses[-3:]) < losses[0] - 1
+    texts = [(ascii_lowercase * 3)[n % 26 :][: 10 + n % 21] for n in range(400)]
+    folder = build(write("a.jsonl", texts), seq_len=32, packer=BestFit(), shuffle="global")
+    data, letters = TokenDataset(folder, labels=True, position_ids=True), torch.tensor([list(ascii_lowercase.encode())])
+
+    def loss_after_training(change):
+        torch.manual_seed(0)
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=257, n_positions=32, n_embd=32, n_layer=1, n_head=2))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+        for batch in DataLoader(data, batch_size=4, sampler=TokenSampler(data)):
+            model(**change(batch), use_cache=False).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.eval()(letters, labels=letters).loss.item()
+
+    def shuffle_ids(batch):
+        ids = batch["input_ids"][:, torch.randperm(32)]
+        return batch | {"input_ids": ids, "labels": ids.where(batch["labels"] != -100, -100)}
+
+    assert loss_after_training(lambda batch: batch) < 0.5
+    assert loss_after_training(shuffle_ids) > 3

@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 
-from tests.support import auto_ids, build, flat, job, make_texts, manifest_of, needs, write
+from tests.support import auto, auto_ids, build, flat, job, make_texts, manifest_of, needs, write
 from tokprep import TokprepError, sinks
 from tokprep.cli import summary
 from tokprep.packers import BestFit, Pad
+from tokprep.reading.folder import Folder
 from tokprep.tokenization import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -31,6 +33,10 @@ def case(request, llama_like, wide):
 
 def rows_of(tokens, width):
     return np.array(tokens[: len(tokens) // width * width]).reshape(-1, width).tolist()
+
+
+def recipe_of(sink, folder):
+    return sink.recipe(Folder.open(folder).manifest, folder)
 
 
 def test_megatron(case):
@@ -74,9 +80,7 @@ def test_datatrove_files_equal_its_writers(case):
 def test_olmo_with_the_printed_recipe(case):
     module, (_, make, documents) = needs("olmo_core.data"), case
     folder = make(sinks.Olmo(shard_tokens=2000), seq_len=32)
-    from tokprep.reading.folder import Folder
-
-    (recipe,) = sinks.Olmo().recipe(Folder.open(folder).manifest, folder)
+    (recipe,) = recipe_of(sinks.Olmo(), folder)
     config = eval(recipe, vars(module))
     config.work_dir = "work"
     data = config.build()
@@ -142,8 +146,9 @@ def test_position_ids_and_labels_are_right_when_the_pad_id_is_the_eos(sink):
         else list(map(json.loads, path.read_bytes().splitlines()))
     )
     assert rows[0]["input_ids" if sink is sinks.Parquet else "token_ids"] == [97, 98, 256, 99, 256, 256]
-    assert [row["labels"] for row in rows] == [[97, 98, 256, 99, 256, -100], [100, 101, 102, 103, 104, 256]]
+    assert [row["labels"] for row in rows] == [[-100, 98, 256, -100, 256, -100], [-100, 101, 102, 103, 104, 256]]
     assert [row["position_ids"] for row in rows] == [[0, 1, 2, 0, 1, 0], [0, 1, 2, 3, 4, 5]]
+    assert [row["seq_lengths"] for row in rows] == [[3, 2, 1], [6]]
 
 
 @pytest.mark.parametrize(
@@ -169,6 +174,49 @@ def test_the_summary_has_the_lines_for_megatron():
     one = job(write("a.jsonl", TEXTS), sink=sinks.Megatron(), seq_len=2048)
     text = summary.describe(one, one.run(), 0)
     assert f"--data-path {Path('out/train_000000').absolute()}\n" in text and "--seq-length 2048" in text
+
+
+def test_megatron_is_told_to_train_on_everything():
+    module = needs("megatron.core.datasets.blended_megatron_dataset_config")
+    path, sink = write("a.jsonl", TEXTS), sinks.Megatron()
+    words = " ".join(recipe_of(sink, build(path, sink=sink))).split()
+    assert module.parse_and_normalize_split(words[words.index("--split") + 1]) == [1, 0, 0]
+    assert words[words.index("--eval-iters") + 1] == "0"
+    # It refuses --split beside a path for each split.
+    assert "--split" not in " ".join(recipe_of(sink, build(path, "both", sink=sink, val_fraction=0.3)))
+
+
+def test_llmc_has_flags_for_each_of_its_trainers(case):
+    size, make, _ = case
+    folder = make(sinks.Llmc(), val_fraction=0.3, seq_len=16)
+    commands = [line.partition("  #")[0] for line in recipe_of(sinks.Llmc(), folder) if not line.startswith("#")]
+    train, val = f'"{folder}/train_*.bin"', f'"{folder}/val_*.bin"'
+    for_python, for_c = f"--input_bin {train} --input_val_bin {val} --sequence_length 16", f"-i {train} -j {val} -t 16"
+    assert commands == ([for_python, for_c] if size == 2 else [for_python])
+
+
+@pytest.mark.parametrize(("tokens", "is_enough"), [(10_000_000, False), (10_485_761, False), (10_485_762, True)])
+def test_too_little_validation_for_modded_nanogpt_is_pointed_out(tokens, is_enough):
+    folder = build(write("a.jsonl", TEXTS), sink=sinks.Llmc(), val_fraction=0.3)
+    manifest = Folder.open(folder).manifest
+    manifest.tokenizer.eos_id = 50256
+    next(shard for shard in manifest.shards if shard.split == "val").length = tokens
+    assert any("val_tokens=11M" in line for line in sinks.Llmc().recipe(manifest, folder)) != is_enough
+
+
+def test_nanotron_is_given_a_tokenizer_that_has_the_extra_tokens(llama_like):
+    module, sink, path = needs("datatrove.utils.dataset"), sinks.Datatrove(), write("a.jsonl", ["a<x>b"] * 9)
+    plain = build(path, "plain", sink=sink, tokenizer=Tokenizer(name=llama_like))
+    assert yaml.safe_load(recipe_of(sink, plain)[-1]) == {"dataset_folder": str(plain)}
+
+    folder = build(path, sink=sink, seq_len=7, tokenizer=Tokenizer(name=llama_like, extra_tokens=["<x>"]))
+    config = yaml.safe_load(recipe_of(sink, folder)[-1])
+    (links := Path(config["dataset_folder"]).absolute()).mkdir()
+    for name in ("train_000000.ds", "train_000000.ds.index"):
+        (links / name).symlink_to(folder / name)
+    data = module.DatatroveFolderDataset(str(links), 7, "*.ds", token_size=config["token_size_in_bytes"])
+    assert data[0]["input_ids"].max() == len(auto(llama_like))  # one past the tokenizer that .metadata names
+    assert len(auto(config["tokenizer_name"])) == config["vocab_size"] == len(auto(llama_like)) + 1
 
 
 def test_nanogpt_says_that_it_takes_no_shards(monkeypatch):

@@ -59,16 +59,23 @@ class Boundaries(NamedTuple):
     lengths: Array
     is_padding: Array
 
+    def edges(self, row_starts: Array) -> Array:
+        """Where the runs start and end, once they are cut at each row."""
+        return np.union1d(row_starts, np.cumsum(self.lengths))
+
     def position_ids(self, row_starts: Array) -> Array:
         """
         >>> Boundaries(np.array([3, 3]), np.array([False, False])).position_ids(np.array([0, 4])).tolist()
         [0, 1, 2, 0, 0, 1]
         """
-        edges = np.union1d(row_starts, np.cumsum(self.lengths))
-        return count_up(np.diff(edges))
+        return count_up(np.diff(self.edges(row_starts)))
 
-    def labels(self, ids: Array) -> Array:
-        return np.where(np.repeat(self.is_padding, self.lengths), IGNORED_LABEL, ids.astype(np.int64))
+    def labels(self, ids: Array, position_ids: Array | None = None) -> Array:
+        """Padding is ignored. With `position_ids`, so is each first token, which another document would predict."""
+        ignored = np.repeat(self.is_padding, self.lengths)
+        if position_ids is not None:
+            ignored |= position_ids == 0
+        return np.where(ignored, IGNORED_LABEL, ids.astype(np.int64))
 
 
 def origin(path: str, record: int, after_byte: int, noun: str = "record") -> str:

@@ -33,7 +33,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
 
     Rows run across the edges of files; only a last short one is left out. An item has int64 `input_ids`. With
     `labels`, it also has them with -100 for padding; with `position_ids`, counts that restart at each document.
-    `dtype` is the id type of bare files that have no header.
+    With both, each document's first label is -100 too. `dtype` is the id type of bare files that have no header.
     """
 
     def __init__(
@@ -85,10 +85,11 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
         if self._labels or self._position_ids:
             found = (self._boundaries(start) for start in starts)
             boundaries = index.Boundaries(*map(np.concatenate, zip(*found, strict=True)))
+            positions = boundaries.position_ids(np.zeros(1, np.int64)) if self._position_ids else None
             if self._labels:
-                arrays["labels"] = boundaries.labels(ids.ravel()).reshape(ids.shape)
-            if self._position_ids:
-                arrays["position_ids"] = boundaries.position_ids(np.zeros(1, np.int64)).reshape(ids.shape)
+                arrays["labels"] = boundaries.labels(ids.ravel(), positions).reshape(ids.shape)
+            if positions is not None:
+                arrays["position_ids"] = positions.reshape(ids.shape)
         batch = {name: torch.from_numpy(array) for name, array in arrays.items()}
         return [_Row(batch, place) for place in range(len(rows))]
 

@@ -16,6 +16,8 @@ from tokprep.sinks.raw import RawShard
 LLMC_HEADER = struct.Struct("<3i1012x")
 LLMC_MAGIC = {2: (20240520, 1), 4: (20240801, 7)}  # and version, by bytes to an id
 _LLMC_MOST_BYTES = 2**31 - 1 - LLMC_HEADER.size  # its C loader seeks with 32 bits
+_MODDED_SEPARATOR = 50256
+_MODDED_VAL_TOKENS = 10_485_762  # modded-nanogpt scores 10 x 2^20, and leaves a shard that has not two more
 
 
 @dataclass(kw_only=True)
@@ -52,20 +54,34 @@ class Llmc(Sink):
         shard.keep_ids(".bin", LLMC_HEADER.pack(*LLMC_MAGIC[shard.ids.dtype.itemsize], len(shard.ids)))
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
-        flags = [f'--input_bin "{shard_glob(manifest, folder)}"']
-        if "val" in manifest.splits:
-            flags.append(f'--input_val_bin "{shard_glob(manifest, folder, "val")}"')
+        values = {split: f'"{shard_glob(manifest, folder, split)}"' for split in manifest.splits}
         if manifest.seq_len:
-            flags.append(f"--sequence_length {manifest.seq_len}")
-        lines = [" ".join(flags)]
+            values["length"] = str(manifest.seq_len)
+
+        def flags(**names: str) -> str:
+            return " ".join(f"{names[key]} {value}" for key, value in values.items())
+
+        for_python = flags(train="--input_bin", val="--input_val_bin", length="--sequence_length")
         if manifest.dtype == "uint32":
-            lines.append("# 32-bit ids: llm.c's train_llama3.py reads them; its C loader and modded-nanogpt do not")
+            lines = [f"{for_python}  # train_llama3.py; the C trainer and modded-nanogpt read no 32-bit ids"]
+        else:
+            lines = [f"{for_python}  # train_gpt2.py", f"{flags(train='-i', val='-j', length='-t')}  # train_gpt2cu"]
+            lines += _llmc_validation_note(manifest)
         smallest = min(shard.length for shard in manifest.shards)
         return [
             *lines,
             f"# keep ranks x batch x length below {smallest:,}, the smallest shard",
             *padding_note(manifest),
         ]
+
+
+def _llmc_validation_note(manifest: Manifest) -> list[str]:
+    first = next((shard for shard in manifest.shards if shard.split == "val"), None)
+    if first is None:
+        return ["# train_gpt2cu (-j) and modded-nanogpt also need validation shards: build with val_tokens=11M"]
+    if manifest.tokenizer.eos_id == _MODDED_SEPARATOR and first.length < _MODDED_VAL_TOKENS:
+        return [f"# modded-nanogpt needs {_MODDED_VAL_TOKENS:,} tokens in {first.file}: build with val_tokens=11M"]
+    return []
 
 
 def _check_llmc_size(tokens: int, id_bytes: int) -> None:

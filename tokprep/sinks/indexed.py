@@ -50,6 +50,8 @@ class Megatron(Sink):
                 str(folder / shard.file).removesuffix(".bin") for shard in manifest.shards if shard.split == split
             ]
             lines.append(f"{flags[split] if 'val' in manifest.splits else '--data-path'} {shlex.join(prefixes)}")
+        if "val" not in manifest.splits:
+            lines.append("--split 100,0,0 --eval-iters 0")  # by default, it holds out 3.1%
         lines.append(f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {shlex.quote(str(folder / TOKENIZER))}")
         return lines + [f"--seq-length {manifest.seq_len}"] * bool(manifest.seq_len)
 
@@ -74,13 +76,29 @@ class Datatrove(Sink):
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
         place, _, pattern = shard_glob(manifest, folder).replace("/**", "").rpartition("/")
+        id_bytes = np.dtype(manifest.dtype).itemsize
         lines = [
             f"DatatroveFolderDataset({place!r}, seq_len={manifest.seq_len or 2048}, filename_pattern={pattern!r}, "
-            f"token_size={np.dtype(manifest.dtype).itemsize})"
+            f"token_size={id_bytes})"
         ]
+        if not _name_gives_the_tokenizer(manifest):
+            return [
+                *lines,
+                "# nanotron insists on the tokenizer named in .metadata, and that name does not load this one: link "
+                "only the training .ds and .ds.index files into a new folder, LINKS",
+                f"{{dataset_folder: LINKS, tokenizer_name: {str(folder / TOKENIZER)!r}, "
+                f"vocab_size: {manifest.tokenizer.size}, token_size_in_bytes: {id_bytes}}}  # nanotron",
+                *padding_note(manifest),
+            ]
         if "val" in manifest.splits and not manifest.config["per_file"]:
             lines.append("# nanotron reads every .ds in its dataset_folder: move val_* elsewhere first")
         return [*lines, f"dataset_folder: {place}  # nanotron", *padding_note(manifest)]
+
+
+def _name_gives_the_tokenizer(manifest: Manifest) -> bool:
+    """Whether `AutoTokenizer` comes to the same vocabulary from the name alone."""
+    name, settings = manifest.tokenizer.name, manifest.config["tokenizer"]
+    return not (settings["extra_tokens"] or settings["revision"] or name == "bytes" or name.endswith(".json"))
 
 
 def _metric(tokens: int) -> str:

@@ -28,8 +28,14 @@ class Rows:
     def position_ids(self) -> Array:
         return self.boundaries.position_ids(self.offsets)
 
-    def labels(self) -> Array:
-        return self.boundaries.labels(self.ids)
+    def labels(self, position_ids: Array | None = None) -> Array:
+        """The ids with -100 for padding, and wherever `position_ids` restart."""
+        return self.boundaries.labels(self.ids, position_ids)
+
+    def seq_lengths(self) -> tuple[Array, Array]:
+        """The lengths of the rows' documents, and each row's offset among them. Padding counts as a document."""
+        edges = self.boundaries.edges(self.offsets)
+        return np.diff(edges), np.searchsorted(edges, self.offsets)
 
     def lists(self, values: Array) -> list[list[int]]:
         """Cut an array with one value for each token into rows."""
