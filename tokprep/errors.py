@@ -2,10 +2,16 @@
 
 import errno
 import logging
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 log = logging.getLogger("tokprep")
+
+FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS)
+_NO_MEMORY = "Out of memory. Lower resources.workers or give the job more memory, then run the same command to go on."
 
 
 class TokprepError(Exception):
@@ -19,17 +25,40 @@ def explained() -> Iterator[None]:
         yield
     except OSError as error:
         raise from_os_error(error) from error
+    except MemoryError as error:
+        raise TokprepError(_NO_MEMORY) from error
+
+
+@contextmanager
+def writing_to(place: str, folder: str | os.PathLike[str], setting: str) -> Iterator[None]:
+    """Label an OSError with the place that it concerns and the setting that moves that place.
+
+    The innermost label wins, unless the error names a file outside its folder. The error keeps its type, and
+    its label survives pickling.
+    """
+    try:
+        yield
+    except OSError as error:
+        named = isinstance(error.filename, str | Path) and os.path.isabs(error.filename)
+        if not named or Path(os.path.realpath(error.filename)).is_relative_to(os.path.realpath(folder)):
+            vars(error).setdefault("label", (f"{place}, {os.fspath(folder)}", setting))
+        raise
 
 
 def from_os_error(error: OSError) -> TokprepError:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    place, setting = vars(error).get("label", (None, "output_dir"))
+    if error.errno == errno.ENOMEM:
+        return TokprepError(_NO_MEMORY)
+    if error.errno in FULL and place:
+        remedy = f"There is no room in {place}. Free some space or move it ({setting}=...), then run the command again."
+    elif error.errno in FULL:
         remedy = "Free some space, then run the same command to go on."
-    elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-        remedy = "Change its permissions or choose another folder (output_dir=...), then run the command again."
+    elif error.errno in _FORBIDDEN:
+        remedy = f"Change its permissions or choose another folder ({setting}=...), then run the command again."
     else:
         remedy = "Mend that, then run the same command to go on."
-    place = f": {error.filename}" if error.filename else ""
-    return TokprepError(f"{error.strerror or first_line(error)}{place}. {remedy}")
+    file = f": {error.filename}" if error.filename else ""
+    return TokprepError(f"{error.strerror or first_line(error)}{file}. {remedy}")
 
 
 def visible(text: str) -> str:
