@@ -44,13 +44,17 @@ class Encoder:
 
     @property
     def why_slow(self) -> str | None:
-        return "tokenizer.engine=reference asks for it" if self.engine == "reference" else self.resolved.facts.why_slow
+        if self.engine == "reference":
+            return "tokenizer.engine=reference asks for it"
+        if self.resolved.correction == "transformers":
+            return "its tokenizer.json alone does not give AutoTokenizer's ids"
+        return self.resolved.facts.why_slow
 
     @property
     def engine_name(self) -> str:
         if not self.why_slow:
             return "gigatoken"
-        return "transformers" if self.resolved.facts.needs_transformers else "tokenizers"
+        return "transformers" if self.resolved.facts.runs_transformers else "tokenizers"
 
     @property
     def id_type(self) -> np.dtype[np.generic]:

@@ -42,29 +42,44 @@ def _open(json_object: bytes | msgspec.Raw) -> dict[str, Any]:
     return msgspec.json.decode(json_object, type=dict[str, msgspec.Raw])
 
 
+class _Unigram(msgspec.Struct):
+    vocab: list[tuple[str, float]]
+    unk_id: int | None
+    byte_fallback: bool
+
+
 class ReferenceEngine:
     """What `AutoTokenizer` itself runs."""
 
     def __init__(self, resolved: Resolved, trust_remote_code: bool) -> None:
         self._facts = resolved.facts
-        if self._facts.needs_transformers:
+        if self._facts.runs_transformers:
             self._auto = load_with_transformers(resolved, trust_remote_code)
         else:
             import tokenizers
 
-            self._backend = tokenizers.Tokenizer.from_buffer(definition(resolved))
+            saved = definition(resolved)
+            self._backend = tokenizers.Tokenizer.from_buffer(saved)
             self._backend.encode_special_tokens = self._facts.split_special_tokens
+            if self._facts.correction == "scores":
+                # The library's own parser can miss a score's last digit, and then breaks ties in another way.
+                self._backend.model = tokenizers.models.BPE()  # frees the first model before the second is built
+                model = msgspec.json.decode(_open(saved)["model"], type=_Unigram)
+                self._backend.model = tokenizers.models.Unigram(model.vocab, model.unk_id, model.byte_fallback)
 
     def encode(self, texts: Sequence[bytes]) -> tuple[Array, Array]:
-        documents = [[*self._encode_one(text.decode()), 0] for text in texts]
+        documents = [[*self.encode_one(text.decode()), 0] for text in texts]
         lengths = np.array([len(document) for document in documents], np.int64)
         return np.fromiter(chain.from_iterable(documents), np.uint32, lengths.sum()), lengths
 
-    def _encode_one(self, text: str) -> list[int]:
-        if self._facts.needs_transformers:
-            split = self._facts.split_special_tokens
-            return self._auto(text, add_special_tokens=False, split_special_tokens=split, verbose=False)["input_ids"]
+    def encode_one(self, text: str) -> list[int]:
+        if self._facts.runs_transformers:
+            return auto_ids(self._auto, text, split_special_tokens=self._facts.split_special_tokens)
         return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids  # "fast": tracks no offsets
+
+
+def auto_ids(auto: Any, text: str, *, split_special_tokens: bool) -> list[int]:
+    return auto(text, add_special_tokens=False, split_special_tokens=split_special_tokens, verbose=False)["input_ids"]
 
 
 def load_with_transformers(resolved: Resolved, trust_remote_code: bool) -> Any:

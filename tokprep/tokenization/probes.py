@@ -1,6 +1,9 @@
 """Texts on which tokenizers that differ at all tend to differ."""
 
+import json
 import random
+import string
+from pathlib import Path
 
 PLAIN_PROBES = [
     "In 2023, 1234567 people paid $12.50.",
@@ -18,6 +21,7 @@ PLAIN_PROBES = [
     "no\u00a0break\u2028line\u3000wide\u200bzero\u0085next\ufeff",
     "▁marked ▁ words▁",
 ]
+_SAMPLE = Path(__file__).parents[1] / "data" / "sample"
 _ATOMS = [
     *"aZé中7٣ \n\r\t'.!/_<>|▁\u0301\u00a0\x00\x1c\x7f😀",
     *("  ", "\n\n", "'s", "'T", "'ſ", "the", " The", "123", "2023", "...", "<0x0A>"),
@@ -34,3 +38,10 @@ def probes(added_tokens: list[str]) -> list[str]:
     for atoms in (_ATOMS, _ATOMS + tokens[:5] + tokens[-5:]):
         texts += ["".join(generator.choices(atoms, k=generator.randint(1, 16))) for _ in range(1000)]
     return texts
+
+
+def everyday_texts() -> list[str]:
+    """The bundled sample, and runs of punctuation, which can be cut in several ways that score the same."""
+    lines = [line for path in sorted(_SAMPLE.glob("*.jsonl")) for line in path.read_bytes().splitlines()]
+    runs = [f"a {mark * length} b{mark * length}" for mark in string.punctuation + "0…—" for length in range(2, 18)]
+    return [json.loads(line)["text"] for line in lines] + runs

@@ -1,17 +1,20 @@
 """A tokenizer as `AutoTokenizer` built it, saved in a folder that can be used without importing transformers."""
 
 import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
-from tokprep.errors import TokprepError
+from tokprep.errors import TokprepError, writing_to
 from tokprep.hashing import checksum
 from tokprep.versions import installed_version
 
 FACTS = "tokprep.json"
-RESOLVER_VERSION = 1
+RESOLVER_VERSION = 2
 """Raise this when the resolver would come to other facts, so that cached ones are not used."""
 
 
@@ -36,6 +39,12 @@ class Facts(msgspec.Struct, kw_only=True):
     suspects: list[tuple[int, int]] = []  # ranges of code points on which the engines may differ
     warning: str | None = None
     files: dict[str, str] = {}  # checksums
+    # What it takes to get AutoTokenizer's ids, where loading tokenizer.json is not enough. Format 1 never has one.
+    correction: Literal["scores", "transformers"] | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def runs_transformers(self) -> bool:
+        return self.needs_transformers or self.correction == "transformers"
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,20 @@ class Resolved:
         """Its files. The facts vouch for the others, so they come last."""
         return [self.folder / Path(name).name for name in [*self.facts.files, FACTS]]
 
+    def contents(self) -> Iterator[tuple[str, bytes]]:
+        """The names and bytes of a copy, in the order of `paths`."""
+        yield from ((path.name, path.read_bytes()) for path in self.paths[:-1])
+        yield FACTS, msgspec.json.encode(self.facts)
+
+    @property
+    def correction(self) -> str | None:
+        """If there is one, `uncorrected` may give other ids."""
+        return None if self.facts.correction is msgspec.UNSET else self.facts.correction
+
+    def uncorrected(self) -> "Resolved":
+        """The tokenizer as it encodes for a folder of format 1."""
+        return Resolved(self.folder, msgspec.structs.replace(self.facts, correction=msgspec.UNSET))
+
     @property
     def is_current(self) -> bool:
         """Whether the engines were compared in the versions that are installed now."""
@@ -72,6 +95,10 @@ class Resolved:
 def cache_root() -> Path:
     base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.environ.get("TOKPREP_CACHE") or Path(base, "tokprep")).expanduser().absolute()
+
+
+def writing_to_cache() -> AbstractContextManager[None]:
+    return writing_to("the tokenizer cache", cache_root(), "TOKPREP_CACHE")
 
 
 def library_versions() -> dict[str, str]:

@@ -1,28 +1,35 @@
 """Load a tokenizer through transformers, decide which engine may encode for it, and save the result.
 
-This runs as a program: the request comes as JSON on standard input, and a failure is the last line of standard error.
+This runs as a program. Its argument is the job's process id, the request comes as JSON on standard input, and a
+failure is the last line of standard error.
 """
 
+import ctypes
 import json
 import os
+import re
+import signal
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import tokenizers
 
-from tokprep.errors import TokprepError, first_line
+from tokprep.errors import FULL, TokprepError, explained, first_line, writing_to
 from tokprep.hashing import checksum, fingerprint
 from tokprep.tokenization.encoder import Encoder
-from tokprep.tokenization.engines import definition
-from tokprep.tokenization.probes import PLAIN_PROBES, probes
-from tokprep.tokenization.resolved import FACTS, Facts, Resolved, library_versions
+from tokprep.tokenization.engines import ReferenceEngine, auto_ids, definition
+from tokprep.tokenization.probes import PLAIN_PROBES, everyday_texts, probes
+from tokprep.tokenization.resolved import FACTS, Facts, Resolved, library_versions, writing_to_cache
 from tokprep.tokenization.shapes import byte_alphabet, is_byte_level, why_not_fast
 from tokprep.tokenization.suspects import suspect_ranges
 from tokprep.tokenization.tokenizer import settings_beside
 
 _ENCODING_METHODS = {"__call__", "encode", "_encode_plus", "_batch_encode_plus"}
+_PR_SET_PDEATHSIG = 1
 
 
 def resolve(
@@ -52,6 +59,7 @@ def resolve(
     facts.warning = warning
     facts.commit = published.parent.name if published and not os.path.isabs(name) else None
     facts.why_slow = _qualify_fast_engine(Resolved(Path(folder), facts))
+    _correct_reference_engine(auto, Resolved(Path(folder), facts), name, trust_remote_code)
     Path(folder, FACTS).write_bytes(msgspec.json.encode(facts))
 
 
@@ -64,7 +72,10 @@ def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
         if os.path.isfile(name):
             return PreTrainedTokenizerFast(tokenizer_file=name, **_named_tokens(settings_beside(Path(name))))
         auto = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    except MemoryError:
+        raise
     except Exception as error:
+        _raise_if_download_had_no_room(error)
         if "trust_remote_code" in str(error):
             raise TokprepError(
                 f"The tokenizer {name} runs its own Python code. If you trust it, set tokenizer.trust_remote_code=true."
@@ -76,6 +87,16 @@ def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
     if len(auto) <= len(auto.all_special_tokens):  # transformers makes up an empty tokenizer from a config alone
         raise TokprepError(f"{name} holds no vocabulary. Set tokenizer.name to a folder with a tokenizer.json.")
     return auto
+
+
+def _raise_if_download_had_no_room(error: BaseException | None) -> None:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    while error:  # transformers wraps it in an error of its own
+        if isinstance(error, OSError) and error.errno in FULL:
+            with writing_to("the Hub's cache", HF_HUB_CACHE, "HF_HUB_CACHE"):
+                raise OSError(error.errno, error.strerror)
+        error = error.__cause__ or error.__context__
 
 
 def _named_tokens(settings: Path) -> dict[str, str]:
@@ -112,11 +133,6 @@ def _compare_with_published(auto: Any, path: Path, name: str) -> str | None:
 def _save(auto: Any, folder: Path, extra_tokens: list[str], *, split_special_tokens: bool) -> Facts:
     backend = getattr(auto, "backend_tokenizer", None)
     needs_transformers = backend is None or _changes_encoding(auto)
-    if needs_transformers and extra_tokens and split_special_tokens:
-        raise TokprepError(
-            "This Python tokenizer cannot match tokenizer.extra_tokens while it leaves other special tokens as text. "
-            "Set tokenizer.special_text=token."
-        )
     vocabulary = auto.get_vocab()
     vocabulary_hash = fingerprint(vocabulary)
     rules: object = [type(auto).__name__, [auto.encode(text, add_special_tokens=False) for text in PLAIN_PROBES]]
@@ -132,7 +148,12 @@ def _save(auto: Any, folder: Path, extra_tokens: list[str], *, split_special_tok
             )
         if not needs_transformers:
             rules = [saved[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
-    auto.save_pretrained(folder, save_jinja_files=False)
+    try:
+        auto.save_pretrained(folder, save_jinja_files=False)
+    except Exception as error:
+        if code := re.search(r"\(os error (\d+)\)", str(error)):  # `tokenizers` raises a bare Exception
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise
     special = {token.content for token in auto.added_tokens_decoder.values() if token.special}
     return Facts(
         hash=fingerprint([vocabulary_hash, rules]),
@@ -160,6 +181,57 @@ def _changes_encoding(auto: Any) -> bool:
     )
 
 
+def _correct_reference_engine(auto: Any, resolved: Resolved, name: str, trust_remote_code: bool) -> None:
+    """See to it that the saved tokenizer, loaded as a worker loads it, gives the ids of the live one."""
+    facts = resolved.facts
+    texts = everyday_texts() + probes([token.content for token in auto.added_tokens_decoder.values()])
+    matches_extras_alone = bool(facts.extra_tokens) and facts.split_special_tokens
+    if matches_extras_alone:  # AutoTokenizer cannot, so it has no answer for a text that holds one
+        extras = set(auto.convert_tokens_to_ids(facts.extra_tokens))
+        matching = partial(auto_ids, auto, split_special_tokens=False)
+        texts = [text for text in texts if extras.isdisjoint(_attempt(matching, text) or ())]
+    live = partial(auto_ids, auto, split_special_tokens=facts.split_special_tokens)
+    expected = {text: _attempt(live, text) for text in sorted(texts, key=len)}
+
+    def mismatch() -> str | None:
+        engine = ReferenceEngine(resolved, trust_remote_code)
+        return next((text for text, ids in expected.items() if _attempt(engine.encode_one, text) != ids), None)
+
+    if not facts.needs_transformers:
+        if _scores_are_misread(auto, resolved):
+            facts.correction = "scores"
+        if mismatch() is None:
+            return
+        facts.correction = "transformers"
+    if matches_extras_alone:
+        raise TokprepError(
+            "This Python tokenizer cannot match tokenizer.extra_tokens while it leaves other special tokens as text. "
+            "Set tokenizer.special_text=token."
+        )
+    if (text := mismatch()) is not None:
+        raise TokprepError(
+            f"The tokenizer {name} gives other ids for {text[:40]!a} once it is saved and loaded again, so its ids "
+            "could not be trusted. Turn off any sampling in it, or set tokenizer.name to the path of a tokenizer.json."
+        )
+
+
+def _attempt(encode: Callable[[str], list[int]], text: str) -> list[int] | None:
+    """A tokenizer may refuse a text, as one without a token for the unknown does."""
+    try:
+        return encode(text)
+    except MemoryError:
+        raise
+    except Exception:
+        return None
+
+
+def _scores_are_misread(auto: Any, resolved: Resolved) -> bool:
+    live = auto.backend_tokenizer.model
+    if not isinstance(live, tokenizers.models.Unigram):
+        return False
+    return tokenizers.Tokenizer.from_buffer(definition(resolved)).model.__getstate__() != live.__getstate__()
+
+
 def _qualify_fast_engine(resolved: Resolved) -> str | None:
     """Fill in what the fast engine's guards need, or say why it cannot be used."""
     facts = resolved.facts
@@ -174,14 +246,25 @@ def _qualify_fast_engine(resolved: Resolved) -> str | None:
             facts.suspects = suspect_ranges(spec["normalizer"], spec["pre_tokenizer"])
         texts = [text.encode() for text in probes([token["content"] for token in spec["added_tokens"]])]
         fast, reference = (Encoder(resolved, engine=engine).encode(texts).tolist() for engine in ("auto", "reference"))
+    except (OSError, MemoryError):
+        raise  # the machine's trouble must not be cached as the tokenizer's
     except Exception as error:
         return f"gigatoken refuses it ({first_line(error)[:100]})"
     differing = [text for text, ours, theirs in zip(texts, fast, reference, strict=True) if ours != theirs]
     return f"gigatoken gives other ids for {min(differing, key=len).decode()[:40]!a}" if differing else None
 
 
+def _die_with(job: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != job:
+        sys.exit(1)
+
+
 if __name__ == "__main__":
+    _die_with(int(sys.argv[1]))
     try:
-        resolve(**json.load(sys.stdin))
+        with explained(), writing_to_cache():
+            resolve(**json.load(sys.stdin))
     except TokprepError as failure:
         sys.exit(f"\n{failure}")

@@ -13,7 +13,7 @@ from pathlib import Path
 from tokprep.errors import TokprepError, few, log
 from tokprep.hashing import checksum, fingerprint
 from tokprep.settings import FREE, absolute, check_choice, check_flags
-from tokprep.tokenization.resolved import RESOLVER_VERSION, Resolved, cache_root, library_versions
+from tokprep.tokenization.resolved import RESOLVER_VERSION, Resolved, cache_root, library_versions, writing_to_cache
 
 DEFAULT_NAME = "openai-community/gpt2"
 _BUNDLED = {"bytes": Path(__file__).parents[1] / "data" / "bytes"}
@@ -50,6 +50,10 @@ class Tokenizer:
         if (entry := self._cache_entry()) and (resolved := Resolved.open_if_sound(entry)):
             return resolved
         log.info(f"Preparing the tokenizer {self.name}. This happens once.")
+        with writing_to_cache():
+            return Resolved.open(self._fill_cache())
+
+    def _fill_cache(self) -> Path:
         root = cache_root() / "tokenizers"
         root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=root, prefix=".") as scratch:
@@ -59,9 +63,12 @@ class Tokenizer:
             if not Resolved.open_if_sound(entry):
                 with suppress(FileNotFoundError):
                     entry.rename(Path(scratch, "damaged"))
-                with suppress(OSError):  # another job was quicker
+                try:
                     draft.rename(entry)
-        return Resolved.open(entry)
+                except OSError:
+                    if not entry.exists():  # or else another job was quicker
+                        raise
+        return entry
 
     @property
     def _location(self) -> str:
@@ -90,7 +97,7 @@ class Tokenizer:
         # In a process of its own, transformers leaves neither its memory nor its threads to the workers.
         request = {"name": self._location, "revision": self.revision, "folder": str(folder), **self._options()}
         done = subprocess.run(
-            [sys.executable, "-P", "-m", "tokprep.tokenization.resolver"],
+            [sys.executable, "-P", "-m", "tokprep.tokenization.resolver", str(os.getpid())],
             input=json.dumps(request),
             capture_output=True,
             text=True,

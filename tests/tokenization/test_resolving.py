@@ -1,0 +1,117 @@
+"""A saved tokenizer is held to the live one, and the resolver ends cleanly."""
+
+import json
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import psutil
+import pytest
+import tokenizers
+from transformers import AutoTokenizer
+
+from tests.support import ROOT, auto_ids, build, command, flat, ids_in, manifest_of, wait_for, write
+from tokprep import TokprepError
+from tokprep.actions.verify import verify
+from tokprep.tokenization import Tokenizer
+from tokprep.tokenization.encoder import Encoder
+from tokprep.tokenization.resolved import Resolved
+
+T5 = "google-t5/t5-small"
+TIES = ["a ------- b", *(f"x {mark * length} y" for mark in "-.=_*" for length in range(18, 40))]
+
+
+def encoded(resolved, texts):
+    return Encoder(resolved).encode([text.encode() for text in texts]).tolist()
+
+
+@pytest.mark.parametrize("extra_tokens", [[], ["<new>"]])
+def test_unigram_breaks_ties_as_auto_tokenizer_does(extra_tokens):
+    folder = build(write("a.jsonl", TIES), tokenizer=Tokenizer(name=T5, extra_tokens=extra_tokens))
+    assert ids_in(folder) == flat(auto_ids(T5, TIES))
+    assert manifest_of(folder)["engine"] == "tokenizers"
+    assert verify(folder, 1, False)["sound"]
+
+
+def test_uncorrected_it_gives_the_ids_and_files_of_format_1():
+    resolved = Tokenizer(name=T5).resolve()
+    assert (resolved.correction, Tokenizer(name="bytes").resolve().correction) == ("scores", None)
+    assert resolved.facts.hash == "cafef955aeea3b899406b28d29c0ce84"  # as the first release has it
+    for name, content in resolved.uncorrected().contents():
+        write(f"copy/{name}", content)
+    assert "correction" not in json.loads(Path("copy/tokprep.json").read_bytes())
+    plain = tokenizers.Tokenizer.from_file("copy/tokenizer.json")
+    expected = [plain.encode(text, add_special_tokens=False).ids for text in TIES]
+    assert encoded(Resolved.open(Path("copy")), TIES) == expected != encoded(resolved, TIES)
+
+
+def test_the_route_through_transformers_breaks_ties_rightly_too():
+    resolved = Tokenizer(name=T5).resolve()
+    rerouted = Resolved(resolved.folder, msgspec.structs.replace(resolved.facts, correction="transformers"))
+    assert encoded(rerouted, TIES) == auto_ids(T5, TIES, eos=False)
+
+
+def own_class(body):
+    """The bytes tokenizer in a class with more code."""
+    write("own/tokenizer.json", (ROOT / "tokprep/data/bytes/tokenizer.json").read_bytes())
+    config = {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": [None, "own.OwnTokenizer"]}}
+    write("own/tokenizer_config.json", json.dumps(config | {"eos_token": "<|endoftext|>"}).encode())
+    write(
+        "own/own.py",
+        f"from transformers import TokenizersBackend\nclass OwnTokenizer(TokenizersBackend):\n{body}".encode(),
+    )
+    return Tokenizer(name="./own", trust_remote_code=True)
+
+
+DROPS_DASHES = """
+    def _convert_encoding(self, *args, **kwargs):
+        found, encodings = super()._convert_encoding(*args, **kwargs)
+        if {when}:
+            found["input_ids"] = [ids[:1] if ids.count(45) > 5 else ids for ids in found["input_ids"]]
+        return found, encodings
+"""
+
+
+def test_a_mismatch_with_the_live_tokenizer_falls_back_to_transformers():
+    folder = build(write("a.jsonl", TIES), tokenizer=own_class(DROPS_DASHES.format(when=True)))
+    assert ids_in(folder) == flat(auto_ids(AutoTokenizer.from_pretrained("own", trust_remote_code=True), TIES))
+    assert ids_in(folder)[:2] == [ord("a"), 256]
+    assert manifest_of(folder)["engine"] == "transformers"
+    assert verify(folder, 1, True)["sound"]
+
+
+def test_a_tokenizer_that_saving_changes_is_refused():
+    with pytest.raises(TokprepError, match=r"other ids for .*--.* once it is saved"):
+        own_class(DROPS_DASHES.format(when="self.name_or_path.endswith('own')")).resolve()
+
+
+def test_a_full_tokenizer_cache_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKPREP_CACHE", str(tmp_path / "cache"))
+    done = subprocess.run(
+        command("tokenizer=bytes"),
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)),
+    )
+    assert f"no room in the tokenizer cache, {tmp_path / 'cache'}" in done.stderr and "TOKPREP_CACHE=" in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a process with its parent")
+def test_the_resolver_dies_with_the_job(tmp_path):
+    own_class(f"    open({str(tmp_path / 'stuck')!r}, 'w').close()\n    __import__('time').sleep(600)\n")
+    with subprocess.Popen(command("tokenizer.name=./own", "tokenizer.trust_remote_code=true")) as process:
+        try:
+            wait_for((tmp_path / "stuck").exists)
+            (resolver,) = psutil.Process(process.pid).children()
+        finally:
+            process.kill()
+
+    def is_gone():
+        try:
+            return resolver.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_for(is_gone)
