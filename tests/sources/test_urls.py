@@ -2,13 +2,17 @@
 
 import base64
 import gzip
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
 from tests.standin_hub import Fault, parquet_of
-from tests.support import build, cli, jsonl, make_texts, texts_in
-from tokprep import TokprepError
+from tests.support import build, cli, contents, job, jsonl, make_texts, texts_in
+from tokprep import Job, TokprepError
+from tokprep.sources import Files, Ingredient, Mix
 from tokprep.sources.remote import retries
 
 TEXTS = make_texts(3000)
@@ -36,8 +40,6 @@ def test_a_large_remote_file_is_fetched_about_once(hub):
 
 
 def test_a_server_that_stays_down_is_an_error_and_never_skipped_as_damage(hub):
-    from tokprep.sources import Files
-
     hub.plain_files["/a.parquet"] = parquet_of(TEXTS)
     hub.faults.append(Fault("a.parquet", 500, times=4, after=2))
     with pytest.raises(TokprepError, match=r"Cannot reach .*HTTP 500"):
@@ -65,6 +67,68 @@ def test_credentials_are_used_and_reach_no_file_or_message(hub):
         + (done.stdout + done.stderr).encode()
     )
     assert b"hunter2" not in saved and b"t0psecret" not in saved
+
+
+class _ByQuery(BaseHTTPRequestHandler):
+    """Serves the first parameter's value as three documents, with neither an ETag nor a date."""
+
+    def do_GET(self):
+        body = jsonl([parse_qsl(urlsplit(self.path).query)[0][1]] * 3)
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def by_query():
+    with ThreadingHTTPServer(("127.0.0.1", 0), _ByQuery) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/x.jsonl"
+        server.shutdown()
+
+
+def mix_of(*urls):
+    return Mix(sources={str(number): Ingredient(source=Files(path=url)) for number, url in enumerate(urls)})
+
+
+@pytest.mark.parametrize("parameter", ["author", "token"])
+def test_urls_that_are_masked_alike_stay_apart(by_query, parameter):
+    urls = [f"{by_query}?{parameter}={name}" for name in ("smith", "jones")]
+    assert texts_in(build(mix_of(*urls), "mix")) == ["smith", "jones"] * 3
+    assert texts_in(build([*urls, urls[0]], "list")) == ["smith"] * 3 + ["jones"] * 3
+    jobs = [job(url, name) for url, name in zip(urls, "ab", strict=True)]
+    assert [texts_in(one.run().folder) for one in jobs] == [["smith"] * 3, ["jones"] * 3]
+
+
+def test_a_typed_mix_keeps_them_apart_and_goes_on_with_fresh_signatures(by_query):
+    def run(signature):
+        a, b = (f"{by_query}?author={name}&sig={signature}{name}" for name in ("smith", "jones"))
+        done = cli("source=mix", f"source.sources={{a:{{path:{a}}},b:{{path:{b}}}}}", "tokenizer=bytes")
+        return done.stdout + done.stderr
+
+    printed = run("st4le")
+    (folder,) = Path("outputs").glob("mix-*")
+    before = contents(folder)
+    printed += run("fr3sh")
+    assert texts_in(folder) == ["smith", "jones"] * 3
+    assert "Already finished" in printed and contents(folder) == before
+    saved = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file()) + printed.encode()
+    assert b"st4le" not in saved and b"fr3sh" not in saved
+
+
+def test_a_later_job_with_a_like_url_is_not_taken_for_finished(by_query):
+    build(f"{by_query}?author=smith&sig=old")
+    assert job(f"{by_query}?author=smith&sig=new").run().was_finished
+    with pytest.raises(TokprepError, match="has changed"):
+        build(f"{by_query}?author=jones&sig=new")
+
+
+def test_a_masked_url_keeps_the_folder_name_of_the_first_release():
+    assert Job(source=Files(path="https://example.org/x.jsonl?author=smith")).folder.name == "x-gpt2-npy-6cfa609f"
 
 
 def test_s3(monkeypatch):

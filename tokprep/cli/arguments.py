@@ -105,7 +105,7 @@ def _value(key: str, typed: str) -> str:
 
 
 def _quote(text: str) -> str:
-    return QuotedString(credentials.mask(text), Quote.single).with_quotes()
+    return QuotedString(credentials.mask_typed(text), Quote.single).with_quotes()
 
 
 def _split(text: str) -> list[str]:

@@ -3,9 +3,11 @@
 import glob
 import os
 import stat
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+
+import xxhash
+from msgspec.structs import replace
 
 from tokprep import credentials
 from tokprep.errors import TokprepError, few
@@ -14,6 +16,8 @@ from tokprep.sources.base import Input, Listing
 from tokprep.sources.names import common_folder, is_hidden, is_metadata, natural_key
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+_MOST_HASHED_BYTES = 16 << 20
 
 
 @dataclass
@@ -27,12 +31,16 @@ class Found:
     commit: str | None = None
 
 
-def clean_paths(path: Paths | None) -> list[str]:
+def clean_paths(path: Paths | None, taken: dict[str, str] | None = None) -> list[str]:
+    """Absolute paths, and URLs that are masked apart from each other and from those in `taken`."""
     if not path:
         raise TokprepError("source.path is not set. Give a file, a folder or a glob, as in source.path=data/.")
     paths = [os.fspath(item) for item in ([path] if isinstance(path, str | os.PathLike) else path)]
-    paths = [item.removeprefix("file://") for item in paths]
-    return [credentials.mask(item) if "://" in item else absolute(item) for item in paths]
+    paths = [item.removeprefix("file://") if item.startswith("file://") else item for item in paths]
+    taken = {} if taken is None else taken
+    paths = [credentials.mask(item, taken) if "://" in item else absolute(item) for item in paths]
+    credentials.use(paths)
+    return paths
 
 
 def list_paths(
@@ -42,9 +50,8 @@ def list_paths(
 
     Outputs of tokprep are passed over, except by a glob with `into_outputs`.
     """
-    if twins := [path for path, count in Counter(paths).items() if count > 1 and credentials.unmask(path) != path]:
-        raise TokprepError(f"Several URLs differ only in what looks like a secret: {twins[0]}. Download them first.")
-    found = [_find_remote(path) if "://" in path else _find_local(path, split, into_outputs) for path in paths]
+    credentials.use(paths)
+    found = [_find_remote(str(path)) if "://" in path else _find_local(path, split, into_outputs) for path in paths]
     root = common_folder([entry.root for entry in found])
     inputs: dict[str, Input] = {}
     passed_over = [path for entry in found for path in entry.passed_over]
@@ -99,9 +106,16 @@ def is_output(folder: str) -> bool:
 
 
 def _find_remote(url: str) -> Found:
+    from tokprep.sources.remote.file import RemoteFile
     from tokprep.sources.remote.listing import find
 
-    return find(url)
+    found = find(url)
+    # Between two runs, only size and stamp tell a fresh signature from another file, and small files share sizes.
+    for place, file in enumerate(found.inputs):
+        if not file.stamp and file.size <= _MOST_HASHED_BYTES and credentials.unmask(file.path) != file.path:
+            with RemoteFile(file, file.size) as content:
+                found.inputs[place] = replace(file, stamp=xxhash.xxh3_64_hexdigest(content.read()))
+    return found
 
 
 def _find_local(path: str, split: str, into_outputs: bool) -> Found:

@@ -1,12 +1,17 @@
 """Several sources, interleaved by their shares of the tokens."""
 
 import math
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokprep.errors import TokprepError
 from tokprep.sources.base import Source
+from tokprep.sources.files import Files
+from tokprep.sources.listing import clean_paths
 from tokprep.sources.tokens import Tokens
+
+_LEAST_WEIGHT = 2.0**-900  # any count of tokens can be divided by it
 
 
 @dataclass(kw_only=True)
@@ -29,7 +34,31 @@ class Mix:
         for name, ingredient in self.sources.items():
             if isinstance(ingredient.source, Mix):
                 raise TokprepError(f"source.sources.{name} is itself a mix. List its sources here instead.")
-            if not isinstance(ingredient.weight, int | float) or not 0 < ingredient.weight < math.inf:
-                raise TokprepError(f"source.sources.{name}.weight={ingredient.weight} must be a number above 0.")
-            if not isinstance(ingredient.max_epochs, int | float) or not 1 <= ingredient.max_epochs < math.inf:
-                raise TokprepError(f"source.sources.{name}.max_epochs={ingredient.max_epochs} must be 1 or more.")
+            weight, epochs = ingredient.weight, ingredient.max_epochs
+            if not isinstance(weight, int | float) or not 0 < weight <= sys.float_info.max:
+                raise TokprepError(f"source.sources.{name}.weight={weight} must be a finite number above 0.")
+            if len(self.sources) > 1 and 1 / weight == math.inf:
+                raise TokprepError(
+                    f"source.sources.{name}.weight={weight} is too small to compute with. "
+                    "Raise it, or leave that source out."
+                )
+            if not isinstance(epochs, int | float) or not 1 <= epochs <= sys.float_info.max:
+                raise TokprepError(f"source.sources.{name}.max_epochs={epochs} must be 1 or more, and finite.")
+        taken: dict[str, str] = {}
+        self.sources = {name: _with_urls_apart(ingredient, taken) for name, ingredient in self.sources.items()}
+
+    def weights(self) -> list[float]:
+        """The weights, scaled so that no sum of them and no division by one overflows.
+
+        The scale is a power of two, which changes no rounding and so no order.
+        """
+        weights = [ingredient.weight for ingredient in self.sources.values()]
+        _, exponent = math.frexp(max(weights))
+        return [max(math.ldexp(weight, -exponent), _LEAST_WEIGHT) for weight in weights]
+
+
+def _with_urls_apart(ingredient: Ingredient, taken: dict[str, str]) -> Ingredient:
+    source = ingredient.source
+    if isinstance(source, Files) and (paths := clean_paths(source.path, taken)) != source.path:
+        return replace(ingredient, source=replace(source, path=paths))
+    return ingredient
