@@ -4,42 +4,31 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tokprep.batch import Fate
 from tokprep.errors import first_line
-from tokprep.sources.base import Damage, Input, Records, Unit
+from tokprep.sources.base import Damage, Records, Unit
 from tokprep.sources.fields import AUTO_KEYS, Collector, Fields
-from tokprep.sources.readers.blocks import BLOCK_BYTES
+from tokprep.sources.readers.decoded_size import in_blocks
+from tokprep.sources.readers.parquet_batches import MOST_ROWS, decode
+from tokprep.sources.readers.row_groups import RowGroup, open_parquet
 
-_MOST_ROWS = 4096
-_MOST_SLICES = 4  # each slice of a row group decodes the rows before it again
 _LIST_LEVELS = {"list", "element", "item", "array", "bag", "array_element"}
-_last_footer: dict[Input, Any] = {}
 
 
 def read_parquet(file: IO[bytes], unit: Unit, fields: Fields, *, slice_groups: bool) -> Iterator[Records]:
-    """Read the row groups that start in the unit; with `slice_groups`, a large group counts as several."""
     try:
-        parquet = _open_parquet(file, unit.input)
+        parquet, footer = open_parquet(file, unit.input)
         leaves = _wanted_leaves(parquet, fields)
     except Damage:
         if unit.start:  # the first unit reports it
             return
         raise
-    groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
-    starts = [min(_start_of(group), unit.input.size - 1) for group in groups]
-    first_row = 0
-    for index, (group, start, end) in enumerate(zip(groups, starts, [*starts[1:], unit.input.size], strict=False)):
-        slices = min(max((end - start) // (unit.end - unit.start), 1), _MOST_SLICES) if slice_groups else 1
-        mine = [part for part in range(slices) if unit.start <= start + (end - start) * part // slices < unit.end]
-        if mine and group.num_rows:
-            rows = range(group.num_rows * mine[0] // slices, group.num_rows * (mine[-1] + 1) // slices)
-            for records in _read_group(parquet, index, leaves, rows, first_row, fields):
-                done = records.numbers[-1] - first_row if records.numbers else 0
-                records.position = start + (end - start) * done // group.num_rows
-                yield records
-        first_row += group.num_rows
+    for group, rows in footer.rows_of(unit, slice_groups=slice_groups):
+        for records in _read_group(parquet, group, leaves, rows, fields):
+            done = records.numbers[-1] - group.first_row if records.numbers else 0
+            records.position = group.start + (group.end - group.start) * done // group.rows
+            yield records
 
 
 def read_arrow(file: IO[bytes], fields: Fields, *, is_stream: bool) -> Iterator[Records]:
@@ -50,12 +39,17 @@ def read_arrow(file: IO[bytes], fields: Fields, *, is_stream: bool) -> Iterator[
         names = _wanted_columns(reader.schema.names, fields)
         for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
             batch = batch.select(names)
-            step = _rows_per_block(batch.num_rows, batch.nbytes)
-            for start in range(0, batch.num_rows, step):
-                yield _to_records(batch.slice(start, step), done + start, fields)
+            for start in range(0, batch.num_rows, MOST_ROWS):
+                yield from _read_batch(batch.slice(start, MOST_ROWS), done + start, fields)
             done += batch.num_rows
     except (pa.ArrowException, OSError) as error:
         raise Damage(f"the Arrow data is damaged or cut off ({first_line(error)}), so the rest is lost") from None
+
+
+def _read_batch(batch: Any, done: int, fields: Fields) -> Iterator[Records]:
+    for block in in_blocks(batch):
+        yield _to_records(block, done, fields)
+        done += block.num_rows
 
 
 def _to_records(batch: Any, done: int, fields: Fields) -> Records:
@@ -93,27 +87,6 @@ def _plain_texts(column: Any, fields: Fields) -> list[bytes] | None:
     return texts if max(map(len, texts), default=0) <= fields.max_bytes else None
 
 
-def _open_parquet(file: IO[bytes], source: Input) -> Any:
-    try:
-        parquet = pq.ParquetFile(
-            file,
-            metadata=_last_footer.get(source),
-            pre_buffer=False,
-            buffer_size=8 * BLOCK_BYTES if source.is_remote else BLOCK_BYTES,  # or else a whole column chunk is held
-            page_checksum_verification=True,
-        )
-    except (pa.ArrowException, OSError) as error:
-        raise Damage(f"the Parquet file is damaged, cut off or no Parquet at all ({first_line(error)})") from None
-    _last_footer.clear()
-    _last_footer[source] = parquet.metadata
-    return parquet
-
-
-def _start_of(group: Any) -> int:
-    column = group.column(0)
-    return column.dictionary_page_offset or column.data_page_offset
-
-
 def _wanted_columns(names: list[str], fields: Fields) -> list[str]:
     """The best text column comes first."""
     if not (columns := fields.text_columns(names)):
@@ -138,25 +111,18 @@ def _wanted_leaves(parquet: Any, fields: Fields) -> list[str]:
     return leaves
 
 
-def _read_group(
-    parquet: Any, index: int, leaves: list[str], rows: range, first_row: int, fields: Fields
-) -> Iterator[Records]:
-    group = parquet.metadata.row_group(index)
-    step, done = _rows_per_block(group.num_rows, group.total_byte_size), 0
+def _read_group(parquet: Any, group: RowGroup, leaves: list[str], rows: range, fields: Fields) -> Iterator[Records]:
+    done = 0
     try:
-        for batch in parquet.iter_batches(step, [index], leaves, use_threads=False):
+        for batch in decode(parquet, group.number, leaves):
             start, stop = max(rows.start - done, 0), min(rows.stop - done, batch.num_rows)
             if start < stop:
-                yield _to_records(batch.slice(start, stop - start), first_row + done + start, fields)
+                yield from _read_batch(batch.slice(start, stop - start), group.first_row + done + start, fields)
             if (done := done + batch.num_rows) >= rows.stop:
                 return
         cause = "its row group ends too early"
     except (pa.ArrowException, OSError) as error:
         cause = f"its row group is damaged ({first_line(error)})"
-    for start in range(max(done, rows.start), rows.stop, _MOST_ROWS):
-        lost = range(first_row + start + 1, first_row + min(start + _MOST_ROWS, rows.stop) + 1)
+    for start in range(max(done, rows.start), rows.stop, MOST_ROWS):
+        lost = range(group.first_row + start + 1, group.first_row + min(start + MOST_ROWS, rows.stop) + 1)
         yield Records([b""] * len(lost), lost, dict.fromkeys(range(len(lost)), (Fate.DAMAGED, cause)), noun="row")
-
-
-def _rows_per_block(rows: int, size: int) -> int:
-    return min(max(rows * BLOCK_BYTES // max(size, 1), 1), _MOST_ROWS)
