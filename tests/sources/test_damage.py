@@ -36,6 +36,26 @@ def test_a_bad_line(line):
     assert re.fullmatch(rf".*a\.jsonl, line 3: .*{BAD_LINES[line]}.*\n", (folder / "skipped.log").read_text())
 
 
+def nested(depth, shape):
+    opening, closing = {"beside": (b'[0,"]",', b"]"), "lists": (b"[", b"]"), "objects": (b'{"text":', b"}")}[shape]
+    value = opening * (depth - 1) + b'"x"' + closing * (depth - 1)
+    return b'{"text": "x", "a": %s}' % value if shape == "beside" else b'{"text": %s}' % value
+
+
+@pytest.mark.parametrize("shape", ["beside", "lists", "objects"])
+@pytest.mark.parametrize(("name", "frame"), [("a.jsonl", b"%s\n"), ("a.json", b"[%s]")], ids=["lines", "array"])
+def test_a_thousand_levels_are_taken_and_no_more(name, frame, shape):
+    assert texts_in(build(write(name, frame % nested(1000, shape)))) == ["x"]
+    with pytest.raises(TokprepError, match="nested too deeply"):
+        build(write(name, frame % nested(1001, shape)), "deeper")
+
+
+@pytest.mark.parametrize("where", [None, "id=1"])
+def test_brackets_in_strings_or_side_by_side_are_not_nesting(where):
+    record = {"id": 1, "path": "C:\\", "code": '"[{' * 2000, "spans": [[0, 1]] * 2000, "text": "x"}
+    assert texts_in(build(Files(path=write("a.jsonl", [record]), where=where))) == ["x"]
+
+
 BAD_FILES = {
     "lfs.parquet": (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "Git LFS pointer"),
     "lfs.txt": (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "Git LFS pointer"),

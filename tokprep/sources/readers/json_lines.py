@@ -14,11 +14,13 @@ from tokprep.batch import Fate
 from tokprep.sources.base import Records
 from tokprep.sources.fields import Collector, Fields, Unreadable
 from tokprep.sources.readers.blocks import BOM, Blocks, lines
+from tokprep.sources.readers.nesting import any_too_deep, is_too_deep, room_to_recurse
 
 _decode_any = msgspec.json.Decoder().decode
 # Python's own parser takes NaN, raw tabs in strings and lone surrogates, which matter only if they are in the text.
 _decode_leniently = json.JSONDecoder(strict=False, parse_int=float).raw_decode
 _GAP = re.compile(r"[ \t\r\n\ufeff]*")
+_TOO_DEEP = "the record is nested too deeply"
 _text_of = attrgetter("text")
 
 
@@ -33,8 +35,9 @@ def read(stream: Blocks, fields: Fields, end: bytes) -> Iterator[Records]:
             yield Records(texts, numbers, noun="line")
         else:
             collector = Collector(fields, "line")
-            for number, line in zip(numbers, found, strict=True):
-                add(collector, number, line.removesuffix(end))
+            with room_to_recurse():
+                for number, line in zip(numbers, found, strict=True):
+                    add(collector, number, line.removesuffix(end))
             yield collector.take()
 
 
@@ -47,7 +50,7 @@ def plain_texts(records: list[bytes], fields: Fields) -> list[bytes] | None:
         with suppress(ValueError, RecursionError):
             texts = list(map(str.encode, map(_text_of, map(_decoder(fields.plain_keys[: place + 1]), records))))
             fields.key_found = key
-            return texts
+            return None if any_too_deep(records, texts) else texts
     return None
 
 
@@ -76,10 +79,12 @@ def add(collector: Collector, number: int, data: bytes, hint: str = "") -> None:
 
 def _parse(data: bytes) -> list[Any]:
     """The values in a line: usually one, but `cat` of files without a last newline puts two there."""
+    if is_too_deep(data):
+        raise Unreadable(_TOO_DEEP)
     try:
         return [_decode_any(data.removeprefix(BOM))]
     except RecursionError:
-        raise Unreadable("the record is nested too deeply") from None
+        raise Unreadable(_TOO_DEEP) from None
     except ValueError:
         pass
     text, values = data.decode(errors="surrogateescape"), []
@@ -89,7 +94,7 @@ def _parse(data: bytes) -> list[Any]:
             value, position = _decode_leniently(text, position)
             values.append(value)
     except RecursionError:
-        raise Unreadable("the record is nested too deeply") from None
+        raise Unreadable(_TOO_DEEP) from None
     except json.JSONDecodeError as error:
         raise Unreadable(f"broken JSON ({error.msg.removesuffix(' at')} at column {error.colno})") from None
     if len(values) > 1 and not all(isinstance(value, dict) for value in values):

@@ -8,12 +8,12 @@ from tokprep.sources.base import Damage, Records
 from tokprep.sources.fields import Collector, Fields
 from tokprep.sources.readers import json_lines
 from tokprep.sources.readers.blocks import Blocks
+from tokprep.sources.readers.nesting import DEEPEST, room_to_recurse
 
 _STRING_BODY = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
 _BETWEEN = re.compile(rb"[\s,]*+")
 _BARE_WORD = re.compile(rb'[^\s,"\[\]{}]*+')
-_DEEPEST = 1000
 
 
 def spans_lines(head: bytes) -> bool:
@@ -38,13 +38,14 @@ def read(stream: Blocks, fields: Fields) -> Iterator[Records]:
             yield Records(texts, numbers)
         else:
             collector = Collector(fields, "record")
-            for number, (value, line) in zip(numbers, found, strict=True):
-                if value is None:
-                    collector.skip(number, Fate.DAMAGED, f"{fields.too_long} (it starts on line {line})")
-                else:
-                    json_lines.add(collector, number, value, f" (it starts on line {line})")
+            with room_to_recurse():
+                for number, (value, line) in zip(numbers, found, strict=True):
+                    if value is None:
+                        collector.skip(number, Fate.DAMAGED, f"{fields.too_long} (it starts on line {line})")
+                    else:
+                        json_lines.add(collector, number, value, f" (it starts on line {line})")
             yield collector.take()
-        if splitter.depth > _DEEPEST:
+        if splitter.depth > DEEPEST:
             raise Damage("the record is nested too deeply, so the rest is lost")
     if splitter.in_array or splitter.in_value:
         raise Damage("the JSON is cut off, or a quote or bracket is not closed, so the rest is lost")
@@ -67,7 +68,7 @@ class _Splitter:
         block, self._carry = self._carry + block, b""
         found: list[tuple[bytes | None, int]] = []
         position = counted = 0
-        while position < len(block) and self.depth <= _DEEPEST:
+        while position < len(block) and self.depth <= DEEPEST:
             if not self.in_value and (position := self._find_value(block, position)) == len(block):
                 break
             start = position
@@ -99,7 +100,7 @@ class _Splitter:
             position = _end(_BARE_WORD, block, position)
             self.in_value = position == len(block)
             return position
-        while self.depth <= _DEEPEST:
+        while self.depth <= DEEPEST:
             if self._in_string:
                 position = _end(_STRING_BODY, block, position)
             elif self.depth:
