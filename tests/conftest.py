@@ -19,6 +19,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    if "online" in getattr(item, "fixturenames", ()):
+        item.add_marker("online")
+
+
 @pytest.fixture(scope="session")
 def common(tmp_path_factory):
     """A folder that all of pytest's processes share."""
