@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A throw-away one-node SLURM on loopback, for tests. No systemd, no cgroups, nothing under /etc.
+# A throw-away one-node SLURM on loopback, for tests. No systemd, no cgroups, no sacct, nothing under /etc.
 #
 #   eval "$(slurm-node.sh start)"   # start (or reuse) the node and export what the tests need
 #   slurm-node.sh status | env | stop
@@ -53,23 +53,13 @@ SlurmdParameters=config_overrides
 ReturnToService=2
 KillWait=5
 MinJobAge=3600
+MaxArraySize=4
 # Start jobs at once, and let a requeued job restart after 10 s instead of 120 s.
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 AuthInfo=socket=$DIR/munge.sock,cred_expire=10
 NodeName=$HOST NodeAddr=127.0.0.1 CPUs=$CPUS RealMemory=$MEM
 PartitionName=debug Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 CONF
-}
-
-# There is no accounting database, so the real sacct fails, and submitit then waits for ever for a
-# job that was killed. This stand-in answers submitit's one query from squeue. It is not a real sacct.
-write_sacct() {
-  cat >"$DIR/bin/sacct" <<'SH'
-#!/bin/sh
-echo 'JobID|State|NodeList'
-exec squeue --noheader --array --states=all --format='%i|%T|%N'
-SH
-  chmod +x "$DIR/bin/sacct"
 }
 
 start() {
@@ -81,10 +71,9 @@ start() {
   local addr
   addr=$(getent ahostsv4 "$(hostname)" | awk 'NR == 1 {print $1}') || true
   [[ $addr == 127.0.0.1 ]] || die "host name resolves to '$addr', not 127.0.0.1"
-  mkdir -p "$DIR"/{state,spool,bin}
+  mkdir -p "$DIR"/{state,spool}
   [[ -O $DIR ]] || die "$DIR belongs to another user"
   chmod 755 "$DIR"
-  write_sacct
   [[ -s $DIR/munge.key ]] || (umask 077; head -c 128 /dev/urandom >"$DIR/munge.key")
   pid_of munged >/dev/null ||
     munged --force --key-file="$DIR/munge.key" --socket="$DIR/munge.sock" --pid-file="$DIR/munged.pid" \
@@ -126,7 +115,7 @@ status() {
   return $rc
 }
 
-print_env() { printf 'export TOKPREP_TEST_SLURM=1 SLURM_CONF=%q PATH=%q:"$PATH"\n' "$SLURM_CONF" "$DIR/bin"; }
+print_env() { printf 'export TOKPREP_TEST_SLURM=1 SLURM_CONF=%q\n' "$SLURM_CONF"; }
 
 case ${1:-} in
   start | stop | status) "$1" ;;

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokprep.batch import PADDING, Batch
+from tokprep.batch import Batch
 from tokprep.packers import BestFit, Pad
+from tokprep.tables import PADDING
 
 
 def packed(packer, lengths, width):

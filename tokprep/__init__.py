@@ -7,13 +7,15 @@ The public interface is `__all__` here and in `tokprep.sources`, `tokprep.tokeni
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tokprep.release import VERSION
+
 if TYPE_CHECKING:
     from tokprep.errors import TokprepError
     from tokprep.job import Job
     from tokprep.reading.dataset import TokenDataset
     from tokprep.reading.sampler import TokenSampler
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = ["Job", "TokenDataset", "TokenSampler", "TokprepError"]
 
 _MODULES = {

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tokprep.batch import Array
 from tokprep.errors import TokprepError
+from tokprep.tables import Array
 
 BLOCK_ITEMS = 1 << 20
 
@@ -20,6 +20,11 @@ class FileArray:
     dtype: np.dtype[Any]
     offset: int  # in bytes
     count: int
+
+    @property
+    def end(self) -> int:
+        """In bytes."""
+        return self.offset + self.count * self.dtype.itemsize
 
     def __len__(self) -> int:
         return self.count

@@ -1,50 +1,19 @@
-"""Tokens on their way through a job: one flat array of ids, and a table with an entry for each run of them."""
+"""Documents with their tokens: one flat array of ids, a table that cuts it into runs, and any columns."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import IntEnum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from tokprep import tables
+from tokprep.tables import ENTRY, Array, Status
 
-PADDING = 0xFFFFFFFF
-"""The `input` of a run of padding."""
+Fate = Status
+"""The name under which sources written for the first release import it, to fill in `Records.skips`."""
 
-ENTRY = np.dtype(
-    [
-        ("length", "<i8"),  # in tokens
-        ("position", "<i8"),  # of the first of these tokens in its document
-        ("record", "<u8"),  # line or row, counted from 1 ...
-        ("after_byte", "<u8"),  # ... from this byte of the input
-        ("ordinal", "<u8"),  # place among the entries of its unit
-        ("hash", "<u8"),  # of the text
-        ("key", "<u8"),  # where a shuffle puts it
-        ("input", "<u4"),  # place in the job's list of inputs
-        ("piece", "<u4"),  # which unit of that input
-        ("text_bytes", "<u4"),
-        ("fate", "u1"),
-        ("opens_record", "?"),  # a record may hold several documents
-        ("special_text", "?"),  # the text spells a special token
-        ("held_out", "?"),
-    ]
-)
-
-
-class Fate(IntEnum):
-    """What became of a record. Every record has an entry, so counts and errors take effect when they are reached."""
-
-    KEPT = 0
-    BLANK = 1  # a blank line, which is no record but has a number
-    HEADER = 2
-    NULL = 3
-    EMPTY = 4
-    FILTERED = 5
-    DAMAGED = 6
+PADDING = tables.PADDING
 
 
 @dataclass(frozen=True)
@@ -53,6 +22,8 @@ class Batch:
 
     ids: Array
     table: Array
+    columns: Mapping[str, Array] = field(default_factory=dict)
+    """Arrays with a value for each id. A column with a value for each document is a field of the table."""
 
     @classmethod
     def of(cls, documents: Sequence[Sequence[int]]) -> "Batch":
@@ -62,33 +33,36 @@ class Batch:
 
     @classmethod
     def join(cls, batches: Sequence["Batch"]) -> "Batch":
+        """A batch that lacks a column of the others gets zeros."""
         batches = [batch for batch in batches if len(batch)]
         if len(batches) < 2:
             return batches[0] if batches else cls.of([])
-        # As bytes, NumPy copies a table whole rather than column by column.
-        table = np.concatenate([batch.table.view(np.uint8) for batch in batches]).view(ENTRY)
-        return cls(np.concatenate([batch.ids for batch in batches]), table)
+        types = {name: values.dtype for batch in batches for name, values in batch.columns.items()}
+        return cls(
+            np.concatenate([batch.ids for batch in batches]),
+            tables.join([batch.table for batch in batches]),
+            {name: np.concatenate([batch.column(name, dtype) for batch in batches]) for name, dtype in types.items()},
+        )
 
     @cached_property
     def offsets(self) -> Array:
         """Where each entry starts in `ids`, and where the last one ends."""
-        offsets = np.zeros(len(self.table) + 1, np.int64)
-        self.table["length"].cumsum(out=offsets[1:])
-        return offsets
+        return tables.offsets(self.table)
 
     @property
     def tokens(self) -> int:
         """The ids that are not padding."""
-        return int(self.table["length"][self.table["input"] != PADDING].sum())
+        return tables.tokens(self.table)
 
     def __len__(self) -> int:
         return len(self.table)
 
     def __getitem__(self, entries: slice) -> "Batch":
         start, stop, _ = entries.indices(len(self.table))
-        if stop - start == len(self.table):  # the usual case, and it keeps the offsets
-            return self
-        return Batch(self.ids[self.offsets[start] : self.offsets[stop]], self.table[start:stop])
+        return self._rearranged(self.table[start:stop], lambda values: values[self.offsets[start] : self.offsets[stop]])
+
+    def column(self, name: str, dtype: np.dtype[np.generic]) -> Array:
+        return self.columns[name] if name in self.columns else np.zeros(len(self.ids), dtype)
 
     def tolist(self) -> list[list[int]]:
         return cut_into_lists(self.ids, self.offsets)
@@ -104,9 +78,13 @@ class Batch:
         breaks = np.flatnonzero(np.diff(order) != 1)  # neighbours are copied in one go
         starts = self.offsets[order[np.concatenate([[0], breaks + 1])]].tolist()
         stops = self.offsets[order[np.concatenate([breaks, [-1]])] + 1].tolist()
-        view = self.ids.data
-        ids = b"".join([view[start:stop] for start, stop in zip(starts, stops, strict=True)])
-        return Batch(np.frombuffer(ids, self.ids.dtype), self.table.take(order))
+
+        def copy(values: Array) -> Array:
+            view = np.ascontiguousarray(values).data
+            runs = [view[start:stop] for start, stop in zip(starts, stops, strict=True)]
+            return np.frombuffer(bytearray().join(runs), values.dtype)
+
+        return self._rearranged(self.table.take(order), copy)
 
     def where(self, mask: Array) -> "Batch":
         return self if mask.all() else self.take(np.flatnonzero(mask))
@@ -117,15 +95,8 @@ class Batch:
         >>> [half.tolist() for half in Batch.of([[1], [2, 3, 4]]).split(2)]
         [[[1], [2]], [[3, 4]]]
         """
-        tokens = min(tokens, len(self.ids))
-        entry = int(self.offsets.searchsorted(tokens))
-        if not (excess := self.offsets[entry] - tokens):
-            return self[:entry], self[entry:]
-        head, tail = self.table[:entry].copy(), self.table[entry - 1 :].copy()
-        head["length"][-1] -= excess
-        tail["length"][0] = excess
-        tail["position"][0] += head["length"][-1]
-        return Batch(self.ids[:tokens], head), Batch(self.ids[tokens:], tail)
+        head, tail = tables.split(self.table, tokens)
+        return self._rearranged(head, lambda all_: all_[:tokens]), self._rearranged(tail, lambda all_: all_[tokens:])
 
     def move_separator(self, separator: int, *, to_front: bool) -> "Batch":
         """Move the separator to the other end of each document that has one.
@@ -139,18 +110,17 @@ class Batch:
         found = self.ids[old] == separator
         leaves, stays = np.ones(len(self.ids), bool), np.ones(len(self.ids), bool)
         leaves[old[found]] = stays[new[found]] = False
-        ids = np.full_like(self.ids, separator)
-        ids[stays] = self.ids[leaves]
-        return Batch(ids, self.table)
 
+        def move(values: Array) -> Array:
+            moved = np.empty_like(values)
+            moved[stays], moved[new[found]] = values[leaves], values[old[found]]
+            return moved
 
-def count_up(lengths: Array) -> Array:
-    """Count from zero within each of several runs.
+        return self._rearranged(self.table, move)
 
-    >>> count_up(np.array([2, 0, 3])).tolist()
-    [0, 1, 0, 1, 2]
-    """
-    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    def _rearranged(self, table: Array, rearrange: Callable[[Array], Array]) -> "Batch":
+        """Whatever happens to the ids happens to their columns."""
+        return Batch(rearrange(self.ids), table, {name: rearrange(values) for name, values in self.columns.items()})
 
 
 def cut_into_lists(values: Array, offsets: Array) -> list[list[int]]:

@@ -67,6 +67,8 @@ def visible(text: str) -> str:
     >>> print(visible("é\x1b[2J\n"))
     é\x1b[2J\n
     """
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 

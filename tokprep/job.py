@@ -1,95 +1,33 @@
 """A job: the stages and settings that make one output folder."""
 
-import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from tokprep.building import Result, build, identity
+from tokprep.building import Result
+from tokprep.building.build import build
 from tokprep.errors import TokprepError, explained
-from tokprep.packers import Concat, Packer
-from tokprep.runtime import Resources
-from tokprep.settings import FREE, absolute, check_choice, check_flags, count, optional_count
-from tokprep.sinks import Npy, Sink
-from tokprep.sources import Mix, Sample, Source, Tokens
-from tokprep.tokenization import Tokenizer
-
-Folder = str | os.PathLike[str]
+from tokprep.settings import absolute
+from tokprep.spec.identity import folder_name
+from tokprep.spec.spec import Spec
+from tokprep.storage.places import output_place
 
 
 @dataclass(kw_only=True)
-class Job:
+class Job(Spec):
     """Each argument is the config key of the same name; docs/config.md describes them."""
 
-    source: Source | Tokens | Mix = field(default_factory=Sample)
-    tokenizer: Tokenizer = field(default_factory=Tokenizer)
-    packer: Packer = field(default_factory=Concat)
-    sink: Sink = field(default_factory=Npy)
-    lang: str | None = None
-    seq_len: int | None = None
-    max_tokens: int | None = None
-    max_docs: int | None = None
-    max_rows: int | None = None
-    shuffle: str = "none"
-    shuffle_window: int = 10_000
-    seed: int = 42
-    val_fraction: float = 0
-    val_tokens: int | None = None
-    per_file: bool = False
-    parts: int = 1
-    label: str | None = None
-    model_id: str | None = None
-
-    resources: Resources = field(default_factory=Resources, metadata=FREE)
-    output_dir: Folder | None = field(default=None, metadata=FREE)
-    cache_dir: Folder | None = field(default=None, metadata=FREE)
-    collect_dir: Folder | None = field(default=None, metadata=FREE)
-    overwrite: bool = field(default=False, metadata=FREE)
-    part: int | None = field(default=None, metadata=FREE)
-    reproduce: Folder | None = field(default=None, metadata=FREE)
-
     def __post_init__(self) -> None:
-        check_flags("", self)
-        for key in ("seq_len", "max_tokens", "max_docs", "max_rows", "val_tokens"):
-            setattr(self, key, optional_count(key, getattr(self, key)))
-        self.shuffle_window, self.parts = count("shuffle_window", self.shuffle_window), count("parts", self.parts)
-        self.seed, self.part = count("seed", self.seed, minimum=0), optional_count("part", self.part, minimum=0)
-        if isinstance(self.shuffle, bool | None):
-            self.shuffle = "window" if self.shuffle else "none"
-        check_choice("shuffle", self.shuffle, ("none", "window", "global"))
-        if not isinstance(self.val_fraction, int | float) or not 0 <= self.val_fraction < 1:
-            raise TokprepError(f"val_fraction={self.val_fraction} must be from 0 to below 1, as in val_fraction=0.001.")
-        if self.val_tokens and not self.val_fraction:
-            self.val_fraction = 0.01
-        self._check_combination()
+        super().__post_init__()
+        if self.reproduce and self.folder == Path(absolute(self.reproduce)):
+            raise TokprepError("reproduce and output_dir name the same folder. Choose another output_dir.")
 
     def run(self) -> Result:
-        """Build the output, go on with it, or find that it is finished."""
-        with explained():
-            return build(self)
+        """Build the output on this machine, go on with it, or find that it is finished."""
+        with explained(), output_place(folder := self.folder).named_in_errors():
+            return build(self, folder)
 
     @property
     def folder(self) -> Path:
         if self.output_dir:
             return Path(absolute(self.output_dir))
-        return Path("outputs", identity.folder_name(self)).absolute()
-
-    def _check_combination(self) -> None:
-        if not self.seq_len and (self.packer.pads or self.max_rows):
-            setting = "max_rows" if self.max_rows else "This packer"
-            raise TokprepError(f"{setting} needs rows. Set their length, as in seq_len=2048.")
-        if self.per_file and (isinstance(self.source, Mix) or self.shuffle == "global"):
-            raise TokprepError(
-                "per_file=true keeps files apart, so it goes with no mix and no shuffle=global. Drop one."
-            )
-        if self.part is not None and self.part >= self.parts:
-            raise TokprepError(f"part={self.part} must be below parts={self.parts}: parts count from 0.")
-        if self.part is not None and self.overwrite:
-            raise TokprepError("With overwrite=true, each part would erase the others. Remove the folder beforehand.")
-        if self.shuffle == "global" and self.parts > 1 and identity.reads_text(self):
-            raise TokprepError(
-                "shuffle=global in parts needs tokens, or each part would encode all the text. Run two commands:\n"
-                "  1. this one without shuffle, packer, sink, seq_len and limits, and with output_dir=TOKENS\n"
-                f"  2. source=tokens source.path=TOKENS shuffle=global parts={self.parts}, with those settings"
-            )
-        if self.reproduce and self.folder == Path(absolute(self.reproduce)):
-            raise TokprepError("reproduce and output_dir name the same folder. Choose another output_dir.")
+        return Path("outputs", folder_name(self)).absolute()

@@ -4,7 +4,8 @@ defaults:
 
 resources:
   _target_: tokprep.runtime.Resources
-  jobs: 2
+  jobs: 2  # or tasks, at once
+  tasks: 1  # over which one job is spread
   workers: auto  # for each job
   scratch: null
 

@@ -4,6 +4,7 @@ defaults:
 
 resources:
   _target_: tokprep.runtime.Slurm
+  tasks: 1  # over which one job is spread
   partition: null
   account: null
   time_min: 240

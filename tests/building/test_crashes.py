@@ -12,9 +12,9 @@ import pytest
 
 from tests.support import build, cli, command, contents, job, jsonl, make_texts, wait_for, write
 from tokprep import TokprepError
-from tokprep.building import chunks
-from tokprep.ordering import external
 from tokprep.packers import BestFit
+from tokprep.pipeline import stages
+from tokprep.pipeline.workers.encode import ChunkEncoder
 from tokprep.sinks import Jsonl, Megatron, NanoGpt, Npy
 from tokprep.sources import Files, Ingredient, Mix
 
@@ -56,7 +56,7 @@ def mix():
 def _corpus(_work_in, monkeypatch):
     write("a.jsonl", jsonl(make_texts(15)) + b"broken\n" + jsonl(["", *make_texts(25, seed=1)]))
     write("b.jsonl", make_texts(6, seed=2))
-    monkeypatch.setattr(external, "RUN_DOCUMENTS", 15)
+    monkeypatch.setattr(stages, "SORT_IN_MEMORY", 15)
 
 
 def test_a_crash_at_each_step_of_the_commit_sequence():
@@ -85,7 +85,7 @@ def test_a_crash_at_each_step_of_the_commit_sequence():
     ],
 )
 def test_crash_after_crash_with_other_worker_counts(settings, monkeypatch):
-    monkeypatch.setattr("tokprep.building.pipeline.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("tokprep.ordering.selector.CHECKPOINT_SECONDS", 0)
     settings = dict(settings)
     source = settings.pop("source", "a.jsonl")
     source = mix() if source == "mix" else Files(path=source, on_error="skip")
@@ -108,15 +108,15 @@ def test_half_a_journal_line_is_ignored():
 def test_resuming_encodes_about_one_shard_again(monkeypatch):
     path = write("long.jsonl", ["x" * 99] * 200)
     for _ in range(2):
-        assert crashes(job(path, shard_tokens=1000).run, 70)
-    done, encode = len(list(Path("out").glob("train_*.npy"))), chunks.encode
+        assert crashes(job(path, shard_tokens=1000).run, 35)
+    done, encode = len(list(Path("out").glob("train_*.npy"))), ChunkEncoder.encode
 
-    def counting(setup, source, found):
+    def counting(self, source, texts, table):
         with open("encoded", "ab") as tally:
-            tally.write(b"." * len(found.texts))
-        return encode(setup, source, found)
+            tally.write(b"." * len(texts))
+        return encode(self, source, texts, table)
 
-    monkeypatch.setattr(chunks, "encode", counting)
+    monkeypatch.setattr(ChunkEncoder, "encode", counting)
     build(path, shard_tokens=1000)
     assert done > 3
     assert Path("encoded").stat().st_size <= 200 - 10 * done

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import build, byte_ids, cli, contents, ids_in, jsonl, make_texts, texts_in, write
-from tokprep.building import chunks
+from tokprep.pipeline.workers.encode import ChunkEncoder
 from tokprep.sinks import Llmc
 from tokprep.sources import Files
 from tokprep.tokenization import Tokenizer
@@ -22,8 +22,10 @@ def test_one_failing_job_does_not_stop_the_others(resources):
     assert [name for name, _ in table] == ["lang=en", "lang=no", "lang=xx", "lang=fr"]
     assert table[0][1].split() == ["6", "out/en"]
     assert "no.jsonl, line 1" in table[1][1] and "Nothing matches" in table[2][1]
-    links = {path.name: path.resolve().parent.name for path in Path("all").iterdir()}
-    assert links == {"en_train_000000.npy": "en", "fr_train_000000.npy": "fr"}
+    collected = {path.name: path.read_bytes() for path in Path("all").iterdir()}
+    assert collected == {
+        f"{lang}_train_000000.npy": contents(f"out/{lang}")["train_000000.npy"] for lang in ("en", "fr")
+    }
 
 
 def test_jobs_that_would_share_a_folder_are_refused_before_any_runs():
@@ -47,19 +49,19 @@ class TestTheTokenCache:
     @pytest.fixture
     def encoded(self, monkeypatch):
         """Counts the documents that the workers have encoded since it was last called."""
-        tally, encode = write("encoded", b""), chunks.encode
+        tally, encode = write("encoded", b""), ChunkEncoder.encode
 
-        def counting(setup, source, found):
+        def counting(self, source, texts, table):
             with tally.open("ab") as file:
-                file.write(b"." * len(found.texts))
-            return encode(setup, source, found)
+                file.write(b"." * len(texts))
+            return encode(self, source, texts, table)
 
         def take():
             count = len(tally.read_bytes())
             tally.write_bytes(b"")
             return count
 
-        monkeypatch.setattr(chunks, "encode", counting)
+        monkeypatch.setattr(ChunkEncoder, "encode", counting)
         return take
 
     def test_it_serves_later_jobs_with_the_same_bytes(self, encoded):
@@ -90,7 +92,7 @@ class TestTheTokenCache:
 
         texts = make_texts(20_000)
         path = write("a.jsonl.gz", gzip.compress(jsonl(texts), 1))
-        monkeypatch.setattr("tokprep.building.gathering.CHUNK_BYTES", 1)
+        monkeypatch.setattr("tokprep.pipeline.workers.read.CHUNK_BYTES", 1 << 20)
         build(path, "first", cache_dir="cache")
         entries = sorted(Path("cache").glob("*/*"), key=lambda entry: entry.stat().st_mtime_ns)
         entries[1].unlink()

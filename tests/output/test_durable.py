@@ -1,7 +1,6 @@
 import errno
 import os
 import random
-import threading
 from pathlib import Path
 
 import pytest
@@ -10,18 +9,17 @@ import xxhash
 from tests.support import build, contents, write
 from tokprep import TokprepError
 from tokprep.hashing import BLOCK_BYTES, checksums
-from tokprep.output import durable
 
 
-def test_an_error_that_only_the_early_sync_sees_stops_the_job(monkeypatch):
-    path, fsync, errors = write("a.jsonl", ["x" * 99] * 50), os.fsync, [OSError(errno.EIO, "Input/output error")]
+def test_an_error_that_only_a_workers_sync_sees_stops_the_job(monkeypatch):
+    path, fsync, job_process = write("a.jsonl", ["x" * 99] * 50), os.fsync, os.getpid()
 
     def fails_once(descriptor):
-        if errors and threading.current_thread() is not threading.main_thread():
-            raise errors.pop()
+        if os.getpid() != job_process and not os.path.exists("failed"):
+            write("failed", b"")
+            raise OSError(errno.EIO, "Input/output error")
         fsync(descriptor)
 
-    monkeypatch.setattr(durable, "_SYNC_EVERY_BYTES", 1000)
     monkeypatch.setattr(os, "fsync", fails_once)
     with pytest.raises(TokprepError, match="Input/output error"):
         build(path)

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tokprep.output import lock
-from tokprep.output.lock import Busy, part_lock
+from tokprep.output.lock import Busy, Lock
 
 
 @pytest.fixture(params=["no flock", "a flock for each host"])
@@ -21,9 +21,9 @@ def _weak_file_system(request, monkeypatch):
 
 @pytest.mark.usefixtures("_weak_file_system")
 def test_a_living_holder_is_respected_and_a_released_lease_is_free(tmp_path):
-    with part_lock(tmp_path, 0), part_lock(tmp_path, 1), pytest.raises(Busy), part_lock(tmp_path, 0):
+    with Lock(tmp_path, "part-0"), Lock(tmp_path, "part-1"), pytest.raises(Busy), Lock(tmp_path, "part-0"):
         pass
-    with part_lock(tmp_path, 0) as again:
+    with Lock(tmp_path, "part-0") as again:
         again.check()
 
 
@@ -31,9 +31,9 @@ def test_a_living_holder_is_respected_and_a_released_lease_is_free(tmp_path):
 def test_a_silent_holder_is_waited_out_and_may_commit_nothing_more(tmp_path, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 0.3)
     monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 1000)
-    with part_lock(tmp_path, 0) as frozen:
+    with Lock(tmp_path, "part-0") as frozen:
         started = time.monotonic()
-        with part_lock(tmp_path, 0):
+        with Lock(tmp_path, "part-0"):
             assert time.monotonic() - started >= 0.3
             with pytest.raises(Busy, match="taken over"):
                 frozen.check()
@@ -45,5 +45,5 @@ def test_running_parts_are_told_from_dead_ones_without_waiting_out_a_lease(tmp_p
     dead = tmp_path / ".tokprep/locks/part-0/1.lease"
     dead.parent.mkdir(parents=True)
     dead.write_text("elsewhere 1")
-    with part_lock(tmp_path, 1):
-        assert lock.running_parts(tmp_path, range(3)) == [1]
+    with Lock(tmp_path, "part-1"):
+        assert lock.running(tmp_path, ["part-0", "part-1", "part-2"]) == {"part-1"}

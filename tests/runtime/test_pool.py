@@ -8,7 +8,7 @@ from itertools import count
 from tokprep.runtime.pool import Group, Pool
 
 
-def forever(_):
+def forever():
     yield from count(1)
 
 
@@ -21,12 +21,12 @@ def work_until_interrupted(moment, caught):
             raise KeyboardInterrupt
 
     try:
-        with Pool(1, None) as pool:
-            task = pool.submit(Group(), forever)
+        with Pool(1) as pool:
+            task = pool.iterate(Group(), forever)
             sys.setprofile(interrupt)
             while True:
                 pool.next(task)
-                pool.cancel(pool.submit(Group(), forever))
+                pool.cancel(pool.iterate(Group(), forever))
     except KeyboardInterrupt:
         caught.append(moment)
 
@@ -47,9 +47,9 @@ def when_told(pipe, result):
 
 def test_a_result_that_comes_after_its_task_was_cancelled_is_discarded():
     (listen, tell), discarded = os.pipe(), []
-    with Pool(1, listen) as pool:
+    with Pool(1) as pool:
         group = Group(discard=discarded.append)
-        pool.cancel(pool.submit(group, when_told, "late"))
+        pool.cancel(pool.iterate(group, when_told, listen, "late"))
         os.write(tell, b"..")
-        assert pool.next(pool.submit(group, when_told, "next")) == "next"
+        assert pool.next(pool.iterate(group, when_told, listen, "next")) == "next"
     assert discarded == ["late"]

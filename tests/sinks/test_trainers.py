@@ -12,8 +12,8 @@ import yaml
 from tests.support import auto, auto_ids, build, flat, job, make_texts, manifest_of, needs, write
 from tokprep import TokprepError, sinks
 from tokprep.cli import summary
+from tokprep.output.folder import Folder
 from tokprep.packers import BestFit, Pad
-from tokprep.reading.folder import Folder
 from tokprep.tokenization import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -172,7 +172,7 @@ def test_what_a_trainer_would_misread_is_refused_before_any_work(settings, fix):
 
 def test_the_summary_has_the_lines_for_megatron():
     one = job(write("a.jsonl", TEXTS), sink=sinks.Megatron(), seq_len=2048)
-    text = summary.describe(one, one.run(), 0)
+    text = summary.summarize(one, one.run(), 0)
     assert f"--data-path {Path('out/train_000000').absolute()}\n" in text and "--seq-length 2048" in text
 
 

@@ -9,8 +9,7 @@ import pytest
 from tests.support import EOS, build, byte_ids, ids_in, make_texts, manifest_of, origins_in, write
 from tokprep import TokprepError, sinks
 from tokprep.packers import Pad
-from tokprep.reading import documents
-from tokprep.sources import Tokens
+from tokprep.sources import Tokens, token_documents
 from tokprep.tokenization import Tokenizer
 
 # The EOS inside a text shows whether boundaries come from an index.
@@ -50,7 +49,7 @@ def test_files_from_elsewhere_are_read_by_their_own_index(sink):
 def test_a_file_without_an_index_is_cut_after_each_eos(monkeypatch):
     texts = make_texts(2000)
     np.array(byte_ids(texts) + [7] * 30_000, np.uint32).tofile("bare.npy")
-    monkeypatch.setattr(documents, "LONGEST_RUN_TOKENS", 10_000)
+    monkeypatch.setattr(token_documents, "LONGEST_RUN_TOKENS", 10_000)
     found = documents_in(build(Tokens(path="bare.npy", dtype="uint32")))
     assert found[:2000] == [byte_ids([text]) for text in texts]
     assert [token for run in found[2000:] for token in run] == [7] * 30_000

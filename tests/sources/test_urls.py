@@ -13,7 +13,7 @@ from tests.standin_hub import Fault, parquet_of
 from tests.support import build, cli, contents, job, jsonl, make_texts, texts_in
 from tokprep import Job, TokprepError
 from tokprep.sources import Files, Ingredient, Mix
-from tokprep.sources.remote import retries
+from tokprep.storage.remote import retries
 
 TEXTS = make_texts(3000)
 

@@ -1,6 +1,5 @@
 """`action=inspect`: what an output holds."""
 
-import pickletools
 import zipfile
 from collections.abc import Iterator
 from itertools import accumulate, islice
@@ -11,12 +10,13 @@ import msgspec
 import numpy as np
 
 from tokprep.actions.unfinished import progress, unfinished_plan
-from tokprep.batch import PADDING, Array
 from tokprep.errors import TokprepError, few
 from tokprep.output import index
-from tokprep.output.durable import inside
+from tokprep.output.folder import Folder
 from tokprep.output.manifest import Shard
-from tokprep.reading.folder import Folder
+from tokprep.sinks.stored import has_ids, read_ids, sink_of
+from tokprep.storage.durable import inside
+from tokprep.tables import PADDING, Array
 from tokprep.tokenization.decoder import Decoder
 
 _EDGES = np.array([0, *(1 << power for power in range(33))])
@@ -32,12 +32,12 @@ def inspect(path: Path, split: str, row: int | None, seq_len: int | None, trust_
         return progress(path, plan)
     folder = Folder.open(path)
     manifest, shards = folder.manifest, folder.shards(split)
-    width = (seq_len if folder.has_ids else None) or manifest.row_tokens or manifest.seq_len
+    width = (seq_len if has_ids(folder) else None) or manifest.row_tokens or manifest.seq_len
     total = sum(shard.length for shard in shards) // width if width else sum(shard.documents for shard in shards)
     if row is not None and row >= total:
         raise TokprepError(f"row={row} is past the end: the {split} split has {total:,}, counted from 0.")
     numbers = sorted({0, total // 2, total - 1})[-total:] if row is None else [row]
-    decoder = Decoder(folder.tokenizer(), trust_remote_code) if folder.has_ids else None
+    decoder = Decoder(folder.tokenizer(), trust_remote_code) if has_ids(folder) else None
     try:
         rows = [_row(folder, shards, number, width, decoder) for number in numbers if total]
     except (IndexError, ValueError, OverflowError, zipfile.BadZipFile):
@@ -83,14 +83,14 @@ def _row(
     for shard, first, last in spans:
         found, lengths = index.overlapping(folder.segments(shard).map(), first, last)
         runs = (
-            np.split(folder.read_ids(shard, first, last), np.cumsum(lengths)[:-1]) if decoder else [None] * len(found)
+            np.split(read_ids(folder, shard, first, last), np.cumsum(lengths)[:-1]) if decoder else [None] * len(found)
         )
         segments += [_segment(folder, *parts, decoder) for parts in zip(found, lengths.tolist(), runs, strict=True)]
     row = {"row": number, "file": few(shard.file for shard, _, _ in spans), "segments": segments}
-    if not decoder and folder.manifest.format == "text":
-        shard, first, _ = spans[0]
+    shard, first, _ = spans[0]
+    if texts := sink_of(folder).stored_texts(inside(folder.path, shard.file)):
         place = first // width if width else index.first_ending_after(folder.segments(shard).map(), first)
-        row["text"] = next(islice(_stored_texts(inside(folder.path, shard.file)), place, None))
+        row["text"] = next(islice(texts, place, None))
     return row
 
 
@@ -128,13 +128,3 @@ def _segment(folder: Folder, entry: Array, tokens: int, ids: Array | None, decod
         "text": decoder.decode([ids.tolist()])[0] if decoder and ids is not None else None,
         "ids": None if ids is None else ids.tolist(),
     }
-
-
-def _stored_texts(path: Path) -> Iterator[str]:
-    if path.suffix == ".jsonl":
-        with path.open("rb") as lines:
-            yield from (msgspec.json.decode(line)["text"] for line in lines)
-        return
-    with zipfile.ZipFile(path) as archive, archive.open("archive/data.pkl") as pickled:
-        # This lists the pickle's instructions, and carries out none of them.
-        yield from (text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str))

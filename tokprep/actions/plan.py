@@ -3,71 +3,74 @@
 import math
 from typing import Any
 
-from tokprep.actions.sampling import measure
-from tokprep.building.identity import reads_text
-from tokprep.building.prepare import fresh_setup
-from tokprep.building.setup import Setup
+from tokprep.building.planning import plan_job
+from tokprep.building.sampling import Measurement, Sampler
 from tokprep.errors import TokprepError
 from tokprep.job import Job
 from tokprep.output.index import SEGMENT
 from tokprep.output.manifest import MANIFEST
 from tokprep.output.plan import PLAN
-from tokprep.runtime.pool import Pool
+from tokprep.pipeline.workers.blocks import REFERENCE
+from tokprep.spec.resolved import ResolvedJob
+from tokprep.spec.spec import Spec, reads_text
 
 
 def plan(job: Job) -> dict[str, Any]:
-    setup = fresh_setup(job)
-    with Pool(job.resources.worker_count, setup) as pool:
-        sources = [_source(setup, pool, number) for number in range(len(setup.sources))]
+    resolved = plan_job(job, job.folder)
+    with Sampler(resolved) as sampler:
+        sources = [_source(resolved, number, sampler.measure(number)) for number in range(len(resolved.sources))]
     encodes = reads_text(job)
     state = "finished" if (job.folder / MANIFEST).exists() else "unfinished" if (job.folder / PLAN).exists() else "new"
     return {
         "folder": str(job.folder),
         "folder_state": state,
-        "files": len(setup.plan.inputs),
-        "input_bytes": sum(file.size for file in setup.plan.inputs),
-        "tokenizer": setup.plan.tokenizer.name,
-        "engine": setup.encoder.engine_name if encodes else "none",
-        "engine_reason": (setup.encoder.why_slow or "its shape is a known one, and the probes match")
+        "files": len(resolved.plan.inputs),
+        "input_bytes": sum(file.size for file in resolved.plan.inputs),
+        "tokenizer": resolved.plan.tokenizer.name,
+        "engine": resolved.encoder.engine_name if encodes else "none",
+        "engine_reason": (resolved.encoder.why_slow or "its shape is a known one, and the probes match")
         if encodes
         else "the source is tokens already",
-        "warning": setup.encoder.resolved.facts.warning if encodes else None,
+        "warning": resolved.encoder.resolved.facts.warning if encodes else None,
         "max_tokens": job.max_tokens,
-        "workers": job.resources.worker_count * job.parts,
-        **_estimates(setup, sources),
+        "workers": _workers(job),
+        **_estimates(resolved, sources),
         "sources": sources,
     }
 
 
-def _source(setup: Setup, pool: Pool, number: int) -> dict[str, Any]:
-    planned, ingredient = setup.plan.sources[number], setup.sources[number]
-    totals, samples = measure(setup, pool, number)
-    damage = next((sample.damage for sample in samples if sample.damage), None)
-    example = next((sample.example for sample in samples if sample.example is not None), None)
-    if example is None:
+def _source(resolved: ResolvedJob, number: int, found: Measurement) -> dict[str, Any]:
+    planned, source = resolved.plan.sources[number], resolved.sources[number]
+    if found.example is None:
         raise TokprepError(
-            f"{damage}." if damage else "The sample holds no documents. Check source.text_key and source.where."
+            f"{found.damage}."
+            if found.damage
+            else "The sample holds no documents. Check source.text_key and source.where."
         )
-    if totals and setup.job.max_docs and not setup.job.per_file:
-        totals = {key: total * min(setup.job.max_docs / totals["records"], 1) for key, total in totals.items()}
+    size = sum(file.size for file in resolved.plan.inputs[source.first : source.stop])
+    totals = found.rates and {key: rate * size for key, rate in found.rates.items()}
+    if totals and resolved.spec.max_docs and not resolved.partitioning.keeps_files_apart:
+        totals = {key: total * min(resolved.spec.max_docs / totals["records"], 1) for key, total in totals.items()}
     return {
         "name": planned.name,
         "files": planned.stop - planned.first,
         "passed_over": planned.passed_over,
-        "field": ", ".join(sorted({sample.field for sample in samples if sample.field})) or None,
-        "share": ingredient.weight / sum(other.weight for other in setup.sources),
-        "max_epochs": ingredient.max_epochs,
+        "field": found.field or None,
+        "share": source.share,
+        "max_epochs": source.max_epochs,
         "totals": totals,
-        "tokens": totals and round(totals["tokens"] * (1 - setup.job.val_fraction)),
-        "example": example,
-        "damage": damage,
+        "tokens": totals and round(totals["tokens"] * (1 - resolved.spec.val_fraction)),
+        "example": found.example,
+        "damage": found.damage,
     }
 
 
-def _estimates(setup: Setup, sources: list[dict[str, Any]]) -> dict[str, Any]:
-    job, layout = setup.job, setup.layout
+def _estimates(resolved: ResolvedJob, sources: list[dict[str, Any]]) -> dict[str, Any]:
+    job, layout, by_file = resolved.spec, resolved.layout, resolved.partitioning.keeps_files_apart
     if not all(source["tokens"] for source in sources):
-        return dict.fromkeys(("tokens", "bytes_per_token", "shards", "disk_bytes", "seconds", "budget_met"))
+        return dict.fromkeys(
+            ("tokens", "bytes_per_token", "shards", "disk_bytes", "peak_disk_bytes", "seconds", "budget_met")
+        )
 
     def per_token(key: str) -> float:
         return sum(source["share"] * source["totals"][key] / source["totals"]["tokens"] for source in sources)
@@ -75,29 +78,48 @@ def _estimates(setup: Setup, sources: list[dict[str, Any]]) -> dict[str, Any]:
     available = min(source["tokens"] * source["max_epochs"] / source["share"] for source in sources)
     limit = min(job.max_tokens or math.inf, (job.max_rows or math.inf) * (layout.row_tokens or 1) / per_token("ids"))
     portions = [available]
-    if job.per_file:
-        sizes = [file.size for file in setup.plan.inputs]
+    if by_file:
+        sizes = [file.size for file in resolved.plan.inputs]
         portions = [available * size / sum(sizes) for size in sizes if size]
         limit = min(limit, (job.max_docs or math.inf) / per_token("records"))
     tokens = sum(min(portion, limit) for portion in portions)
     for source in sources:
-        source["needed"] = round((job.max_tokens if job.max_tokens and not job.per_file else tokens) * source["share"])
-        source["met"] = source["needed"] <= math.ceil(source["tokens"] * source["max_epochs"])
+        source["needed"] = round((job.max_tokens if job.max_tokens and not by_file else tokens) * source["share"])
+        source["met"] = source["needed"] < source["tokens"] * source["max_epochs"] + 1
     held_out = job.val_tokens or tokens * job.val_fraction / (1 - job.val_fraction)
     ids = [split * per_token("ids") for split in (tokens, held_out) if split]
     shards = sum(job.parts * math.ceil(split / job.parts / (layout.shard_tokens or split)) for split in ids)
-    stored = {
-        "jsonl": len(str(setup.plan.tokenizer.size // 10)) + 2,
-        "parquet": 2,
-        "text": per_token("text_bytes") or 4,
-    }
-    id_bytes = stored.get(job.sink.format, layout.dtype.itemsize)
-    read = sum(source["totals"]["tokens"] for source in sources) if job.shuffle == "global" else tokens + held_out
+    id_bytes = job.sink.bytes_per_id(layout, resolved.plan.tokenizer.size, per_token("text_bytes"))
+    disk_bytes = sum(ids) * id_bytes + (tokens + held_out) * per_token("documents") * SEGMENT.itemsize
+    used = [(tokens + held_out) * source["share"] for source in sources]
+    if resolved.shuffle.reads_everything:  # and again for each epoch that it begins
+        sizes_of_epochs = [source["totals"]["tokens"] for source in sources]
+        used = [math.ceil(0.999 * some / size) * size for some, size in zip(used, sizes_of_epochs, strict=True)]
+    read = sum(used)
     return {
         "tokens": round(tokens),
         "bytes_per_token": round(per_token("text_bytes"), 2) or None,
-        "shards": len(portions) * len(ids) if job.per_file else shards,
-        "disk_bytes": round(sum(ids) * id_bytes + (tokens + held_out) * per_token("documents") * SEGMENT.itemsize),
-        "seconds": round(read * per_token("seconds") / (job.resources.worker_count * job.parts), 1),
+        "shards": len(portions) * len(ids) if by_file else shards,
+        "disk_bytes": round(disk_bytes),
+        "peak_disk_bytes": round(disk_bytes + _store_bytes(resolved, read, read * per_token("documents"))),
+        "seconds": round(read * per_token("seconds") / (_workers(job)), 1),
         "budget_met": job.max_tokens and min(portions) >= job.max_tokens,
     }
+
+
+def _workers(spec: Spec) -> int:
+    per_task = getattr(spec.resources, "cpus", None) if spec.resources.workers == "auto" else None
+    return (per_task or spec.resources.worker_count) * max(spec.parts, spec.resources.tasks)
+
+
+def _store_bytes(resolved: ResolvedJob, tokens: float, documents: float) -> float:
+    """What stays in the output folder until the job ends, beside the shards."""
+    is_spread, is_sorted = resolved.spec.resources.tasks > 1, resolved.shuffle.reads_everything
+    if not (is_spread or is_sorted):
+        return 0
+    schema = resolved.transforms.schema(resolved.encoder.id_type).plus(REFERENCE)
+    copies_of_ids = 1 + (is_spread and resolved.packing.needs_ids)
+    copies_of_table = 1 + is_spread + is_sorted  # in the blocks, in the slices, and in the sort
+    return (
+        tokens * schema.token_type.itemsize * copies_of_ids + documents * schema.table_type.itemsize * copies_of_table
+    )

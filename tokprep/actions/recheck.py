@@ -2,21 +2,23 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from tokprep.batch import PADDING, Batch
+from tokprep.batch import Batch
 from tokprep.errors import TokprepError
 from tokprep.output import index
+from tokprep.output.folder import Folder
 from tokprep.output.manifest import Manifest, Shard
-from tokprep.reading.folder import Folder
-from tokprep.runtime.pool import Group, Pool
+from tokprep.runtime.pool import Pool
+from tokprep.sinks.stored import has_ids, read_ids
 from tokprep.sources import Unit
-from tokprep.sources.listing import local_input
-from tokprep.stages import build_stage
+from tokprep.spec.targets import build_stage
+from tokprep.storage.local import local_input
+from tokprep.tables import PADDING
 from tokprep.tokenization.encoder import Encoder
 
 _SHARDS, _SEGMENTS_IN_A_SHARD, _MOST_FILES = 8, 24, 16
@@ -32,17 +34,11 @@ class Wanted(NamedTuple):
     ids: list[int]
 
 
-@dataclass
-class _Context:
-    manifest: Manifest
-    encoder: Encoder
-
-
 def recheck(folder: Folder, workers: int, trust_remote_code: bool) -> tuple[str, list[tuple[str, str]]]:
     """Says what was done, and which shards differ."""
     manifest = folder.manifest
-    if not folder.has_ids or (
-        folder.tokenizer().facts.needs_transformers and not trust_remote_code and _has_code(folder)
+    if not has_ids(folder) or (
+        folder.tokenizer().facts.runs_transformers and not trust_remote_code and _has_code(folder)
     ):
         return "not tried, as it needs stored ids and a tokenizer that may be run", []
     groups: dict[tuple[int, int], list[Wanted]] = {}
@@ -53,9 +49,9 @@ def recheck(folder: Folder, workers: int, trust_remote_code: bool) -> tuple[str,
         return "not tried, as no local text file of the source is there in its old size", []
     tokenizer = manifest.tokenizer
     encoder = Encoder(folder.tokenizer(), tokenizer.add_bos, tokenizer.add_eos, "reference", trust_remote_code)
-    with Pool(workers, _Context(manifest, encoder)) as pool:
-        tasks = [pool.submit(Group(), _compare, *key, groups[key]) for key in _spread(list(groups), _MOST_FILES)]
-        verdicts = [verdict for task in tasks for verdict in pool.next(task)]
+    with Pool(workers, compare := partial(_compare, manifest, encoder)) as pool:
+        calls = [pool.call(compare, *key, groups[key]) for key in _spread(list(groups), _MOST_FILES)]
+        verdicts = [verdict for call in calls for verdict in pool.next(call)]
     problems = {
         file: f"differs from {origin}, encoded again; has that changed?" for file, origin, same in verdicts if not same
     }
@@ -88,25 +84,25 @@ def _choose(folder: Folder, shard: Shard) -> Iterator[tuple[tuple[int, int], Wan
     for place in np.unique(np.linspace(0, reach - 1, _SEGMENTS_IN_A_SHARD).astype(int)):
         entry, start = segments[place], int(segments["end"][place - 1]) if place else 0
         if entry["input"] != PADDING and _source_settings(folder.manifest, int(entry["input"])):
-            ids = folder.read_ids(shard, start, min(int(entry["end"]), start + _LONGEST_TEXT_BYTES)).tolist()
+            ids = read_ids(folder, shard, start, min(int(entry["end"]), start + _LONGEST_TEXT_BYTES)).tolist()
             key = int(entry["input"]), int(entry["after_byte"])
             yield key, Wanted(shard.file, int(entry["record"]), int(entry["position"]), ids)
 
 
 def _compare(
-    context: _Context, number: int, after_byte: int, wanted: list[Wanted]
-) -> Iterator[list[tuple[str, str, bool]]]:
-    path, verdicts = context.manifest.inputs[number].path, []
-    texts = _texts(context.manifest, number, after_byte, {item.record for item in wanted})
+    manifest: Manifest, encoder: Encoder, number: int, after_byte: int, wanted: list[Wanted]
+) -> list[tuple[str, str, bool]]:
+    path, verdicts = manifest.inputs[number].path, []
+    texts = _texts(manifest, number, after_byte, {item.record for item in wanted})
     for item in wanted:
         candidates = texts.get(item.record)  # several, where each text of a record is a document
         if candidates is not None and sum(map(len, candidates)) <= _LONGEST_TEXT_BYTES:
-            batch: Batch = context.encoder.encode([text for text in candidates if text])
-            if context.manifest.tokenizer.eos_first:
-                batch = batch.move_separator(context.manifest.tokenizer.eos_id or 0, to_front=True)
+            batch: Batch = encoder.encode([text for text in candidates if text])
+            if manifest.tokenizer.eos_first:
+                batch = batch.move_separator(manifest.tokenizer.eos_id or 0, to_front=True)
             same = any(ids[item.position : item.position + len(item.ids)] == item.ids for ids in batch.tolist())
             verdicts.append((item.file, index.origin(path, item.record, after_byte), same))
-    yield verdicts
+    return verdicts
 
 
 def _texts(manifest: Manifest, number: int, after_byte: int, records: set[int]) -> dict[int, list[bytes]]:

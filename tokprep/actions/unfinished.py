@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from tokprep.ordering.units import Units
-from tokprep.output.journal import Journal, journals, unfinished_parts
+from tokprep.ordering.shuffles import SHUFFLES
+from tokprep.output.journal import JOURNAL, Journal, journals, recorded_shards, unfinished_parts
 from tokprep.output.manifest import MANIFEST, Shard
 from tokprep.output.plan import Partition, Plan
+from tokprep.units import Units
 
 
 def unfinished_plan(folder: Path) -> Plan | None:
@@ -14,7 +15,8 @@ def unfinished_plan(folder: Path) -> Plan | None:
 
 
 def shards_so_far(folder: Path, plan: Plan) -> list[Shard]:
-    shards = (shard for journal in journals(folder, plan) for shard in journal.shards)
+    paths = (path for partition in plan.partitions for path in partition.work_folder(folder).glob(f"{JOURNAL}*"))
+    shards = {shard.file: shard for path in paths for shard in recorded_shards(path)}.values()  # tasks have their own
     return [shard for shard in shards if (folder / shard.file).exists()]
 
 
@@ -29,7 +31,7 @@ def progress(folder: Path, plan: Plan) -> dict[str, Any]:
         "shards": len(shards),
         "tokens": sum(shard.length - shard.padding for shard in shards),
         "documents": sum(shard.documents for shard in shards),
-        "damaged": sum(ledger.damage_count for one in found if one.checkpoint for ledger in one.checkpoint.ledgers),
+        "damaged": sum(consumed.damaged for one in found if one.checkpoint for consumed in one.checkpoint.consumed),
         "parts": plan.config["parts"],
         "missing_parts": unfinished_parts(folder, plan),
     }
@@ -39,11 +41,12 @@ def _fraction(plan: Plan, partition: Partition, journal: Journal) -> float:
     """Of its budget, or of its units; for one compressed file, that says little."""
     if not (checkpoint := journal.checkpoint) or checkpoint.report:
         return float(bool(checkpoint))
-    fractions = [sum(checkpoint.lanes["train"].taken) / partition.max_tokens if partition.max_tokens else 0]
-    for share, ledger in zip(partition.shares, checkpoint.ledgers, strict=True):
-        units = Units(plan.inputs, share, (plan.config["seed"], 0) if plan.config["shuffle"] == "window" else None)
-        if ledger.front:
+    fractions = [sum(checkpoint.budgets["train"].taken) / partition.max_tokens if partition.max_tokens else 0]
+    shuffle = SHUFFLES[plan.config["shuffle"]](plan.config["seed"], plan.config["shuffle_window"])
+    for share, consumed in zip(partition.shares, checkpoint.consumed, strict=True):
+        units = Units(plan.inputs, share, shuffle.unit_order(0))
+        if consumed.front:
             fractions.append(
-                int(units.sizes[: units.place_of(ledger.front[:2])].sum()) / max(int(units.sizes.sum()), 1)
+                int(units.sizes[: units.place_of(consumed.front[:2])].sum()) / max(int(units.sizes.sum()), 1)
             )
     return max(fractions)

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,37 +12,35 @@ import numpy as np
 from tokprep.actions.recheck import recheck
 from tokprep.actions.unfinished import shards_so_far, unfinished_plan
 from tokprep.arrays import npy_header
-from tokprep.batch import PADDING
 from tokprep.errors import TokprepError, first_line
 from tokprep.hashing import checksum
 from tokprep.output import index
-from tokprep.output.durable import inside
+from tokprep.output.folder import Folder
 from tokprep.output.manifest import MANIFEST, File, Manifest, Shard
-from tokprep.reading.bare import open_token_file
-from tokprep.reading.folder import Folder
-from tokprep.runtime.pool import Group, Pool
-from tokprep.sources.names import is_hidden
+from tokprep.runtime.backlog import Backlog
+from tokprep.runtime.pool import Pool
+from tokprep.sinks.stored import has_ids, id_blocks, sink_of
+from tokprep.storage.durable import inside
+from tokprep.storage.names import is_hidden
+from tokprep.tables import PADDING
 
 Problem = tuple[str, str]
 """A file, and what is wrong with it."""
 
-_SELF_DESCRIBING = ("npy", "llmc", "megatron", "datatrove", "olmo")
 _SHARD_NAME = re.compile(r"(train|val)_\d+")
 
 
 def verify(path: Path, workers: int, trust_remote_code: bool) -> dict[str, Any]:
     if plan := unfinished_plan(path):
         files = {name: file for shard in shards_so_far(path, plan) for name, file in shard.files.items()}
-        with Pool(workers, path) as pool:
-            problems = _gather(pool, _check_files, [{name: file} for name, file in files.items()])
+        problems = _in_workers(workers, partial(_check_files, path), ({name: file} for name, file in files.items()))
         return _findings(path, len(files), [*problems, (MANIFEST, "is missing: the output is unfinished")], "not tried")
     folder = Folder.open(path)
     manifest = folder.manifest
     if not manifest.is_sealed((path / MANIFEST).read_bytes()):
         return _findings(path, 1, [(MANIFEST, "is not as it was written")], "not tried")
-    with Pool(workers, folder) as pool:
-        problems = _gather(pool, _check_shard, manifest.shards)
-    problems += next(_check_files(path, manifest.other_files)) + _strays(path, manifest)
+    problems = _in_workers(workers, partial(_check_shard, folder), manifest.shards)
+    problems += _check_files(path, manifest.other_files) + _strays(path, manifest, sink_of(folder).is_read_by_glob)
     sample = "not tried, as files are bad"
     if not problems:
         sample, problems = recheck(folder, workers, trust_remote_code)
@@ -53,15 +52,16 @@ def _findings(path: Path, files: int, problems: list[Problem], sample: str) -> d
     return {"folder": str(path), "sound": not problems, "files": files, "sample": sample, "problems": listed}
 
 
-def _gather(pool: Pool, check: Any, items: list[Any]) -> list[Problem]:
-    problems: list[Problem] = []
-    for start in range(0, len(items), 16 * len(pool)):
-        tasks = [pool.submit(Group(), check, item) for item in items[start : start + 16 * len(pool)]]
-        problems += [problem for task in tasks for problem in pool.next(task)]
-    return problems
+def _in_workers(workers: int, check: Callable[[Any], list[Problem]], items: Iterable[Any]) -> list[Problem]:
+    with Pool(workers, check) as pool:
+        backlog, found = Backlog[None](pool), list[Any]()
+        for item in items:
+            backlog.add(None, [pool.call(check, item)])
+            found += backlog.finished()
+        return [problem for _, (problems,) in [*found, *backlog.finished(wait=True)] for problem in problems]
 
 
-def _check_files(folder: Path, files: dict[str, File]) -> Iterator[list[Problem]]:
+def _check_files(folder: Path, files: dict[str, File]) -> list[Problem]:
     problems = []
     for name, expected in files.items():
         try:
@@ -75,18 +75,18 @@ def _check_files(folder: Path, files: dict[str, File]) -> Iterator[list[Problem]
             problems.append((name, "leads out of the folder"))
         except OSError as error:
             problems.append((name, f"cannot be read ({error.strerror})"))
-    yield problems
+    return problems
 
 
-def _check_shard(folder: Folder, shard: Shard) -> Iterator[list[Problem]]:
-    problems = next(_check_files(folder.path, shard.files))
+def _check_shard(folder: Folder, shard: Shard) -> list[Problem]:
+    problems = _check_files(folder.path, shard.files)
     for name, check in ((shard.index, _check_index), (shard.file, _check_header), (shard.file, _check_ids)):
         try:
             if not problems and (problem := check(folder, shard)):
                 problems.append((name, problem))
         except Exception as error:  # whatever a library makes of a bad file
             problems.append((name, f"cannot be read ({first_line(error)})"))
-    yield problems
+    return problems
 
 
 def _check_index(folder: Folder, shard: Shard) -> str | None:
@@ -105,9 +105,11 @@ def _check_index(folder: Folder, shard: Shard) -> str | None:
 
 def _check_header(folder: Folder, shard: Shard) -> str | None:
     """Open the file as a trainer would, without the manifest."""
-    if folder.manifest.format not in _SELF_DESCRIBING:
+    if not (sink := sink_of(folder)).describes_itself:
         return None
-    file, width = open_token_file(inside(folder.path, shard.file), None), np.dtype(folder.manifest.dtype).itemsize
+    if not (file := sink.open_file(inside(folder.path, shard.file))):
+        return "has no header or index that its trainer would know"
+    width = np.dtype(folder.manifest.dtype).itemsize
     if (file.ids.offset, len(file.ids), file.ids.dtype.itemsize) != (shard.offset, shard.length, width):
         return "has a header or index that disagrees with the manifest"
     if file.ends is not None and not np.array_equal(file.ends, folder.segments(shard).map()["end"]):
@@ -116,19 +118,19 @@ def _check_header(folder: Folder, shard: Shard) -> str | None:
 
 
 def _check_ids(folder: Folder, shard: Shard) -> str | None:
-    if not folder.has_ids:
+    if not has_ids(folder):
         return None
     count, size = 0, folder.manifest.tokenizer.size
-    for block in folder.id_blocks(shard):
+    for block in id_blocks(folder, shard):
         if len(block) and not 0 <= block.min() <= block.max() < size:
             return f"has ids from {block.min():,} to {block.max():,}, and the tokenizer only {size:,}"
         count += len(block)
     return None if count == shard.length else f"has {count:,} ids, and should have {shard.length:,}"
 
 
-def _strays(folder: Path, manifest: Manifest) -> list[Problem]:
+def _strays(folder: Path, manifest: Manifest, by_suffix: bool) -> list[Problem]:
     """Files that a trainer's glob would take for shards."""
-    suffixes = () if manifest.format == "torch" else tuple({Path(shard.file).suffix for shard in manifest.shards})
+    suffixes = tuple({Path(shard.file).suffix for shard in manifest.shards}) if by_suffix else ()
     listed, strays = manifest.files, []
     for place, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not is_hidden(name))

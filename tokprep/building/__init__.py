@@ -1,6 +1,5 @@
-"""Running a job: plan it, pour each partition into shards, and write the manifest."""
+"""A folder's life: it is opened, its parts or tasks are run, missing shards are repaired, and it is finished."""
 
 from tokprep.building.result import Result
-from tokprep.building.runner import build
 
-__all__ = ["Result", "build"]
+__all__ = ["Result"]

@@ -1,91 +1,78 @@
-"""Running one part of a job, from wherever its journals left off."""
+"""Running one part of a job on this machine, from wherever its journals left off."""
 
-from collections import deque
-from contextlib import suppress
+import shutil
+from collections.abc import Iterator
 
-from tokprep.building.pipeline import Pipeline
-from tokprep.building.publisher import Publisher
+from tokprep.building.assigning import withdraw
 from tokprep.building.repair import repair
-from tokprep.building.setup import Setup
-from tokprep.building.workshop import Workshop, open_workshop
-from tokprep.errors import TokprepError, log
+from tokprep.errors import log
+from tokprep.output import lock
 from tokprep.output.journal import Journal
-from tokprep.output.lock import Lock, part_lock
 from tokprep.output.plan import Partition
+from tokprep.pipeline import flow
+from tokprep.pipeline.machine import open_machine, store_folder
+from tokprep.pipeline.publish import Publisher, Target, put_in_place
+from tokprep.pipeline.stages import Stages
+from tokprep.pipeline.steps import OpenPartition
 from tokprep.runtime.progress import Progress
+from tokprep.spec.resolved import ResolvedJob
 
 
-def run_part(setup: Setup, part: int) -> None:
-    label = setup.folder.name + (f", part {part}" if setup.job.parts > 1 else "")
+def run_part(job: ResolvedJob, part: int, *, defers: bool = False) -> None:
+    """With `defers`, only order the documents, and leave it to other tasks to write the shards."""
+    name, label = lock.part_name(part), job.folder.name + f", part {part}" * (job.spec.parts > 1)
     with (
-        part_lock(setup.folder, part) as lock,
-        open_workshop(setup, part) as shop,
-        Progress(label, shares_terminal=setup.job.resources.jobs > 1) as progress,
+        lock.Lock(job.folder, name) as held,
+        open_machine(job, part, name) as machine,
+        Progress(label, shares_terminal=job.spec.resources.jobs > 1) as progress,
     ):
-        _Part(shop, part, lock, progress).run()
+        lock.check_none_runs(job.folder, lock.names(job.folder, "write-"))
+        if not defers:
+            withdraw(job.folder, "write")  # a task that is still queued must not do again what is done here
+        stages, publisher = Stages(job, machine), Publisher(job.folder, machine, job.stem, held.check)
+        targets = {one.number: _recovered(job, one) for one in job.plan.partitions if one.part == part}
+        repair(job, stages, targets.values())
+        shown = _PartProgress(job, progress, targets)
+
+        def unfinished() -> Iterator[OpenPartition]:
+            for target in (target for target in targets.values() if not target.journal.finished):
+                partition, journal, _ = target
+                is_ordered = bool(journal.checkpoint and journal.checkpoint.report)
+                if not defers:
+                    publisher.add(target, journal.unformatted, are_last=is_ordered)
+                if not is_ordered:
+                    if journal.checkpoint:
+                        log.info(f"Going on with {label} after {len(journal.closed):,} finished shard(s).")
+                    journal.folder.mkdir(exist_ok=True)
+                    yield stages.open(partition, journal.folder, journal.checkpoint, defers=defers)
+
+        flow.run(stages, unfinished(), lambda steps: publisher.publish(steps, targets), shown.update)
+        if not defers:
+            shutil.rmtree(store_folder(job.folder, part), ignore_errors=True)
 
 
-class _Part:
-    """The partitions of one part, in turn."""
+def _recovered(job: ResolvedJob, partition: Partition) -> Target:
+    """Take up the renames that a crash interrupted."""
+    journal = Journal(partition.work_folder(job.folder))
+    raw = job.raw_shards(journal.folder)
+    journal.take_over_tasks()
+    for formatted in () if journal.finished else journal.formatted.values():
+        put_in_place(job.folder, raw, formatted)
+    return Target(partition, journal, raw)
 
-    def __init__(self, shop: Workshop, part: int, lock: Lock, progress: Progress) -> None:
-        self._shop, self._lock, self._progress = shop, lock, progress
-        self._partitions = [partition for partition in shop.setup.plan.partitions if partition.part == part]
-        self._publisher = Publisher(shop, lock)
-        self._total_bytes = sum(map(self._size, self._partitions))
-        self._done_bytes = self._done_tokens = 0
 
-    def run(self) -> None:
-        # The next few are opened early, so that with `per_file` each worker has a file to read.
-        opened: deque[tuple[Partition, Journal, Pipeline]] = deque()
-        try:
-            for partition in self._partitions:
-                if pair := self._open(partition):
-                    opened.append((partition, *pair))
-                if len(opened) > len(self._shop.pool):
-                    self._pour(*opened[0])
-                    opened.popleft()
-            while opened:
-                self._pour(*opened[0])
-                opened.popleft()
-        except TokprepError:
-            with suppress(TokprepError, OSError):
-                self._publisher.advance(wait=True)  # the shards before a bad record are sound
-            raise
-        finally:
-            for _, _, pipeline in opened:
-                with suppress(OSError):
-                    pipeline.close()
-        self._publisher.advance(wait=True)
+class _PartProgress:
+    """Each partition counts by the size of its inputs."""
 
-    def _open(self, partition: Partition) -> tuple[Journal, Pipeline] | None:
-        journal = Journal(partition.work_folder(self._shop.setup.folder))
-        journal.folder.mkdir(exist_ok=True)
-        self._publisher.recover(partition, journal)
-        repair(self._shop, partition, journal)
-        if journal.checkpoint and journal.checkpoint.report:
-            if not journal.finished:
-                self._publisher.end_partition(journal)
-            self._done_bytes += self._size(partition)
-            return None
-        if journal.checkpoint:
-            log.info(f"Going on with {self._shop.setup.folder.name} after {len(journal.closed):,} finished shard(s).")
-        return journal, Pipeline(self._shop, partition, journal.folder, journal.checkpoint)
+    def __init__(self, job: ResolvedJob, progress: Progress, targets: dict[int, Target]) -> None:
+        self._progress, self._spans, self._total = progress, {}, 0
+        for number, target in targets.items():
+            size = 1 + sum(file.size for file in target.partition.shares[0].files(job.plan.inputs))
+            self._spans[number], self._total = (self._total, size), self._total + size
+        self._current, self._tokens, self._earlier_tokens = -1, 0, 0
 
-    def _pour(self, partition: Partition, journal: Journal, pipeline: Pipeline) -> None:
-        def on_step() -> None:
-            self._publisher.advance()
-            fraction = (self._done_bytes + pipeline.fraction * self._size(partition)) / self._total_bytes
-            self._progress.update(self._done_tokens + pipeline.tokens_read, fraction)
-
-        for checkpoint in pipeline.checkpoints(on_step):
-            self._lock.check()
-            journal.append(checkpoint)
-            self._publisher.add(partition, journal, checkpoint.closed)
-        self._publisher.end_partition(journal)
-        self._done_bytes += self._size(partition)
-        self._done_tokens += pipeline.tokens_read
-
-    def _size(self, partition: Partition) -> int:
-        """Its weight in the progress bar."""
-        return 1 + (0 if partition.input is None else self._shop.setup.plan.inputs[partition.input].size)
+    def update(self, partition: Partition, tokens: int, fraction: float) -> None:
+        if partition.number != self._current:
+            self._current, self._earlier_tokens = partition.number, self._earlier_tokens + self._tokens
+        self._tokens, (before, size) = tokens, self._spans[partition.number]
+        self._progress.update(self._earlier_tokens + tokens, (before + fraction * size) / self._total)

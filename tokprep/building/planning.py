@@ -1,89 +1,58 @@
-"""Making a plan: list the sources, and deal their units and the limits out to partitions."""
+"""Resolving a new job: choose its tokenizer, list its sources, and cut it into partitions."""
 
-from collections import Counter
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-from tokprep.building.identity import config_of, identity_of, ingredients
-from tokprep.errors import TokprepError, few
-from tokprep.ordering.units import Share, Units, apportion, divide, whole
-from tokprep.output.manifest import FORMAT_VERSION, TokenizerReport
-from tokprep.output.plan import Partition, Plan, PlannedSource
-from tokprep.sinks import Layout
-from tokprep.sources import Input, Listing, Mix
-from tokprep.sources.names import split_name
+from tokprep.errors import TokprepError
+from tokprep.inputs import Listing
+from tokprep.output.folder import Folder
+from tokprep.output.manifest import FORMAT_VERSION
+from tokprep.output.plan import Plan, PlannedSource
+from tokprep.settings import absolute
+from tokprep.sources import Files
+from tokprep.spec.encoding import choose_tokenizer, make_encoder, make_layout, report_tokenizer
+from tokprep.spec.identity import config_of, identity_of
+from tokprep.spec.resolved import ResolvedJob
+from tokprep.spec.spec import Spec, ingredients
 
-if TYPE_CHECKING:
-    from tokprep.job import Job
 
-
-def make_plan(job: "Job", tokenizer: TokenizerReport, layout: Layout) -> Plan:
+def plan_job(spec: Spec, folder: Path) -> ResolvedJob:
+    """This writes nothing."""
+    name, tokenizer = choose_tokenizer(spec)
+    encoder = make_encoder(spec, tokenizer)
+    layout = make_layout(spec, name, encoder)
     plan = Plan(
         format_version=FORMAT_VERSION,
-        config=config_of(job),
-        identity=identity_of(job),
-        tokenizer=tokenizer,
+        config=config_of(spec),
+        identity=identity_of(spec),
+        tokenizer=report_tokenizer(name, encoder, layout),
         sources=[],
         partitions=[],
         inputs=[],
     )
-    for name, ingredient in ingredients(job).items():
+    originals = _original_paths(spec)
+    for name, ingredient in ingredients(spec).items():
         listing: Listing = ingredient.source.listing()
-        if not listing.inputs:
+        inputs, original = listing.inputs, originals.get(name, [])
+        if not inputs:
             raise TokprepError(f"The source has no inputs. Check its settings: {plan.config['source']}.")
-        first, stop = len(plan.inputs), len(plan.inputs) + len(listing.inputs)
+        if len(original) == len(inputs) and isinstance(ingredient.source, Files):
+            inputs = Files.cut_like(inputs, original)
+        first, stop = len(plan.inputs), len(plan.inputs) + len(inputs)
         plan.sources.append(
             PlannedSource(name=name, first=first, stop=stop, commit=listing.commit, passed_over=listing.passed_over)
         )
-        plan.inputs += listing.inputs
-    if job.per_file:
-        add_file_partitions(job, plan)
-    else:
-        plan.partitions = _parts(job, plan, layout.row_tokens or 1)
-    return plan
+        plan.inputs += inputs
+    job = ResolvedJob(spec, folder, encoder, layout, plan)
+    plan.partitions = job.partitioning.partitions(plan)
+    return job
 
 
-def add_file_partitions(job: "Job", plan: Plan) -> None:
-    """Give each input that has none a partition, in the part that has the least to do."""
-    stems = Counter(split_name(file.name)[0] for file in plan.inputs)
-    if clashes := [file.name for file in plan.inputs if stems[split_name(file.name)[0]] > 1]:
-        raise TokprepError(f"With per_file=true, {few(clashes, 4)} would get the same output name. Rename one.")
-    loads = [0] * job.parts
-    for partition in plan.partitions:
-        loads[partition.part] += plan.inputs[partition.number].size
-    added = []
-    for number in sorted(range(len(plan.partitions), len(plan.inputs)), key=lambda number: -plan.inputs[number].size):
-        part = loads.index(min(loads))
-        loads[part] += plan.inputs[number].size
-        limits = {key: getattr(job, key) for key in ("max_tokens", "max_docs", "max_rows", "val_tokens")}
-        added.append(
-            Partition(number=number, part=part, input=number, shares=[whole(plan.inputs, number, number + 1)], **limits)
-        )
-    plan.partitions += sorted(added, key=lambda partition: partition.number)
-
-
-def _parts(job: "Job", plan: Plan, row_tokens: int) -> list[Partition]:
-    by_source = [_shares(job, plan.inputs, source) for source in plan.sources]
-    weights = [1] * job.parts
-    if len(by_source) == 1 and job.parts > 1 and job.shuffle != "global":
-        weights = [int(Units(plan.inputs, share).sizes.sum()) for share in by_source[0]]
-    # Limits in tokens go out in whole rows, so that only one part has a short row to drop.
-    steps = {"max_tokens": row_tokens, "val_tokens": row_tokens, "max_docs": 1, "max_rows": 1}
-    limits = {key: apportion(total, weights, step) for key, step in steps.items() if (total := getattr(job, key))}
-    return [
-        Partition(number=part, part=part, shares=list(shares), **{key: limits[key][part] for key in limits})
-        for part, shares in enumerate(zip(*by_source, strict=True))
-    ]
-
-
-def _shares(job: "Job", inputs: list[Input], source: PlannedSource) -> list[Share]:
-    share = whole(inputs, source.first, source.stop, 1 if job.shuffle == "global" else job.parts)
-    if job.parts == 1:
-        return [share]
-    if job.shuffle == "global":
-        return [Share(share.first, share.stop, share.stride, (part, job.parts)) for part in range(job.parts)]
-    if isinstance(job.source, Mix) and (units := len(Units(inputs, share))) < job.parts:
-        raise TokprepError(
-            f"source.sources.{source.name} has {units} unit(s), too few to keep its share in {job.parts} parts. "
-            f"Set parts={units}, or split it into more files (a compressed file is one unit)."
-        )
-    return divide(inputs, share, job.parts)
+def _original_paths(spec: Spec) -> dict[str, list[str]]:
+    """By source, where the inputs of the output to reproduce were. Remote ones are cut differently."""
+    if not spec.reproduce:
+        return {}
+    manifest = Folder.open(absolute(spec.reproduce)).manifest
+    return {
+        one.name: [file.copy_of or file.path for file in manifest.inputs[slice(*one.inputs)]]
+        for one in manifest.sources
+    }

@@ -1,21 +1,22 @@
 """Making missing shards again, by replaying the journal from shortly before each of them."""
 
 import shutil
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 
-from tokprep.building.formatting import format_shard
-from tokprep.building.pipeline import Pipeline
-from tokprep.building.publisher import put_in_place
-from tokprep.building.workshop import Workshop
 from tokprep.errors import TokprepError, log
-from tokprep.output.durable import inside
-from tokprep.output.journal import Checkpoint, Formatted, Journal
-from tokprep.output.plan import Partition
-from tokprep.runtime.pool import Group
+from tokprep.output.checkpoint import Checkpoint
+from tokprep.output.journal import Formatted, Journal, ShardId
+from tokprep.pipeline import flow
+from tokprep.pipeline.publish import Target, put_in_place
+from tokprep.pipeline.stages import Stages
+from tokprep.pipeline.steps import OpenPartition, Steps
+from tokprep.spec.resolved import ResolvedJob
+from tokprep.storage.durable import inside
 
 
-def missing_shards(output: Path, journal: Journal) -> list[tuple[str, int]]:
+def missing_shards(output: Path, journal: Journal) -> list[ShardId]:
     return [
         key
         for key, formatted in sorted(journal.formatted.items())
@@ -26,54 +27,64 @@ def missing_shards(output: Path, journal: Journal) -> list[tuple[str, int]]:
     ]
 
 
-def repair(shop: Workshop, partition: Partition, journal: Journal) -> None:
-    missing = missing_shards(shop.setup.folder, journal)
-    # A global shuffle has to read everything first, so it does all shards in one go; otherwise each run is done alone.
-    at_once = shop.setup.job.shuffle == "global"
+def repair(job: ResolvedJob, stages: Stages, targets: Iterable[Target]) -> None:
+    replays: dict[OpenPartition, tuple[Journal, set[ShardId]]] = {}
+
+    def partitions() -> Iterator[OpenPartition]:
+        for partition, journal, _ in targets:
+            for number, wanted in enumerate(_runs(missing_shards(job.folder, journal), job.shuffle.reads_everything)):
+                shutil.rmtree(folder := journal.folder / f"repair-{number}", ignore_errors=True)
+                folder.mkdir()
+                only = {split: {number for other, number in wanted if other == split} for split, _ in wanted}
+                opened = stages.open(partition, folder, _last_before(journal, wanted), only=only)
+                replays[opened] = journal, wanted
+                yield opened
+
+    def restore(steps: Steps) -> None:
+        pool, formatter = stages.machine.pool, stages.machine.formatter
+        for step in filter(None, steps):
+            partition, (journal, wanted) = step.partition, replays[step.partition]
+            for extent in step.checkpoint.closed:
+                made = pool.next(
+                    pool.call(formatter.format, partition.raw, extent, job.stem(partition.planned, extent))
+                )
+                _replace_record(job.folder, journal, made)
+                put_in_place(job.folder, partition.raw, made)
+                log.info(f"Made {made.shard.file} again.")
+                wanted.remove(made.id)
+            if step.selection.is_last:
+                shutil.rmtree(partition.raw.folder)
+                if wanted:
+                    raise _differs(journal.formatted[min(wanted)])
+
+    flow.run(stages, partitions(), restore)
+
+
+def _runs(missing: list[ShardId], at_once: bool) -> Iterator[set[ShardId]]:
+    """Neighbours are made in one replay; and all are, where each replay would have to read everything first."""
     for _, run in groupby(enumerate(missing), lambda pair: at_once or (pair[1][0], pair[1][1] - pair[0])):
-        _rebuild(shop, partition, journal, {key for _, key in run})
+        yield {key for _, key in run}
 
 
-def _rebuild(shop: Workshop, partition: Partition, journal: Journal, wanted: set[tuple[str, int]]) -> None:
-    start = None
+def _last_before(journal: Journal, wanted: set[ShardId]) -> Checkpoint | None:
+    found = None
     for checkpoint in journal.checkpoints():
-        if all(_is_before(checkpoint, *key) for key in wanted):
-            start = checkpoint
-    folder = journal.folder / "repair"
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    only = {split: {number for other, number in wanted if other == split} for split, _ in wanted}
-    pipeline = Pipeline(shop, partition, folder, start, only)
-    try:
-        for checkpoint in pipeline.checkpoints(lambda: None):
-            for extent in checkpoint.closed:
-                task = shop.pool.submit(Group(urgent=True), format_shard, partition, folder, extent)
-                _restore(shop, journal, shop.pool.next(task))
-                wanted.discard((extent.split, extent.number))
-            if not wanted:
-                break
-    finally:
-        pipeline.close()
-    shutil.rmtree(folder)
-    if wanted:
-        raise _differs(journal.formatted[min(wanted)])
+        reached = {
+            split: (state.open_shard.number, state.open_shard.length) for split, state in checkpoint.shards.items()
+        }
+        if all(reached[split] <= (number, 0) for split, number in wanted):
+            found = checkpoint
+    return found
 
 
-def _is_before(checkpoint: Checkpoint, split: str, number: int) -> bool:
-    shard = checkpoint.lanes[split].open_shard
-    return (shard.number, shard.length) <= (number, 0)
-
-
-def _restore(shop: Workshop, journal: Journal, made: Formatted) -> None:
-    recorded = journal.formatted[made.shard.split, made.number]
+def _replace_record(output: Path, journal: Journal, made: Formatted) -> None:
+    recorded = journal.formatted[made.id]
     if made.shard.ids_xxh3 != recorded.shard.ids_xxh3:
         raise _differs(recorded)
     for name in recorded.shard.files:  # any that are left of it
-        inside(shop.setup.folder, name).unlink(missing_ok=True)
+        inside(output, name).unlink(missing_ok=True)
     if made.shard != recorded.shard:  # another version of a library encodes the same ids in other bytes
-        journal.append(Formatted(number=made.number, shard=made.shard, drafts={}))
-    put_in_place(shop.setup.folder, journal.folder / "repair", made)
-    log.info(f"Made {made.shard.file} again.")
+        journal.amend(Formatted(number=made.number, shard=made.shard, drafts={}))
 
 
 def _differs(recorded: Formatted) -> TokprepError:

@@ -1,8 +1,8 @@
 """Checking that a job gave the ids of the output that it was to reproduce."""
 
 from tokprep.errors import TokprepError
+from tokprep.output.folder import Folder
 from tokprep.output.manifest import Manifest
-from tokprep.reading.folder import Folder
 
 
 def check_reproduced(ours: Manifest, original: Folder) -> None:

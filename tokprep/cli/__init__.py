@@ -5,14 +5,11 @@ import gc
 import os
 import signal
 import sys
-from pathlib import Path
 from typing import NoReturn
 
+from tokprep.cli.conf import CONF, IS_INSTALLED
 from tokprep.errors import TokprepError
 from tokprep.runtime import memory
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 
 class _Stopped(KeyboardInterrupt):
@@ -22,7 +19,7 @@ class _Stopped(KeyboardInterrupt):
 def main() -> NoReturn:
     # tokprep does no linear algebra, and OpenBLAS would start a thread for each core in each process.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if CONF.parent != _PACKAGE:  # a cluster's tasks have to find this checkout, installed or not
+    if not IS_INSTALLED:  # a cluster's tasks have to find this checkout, installed or not
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CONF.parent), os.environ.get("PYTHONPATH")]))
     memory.tune()
     signal.signal(signal.SIGTERM, _stop)

@@ -9,8 +9,8 @@ import re
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from tokprep import credentials
 from tokprep.errors import TokprepError
+from tokprep.storage import credentials
 
 _PATH_KEYS = {"path", "output_dir", "cache_dir", "collect_dir", "reproduce", "report", "scratch"}
 _TEXT_KEYS = _PATH_KEYS | {

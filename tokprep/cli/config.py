@@ -9,16 +9,19 @@ from hydra.errors import MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from tokprep.building.identity import LOCAL_KEYS
 from tokprep.errors import TokprepError, few
 from tokprep.job import Job
-from tokprep.reading.folder import Folder
+from tokprep.output.folder import Folder
 from tokprep.settings import flatten
-from tokprep.stages import build_stage, is_shipped, locate
+from tokprep.spec.identity import LOCAL_KEYS
+from tokprep.spec.targets import build_stage, is_shipped, locate
 
 Settings = dict[str, Any]
 
-ACTION_KEYS = ("action", "row", "split", "report", "json")
+STEP_KEY = "_step"
+"""Tells a task of `resources.tasks` which one it is. Only the sweeper sets it."""
+
+ACTION_KEYS = ("action", "row", "split", "report", "json", STEP_KEY)
 _KIND_KEYS = ("join", "dtype", "where", "text_key", "on_error", "max_document_bytes")
 """An experiment or a mix may set these for whichever source there is. One to which they do not apply ignores them."""
 
@@ -113,4 +116,6 @@ def _reproduced(composed: Settings, overrides: Sequence[str]) -> Settings:
             if "weight" in theirs and last not in theirs:  # a source of a mix is saved one level down
                 theirs = theirs["source"]
         theirs[last] = _source(ours[last], set(), settings["lang"]) if key == "source" else ours[last]
+        if last == "path" and "revision" in theirs and f"{key.removesuffix(last)}revision" not in typed:
+            theirs["revision"] = theirs["revision"] if "hf://" in str(theirs["path"]) else None  # a local copy has none
     return settings

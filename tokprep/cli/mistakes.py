@@ -3,7 +3,7 @@
 import re
 from difflib import get_close_matches
 
-from tokprep.cli import CONF
+from tokprep.cli.conf import CONF
 from tokprep.errors import TokprepError, first_line, from_os_error
 
 
@@ -36,7 +36,8 @@ def _unknown_key(key: str) -> TokprepError:
     homes: dict[str, list[str]] = {}
     for path in sorted(CONF.glob("**/*.yaml")):
         group = "" if path.parent == CONF else f"{path.parent.name}."
-        for name in yaml.safe_load(path.read_text()) if group != "experiment." else ():
+        keys = yaml.safe_load(path.read_text()) if group != "experiment." else {}
+        for name in keys.get(path.parent.name, keys):  # some set Hydra's keys too, and so name their group
             if not name.startswith("_") and name not in ("defaults", "hydra", "suggests"):
                 homes.setdefault(group + name, []).append(path.stem)
     if options := _public(homes.get(key, [])):

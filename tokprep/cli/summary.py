@@ -8,12 +8,17 @@ from typing import Any
 from tokprep.building import Result
 from tokprep.errors import few, log, visible
 from tokprep.job import Job
+from tokprep.output.folder import Folder
 from tokprep.output.manifest import SKIPPED, Manifest
-from tokprep.reading.folder import Folder
 
 Line = tuple[str, str]
 
-_DROPS = {"short_row": "in a last short row", "past_max_rows": "past max_rows", "past_budget": "read but not needed"}
+_DROPS = {
+    "short_row": "in a last short row",
+    "past_max_rows": "past max_rows",
+    "past_budget": "read but not needed",
+    "by_packer": "left out by the packer",
+}
 
 
 def findings(result: Result) -> dict[str, Any]:
@@ -21,7 +26,7 @@ def findings(result: Result) -> dict[str, Any]:
     return {"folder": str(result.folder)} | {key: getattr(result, key) for key in keys}
 
 
-def describe(job: Job, result: Result, seconds: float) -> str:
+def summarize(job: Job, result: Result, seconds: float) -> str:
     if result.missing_parts:
         return f"Part {job.part} of {shown(result.folder)} is finished. Still missing: {few(result.missing_parts, 20)}."
     manifest = Folder.open(result.folder).manifest
@@ -62,6 +67,8 @@ def contents(manifest: Manifest) -> list[Line]:
         lines.append(("passed over", names))
     if dropped := [f"{count:,} tokens {_DROPS.get(key, key)}" for key, count in manifest.dropped.items() if count]:
         lines.append(("dropped", ", ".join(dropped)))
+    if added := manifest.counts.get("added_by_packer"):
+        lines.append(("added", f"{added:,} tokens, by the packer"))
     if special := manifest.counts.get("special_text"):
         fate = "kept as text" if manifest.config["tokenizer"]["special_text"] == "text" else "made a control id"
         lines.append(("special", f"{plural(special, 'document')} with the text of a special token, {fate}"))

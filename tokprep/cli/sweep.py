@@ -5,40 +5,30 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from hydra._internal.core_plugins.basic_launcher import BasicLauncher
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from tokprep.building import Result
-from tokprep.building.identity import reads_text
-from tokprep.building.prepare import prepare
-from tokprep.building.runner import announce, build, finished_copy, parts_with_work
-from tokprep.cli import cluster, summary
-from tokprep.cli.config import make_job
-from tokprep.cli.task import OUTCOME, Outcome, describe_failure, show_messages
+from tokprep.building.assigning import assign_encoding
+from tokprep.building.build import announce, build, finished_copy, parts_with_work
+from tokprep.building.opening import open_folder
+from tokprep.cli import summary
+from tokprep.cli.config import STEP_KEY, make_job
+from tokprep.cli.launch import SweepJob, Task, launch, queued_parts
+from tokprep.cli.task import describe_failure, show_messages
+from tokprep.describing import describe
 from tokprep.errors import TokprepError, explained, few, log
 from tokprep.hashing import fingerprint
 from tokprep.job import Job
-from tokprep.output.lock import running_parts
-from tokprep.settings import describe
-
-
-@dataclass
-class Entry:
-    """One job of the sweep."""
-
-    overrides: list[str]
-    name: str
-    action: str = "build"
-    job: Job | None = None
-    launches: list[list[str]] = field(default_factory=list)  # what each of its tasks adds to `overrides`
-    outcome: Outcome = field(default_factory=Outcome)
+from tokprep.output import lock
+from tokprep.spec.resolved import ResolvedJob
+from tokprep.spec.spec import reads_text
 
 
 def run_sweep(sweeper: Any, arguments: list[str]) -> None:
@@ -50,15 +40,15 @@ def run_sweep(sweeper: Any, arguments: list[str]) -> None:
     in_turn = isinstance(sweeper.launcher, BasicLauncher)
     for entry in builds if not in_turn else ():
         with _recorded(entry):
-            _prepare(entry)
+            _prepare(entry, sweeper.launcher)
     with _shared_cache(builds if in_turn else []):
-        if not in_turn and any(entry.action != "build" for entry in entries):  # looking is quick, and is done here
+        if not in_turn and any(entry.action != "build" for entry in entries):  # the other actions are quick
             launcher = BasicLauncher()
             launcher.setup(
                 hydra_context=sweeper.hydra_context, task_function=sweeper.launcher.task_function, config=sweeper.config
             )
             sweeper.launcher = launcher
-        _launch(sweeper, entries, logs)
+        launch(sweeper.launcher, entries, logs)
     for entry in builds if not in_turn else ():
         if entry.job and not entry.outcome.error:
             with _recorded(entry):
@@ -68,7 +58,7 @@ def run_sweep(sweeper: Any, arguments: list[str]) -> None:
         raise TokprepError(f"{failed} of {summary.plural(len(entries), 'job')} failed.")
 
 
-def _entries(sweeper: Any, arguments: list[str]) -> list[Entry]:
+def _entries(sweeper: Any, arguments: list[str]) -> list[SweepJob]:
     loader = sweeper.hydra_context.config_loader
     (combinations,) = sweeper.split_arguments(OverridesParser.create(loader).parse_overrides(arguments), None)
     uses = Counter(override for overrides in combinations for override in overrides)
@@ -77,29 +67,29 @@ def _entries(sweeper: Any, arguments: list[str]) -> list[Entry]:
         varying = [
             override.replace("'", "").lstrip("+") for override in overrides if uses[override] < len(combinations)
         ]
-        entries.append(entry := Entry(overrides, " ".join(varying) or "job"))
+        entries.append(entry := SweepJob(overrides, " ".join(varying) or "job"))
         config = loader.load_sweep_config(sweeper.config, overrides)  # a mistyped key is one for the whole sweep
         HydraConfig.instance().set_config(config)
         with _recorded(entry):
             entry.action, entry.job = config.action, make_job(config, overrides)
-            entry.launches = [[]]
+            entry.steps = [[Task()]]
     if len({entry.outcome.error for entry in entries}) == 1 and (error := entries[0].outcome.error):
         raise TokprepError(error)
     return entries
 
 
 @contextmanager
-def _recorded(entry: Entry) -> Iterator[None]:
+def _recorded(entry: SweepJob) -> Iterator[None]:
     """One job's failure does not stop the others."""
     try:
         with explained():
             yield
     except Exception as error:
-        entry.outcome.error, entry.launches = describe_failure(error), []
+        entry.outcome.error, entry.steps = describe_failure(error), []
 
 
-def _check_folders_differ(builds: list[Entry]) -> None:
-    seen: dict[Path, Entry] = {}
+def _check_folders_differ(builds: list[SweepJob]) -> None:
+    seen: dict[Path, SweepJob] = {}
     for entry in builds:
         assert entry.job
         other = seen.setdefault(entry.job.folder, entry)
@@ -112,28 +102,55 @@ def _check_folders_differ(builds: list[Entry]) -> None:
             )
 
 
-def _prepare(entry: Entry) -> None:
-    """List the source and resolve the tokenizer here, once. Each unfinished part then becomes a task."""
+def _prepare(entry: SweepJob, launcher: Any) -> None:
+    """List the source and resolve the tokenizer here, once. What is neither finished nor under way becomes tasks."""
     assert entry.job
-    entry.launches = []
+    entry.steps, folder = [], entry.job.folder
     try:
-        if not finished_copy(entry.job):
-            setup = prepare(entry.job)
-            parts = parts_with_work(setup)
-            if running := running_parts(setup.folder, parts):
-                log.info(f"Still running in {setup.folder.name}, and not started again: part {few(running, 20)}.")
-            entry.launches = [[f"part={part}", "overwrite=false"] for part in parts if part not in running]
-            if entry.launches:
-                announce(setup)
+        if finished_copy(entry.job, folder):
+            return
+        if (busy := _busy_parts(launcher, folder)) and entry.job.overwrite:
+            raise lock.Busy(
+                f"Tasks are running or queued for {folder}. Wait for them or cancel them, then overwrite it."
+            )
+        job = open_folder(entry.job, folder)
+        parts = parts_with_work(job)
+        if busy and (None in busy or entry.job.resources.tasks > 1):
+            busy = set(parts)
+        if running := [part for part in parts if part in busy]:
+            log.info(f"Still running or queued in {folder.name}, and not started again: part {few(running, 20)}.")
+        if parts := [part for part in parts if part not in busy]:
+            announce(job)
+            entry.steps = _steps(job, parts)
     except TokprepError as error:
         print(f"error: {entry.name}: {error}", file=sys.stderr)  # at once: the others may queue for hours
         raise
 
 
+def _busy_parts(launcher: Any, folder: Path) -> set[int | None]:
+    """None stands for all."""
+    return queued_parts(launcher, folder) | set(map(lock.part_of, lock.running(folder, lock.names(folder))))
+
+
+def _steps(job: ResolvedJob, parts: list[int]) -> list[list[Task]]:
+    """The last step is an ordinary build of each part. With `resources.tasks`, the others leave it little to do."""
+    tasks, is_spread = job.spec.resources.tasks, job.spec.resources.tasks > 1
+
+    def build_part(part: int) -> Task:
+        overrides = [f"part={part}", "overwrite=false", *["resources.tasks=1"] * is_spread]
+        return Task(overrides, f"part {part}" * (job.spec.parts > 1), None if is_spread else part)
+
+    def step(name: str, count: int) -> list[Task]:
+        return [Task([f"+{STEP_KEY}={name}/{task}", "overwrite=false"], f"{name} {task}") for task in range(count)]
+
+    steps = [step("encode", assign_encoding(job, tasks)), step("order", 1), step("write", tasks)] if is_spread else []
+    return [*filter(None, steps), [build_part(part) for part in parts]]
+
+
 @contextmanager
-def _shared_cache(builds: list[Entry]) -> Iterator[None]:
+def _shared_cache(builds: list[SweepJob]) -> Iterator[None]:
     """Jobs that differ only after the tokenizer share a cache for as long as the sweep lasts."""
-    groups: dict[str, list[Entry]] = {}
+    groups: dict[str, list[SweepJob]] = {}
     for entry in builds:
         job = entry.job
         if job and not job.cache_dir and reads_text(job):
@@ -144,7 +161,7 @@ def _shared_cache(builds: list[Entry]) -> Iterator[None]:
         name = ".tokprep-sweep-" + fingerprint([str(entry.job and entry.job.folder) for entry in (first, *others)])[:12]
         folders.append((first.job.resources.scratch_folder or first.job.folder.parent) / name)
         for entry in (first, *others):
-            entry.launches = [[f"cache_dir={QuotedString(str(folders[-1]), Quote.single).with_quotes()}"]]
+            entry.steps = [[Task([f"cache_dir={QuotedString(str(folders[-1]), Quote.single).with_quotes()}"])]]
     try:
         yield
     finally:
@@ -152,37 +169,17 @@ def _shared_cache(builds: list[Entry]) -> Iterator[None]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _launch(sweeper: Any, entries: list[Entry], logs: Path) -> None:
-    tasks = [(entry, extra) for entry in entries for extra in entry.launches]
-    if not tasks:
-        return
-    lost = "it was killed or cancelled; run the same command to go on"
-    with cluster.watching(sweeper.launcher, logs, len(tasks)) as trouble:
-        sweeper.launcher.launch([entry.overrides + extra for entry, extra in tasks], initial_job_idx=0)
-    for number, (entry, extra) in enumerate(tasks):
-        path = logs / str(number) / OUTCOME
-        outcome = (
-            msgspec.json.decode(path.read_bytes(), type=Outcome)
-            if path.exists()
-            else Outcome(error=trouble.get(number, lost))
-        )
-        if outcome.error and entry.job and entry.job.parts > 1 and extra[:1] and extra[0].startswith("part="):
-            outcome.error = f"{extra[0].replace('=', ' ')}: {outcome.error}"
-        if not entry.outcome.error:
-            entry.outcome = outcome
-
-
 def _conclude(job: Job) -> Result:
     """The last part to finish writes the manifest. This covers the case that it was killed just then."""
-    result = build(replace(job, overwrite=False), pour=False)
+    result = build(replace(job, overwrite=False), job.folder, runs_parts=False)
     if result.missing_parts and job.part is None:
         raise TokprepError(
-            f"Part {few(result.missing_parts, 20)} is still running. Run the same command when it has ended."
+            f"Part {few(result.missing_parts, 20)} is still running or queued. Run the same command when it has ended."
         )
     return result
 
 
-def _print_table(entries: list[Entry], *, as_json: bool) -> None:
+def _print_table(entries: list[SweepJob], *, as_json: bool) -> None:
     if as_json:
         summary.print_json(
             [{"job": entry.name, "error": entry.outcome.error, **(entry.outcome.findings or {})} for entry in entries]

@@ -12,12 +12,14 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from tokprep.building import tasks
 from tokprep.cli import summary
-from tokprep.cli.config import make_job
+from tokprep.cli.config import STEP_KEY, make_job
 from tokprep.errors import TokprepError, explained, first_line, log
 from tokprep.settings import check_choice
+from tokprep.storage.places import output_place
 
-OUTCOME = "outcome.json"
+_OUTCOME = "outcome.json"
 
 
 class Outcome(msgspec.Struct, kw_only=True):
@@ -43,7 +45,12 @@ def run_task(config: DictConfig) -> None:
             sys.exit(f"error: {outcome.error}")  # Hydra would announce an exception as if it were a crash
         print(f"error: {outcome.error}", file=sys.stderr)
     if in_sweep:
-        (logs / OUTCOME).write_bytes(msgspec.json.encode(outcome))
+        (logs / _OUTCOME).write_bytes(msgspec.json.encode(outcome))
+
+
+def read_outcome(logs: Path, number: int) -> Outcome | None:
+    path = logs / str(number) / _OUTCOME
+    return msgspec.json.decode(path.read_bytes(), type=Outcome) if path.exists() else None
 
 
 def describe_failure(error: Exception) -> str:
@@ -77,15 +84,19 @@ class _Formatter(logging.Formatter):
 def _act(config: DictConfig, overrides: list[str], in_sweep: bool) -> Any:
     check_choice("action", config.action, ("build", "plan", "inspect", "verify"))
     job = make_job(config, overrides)
+    if STEP_KEY in config:
+        step, task = config[STEP_KEY].split("/")
+        with output_place(job.folder).named_in_errors():
+            return tasks.STEPS[step](job, job.folder, int(task))
     if config.action == "build":
         started = time.monotonic()
         result = job.run()
         findings = summary.findings(result)
         if not config.json:
-            print(summary.describe(job, result, time.monotonic() - started), flush=True)
+            print(summary.summarize(job, result, time.monotonic() - started), flush=True)
         elif not in_sweep:
             summary.print_json(findings)
         return findings
-    from tokprep.cli.looking import look
+    from tokprep.cli.actions import run_action
 
-    return look(job, config, in_sweep)
+    return run_action(job, config, in_sweep)

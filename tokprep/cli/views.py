@@ -7,7 +7,7 @@ from typing import Any
 from tokprep.cli.summary import Line, aligned, contents, plural, shown
 from tokprep.errors import few, visible
 from tokprep.figures import duration, short
-from tokprep.reading.folder import Folder
+from tokprep.output.folder import Folder
 
 Findings = dict[str, Any]
 
@@ -45,13 +45,18 @@ PLAN_COLUMNS: dict[str, Callable[[Findings], str]] = {
 def plan_lines(found: Findings) -> list[Line]:
     cell = {name: show(found) for name, show in PLAN_COLUMNS.items()}
     sources = found["sources"]
+    peak = (
+        f", and {_size(found['peak_disk_bytes'])} at the peak"
+        if found["peak_disk_bytes"] != found["disk_bytes"]
+        else ""
+    )
     lines = [
         ("input", f"{plural(found['files'], 'file')}, {cell['input']}"),
         ("text field", ", ".join(dict.fromkeys(source["field"] or "none" for source in sources))),
         ("tokenizer", found["tokenizer"] + f", {cell['bytes/token']} bytes per token" * bool(found["bytes_per_token"])),
         ("engine", f"{found['engine']}: {found['engine_reason']}"),
         ("tokens", f"about {cell['tokens']}"),
-        ("disk", f"about {cell['disk']} in {cell['shards']} shard(s)"),
+        ("disk", f"about {cell['disk']} in {cell['shards']} shard(s){peak}"),
         ("time", f"about {cell['time']} on {plural(found['workers'], 'worker')}, downloads aside"),
         ("budget", cell["budget"]),
     ]

@@ -1,1 +1,4 @@
-"""The order of documents: units, shuffles and mixes. Each is a stream that can say where it is and start from there."""
+"""The order of documents, from tables alone. All of this runs in the job's own process, and never sees an id.
+
+stream -> shuffles -> epochs -> mixer -> selector, with a budget for each split -> shards
+"""

@@ -1,53 +1,59 @@
 """The interface between the stages that order documents."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
-import numpy as np
+from tokprep import tables
+from tokprep.output.checkpoint import Counts, StreamState
+from tokprep.tables import Array
 
-from tokprep.batch import Batch
-
+UNLIMITED = 1 << 62
 WINDOW_TOKENS = 32_000_000
 """A window also closes when it holds this many. Shuffled orders follow from it, so it may never change."""
 
 
 class Stream(Protocol):
-    """Looking and consuming are apart, so that nothing depends on where chunks end, or on what lies past a budget."""
+    """One pass over a source, as a table of its documents.
 
-    def peek(self) -> Batch | None:
-        """Some of the next documents; None at the end. An empty batch means: work was done, so ask again."""
+    Looking and consuming are apart, so that nothing depends on where chunks end, or on what lies past a budget.
+    """
+
+    def peek(self) -> Array | None:
+        """Some of the next documents; None at the end. An empty table means: not yet, so ask again."""
 
     def advance(self, count: int) -> None:
         """Consume the first documents of the last `peek`."""
 
-    def state(self) -> Any:
-        """Plain data from which a new stream goes on with the first document that was not consumed."""
+    def state(self) -> StreamState:
+        """From this, a new stream goes on with the first document that was not consumed."""
+
+    def counts(self) -> Counts:
+        """Of the records read so far."""
+
+    def progress(self) -> tuple[int, float]:
+        """The tokens that have come from the workers, and the fraction of the input. It is only for show."""
+
+    def spent_blocks(self) -> list[int]:
+        """Blocks of the store to which no later document refers. Each is named once."""
+
+    def close(self) -> list[int]:
+        """Stop reading. Gives the rest of its blocks."""
 
 
 class Window:
     """Counts documents until there are enough of them, or of their tokens."""
 
     def __init__(self, documents: int, tokens: int = WINDOW_TOKENS) -> None:
-        self._documents, self._tokens = documents, tokens
+        self._documents, self._tokens, self.is_empty = documents, tokens, True
 
     @property
     def is_full(self) -> bool:
         return self._documents <= 0 or self._tokens <= 0
 
-    def room_in(self, batch: Batch) -> int:
-        return min(self._documents, int(np.searchsorted(batch.offsets, self._tokens)), len(batch))
+    def fitting(self, table: Array) -> Array:
+        table = table[: self._documents]
+        return table[: tables.offsets(table).searchsorted(self._tokens)]
 
-    def add(self, batch: Batch) -> None:
-        self._documents -= len(batch)
-        self._tokens -= len(batch.ids)
-
-    def fill(self, stream: Stream) -> Batch:
-        batches = []
-        while not self.is_full and (batch := stream.peek()) is not None:
-            batches.append(batch[: self.room_in(batch)])
-            stream.advance(len(batches[-1]))
-            self.add(batches[-1])
-        return Batch.join(batches)
-
-
-def by_key(batch: Batch) -> Batch:
-    return batch.take(np.argsort(batch.table["key"], kind="stable"))
+    def add(self, table: Array) -> None:
+        self._documents -= len(table)
+        self._tokens -= int(table["length"].sum())
+        self.is_empty &= not len(table)

@@ -1,12 +1,15 @@
 """The index of a shard: where each segment ends, and where it came from."""
 
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tokprep.arrays import npy_header
-from tokprep.batch import PADDING, Array, Batch, count_up
+from tokprep.batch import Batch
+from tokprep.inputs import Input
+from tokprep.tables import PADDING, Array, count_up
 
 SEGMENT = np.dtype(
     [
@@ -80,6 +83,10 @@ class Boundaries(NamedTuple):
 
 def origin(path: str, record: int, after_byte: int, noun: str = "record") -> str:
     return f"{path}, {noun} {record}" + (f" after byte {after_byte}" if after_byte else "")
+
+
+def locate(inputs: Sequence[Input], entry: Array, noun: str = "record") -> str:
+    return exact_origin(inputs[int(entry["input"])].path, int(entry["record"]), int(entry["after_byte"]), noun)
 
 
 def exact_origin(path: str, record: int, after_byte: int, noun: str = "record") -> str:

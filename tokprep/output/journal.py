@@ -7,131 +7,111 @@ then they are renamed into place. After a crash, the first step that is missing 
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from tokprep.errors import TokprepError
-from tokprep.ordering.ledger import Ledger
-from tokprep.output import durable
+from tokprep.output import format1
+from tokprep.output.checkpoint import Checkpoint, Extent
 from tokprep.output.manifest import Shard
 from tokprep.output.plan import Plan
+from tokprep.storage import durable
+
+JOURNAL = "journal"
+
+ShardId = tuple[str, int]
+"""A split, and a number within it."""
 
 
-class Extent(msgspec.Struct):
-    """How much of a raw shard counts."""
-
-    split: str
-    number: int = 0
-    length: int = 0
-    segments: int = 0
-
-
-class LaneState(msgspec.Struct, kw_only=True):
-    open_shard: Extent
-    taken: list[int]  # tokens, by source
-    written: int = 0  # ids, with padding
-    closed: bool = False
-    dropped: dict[str, int] = {}
-
-
-class Report(msgspec.Struct, kw_only=True):
-    """How a partition's reading ended."""
-
-    tallies: list[dict[str, int]]  # by source
-    sizes: list[int | None]  # the training tokens in each source whose end was reached
-    stopped_by: str | None
-
-
-class Checkpoint(msgspec.Struct, tag=True, kw_only=True):
-    streams: list[Any]
-    lanes: dict[str, LaneState]
-    closed: list[Extent]  # since the checkpoint before
-    ledgers: list[Ledger]  # likewise
-    report: Report | None = None  # only in the last
-
-
-class Formatted(msgspec.Struct, tag=True, kw_only=True):
+class Formatted(msgspec.Struct, tag="Formatted", kw_only=True):
     number: int
     shard: Shard
     drafts: dict[str, str]  # the work folder's name for each of the shard's files
 
+    @property
+    def id(self) -> ShardId:
+        return self.shard.split, self.number
 
-class Finished(msgspec.Struct, tag=True):
+
+class Finished(msgspec.Struct, tag="Finished"):
     pass
 
 
-Entry = Checkpoint | Formatted | Finished
-_decode = msgspec.json.Decoder(Entry).decode
+Line = Checkpoint | Formatted | Finished
+_decode = msgspec.json.Decoder(Line | format1.Checkpoint).decode
+_LAST_LINE = msgspec.json.encode(Finished()) + b"\n"
 
 
 class Journal:
-    def __init__(self, work_folder: Path) -> None:
+    """Tasks that write shards side by side each have one with a name of its own, which the main one takes over."""
+
+    def __init__(self, work_folder: Path, task: int | None = None) -> None:
         self.folder = work_folder
-        self.path = work_folder / "journal"
+        self.path = work_folder / (JOURNAL if task is None else f"{JOURNAL}-{task}")
         self.checkpoint: Checkpoint | None = None
-        self.closed: dict[tuple[str, int], Extent] = {}
-        self.formatted: dict[tuple[str, int], Formatted] = {}
+        self.closed: dict[ShardId, Extent] = {}
+        self.formatted: dict[ShardId, Formatted] = {}
         self.finished = False
         self._sound_bytes = 0
-        for entry, size in self._read():
-            self._note(entry, size)
+        for line, size in _read(self.path):
+            self._note(line, size)
 
     @property
     def shards(self) -> list[Shard]:
         return [self.formatted[key].shard for key in sorted(self.formatted)]
 
     @property
+    def unformatted(self) -> list[Extent]:
+        return [extent for key, extent in self.closed.items() if key not in self.formatted]
+
+    @property
     def has_progress(self) -> bool:
         return bool(self.closed or (self.checkpoint and not self.checkpoint.report))
 
     def checkpoints(self) -> Iterator[Checkpoint]:
-        return (entry for entry, _ in self._read() if isinstance(entry, Checkpoint))
+        return (line for line, _ in _read(self.path) if isinstance(line, Checkpoint))
 
-    def append(self, entry: Entry) -> None:
-        line = msgspec.json.encode(entry) + b"\n"
+    def append(self, *lines: Line) -> None:
+        encoded = [msgspec.json.encode(line) + b"\n" for line in lines]
         with self.path.open("ab") as file:
             file.truncate(self._sound_bytes)  # a crash may have left half a line
-            file.write(line)
+            file.writelines(encoded)
             file.flush()
             os.fsync(file.fileno())
         if not self._sound_bytes:
             durable.sync(self.folder)
             durable.sync(self.folder.parent)
-        self._note(entry, len(line))
+        for line, content in zip(lines, encoded, strict=True):
+            self._note(line, len(content))
 
-    def clear_work_files(self) -> None:
+    def amend(self, formatted: Formatted) -> None:
+        self.append(formatted, *[Finished()] * self.finished)
+
+    def take_over_tasks(self) -> None:
+        for path in self.folder.glob(f"{JOURNAL}-*"):
+            self.append(*(line for line, _ in _read(path)))
+            path.unlink()
+
+    def finish(self) -> None:
+        """Clear away the raw shards. The lists of damage stay, so that skipped.log can be made again."""
         for path in self.folder.iterdir():
             if path.is_dir():
                 shutil.rmtree(path)
-            elif path != self.path:
+            elif path != self.path and path.suffix != ".gz":
                 path.unlink()
+        self.append(Finished())
 
-    def _note(self, entry: Entry, size: int) -> None:
+    def _note(self, line: Line, size: int) -> None:
         self._sound_bytes += size
-        if isinstance(entry, Checkpoint):
-            self.checkpoint = entry
-            self.closed |= {(extent.split, extent.number): extent for extent in entry.closed}
-        elif isinstance(entry, Formatted):
-            self.formatted[entry.shard.split, entry.number] = entry
+        if isinstance(line, Checkpoint):
+            self.checkpoint = line
+            self.closed |= {(extent.split, extent.number): extent for extent in line.closed}
+        elif isinstance(line, Formatted):
+            self.formatted[line.id] = line
         else:
             self.finished = True
-
-    def _read(self) -> Iterator[tuple[Entry, int]]:
-        if not self.path.exists():
-            return
-        with self.path.open("rb") as file:
-            for line in file:
-                if not line.endswith(b"\n"):
-                    return
-                try:
-                    entry = _decode(line)
-                except ValueError:
-                    if file.readline():
-                        raise TokprepError(f"{self.path} is damaged. Start again with overwrite=true.") from None
-                    return
-                yield entry, len(line)
 
 
 def journals(folder: Path, plan: Plan) -> list[Journal]:
@@ -139,5 +119,46 @@ def journals(folder: Path, plan: Plan) -> list[Journal]:
 
 
 def unfinished_parts(folder: Path, plan: Plan) -> list[int]:
-    pairs = zip(plan.partitions, journals(folder, plan), strict=True)
-    return sorted({partition.part for partition, journal in pairs if not journal.finished})
+    """This looks at the last bytes of one journal for each unfinished part, so it costs little in any job."""
+    parts: set[int] = set()
+    for partition in reversed(plan.partitions):
+        if partition.part not in parts and not _ends_finished(partition.work_folder(folder) / JOURNAL):
+            parts.add(partition.part)
+    return sorted(parts)
+
+
+def recorded_shards(path: Path) -> Iterator[Shard]:
+    """Those that a journal names, also if some of its lines are damaged."""
+    with path.open("rb") as file:
+        for content in file:
+            with suppress(ValueError):
+                if isinstance(line := _decode(content), Formatted):
+                    yield line.shard
+
+
+def damaged(path: Path) -> TokprepError:
+    return TokprepError(f"{path} is damaged. Start again with overwrite=true.")
+
+
+def _ends_finished(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(-len(_LAST_LINE), os.SEEK_END)
+        return file.read() == _LAST_LINE
+    return False
+
+
+def _read(path: Path) -> Iterator[tuple[Line, int]]:
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for content in file:
+            if not content.endswith(b"\n"):
+                return
+            try:
+                line = _decode(content)
+                line = line.convert() if isinstance(line, format1.Checkpoint) else line
+            except ValueError:
+                if file.readline():
+                    raise damaged(path) from None
+                return
+            yield line, len(content)

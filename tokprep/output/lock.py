@@ -16,10 +16,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from tokprep.errors import TokprepError, log, visible
-from tokprep.output.durable import WORK
+from tokprep.storage.durable import WORK
 
+LOCKS = "locks"
 HEARTBEAT_SECONDS = 2.0
 LEASE_SECONDS = 45.0
+_FOLDER = "folder"
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 1.0  # the workers of a killed job hold its flock for a moment longer
 
@@ -31,7 +33,7 @@ class Busy(TokprepError):
 class Lock:
     def __init__(self, folder: Path, name: str, *, wait: bool = False) -> None:
         self._output, self._wait = folder, wait
-        self._folder = folder / WORK / "locks" / name
+        self._folder = folder / WORK / LOCKS / name
         self._stop = threading.Event()
 
     def __enter__(self) -> "Lock":
@@ -146,20 +148,34 @@ def _read(lease: Path) -> tuple[str, int]:
         return file.read().partition(" ")[0], os.fstat(file.fileno()).st_mtime_ns
 
 
-def part_lock(folder: Path, part: int) -> Lock:
-    return Lock(folder, f"part-{part}")
+def part_name(part: int) -> str:
+    return f"part-{part}"
 
 
-def running_parts(folder: Path, parts: Iterable[int]) -> list[int]:
-    """The parts that a living process holds. This takes no lock, and waits out no lease."""
-    locks = {part: part_lock(folder, part) for part in parts}
-    held = {part for part, lock in locks.items() if lock.is_flocked()}
-    pulses = {part: pulse for part in locks.keys() - held if (pulse := locks[part].pulse())}
+def part_of(name: str) -> int | None:
+    return int(name.removeprefix("part-")) if name.startswith("part-") else None
+
+
+def names(folder: Path, prefix: str = "") -> list[str]:
+    """The locks that parts and tasks have taken at some time."""
+    return [path.name for path in folder.glob(f"{WORK}/{LOCKS}/{prefix}*") if path.name != _FOLDER]
+
+
+def running(folder: Path, wanted: Iterable[str]) -> set[str]:
+    """The locks that a living process holds. This takes none, and waits out no lease."""
+    locks = {name: Lock(folder, name) for name in wanted}
+    held = {name for name, lock in locks.items() if lock.is_flocked()}
+    pulses = {name: pulse for name in locks.keys() - held if (pulse := locks[name].pulse())}
     if pulses:
         time.sleep(2.5 * HEARTBEAT_SECONDS)
-    return sorted(held | {part for part, pulse in pulses.items() if locks[part].pulse() not in (None, pulse)})
+    return held | {name for name, pulse in pulses.items() if locks[name].pulse() not in (None, pulse)}
+
+
+def check_none_runs(folder: Path, wanted: Iterable[str]) -> None:
+    if running(folder, wanted):
+        raise Busy(f"Another job is writing {folder}. Wait for it, or choose another output_dir.")
 
 
 def folder_lock(folder: Path) -> Lock:
     """Held briefly, to write the files that all parts share."""
-    return Lock(folder, "folder", wait=True)
+    return Lock(folder, _FOLDER, wait=True)

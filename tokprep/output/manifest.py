@@ -47,9 +47,10 @@ class Split(msgspec.Struct, kw_only=True):
     rows: int | None
 
 
-class InputFile(msgspec.Struct):
+class InputFile(msgspec.Struct, omit_defaults=True):
     path: str
     size: int
+    copy_of: str = ""  # the input of a reproduced output like which it was cut
 
 
 class SourceReport(msgspec.Struct, kw_only=True):
@@ -105,7 +106,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     @classmethod
     def load(cls, folder: Path) -> "Manifest | None":
-        return load_versioned(folder / MANIFEST, cls)
+        return load_versioned(folder / MANIFEST, cls, "Choose another folder, or move the file away")
 
     def encode(self) -> bytes:
         content = msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(self, xxh3=_UNSEALED))) + b"\n"
@@ -116,6 +117,11 @@ class Manifest(msgspec.Struct, kw_only=True):
         return xxhash.xxh3_64_hexdigest(_replace_last(content, self.xxh3 or _UNSEALED, _UNSEALED)) == self.xxh3
 
     @property
+    def mirrors_inputs(self) -> bool:
+        """Whether each shard is named after an input."""
+        return bool(self.config["per_file"])
+
+    @property
     def files(self) -> dict[str, File]:
         return {name: file for shard in self.shards for name, file in shard.files.items()} | self.other_files
 
@@ -124,19 +130,21 @@ def _replace_last(content: bytes, old: str, new: str) -> bytes:
     return new.encode().join(content.rsplit(old.encode(), 1))
 
 
+class TooNew(TokprepError):
+    pass
+
+
 class _Versioned(msgspec.Struct):
     format_version: int
 
 
-def load_versioned(path: Path, kind: type[Stored]) -> Stored | None:
+def load_versioned(path: Path, kind: type[Stored], remedy: str) -> Stored | None:
     try:
         content = path.read_bytes()
         if (version := msgspec.json.decode(content, type=_Versioned).format_version) > FORMAT_VERSION:
-            raise TokprepError(f"{path} has format version {version}, which a later tokprep wrote. Upgrade tokprep.")
+            raise TooNew(f"{path} has format version {version}, which a later tokprep wrote. Upgrade tokprep.")
         return msgspec.json.decode(content, type=kind)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, RecursionError) as error:
-        raise TokprepError(
-            f"{path} is damaged or not tokprep's ({first_line(error)}). Choose another folder, or move the file away."
-        ) from None
+        raise TokprepError(f"{path} is damaged or not tokprep's ({first_line(error)}). {remedy}.") from None

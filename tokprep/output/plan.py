@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from tokprep.ordering.units import Share
-from tokprep.output import durable
+from tokprep.inputs import Input
 from tokprep.output.manifest import TokenizerReport, load_versioned
-from tokprep.sources.base import Input
+from tokprep.storage import durable
+from tokprep.units import Share
 
 PLAN = f"{durable.WORK}/plan.json"
 
@@ -33,6 +33,10 @@ class Partition(msgspec.Struct, kw_only=True, omit_defaults=True):
     max_rows: int | None = None
     val_tokens: int | None = None
 
+    def limits(self, split: str) -> tuple[int | None, int | None]:
+        """In tokens, and in rows."""
+        return (self.max_tokens, self.max_rows) if split == "train" else (self.val_tokens, None)
+
     def work_folder(self, folder: Path) -> Path:
         return folder / durable.WORK / str(self.number)
 
@@ -48,7 +52,7 @@ class Plan(msgspec.Struct, kw_only=True):
 
     @classmethod
     def load(cls, folder: Path) -> "Plan | None":
-        return load_versioned(folder / PLAN, cls)
+        return load_versioned(folder / PLAN, cls, "Start again with overwrite=true")
 
     def save(self, folder: Path) -> None:
         durable.write(folder, PLAN, msgspec.json.encode(self))

@@ -15,13 +15,14 @@ from torch.utils.data import Dataset
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from tokprep.arrays import FileArray
-from tokprep.batch import PADDING, Array
 from tokprep.errors import TokprepError, explained
 from tokprep.output import index
-from tokprep.reading.bare import check_id_type, is_token_file, open_token_file
-from tokprep.reading.folder import Folder
+from tokprep.output.folder import Folder
 from tokprep.settings import count
-from tokprep.sources.listing import Paths, clean_paths, is_output, list_paths
+from tokprep.sinks.bare import check_id_type, is_token_file, open_token_file
+from tokprep.storage.listing import Paths, clean_paths, list_paths
+from tokprep.storage.local import is_output
+from tokprep.tables import PADDING, Array
 
 MOST_OPEN_FILES = 64
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch.distributed
 from torch.utils.data import Sampler
 
-from tokprep.batch import Array
 from tokprep.errors import TokprepError
 from tokprep.hashing import scramble
+from tokprep.tables import Array
 
 _BLOCK_ROWS = 4096
 _ROUNDS = 6

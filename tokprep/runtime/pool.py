@@ -1,67 +1,81 @@
-"""Forked workers that run generators one step at a time.
+"""Forked workers that call functions, and run generators one step at a time.
 
-A task stays with the worker that began it, but between steps that worker may turn to a more pressing one. So a huge
-compressed file holds up neither another source of a mix nor the formatting of a shard.
+A generator stays with the worker that began it, but between steps that worker may turn to a more pressing call. So a
+huge compressed file holds up neither another source of a mix nor the writing of a shard.
 """
 
+import math
 import os
+import selectors
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from tokprep.errors import TokprepError
 from tokprep.runtime.worker import work
 
+Function = Callable[..., Any]
+
 
 @dataclass(eq=False)
 class Group:
-    """Tasks whose results one consumer takes in order. The group with the fewest results waiting goes first."""
+    """Generators whose results one consumer takes in order. The group with the fewest bytes waiting goes first."""
 
-    waiting: int = 0
-    urgent: bool = False
-    discard: Callable[[Any], None] = lambda result: None  # for what a cancelled task has made, or still makes
+    most_bytes: float = math.inf  # beyond this, only the call that the consumer waits for goes on
+    size_of: Callable[[Any], int] = lambda result: 0
+    discard: Callable[[Any], None] = lambda result: None  # for what a cancelled call has made, or still makes
+    waiting_bytes: int = 0
 
 
 @dataclass(eq=False)
-class Task:
+class Call:
     number: int
-    call: tuple[Callable[..., Iterator[Any]], tuple[Any, ...]]
-    group: Group
+    work: tuple[Function | int, tuple[Any, ...]] | None  # until a worker has it
+    group: Group | None
     worker: "_Worker | None" = None
     results: deque[Any] = field(default_factory=deque)
+    awaited: bool = False
     ended: bool = False
     error: BaseException | None = None
+
+    @property
+    def may_run(self) -> bool:
+        group = self.group
+        return not group or group.waiting_bytes < group.most_bytes or (self.awaited and not self.results)
+
+    @property
+    def rank(self) -> tuple[int, bool, int]:
+        return self.group.waiting_bytes if self.group else -1, not self.awaited, self.number
 
 
 @dataclass(eq=False)
 class _Worker:
     process: int
     pipe: Connection
-    busy_with: Task | None = None
+    busy_with: Call | None = None
     abandoned: list[int] = field(default_factory=list)
 
 
 class Pool:
-    """Every task's function gets `context` as its first argument. Workers inherit it, so it is never pickled.
+    """Workers inherit the functions in `inherited`, so those need not be picklable. It serves one calling thread."""
 
-    It serves one calling thread.
-    """
-
-    def __init__(self, size: int, context: object) -> None:
-        self._size, self._context = size, context
+    def __init__(self, size: int, *inherited: Function) -> None:
+        self._size, self._inherited = size, inherited
         self._workers: list[_Worker] = []
-        self._tasks: list[Task] = []
+        self._idle: list[_Worker] = []
+        self._paused: list[Call] = []  # calls that have not ended, and that no worker is busy with
         self._numbers = count()
         # Not a Condition: it is written in Python, so Ctrl-C can strike inside it and leave its lock held.
         self._lock = threading.RLock()
         self._news = threading.Lock()  # `next` sleeps on it, and the receiver lets it go
         self._receiver = threading.Thread(target=self._receive, daemon=True)
+        self._has_returned = False
         self._lost: _Worker | None = None
 
     def __len__(self) -> int:
@@ -73,89 +87,132 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         for worker in self._workers:
             os.kill(worker.process, signal.SIGKILL)
+        with suppress(RuntimeError):  # from Python 3.14, Ctrl-C can strike between taking a lock and its `with` block
+            self._lock.release()
         if self._receiver.ident:
             self._receiver.join()
         for worker in self._workers:
             os.waitpid(worker.process, 0)
             worker.pipe.close()
 
-    def submit(self, group: Group, function: Callable[..., Iterator[Any]], *arguments: Any) -> Task:
+    def call(self, function: Function, *arguments: Any) -> Call:
+        """Have a worker call a plain function. That goes before the steps of any generator."""
+        return self.iterate(None, function, *arguments)
+
+    def iterate(self, group: Group | None, function: Function, *arguments: Any) -> Call:
+        """Have a worker run a generator, which must not yield None."""
         if not self._workers:
             self._start()
-        task = Task(next(self._numbers), (function, arguments), group)
+        sent = self._inherited.index(function) if function in self._inherited else function
+        call = Call(next(self._numbers), (sent, arguments), group)
         with self._lock:
-            self._tasks.append(task)
+            self._paused.append(call)
             self._assign()
-        return task
+        return call
 
-    def next(self, task: Task) -> Any:
-        """Wait for a task's next result. None means that it has ended."""
-        while not (task.results or task.ended or self._lost):
+    def next(self, call: Call) -> Any:
+        """Wait for a function's result, or for a generator's next one. None means that there are no more."""
+        self._await(call)
+        while not (call.results or call.ended or self._lost):
             self._news.acquire()
         with self._lock:
             if self._lost:
                 raise _killed(self._lost)
-            if task.results:
-                task.group.waiting -= 1
-                return task.results.popleft()
-        if task.error:
-            raise task.error
+            if call.results:
+                result = self._take(call)
+                self._assign()
+                return result
+        if call.error:
+            raise call.error
         return None
 
-    def cancel(self, task: Task) -> None:
+    def wait(self, call: Call) -> bool:
+        """Wait until `next` need not, and say so; or only until some plain call has ended, which may need seeing to."""
+        self._await(call)
+        while not (call.results or call.ended or self._lost):
+            if self._has_returned:
+                self._has_returned = False
+                return False
+            self._news.acquire()
+        return True
+
+    def cancel(self, call: Call) -> None:
         with self._lock:
-            if not task.ended:
-                task.ended = True
-                self._tasks.remove(task)
-                if task.worker:
-                    task.worker.abandoned.append(task.number)
-            while task.results:
-                task.group.waiting -= 1
-                task.group.discard(task.results.popleft())
+            if not call.ended:
+                call.ended = True
+                with suppress(ValueError):
+                    self._paused.remove(call)
+                if call.worker:
+                    call.worker.abandoned.append(call.number)
+            while call.results and call.group:
+                call.group.discard(self._take(call))
+
+    def _await(self, call: Call) -> None:
+        if not call.awaited:
+            with self._lock:
+                call.awaited = True
+                self._assign()
+
+    def _take(self, call: Call) -> Any:
+        result = call.results.popleft()
+        if call.group:
+            call.group.waiting_bytes -= call.group.size_of(result)
+        return result
 
     def _start(self) -> None:
         parent = os.getpid()
-        for _ in range(self._size):
+        for number in range(self._size):
             ours, theirs = Pipe()
             if not (process := os.fork()):
                 for pipe in [ours, *(worker.pipe for worker in self._workers)]:
                     pipe.close()
-                work(theirs, self._context, parent)
+                work(theirs, self._inherited, parent, number)
             self._workers.append(_Worker(process, ours))
             theirs.close()
+        self._idle = self._workers[::-1]
         self._receiver.start()
 
     def _assign(self) -> None:
-        for worker in self._workers:
-            if not worker.busy_with and (possible := [task for task in self._tasks if task.worker in (None, worker)]):
-                task = min(possible, key=lambda task: (not task.group.urgent, task.group.waiting, task.number))
+        if not self._idle:
+            return
+        possible = [call for call in self._paused if not (call.worker and call.worker.busy_with) and call.may_run]
+        for call in sorted(possible, key=lambda call: call.rank):
+            if self._idle and not (worker := call.worker or self._idle[-1]).busy_with:
+                self._idle.remove(worker)
+                self._paused.remove(call)
+                message = call.number, call.work, worker.abandoned
+                call.worker, call.work, worker.busy_with, worker.abandoned = worker, None, call, []
                 with suppress(OSError):  # it has died, which the receiver notices
-                    worker.pipe.send((task.number, None if task.worker else task.call, worker.abandoned))
-                task.worker, worker.busy_with, worker.abandoned = worker, task, []
+                    worker.pipe.send(message)
 
     def _receive(self) -> None:
-        while not self._lost:
-            ready = wait([worker.pipe for worker in self._workers])
-            for worker in (worker for worker in self._workers if worker.pipe in ready):
-                try:
-                    self._deliver(worker, *worker.pipe.recv())
-                except Exception:
-                    self._lost = worker
-                if self._news.locked():
-                    self._news.release()
+        with selectors.DefaultSelector() as selector:
+            for worker in self._workers:
+                selector.register(worker.pipe, selectors.EVENT_READ, worker)
+            while not self._lost:
+                for ready, _ in selector.select():
+                    try:
+                        self._deliver(ready.data, *ready.data.pipe.recv())
+                    except Exception:
+                        self._lost = ready.data
+                    if self._news.locked():
+                        self._news.release()
 
-    def _deliver(self, worker: _Worker, result: Any, error: BaseException | None) -> None:
+    def _deliver(self, worker: _Worker, result: Any, ended: bool, error: BaseException | None) -> None:
         with self._lock:
-            task, worker.busy_with = worker.busy_with, None
-            if task and not task.ended:
-                if result is None:
-                    task.ended, task.error = True, error
-                    self._tasks.remove(task)
-                else:
-                    task.results.append(result)
-                    task.group.waiting += 1
-            elif task and result is not None:
-                task.group.discard(result)
+            call, worker.busy_with = worker.busy_with, None
+            self._idle.append(worker)
+            if call and not call.ended:
+                if result is not None:
+                    call.results.append(result)
+                    if call.group:
+                        call.group.waiting_bytes += call.group.size_of(result)
+                call.error, call.ended = error, ended
+                self._has_returned |= not call.group
+                if not ended:
+                    self._paused.append(call)
+            elif call and call.group and result is not None:
+                call.group.discard(result)
             self._assign()
 
 

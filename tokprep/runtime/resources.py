@@ -14,9 +14,10 @@ class Resources:
     workers: int | str = "auto"
     jobs: int = 1  # that share this machine
     scratch: str | None = None
+    tasks: int = 1  # over which the command line spreads one job
 
     def __post_init__(self) -> None:
-        self.jobs = count("resources.jobs", self.jobs)
+        self.jobs, self.tasks = count("resources.jobs", self.jobs), count("resources.tasks", self.tasks)
         if self.workers != "auto":
             self.workers = count("resources.workers", self.workers)
 

@@ -1,4 +1,4 @@
-"""The life of a forked worker: take a step of whichever generator the pool names, and send back what it gave."""
+"""The life of a forked worker: make the call or take the step that the pool names, and send back the result."""
 
 import ctypes
 import gc
@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -15,30 +15,42 @@ from tokprep.runtime import memory
 
 _PR_SET_PDEATHSIG = 1
 
+number = 0
+"""Which worker of its pool this process is."""
 
-def work(pipe: Connection, context: object, parent: int) -> NoReturn:
+
+def work(pipe: Connection, inherited: Sequence[Callable[..., Any]], parent: int, own_number: int) -> NoReturn:
+    global number
     try:
+        number = own_number
         _detach(parent)
-        running: dict[int, Iterator[Any]] = {}
+        generators: dict[int, Iterator[Any]] = {}
         while True:
-            number, call, abandoned = pipe.recv()
-            for other in abandoned:
-                running.pop(other, None)
-            result = None
-            error: Exception | None = None
-            try:
-                if call:
-                    running[number] = call[0](context, *call[1])
-                result = next(running[number], None)
-            except (TokprepError, OSError) as failure:
-                error = failure
-            except BaseException as failure:  # a panic in Rust is no Exception, and cannot be pickled
-                error = RuntimeError(f"{type(failure).__name__} in a worker: {failure}\n{traceback.format_exc()}")
-            if result is None:
-                running.pop(number, None)
-            pipe.send((result, error))
+            pipe.send(_step(generators, inherited, *pipe.recv()))
     finally:
         os._exit(1)
+
+
+def _step(
+    generators: dict[int, Iterator[Any]], inherited: Sequence[Any], call: int, work: Any, abandoned: list[int]
+) -> tuple[Any, bool, Exception | None]:
+    """Gives a result, whether the call has ended, and its error."""
+    for other in abandoned:
+        generators.pop(other, None)
+    try:
+        if work:
+            function, arguments = work
+            returned = (inherited[function] if isinstance(function, int) else function)(*arguments)
+            if not isinstance(returned, Iterator):
+                return returned, True, None
+        generator = returned if work else generators.pop(call)
+        if (result := next(generator, None)) is not None:
+            generators[call] = generator
+        return result, result is None, None
+    except (TokprepError, OSError, MemoryError) as error:
+        return None, True, error
+    except BaseException as error:  # a panic in Rust is no Exception, and cannot be pickled
+        return None, True, RuntimeError(f"{type(error).__name__} in a worker: {error}\n{traceback.format_exc()}")
 
 
 def _detach(parent: int) -> None:

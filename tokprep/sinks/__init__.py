@@ -1,11 +1,21 @@
-"""The formats that tokprep writes. A sink is cutting rules, plus a pure function from a raw shard to its files."""
+"""The formats that tokprep writes, a file for each.
 
-from tokprep.sinks.base import Layout, Request, Sink
-from tokprep.sinks.flat import Llmc, NanoGpt, Npy, Torch
-from tokprep.sinks.indexed import Datatrove, Megatron, Olmo
+A sink is cutting rules, a pure function from a raw shard to its files, and the way to read those back.
+"""
+
+from tokprep.sinks.base import Sink
+from tokprep.sinks.datatrove import Datatrove
+from tokprep.sinks.jsonl import Jsonl
+from tokprep.sinks.layout import Layout, Request
+from tokprep.sinks.llmc import Llmc
+from tokprep.sinks.megatron import Megatron
+from tokprep.sinks.nanogpt import NanoGpt
+from tokprep.sinks.npy import Npy
+from tokprep.sinks.olmo import Olmo
+from tokprep.sinks.parquet import Parquet
 from tokprep.sinks.raw import RawShard
-from tokprep.sinks.tabular import Jsonl, Parquet
 from tokprep.sinks.text import Text
+from tokprep.sinks.torch import Torch
 
 __all__ = [
     "Datatrove", "Jsonl", "Layout", "Llmc", "Megatron", "NanoGpt", "Npy", "Olmo", "Parquet", "RawShard", "Request",

@@ -1,47 +1,19 @@
 """What a job asks of a sink, and the rules that most sinks share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from tokprep.errors import TokprepError
+from tokprep.output.manifest import Manifest
 from tokprep.settings import check_choice, optional_count
-
-if TYPE_CHECKING:
-    from tokprep.output.manifest import Manifest
-    from tokprep.sinks.raw import RawShard
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """What a sink may need to know of its job."""
-
-    seq_len: int | None
-    vocabulary_size: int
-    pads: bool
-    add_bos: bool
-    add_eos: bool
-    per_file: bool
-    label: str
-    lang: str | None
-    model_id: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layout:
-    """How the ids are to be cut."""
-
-    dtype: np.dtype[Any]
-    row_tokens: int | None
-    shard_tokens: int | None  # None for no limit
-    whole_documents: bool = False  # in each shard
-    header_bytes: int = 0  # room to leave for `RawShard.keep_ids`
-    separator_first: bool = False
-    stems: Mapping[str, str] | None = None  # by split, for a format that has one file for each
-    per_file_suffix: str = ""
+from tokprep.sinks.layout import Layout, Request
+from tokprep.sinks.raw import RawShard
+from tokprep.sinks.token_file import TokenFile
+from tokprep.tables import Array
 
 
 @dataclass(kw_only=True)
@@ -52,10 +24,14 @@ class Sink:
     dtype: str = "auto"
 
     format: ClassVar[str] = "custom"
+    suffixes: ClassVar[tuple[str, ...]] = ()  # of a shard's files
     id_types: ClassVar[tuple[str, ...]] = ("uint16", "uint32", "int32", "int64")  # `auto` takes the first that fits
     keeps_documents_whole: ClassVar[bool] = False  # when there are no rows
     trainer_cuts_rows: ClassVar[bool] = False
     extra_row_tokens: ClassVar[int] = 0
+    describes_itself: ClassVar[bool] = False  # so that `open_file` needs no manifest
+    encodes_ids: ClassVar[bool] = False  # so that `decode_ids` has to read them back
+    is_read_by_glob: ClassVar[bool] = True  # so that any file with its suffix would be taken for a shard
 
     def __post_init__(self) -> None:
         self.shard_tokens = optional_count("sink.shard_tokens", self.shard_tokens)
@@ -82,13 +58,31 @@ class Sink:
             whole_documents=self.keeps_documents_whole and not row_tokens,
         )
 
-    def write(self, shard: "RawShard") -> None:
+    def write(self, shard: RawShard) -> None:
         """Make the shard's files. This runs in a worker, and again after a crash."""
         raise NotImplementedError
 
-    def recipe(self, manifest: "Manifest", folder: Path) -> list[str]:
+    def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
         """The lines to give the trainer."""
         return []
+
+    def bytes_per_id(self, layout: Layout, vocabulary_size: int, text_bytes: float) -> float:
+        """For `action=plan`. `text_bytes` is what an id stands for on average, or 0 if that is unknown."""
+        return layout.dtype.itemsize
+
+    @classmethod
+    def open_file(cls, path: Path) -> TokenFile | None:
+        """Recognise a data file by its header or index, as its trainer would. A damaged one is a ValueError."""
+        return None
+
+    @classmethod
+    def decode_ids(cls, path: Path) -> Iterator[Array]:
+        return iter(())
+
+    @classmethod
+    def stored_texts(cls, path: Path) -> Iterator[str] | None:
+        """A text for each row, if that is what the format holds."""
+        return None
 
     def _id_type(self, largest_id: int) -> np.dtype[Any]:
         fitting = [name for name in self.id_types if largest_id <= np.iinfo(name).max]
@@ -103,15 +97,8 @@ class Sink:
         return np.dtype(fitting[0] if self.dtype == "auto" else self.dtype).newbyteorder("<")
 
 
-def shard_glob(manifest: "Manifest", folder: Path, split: str = "train") -> str:
-    """A pattern for a split's data files, and no others."""
-    names = [shard.file for shard in manifest.shards if shard.split == split]
-    suffix = Path(names[0]).suffix
-    if not manifest.config["per_file"]:
-        return f"{folder}/{split}_*{suffix}"
-    return f"{folder / split if manifest.config['val_fraction'] else folder}/**/*{suffix}"
-
-
-def padding_note(manifest: "Manifest") -> list[str]:
-    padded = manifest.splits["train"].padding
-    return [f"# this reader does not mask padding: ignore id {manifest.tokenizer.pad_id} in the loss"] * bool(padded)
+def built_in(parent: type[Sink] = Sink) -> list[type[Sink]]:
+    """The sinks of this package. No other code is ever chosen by what a folder says of itself."""
+    children = [child for child in parent.__subclasses__() if child.__module__.startswith(f"{__package__}.")]
+    found = [sink for child in children for sink in (child, *built_in(child)) if sink.suffixes]
+    return sorted(found, key=lambda sink: sink.format)

@@ -1,18 +1,19 @@
 """A finished shard before it has a format, as a sink sees it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from tokprep.arrays import BLOCK_ITEMS, FileArray
-from tokprep.batch import PADDING, Array, cut_into_lists
+from tokprep.batch import cut_into_lists
+from tokprep.inputs import Input
 from tokprep.output import index
 from tokprep.output.manifest import FORMAT_VERSION
-from tokprep.sinks.base import Layout
-from tokprep.sources.base import Input
+from tokprep.sinks.layout import Layout
+from tokprep.tables import PADDING, Array
 from tokprep.tokenization.encoder import Encoder
 
 
@@ -48,6 +49,7 @@ class RawShard:
 
     ids: FileArray
     segments: FileArray
+    columns: Mapping[str, FileArray] = field(default_factory=dict)  # with a value for each id, or for each segment
     layout: Layout
     stem: str
     pads: bool

@@ -1,6 +1,7 @@
 """Rows decoded back to text."""
 
 import pickle
+import pickletools
 import struct
 import zipfile
 from collections import deque
@@ -13,7 +14,8 @@ import msgspec
 
 from tokprep.output.manifest import Manifest
 from tokprep.settings import check_choice
-from tokprep.sinks.base import Layout, Request, Sink
+from tokprep.sinks.base import Sink
+from tokprep.sinks.layout import Layout, Request
 from tokprep.sinks.raw import RawShard
 from tokprep.tokenization.decoder import Decoder
 
@@ -25,6 +27,7 @@ class Text(Sink):
     container: str = "pt"
 
     format = "text"
+    suffixes = (".pt", ".jsonl")
     keeps_documents_whole = True
 
     def __post_init__(self) -> None:
@@ -43,6 +46,19 @@ class Text(Sink):
             return
         with path.open("wb") as file:
             file.writelines(msgspec.json.encode({"text": text}) + b"\n" for text in _decode(shard))
+
+    @classmethod
+    def stored_texts(cls, path: Path) -> Iterator[str]:
+        if path.suffix == ".jsonl":
+            with path.open("rb") as lines:
+                yield from (msgspec.json.decode(line)["text"] for line in lines)
+            return
+        with zipfile.ZipFile(path) as archive, archive.open("archive/data.pkl") as pickled:
+            # This lists the pickle's instructions, and carries out none of them.
+            yield from (text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str))
+
+    def bytes_per_id(self, layout: Layout, vocabulary_size: int, text_bytes: float) -> float:
+        return text_bytes or 4
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
         return [f"torch.load({str(folder / manifest.shards[0].file)!r})"] * (self.container == "pt")

@@ -1,6 +1,6 @@
 """Where documents come from."""
 
-from tokprep.sources.base import Input, Listing, Records, Source, Unit
+from tokprep.inputs import Input, Listing, Records, Source, Unit
 from tokprep.sources.files import Files, Sample
 from tokprep.sources.hub import Hub
 from tokprep.sources.mix import Ingredient, Mix

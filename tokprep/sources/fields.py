@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from tokprep.batch import Fate
 from tokprep.errors import few
+from tokprep.inputs import Records
 from tokprep.settings import FREE, check_choice, count
-from tokprep.sources.base import Records
 from tokprep.sources.where import Condition, Incomparable
+from tokprep.tables import Status
 
 AUTO_KEYS = ("text", "content")
 NOT_UTF8 = "the text has invalid UTF-8 or a lone surrogate; for another encoding, set e.g. source.encoding=cp1252"
@@ -63,14 +63,14 @@ class Fields:
         found = few(name[:40] for name in names) or "no fields"
         return f"no field named {wanted} (found: {found}); set source.text_key to the one that holds the text"
 
-    def documents(self, record: Any) -> list[bytes] | Fate:
+    def documents(self, record: Any) -> list[bytes] | Status:
         """
         >>> Fields("auto", "+", None, 99).documents({"Text": [{"text": "a"}, {"text": "b"}]})
         [b'a+b']
         """
         try:
             if self.condition and not self.condition(record):
-                return Fate.FILTERED
+                return Status.FILTERED
             texts = list(self._texts(record, self._path))
         except Incomparable as error:
             raise Unreadable(str(error)) from None
@@ -81,7 +81,7 @@ class Fields:
         except UnicodeDecodeError:
             raise Unreadable(NOT_UTF8) from None
         if not texts:
-            return Fate.NULL
+            return Status.NULL
         self.key_found = self.key_found or self._trail(record, self._path).removeprefix(".")
         if sum(map(len, texts)) > self.max_bytes:
             raise Unreadable(self.too_long)
@@ -138,18 +138,18 @@ class Collector:
         try:
             found = self._fields.documents(record)
         except Unreadable as error:
-            return self.skip(number, Fate.DAMAGED, f"{error}{hint}")
+            return self.skip(number, Status.DAMAGED, f"{error}{hint}")
         except RecursionError:
-            return self.skip(number, Fate.DAMAGED, f"the record is nested too deeply{hint}")
-        if isinstance(found, Fate):
+            return self.skip(number, Status.DAMAGED, f"the record is nested too deeply{hint}")
+        if isinstance(found, Status):
             return self.skip(number, found)
         self._texts += found
         self._numbers += [number] * len(found)
         self.size += sum(map(len, found)) + 1
         return None
 
-    def skip(self, number: int, fate: Fate, cause: str = "") -> None:
-        self._skips[len(self._texts)] = fate, cause
+    def skip(self, number: int, status: Status, cause: str = "") -> None:
+        self._skips[len(self._texts)] = status, cause
         self._texts.append(b"")
         self._numbers.append(number)
         self.size += 100
@@ -162,5 +162,5 @@ class Collector:
     def _reset(self) -> None:
         self._texts: list[bytes] = []
         self._numbers: list[int] = []
-        self._skips: dict[int, tuple[Fate, str]] = {}
+        self._skips: dict[int, tuple[Status, str]] = {}
         self.size = 0

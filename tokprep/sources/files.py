@@ -8,12 +8,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokprep.errors import TokprepError
+from tokprep.inputs import Input, Listing, Records, Unit
 from tokprep.settings import check_choice, check_flags
-from tokprep.sources.base import Listing, Records, Unit
 from tokprep.sources.fields import TextSource
-from tokprep.sources.listing import Paths, clean_paths, list_paths
-from tokprep.sources.names import FORMATS, format_of
 from tokprep.sources.readers import ALONE, ReadOptions, may_split, read_unit
+from tokprep.storage.listing import Paths, clean_paths, list_paths
+from tokprep.storage.names import FORMATS, format_of
 
 _FEW_FILES = 8
 _SAMPLE = Path(__file__).parents[1] / "data" / "sample"
@@ -48,19 +48,26 @@ class Files(TextSource):
     def listing(self) -> Listing:
         paths = self._paths
         if self.revision:
-            from tokprep.sources.remote.listing import pin
+            from tokprep.storage.remote.listing import pin
 
             paths = pin(paths, self.revision)
         listing = list_paths(paths, lambda name: bool(format_of(name)), self.split)
-        detail = ALONE if len(listing.inputs) < _FEW_FILES else ""
-        listing.inputs = [
-            replace(file, splittable=may_split(file, self._options), detail="" if file.is_remote else detail)
-            for file in listing.inputs
-        ]
+        listing.inputs = _marked([replace(file, splittable=may_split(file, self._options)) for file in listing.inputs])
         return listing
+
+    @staticmethod
+    def cut_like(inputs: list[Input], originals: list[str]) -> list[Input]:
+        """Have copies fall into the units of their originals, of which local and remote ones differ."""
+        pairs = zip(inputs, originals, strict=True)
+        return _marked([replace(file, copy_of=path * (("://" in path) != file.is_remote)) for file, path in pairs])
 
     def read(self, unit: Unit) -> Iterator[Records]:
         return read_unit(unit, self._options)
+
+
+def _marked(inputs: list[Input]) -> list[Input]:
+    detail = ALONE if len(inputs) < _FEW_FILES else ""
+    return [replace(file, detail="" if file.is_cut_as_remote else detail) for file in inputs]
 
 
 @dataclass(kw_only=True)

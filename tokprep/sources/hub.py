@@ -8,14 +8,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tokprep.describing import describe
 from tokprep.errors import TokprepError, few, first_line
 from tokprep.hashing import fingerprint
-from tokprep.settings import describe
-from tokprep.sources.base import Input, Listing, Records, Unit
+from tokprep.inputs import Input, Listing, Records, Unit
 from tokprep.sources.fields import Collector, TextSource
 from tokprep.sources.languages import config_for
-from tokprep.sources.names import common_folder, format_of
 from tokprep.sources.readers import ReadOptions, may_split, read_unit
+from tokprep.storage.names import common_folder, format_of
 
 _STREAMED = "datasets:"  # starts the `detail` of a file that only `datasets` can read; the config's name follows
 _RECORDS_AT_ONCE = 1000
@@ -44,7 +44,7 @@ class Hub(TextSource):
             )
 
     def listing(self) -> Listing:
-        from tokprep.sources.remote import hf
+        from tokprep.storage.remote import hf
 
         commit = hf.commit_of(self.name, self.revision)
         key = fingerprint([commit, describe(self)])
@@ -53,7 +53,7 @@ class Hub(TextSource):
         return _listings[key]
 
     def _list_at(self, commit: str) -> Listing:
-        from tokprep.sources.remote import hf
+        from tokprep.storage.remote import hf
 
         builder = hf.ask(lambda: self._builder(commit), self.name)
         splits = {str(split): files for split, files in builder.config.data_files.items()}
@@ -80,7 +80,7 @@ class Hub(TextSource):
         return read_unit(unit, ReadOptions(self.fields))
 
     def _builder(self, commit: str) -> Any:
-        from tokprep.sources.remote import hf
+        from tokprep.storage.remote import hf
 
         datasets = _import_datasets()
         try:
@@ -117,7 +117,7 @@ class Hub(TextSource):
         return config_for(str(self.lang), names, self.name) if self.lang and by_language else None
 
     def _stream(self, file: Input) -> Iterator[Records]:
-        from tokprep.sources.remote import hf
+        from tokprep.storage.remote import hf
 
         done, rows = 0, None
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tokprep.errors import TokprepError
-from tokprep.sources.base import Source
+from tokprep.inputs import Source
 from tokprep.sources.files import Files
-from tokprep.sources.listing import clean_paths
 from tokprep.sources.tokens import Tokens
+from tokprep.storage.listing import clean_paths
 
 _LEAST_WEIGHT = 2.0**-900  # any count of tokens can be divided by it
 

@@ -4,18 +4,20 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from tokprep.errors import TokprepError, log
-from tokprep.sources.base import Input, Listing, Records, Unit
-from tokprep.sources.listing import Paths, check_unchanged, clean_paths, is_output, list_paths, local_input, vanished
-from tokprep.sources.names import common_folder
+from tokprep.inputs import Input, Listing, Records, Unit
+from tokprep.output.folder import Folder
+from tokprep.sinks.bare import is_token_file, open_token_file
+from tokprep.sinks.stored import has_ids
+from tokprep.sources import token_documents
+from tokprep.storage.found import vanished
+from tokprep.storage.listing import Paths, clean_paths, list_paths
+from tokprep.storage.local import check_unchanged, is_output, local_input
+from tokprep.storage.names import common_folder
 from tokprep.tokenization.resolved import Facts
-
-if TYPE_CHECKING:
-    from tokprep.reading.folder import Folder
 
 
 @dataclass(kw_only=True)
@@ -31,21 +33,17 @@ class Tokens:
         if remote := [path for path in self._paths if "://" in path]:
             raise TokprepError(f"source=tokens reads local files only. Download {remote[0]} first.")
 
-    def folders(self) -> list["Folder"]:
+    def folders(self) -> list[Folder]:
         """The outputs of tokprep among the paths, which know their tokenizer."""
-        from tokprep.reading.folder import Folder
-
         return [Folder.open(path) for path in self._paths if is_output(path)]
 
     def listing(self) -> Listing:
-        from tokprep.reading.bare import is_token_file, open_token_file
-
         folders = {str(folder.path): folder for folder in self.folders()}
         inputs: list[Input] = []
         passed_over, roots = [], []
         for path in self._paths:
             if folder := folders.get(path):
-                if not folder.has_ids:
+                if not has_ids(folder):
                     raise TokprepError(
                         f"{path} is {folder.manifest.format}, which has no ids to read. Tokenize it again."
                     )
@@ -73,12 +71,10 @@ class Tokens:
 
         A document that runs into the next shard is joined again, unless `file_by_file`.
         """
-        from tokprep.reading import documents
-
         if unit.input.detail:
-            found = documents.in_output(unit, tokenizer, rejoin=not file_by_file)
+            found = token_documents.in_output(unit, tokenizer, rejoin=not file_by_file)
         else:
-            found = documents.in_bare_file(unit, tokenizer, self.dtype)
+            found = token_documents.in_bare_file(unit, tokenizer, self.dtype)
         try:
             for records in found:
                 check_unchanged(unit.input, os.stat(unit.input.path))

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tokprep.batch import Array, cut_into_lists
+from tokprep.batch import cut_into_lists
+from tokprep.tables import Array
 from tokprep.tokenization.engines import load_with_transformers
 from tokprep.tokenization.resolved import Resolved
 from tokprep.tokenization.shapes import byte_alphabet

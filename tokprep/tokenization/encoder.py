@@ -6,8 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from tokprep.batch import ENTRY, Array, Batch
+from tokprep.batch import Batch
 from tokprep.errors import TokprepError
+from tokprep.tables import ENTRY, Array
 from tokprep.tokenization.engines import DOCUMENT_END, FastEngine, ReferenceEngine
 from tokprep.tokenization.resolved import Resolved
 from tokprep.tokenization.scanner import CharacterScanner, StringScanner

@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokprep.batch import Array
 from tokprep.errors import TokprepError, first_line
+from tokprep.tables import Array
 from tokprep.tokenization.resolved import Resolved
 
 DOCUMENT_END = "\x1e\x00tokprep\x1f"

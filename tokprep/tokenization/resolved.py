@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
@@ -11,11 +13,12 @@ import msgspec
 
 from tokprep.errors import TokprepError, writing_to
 from tokprep.hashing import checksum
-from tokprep.versions import installed_version
 
 FACTS = "tokprep.json"
 RESOLVER_VERSION = 2
 """Raise this when the resolver would come to other facts, so that cached ones are not used."""
+
+_version = cache(version)
 
 
 class Facts(msgspec.Struct, kw_only=True):
@@ -102,4 +105,4 @@ def writing_to_cache() -> AbstractContextManager[None]:
 
 
 def library_versions() -> dict[str, str]:
-    return {name: installed_version(name) for name in ("gigatoken", "tokenizers", "transformers")}
+    return {name: _version(name) for name in ("gigatoken", "tokenizers", "transformers")}

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tokprep.batch import Array
+from tokprep.tables import Array
 
 _RARE_ONE_IN = 4096  # about where a call to `find` for each hit stops being quicker than one pass of NumPy's
 

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from tokprep.batch import Fate
-from tokprep.sources.base import Damage, Input, Records, Unit
+from tokprep.inputs import Damage, Input, Records, Unit
 from tokprep.sources.fields import Fields
-from tokprep.sources.listing import check_unchanged, vanished
-from tokprep.sources.names import format_of, split_name
 from tokprep.sources.readers import blocks, json_lines, json_values, plain_text, tables
+from tokprep.storage.found import vanished
+from tokprep.storage.local import check_unchanged
+from tokprep.storage.names import format_of, split_name
+from tokprep.tables import Status
 
 ALONE = "alone"
 """The `detail` of one of few local files, which has to keep several workers busy by itself."""
@@ -53,14 +54,14 @@ def read_unit(unit: Unit, options: ReadOptions) -> Iterator[Records]:
         except Damage as damage:
             _check_unchanged(unit.input, file)
             numbers = [last.numbers[-1] + 1] if last.numbers else None
-            skips = {0: (Fate.DAMAGED, str(damage))}
+            skips = {0: (Status.DAMAGED, str(damage))}
             yield Records([b""], numbers, skips, unit.end, last.from_unit_start, last.noun)
         _check_unchanged(unit.input, file)
 
 
 def _open(unit: Unit) -> IO[bytes]:
     if unit.input.is_remote:
-        from tokprep.sources.remote.file import RemoteFile
+        from tokprep.storage.remote.file import RemoteFile
 
         return RemoteFile(unit.input, unit.end)  # type: ignore[return-value]
     try:

@@ -11,7 +11,7 @@ from itertools import chain
 from typing import IO, Any
 
 from tokprep.errors import first_line
-from tokprep.sources.base import Damage
+from tokprep.inputs import Damage
 
 BLOCK_BYTES = 1 << 20
 BOM = codecs.BOM_UTF8

@@ -5,13 +5,13 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from tokprep.batch import Fate
 from tokprep.errors import first_line
-from tokprep.sources.base import Damage, Records, Unit
+from tokprep.inputs import Damage, Records, Unit
 from tokprep.sources.fields import AUTO_KEYS, Collector, Fields
 from tokprep.sources.readers.decoded_size import in_blocks
 from tokprep.sources.readers.parquet_batches import MOST_ROWS, decode
 from tokprep.sources.readers.row_groups import RowGroup, open_parquet
+from tokprep.tables import Status
 
 _LIST_LEVELS = {"list", "element", "item", "array", "bag", "array_element"}
 
@@ -61,7 +61,7 @@ def _to_records(batch: Any, done: int, fields: Fields) -> Records:
     collector = Collector(fields, "row")
     for number, row in zip(numbers, _python_rows(batch), strict=True):
         if row is None:
-            collector.skip(number, Fate.DAMAGED, "the row has a string that is not valid UTF-8")
+            collector.skip(number, Status.DAMAGED, "the row has a string that is not valid UTF-8")
         else:
             collector.add(number, row)
     return collector.take()
@@ -125,4 +125,4 @@ def _read_group(parquet: Any, group: RowGroup, leaves: list[str], rows: range, f
         cause = f"its row group is damaged ({first_line(error)})"
     for start in range(max(done, rows.start), rows.stop, MOST_ROWS):
         lost = range(group.first_row + start + 1, group.first_row + min(start + MOST_ROWS, rows.stop) + 1)
-        yield Records([b""] * len(lost), lost, dict.fromkeys(range(len(lost)), (Fate.DAMAGED, cause)), noun="row")
+        yield Records([b""] * len(lost), lost, dict.fromkeys(range(len(lost)), (Status.DAMAGED, cause)), noun="row")

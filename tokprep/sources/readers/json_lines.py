@@ -10,11 +10,11 @@ from typing import Any
 
 import msgspec
 
-from tokprep.batch import Fate
-from tokprep.sources.base import Records
+from tokprep.inputs import Records
 from tokprep.sources.fields import Collector, Fields, Unreadable
 from tokprep.sources.readers.blocks import BOM, Blocks, lines
 from tokprep.sources.readers.nesting import any_too_deep, is_too_deep, room_to_recurse
+from tokprep.tables import Status
 
 _decode_any = msgspec.json.Decoder().decode
 # Python's own parser takes NaN, raw tabs in strings and lone surrogates, which matter only if they are in the text.
@@ -30,7 +30,7 @@ def read(stream: Blocks, fields: Fields, end: bytes) -> Iterator[Records]:
         numbers = range(done + 1, done + 1 + (1 if found is None else len(found)))
         done += len(numbers)
         if found is None:
-            yield Records([b""], numbers, {0: (Fate.DAMAGED, fields.too_long)}, noun="line")
+            yield Records([b""], numbers, {0: (Status.DAMAGED, fields.too_long)}, noun="line")
         elif (texts := plain_texts(found, fields)) is not None:
             yield Records(texts, numbers, noun="line")
         else:
@@ -66,15 +66,15 @@ def add(collector: Collector, number: int, data: bytes, hint: str = "") -> None:
     try:
         records = _parse(data)
     except Unreadable as error:
-        collector.skip(number, Fate.DAMAGED, f"{error}{hint}")
+        collector.skip(number, Status.DAMAGED, f"{error}{hint}")
         return
     if not records:
-        collector.skip(number, Fate.BLANK)
+        collector.skip(number, Status.BLANK)
     for record in records:
         if isinstance(record, dict | str | None):
             collector.add(number, record, hint)
         else:
-            collector.skip(number, Fate.DAMAGED, f"found {record!r:.40} where a JSON object should be{hint}")
+            collector.skip(number, Status.DAMAGED, f"found {record!r:.40} where a JSON object should be{hint}")
 
 
 def _parse(data: bytes) -> list[Any]:

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 
-from tokprep.batch import Fate
-from tokprep.sources.base import Damage, Records
+from tokprep.inputs import Damage, Records
 from tokprep.sources.fields import Collector, Fields
 from tokprep.sources.readers import json_lines
 from tokprep.sources.readers.blocks import Blocks
 from tokprep.sources.readers.nesting import DEEPEST, room_to_recurse
+from tokprep.tables import Status
 
 _STRING_BODY = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
@@ -41,7 +41,7 @@ def read(stream: Blocks, fields: Fields) -> Iterator[Records]:
             with room_to_recurse():
                 for number, (value, line) in zip(numbers, found, strict=True):
                     if value is None:
-                        collector.skip(number, Fate.DAMAGED, f"{fields.too_long} (it starts on line {line})")
+                        collector.skip(number, Status.DAMAGED, f"{fields.too_long} (it starts on line {line})")
                     else:
                         json_lines.add(collector, number, value, f" (it starts on line {line})")
             yield collector.take()

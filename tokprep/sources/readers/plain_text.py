@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from tokprep.batch import Fate
-from tokprep.sources.base import Damage, Records
+from tokprep.inputs import Damage, Records
 from tokprep.sources.fields import Collector, Fields
 from tokprep.sources.readers.blocks import BOM, Blocks, lines
+from tokprep.tables import Status
 
 
 def read_file(stream: Blocks, fields: Fields) -> Iterator[Records]:
@@ -27,7 +27,7 @@ def read_lines(stream: Blocks, fields: Fields, end: bytes) -> Iterator[Records]:
     collector, number = Collector(fields, "line"), 0
     for found in lines(stream, fields.max_bytes, end):
         if found is None:
-            collector.skip(number := number + 1, Fate.DAMAGED, fields.too_long)
+            collector.skip(number := number + 1, Status.DAMAGED, fields.too_long)
         for line in found or ():
             text = line.removesuffix(end).removesuffix(b"\r").removeprefix(BOM)
             collector.add(number := number + 1, _record(text if text.strip() else b"", fields))
@@ -57,7 +57,7 @@ def read_paragraphs(stream: Blocks, fields: Fields, end: bytes) -> Iterator[Reco
                 paragraph.append(line or b"")
                 if size > fields.max_bytes:
                     paragraph.clear()
-                    collector.skip(first, Fate.DAMAGED, fields.too_long)
+                    collector.skip(first, Status.DAMAGED, fields.too_long)
         yield collector.take()
     close()
     yield collector.take()

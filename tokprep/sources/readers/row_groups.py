@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokprep.errors import first_line
-from tokprep.sources.base import Damage, Input, Unit
+from tokprep.inputs import Damage, Input, Unit
 from tokprep.sources.readers.blocks import BLOCK_BYTES
 
 _MOST_SLICES = 4  # each slice of a row group decodes the rows before it again

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from tokprep.batch import Fate
-from tokprep.sources.base import Damage, Records
+from tokprep.inputs import Damage, Records
 from tokprep.sources.fields import Collector, Fields, Unreadable
 from tokprep.sources.readers.blocks import BLOCK_BYTES, Blocks, line_end, lines, peek
+from tokprep.tables import Status
 
 _HEADER_WITHIN_LINES = 30
 
@@ -23,7 +23,7 @@ def read(stream: Blocks, fields: Fields, *, tabs_first: bool, quoted: bool) -> I
     header_line, delimiter, header = _find_header(source.opening, fields, "\t,;" if tabs_first else ",;\t")
     for number in range(1, header_line + 1):
         if next(source).strip(f"{delimiter} \r\n") and number < header_line:
-            collector.skip(number, Fate.HEADER)
+            collector.skip(number, Status.HEADER)
     # Where the header has a space after each delimiter, such a space is not part of the text.
     spaced = source.opening[header_line - 1].count(f"{delimiter} ") >= len(header) - 1 > 0
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
@@ -36,10 +36,10 @@ def read(stream: Blocks, fields: Fields, *, tabs_first: bool, quoted: bool) -> I
                     break
                 _add(collector, number, cells, header)
             except Unreadable as error:
-                collector.skip(number, Fate.DAMAGED, str(error))
+                collector.skip(number, Status.DAMAGED, str(error))
             except csv.Error as error:
                 collector.skip(
-                    number, Fate.DAMAGED, f"broken quoting ({error}); if quotes are text, set source.quoted=false"
+                    number, Status.DAMAGED, f"broken quoting ({error}); if quotes are text, set source.quoted=false"
                 )
                 source.give_back()  # a quote that is never closed has swallowed sound records
             if collector.size >= BLOCK_BYTES or source.overflowed:
@@ -52,13 +52,13 @@ def read(stream: Blocks, fields: Fields, *, tabs_first: bool, quoted: bool) -> I
 
 def _add(collector: Collector, number: int, cells: list[str], header: list[str]) -> None:
     if not cells or (len(cells) == 1 < len(header) and not cells[0].strip()):
-        collector.skip(number, Fate.BLANK)
+        collector.skip(number, Status.BLANK)
     elif not any(cells):
-        collector.skip(number, Fate.EMPTY)
+        collector.skip(number, Status.EMPTY)
     elif len(cells) < len(header) or any(cells[len(header) :]):
         raise Unreadable(f"it has {len(cells)} cells where the header has {len(header)}; is a quote missing?")
     elif len(header) > 1 and [cell.strip(" \ufeff") for cell in cells[: len(header)]] == header:  # files were joined
-        collector.skip(number, Fate.HEADER)
+        collector.skip(number, Status.HEADER)
     else:
         collector.add(number, dict(zip(header, cells, strict=False)))
 

@@ -1,0 +1,112 @@
+"""The course of a build: open the folder, run the parts that have work, and finish."""
+
+import shutil
+from pathlib import Path
+
+from tokprep.building import changes
+from tokprep.building.collect import collect
+from tokprep.building.finishing import finish
+from tokprep.building.opening import open_folder
+from tokprep.building.part import run_part
+from tokprep.building.repair import missing_shards
+from tokprep.building.reproduce import check_reproduced
+from tokprep.building.result import Result
+from tokprep.errors import TokprepError, few, log
+from tokprep.hashing import checksum
+from tokprep.output.folder import Folder
+from tokprep.output.journal import Journal, damaged, journals, unfinished_parts
+from tokprep.output.manifest import MANIFEST, SKIPPED, Manifest
+from tokprep.output.plan import PLAN
+from tokprep.settings import absolute
+from tokprep.spec.identity import check_same
+from tokprep.spec.resolved import ResolvedJob
+from tokprep.spec.spec import Spec, reads_text
+from tokprep.storage.durable import WORK, inside
+
+
+def build(spec: Spec, folder: Path, *, runs_parts: bool = True) -> Result:
+    """Without `runs_parts`, do only what is left once others have run them."""
+    was_finished = True
+    if not (manifest := finished_copy(spec, folder)):
+        job = open_folder(spec, folder)
+        manifest = Manifest.load(folder)
+        if not manifest or _files_to_remake(folder, manifest):
+            was_finished = False
+            for place, part in enumerate(parts_with_work(job) if runs_parts else ()):
+                if not place:
+                    announce(job)
+                run_part(job, part)
+            # Only the last part to end reads all journals.
+            waiting = unfinished_parts(folder, job.plan) if spec.part is not None and not manifest else []
+            if waiting := waiting or _parts_not_done(job, None):
+                return Result(folder=folder, tokens=None, documents=None, missing_parts=tuple(waiting))
+            if spec.parts > 1 and not all(changes.look_unchanged(job.plan, part) for part in range(spec.parts)):
+                changes.updated_plan(job, finished=True)  # an input may have changed between one part and the next
+            for leftover in (*folder.glob(f"{WORK}/store-*"), *folder.glob(f"{WORK}/spill-*"), folder / WORK / "tasks"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            manifest = finish(job, journals(folder, job.plan))
+    if spec.collect_dir:
+        collect(folder, manifest, Path(absolute(spec.collect_dir)))
+    if spec.reproduce:
+        check_reproduced(manifest, Folder.open(absolute(spec.reproduce)))
+    return Result(folder=folder, tokens=manifest.tokens, documents=manifest.documents, was_finished=was_finished)
+
+
+def finished_copy(spec: Spec, folder: Path) -> Manifest | None:
+    """The manifest of a finished output that was copied without its hidden folder."""
+    if spec.overwrite or (folder / PLAN).exists() or not (manifest := Manifest.load(folder)):
+        return None
+    check_same(spec, folder, manifest)
+    if lost := _files_to_remake(folder, manifest):
+        raise TokprepError(
+            f"{folder} has lost all or part of {few(lost, 3)}, and has no journal. "
+            "Copy it again, or build it again with overwrite=true."
+        )
+    return manifest
+
+
+def parts_with_work(job: ResolvedJob) -> list[int]:
+    return _parts_not_done(job, job.spec.part)
+
+
+def announce(job: ResolvedJob) -> None:
+    spec, encoder = job.spec, job.encoder
+    if reads_text(spec):
+        if encoder.resolved.facts.warning:
+            log.warning(encoder.resolved.facts.warning)
+        if encoder.why_slow:
+            log.info(f"Encoding with the reference engine, which is much slower than gigatoken: {encoder.why_slow}.")
+    if job.shuffle.reads_everything and (spec.max_tokens or spec.max_rows):
+        log.info(
+            "For a uniform sample, shuffle=global has to read the whole source first, however small the budget is."
+        )
+    if spec.seq_len and not job.layout.row_tokens:
+        log.info(f"sink={spec.sink.format} gets whole documents, which its trainer cuts: seq_len is only printed.")
+
+
+def _parts_not_done(job: ResolvedJob, only: int | None) -> list[int]:
+    parts, was_finished = set(), (job.folder / MANIFEST).exists()
+    for partition in (partition for partition in job.plan.partitions if only in (None, partition.part)):
+        journal = Journal(partition.work_folder(job.folder))
+        if was_finished and not journal.finished:
+            raise damaged(journal.path)
+        if not journal.finished or missing_shards(job.folder, journal):
+            parts.add(partition.part)
+    return sorted(parts)
+
+
+def _files_to_remake(folder: Path, manifest: Manifest) -> list[str]:
+    """A shard of the wrong size is not replaced unasked, nor passed off as finished. The small files are replaced."""
+    paths = {name: inside(folder, name) for name in manifest.files}
+    for name, file in (item for shard in manifest.shards for item in shard.files.items()):
+        if paths[name].exists() and paths[name].stat().st_size != file.size:
+            raise TokprepError(
+                f"{paths[name]} has the wrong size. Delete it and run this command, which makes it again."
+            )
+    lost = [name for name, path in paths.items() if not path.exists()]
+    for name, file in manifest.other_files.items():
+        path = paths[name]
+        if path.exists() and (path.stat().st_size != file.size or (name != SKIPPED and checksum(path) != file.xxh3)):
+            log.info(f"{path} is not as it was written.")
+            lost.append(name)
+    return lost

@@ -1,0 +1,157 @@
+"""Writing the manifest. It is a function of the plan and the journals, so every process writes the same."""
+
+from collections import Counter
+from importlib.metadata import version
+
+from tokprep.building.extras import write_damage_list, write_extras
+from tokprep.errors import TokprepError, few
+from tokprep.hashing import checksum
+from tokprep.output.checkpoint import Checkpoint, Report
+from tokprep.output.journal import Journal
+from tokprep.output.lock import folder_lock
+from tokprep.output.manifest import MANIFEST, File, InputFile, Manifest, Shard, SourceReport, Split
+from tokprep.pipeline.reader import SKIPS
+from tokprep.release import VERSION
+from tokprep.spec.resolved import ResolvedJob
+from tokprep.spec.spec import reads_text
+from tokprep.storage import durable
+
+_READ = ("records", "documents", "tokens", "text_bytes")
+
+
+def finish(job: ResolvedJob, journals: list[Journal]) -> Manifest:
+    manifest = _manifest(job, journals)
+    with folder_lock(job.folder):
+        others = write_extras(job)
+        if manifest.skipped["damaged"]:
+            others.append(write_damage_list(job.folder, journals))
+        manifest.other_files = {
+            str(path.relative_to(job.folder)): File(path.stat().st_size, checksum(path)) for path in others
+        }
+        content = manifest.encode()
+        if not durable.has_content(job.folder / MANIFEST, content):
+            durable.write(job.folder, MANIFEST, content)
+    return manifest
+
+
+def _manifest(job: ResolvedJob, journals: list[Journal]) -> Manifest:
+    plan, spec = job.plan, job.spec
+    ends = [
+        (journal.checkpoint, journal.checkpoint.report)
+        for journal in journals
+        if journal.checkpoint and journal.checkpoint.report
+    ]
+    shards = sorted((shard for journal in journals for shard in journal.shards), key=lambda shard: shard.split)
+    splits = {
+        split: _split(job, [s for s in shards if s.split == split]) for split in dict.fromkeys(s.split for s in shards)
+    }
+    sources = [_source(job, number, ends) for number in range(len(plan.sources))]
+    skipped = {name: sum(source.skipped[name] for source in sources) for name in SKIPS.values()}
+    dropped, added = _dropped([checkpoint for checkpoint, _ in ends], sum(source.read["tokens"] for source in sources))
+    if "train" not in splits:
+        raise _nothing_written(job, sources, skipped, dropped)
+    counts = Counter({"special_text": sum(one.get("special_text", 0) for _, end in ends for one in end.counts)})
+    counts.update({"added_by_packer": added} if added else {})
+    for shard in shards:
+        counts.update(shard.counts)
+    return Manifest(
+        format_version=plan.format_version,
+        format=spec.sink.format,
+        dtype=job.layout.dtype.name,  # type: ignore[arg-type]
+        tokens=splits["train"].tokens,
+        documents=splits["train"].documents,
+        seq_len=spec.seq_len,
+        row_tokens=job.layout.row_tokens,
+        splits=splits,
+        skipped=skipped,
+        dropped=dropped,
+        counts=dict(counts),
+        stopped_by=next((report.stopped_by for _, report in ends if report.stopped_by), None),
+        warnings=_warnings(job, ends, splits),
+        tokenizer=plan.tokenizer,
+        engine=job.encoder.engine_name if reads_text(spec) else "none",
+        versions={"tokprep": VERSION, "numpy": version("numpy"), **job.encoder.resolved.facts.versions},
+        sources=sources,
+        config=plan.config,
+        identity=plan.identity,
+        shards=shards,
+        other_files={},
+        inputs=[InputFile(file.path, file.size, file.copy_of) for file in plan.inputs],
+    )
+
+
+def _dropped(ends: list[Checkpoint], tokens_read: int) -> tuple[dict[str, int], int]:
+    """Tokens by reason, and those that a user's packer added."""
+    dropped = Counter({"short_row": 0, "past_max_rows": 0})
+    for state in (state for end in ends for state in end.shards.values()):
+        dropped.update(state.dropped)
+    dropped["past_budget"] = tokens_read - sum(sum(budget.taken) for end in ends for budget in end.budgets.values())
+    return dict(dropped), sum(state.added for end in ends for state in end.shards.values())
+
+
+def _split(job: ResolvedJob, shards: list[Shard]) -> Split:
+    length, padding = sum(shard.length for shard in shards), sum(shard.padding for shard in shards)
+    rows = length // job.layout.row_tokens if job.layout.row_tokens else None
+    return Split(
+        tokens=length - padding, documents=sum(shard.documents for shard in shards), padding=padding, rows=rows
+    )
+
+
+def _source(job: ResolvedJob, number: int, ends: list[tuple[Checkpoint, Report]]) -> SourceReport:
+    planned, counts = job.plan.sources[number], Counter[str]()
+    for _, report in ends:
+        counts.update(report.counts[number])
+    tokens = sum(checkpoint.budgets["train"].taken[number] for checkpoint, _ in ends)
+    total = sum(sum(checkpoint.budgets["train"].taken) for checkpoint, _ in ends)
+    sizes = [report.sizes[number] for _, report in ends]
+    return SourceReport(
+        name=planned.name,
+        commit=planned.commit,
+        inputs=(planned.first, planned.stop),
+        tokens=tokens,
+        share=round(tokens / max(total, 1), 6),
+        epochs=None if None in sizes else round(tokens / max(sum(filter(None, sizes)), 1), 4),
+        read={key: counts[key] for key in _READ},
+        skipped={name: counts[name] for name in SKIPS.values()},
+        passed_over=planned.passed_over,
+    )
+
+
+def _warnings(job: ResolvedJob, ends: list[tuple[Checkpoint, Report]], splits: dict[str, Split]) -> list[str]:
+    warning = job.encoder.resolved.facts.warning if job.plan.format_version > 1 and reads_text(job.spec) else None
+    warnings = [warning] if warning else []
+    for split, key in (("train", "max_tokens"), ("val", "val_tokens")):
+        if getattr(job.spec, key) is None:
+            continue
+        budgets = [getattr(partition, key) for partition in job.plan.partitions]
+        taken = [sum(checkpoint.budgets[split].taken) for checkpoint, _ in ends]
+        short = [
+            number
+            for number, (_, report) in enumerate(ends)
+            if taken[number] < budgets[number] and not (split == "train" and report.stopped_by == "max_rows")
+        ]
+        if short:
+            names = (job.partitioning.name(job.plan, job.plan.partitions[number]) for number in short)
+            where = f" Short of their share: {few(names)}." if len(budgets) > 1 else ""
+            warnings.append(f"The source gave {sum(taken):,} tokens, short of {key}={sum(budgets):,}.{where}")
+    if job.spec.val_fraction and "val" not in splits:
+        warnings.append("Too little was held out for a validation shard. Raise val_fraction.")
+    return warnings
+
+
+def _nothing_written(
+    job: ResolvedJob, sources: list[SourceReport], skipped: dict[str, int], dropped: dict[str, int]
+) -> TokprepError:
+    if dropped["short_row"]:
+        return TokprepError(
+            f"No tokens were written: {dropped['short_row']:,} tokens fill no row of {job.layout.row_tokens:,}. "
+            "Lower seq_len, or set packer=pad."
+        )
+    if lost := dropped.get("by_packer"):
+        return TokprepError(f"No tokens were written: the packer left out {lost:,}. Check it, or set packer=concat.")
+    records = sum(source.read["records"] for source in sources)
+    fates = ", ".join(f"{count:,} {name}" for name, count in skipped.items() if count)
+    return TokprepError(
+        f"No tokens were written: {records:,} records were read{f' ({fates})' if fates else ''}. "
+        "Check source.path, source.text_key, source.where and val_fraction."
+    )

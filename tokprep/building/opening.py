@@ -1,0 +1,136 @@
+"""Opening a folder for a job: begin it, or check that it is this job's and bring its plan up to date."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tokprep.building import changes
+from tokprep.building.clearing import check_nothing_in_the_way, clear, load_if_sound
+from tokprep.building.extras import write_extras
+from tokprep.building.planning import plan_job
+from tokprep.errors import TokprepError, log
+from tokprep.output.journal import journals
+from tokprep.output.lock import folder_lock
+from tokprep.output.manifest import MANIFEST, TOKENIZER, Manifest
+from tokprep.output.plan import Plan
+from tokprep.settings import flatten
+from tokprep.spec.encoding import choose_tokenizer, make_encoder, make_layout
+from tokprep.spec.identity import Conflict, check_same, config_of, in_format
+from tokprep.spec.resolved import ResolvedJob
+from tokprep.spec.spec import Spec
+from tokprep.storage.durable import WORK
+from tokprep.tokenization.resolved import Resolved
+
+_STORE_WORTH_KEEPING_BYTES = 256 << 20
+
+
+def open_folder(spec: Spec, folder: Path) -> ResolvedJob:
+    stored = load_if_sound(Plan.load, folder) if spec.overwrite else Plan.load(folder)
+    if stored and not spec.overwrite:
+        try:
+            return _resume(spec, folder, stored)
+        except Conflict:
+            # An attempt that failed before it made anything is in nobody's way.
+            if spec.part is not None or _has_made_something(folder, stored):
+                raise
+    job = plan_job(spec, folder)
+    _check_inputs_are_elsewhere(job)
+    if not (folder / WORK).exists() and not (spec.overwrite and Manifest.load(folder)):
+        check_nothing_in_the_way(folder)
+    with folder_lock(folder):
+        if (current := load_if_sound(Plan.load, folder)) == stored or current is None:
+            clear(folder)
+            job.plan.save(folder)
+            write_extras(job)
+            return job
+    return _resume(spec, folder, current)  # another part was quicker
+
+
+def open_as_planned(spec: Spec, folder: Path) -> ResolvedJob:
+    """For one of many tasks: it lists nothing, writes nothing, and needs no network."""
+    if not (plan := Plan.load(folder)):
+        raise TokprepError(f"{folder} was removed while its tasks were waiting. Run the command again.")
+    return _with_plan(spec, folder, plan, is_one_of_many=True)
+
+
+def _with_plan(spec: Spec, folder: Path, plan: Plan, *, is_one_of_many: bool) -> ResolvedJob:
+    check_same(spec, folder, plan)
+    tokenizer = Resolved.open_if_sound(folder / TOKENIZER)
+    if not (tokenizer and tokenizer.is_current and is_one_of_many):  # a node may be offline
+        tokenizer = _current_tokenizer(spec, folder, plan, tokenizer)
+    if plan.format_version == 1 and tokenizer.correction and not spec.part:
+        log.warning(
+            f"{folder} was begun in format 1, where this tokenizer can give other ids than AutoTokenizer for a few "
+            "texts, such as runs of dashes. It keeps those. For exact ids, build again with overwrite=true."
+        )
+    encoder = make_encoder(spec, tokenizer.uncorrected() if plan.format_version == 1 else tokenizer)
+    return ResolvedJob(spec, folder, encoder, make_layout(spec, plan.tokenizer.name, encoder), plan)
+
+
+def _resume(spec: Spec, folder: Path, old: Plan) -> ResolvedJob:
+    job = _with_plan(spec, folder, old, is_one_of_many=spec.part is not None)
+    _check_size_limits(spec, folder, old)
+    finished, plan = (folder / MANIFEST).exists(), old
+    # One of a thousand parts lists nothing, as long as its own files look as they did.
+    if spec.part is None or not changes.look_unchanged(old, spec.part):
+        plan = changes.updated_plan(job, finished=finished)
+    grown = len(plan.partitions) > len(old.partitions)
+    if grown or not finished:
+        plan = replace(
+            plan, config=in_format(config_of(spec), old.format_version)
+        )  # `source.on_error` may have changed
+    job = dataclasses.replace(job, plan=plan)
+    if (plan != old and os.access(folder, os.W_OK)) or not finished or grown:
+        with folder_lock(folder):
+            if grown:
+                (folder / MANIFEST).unlink(missing_ok=True)
+            if plan != old:
+                plan.save(folder)
+            write_extras(job)
+    return job
+
+
+def _has_made_something(folder: Path, plan: Plan) -> bool:
+    return (
+        (folder / MANIFEST).exists()
+        or any(folder.glob("index/*"))
+        or any(journal.has_progress for journal in journals(folder, plan))
+        or sum(path.stat().st_size for path in folder.glob(f"{WORK}/store-*/*/*")) > _STORE_WORTH_KEEPING_BYTES
+    )
+
+
+def _check_size_limits(spec: Spec, folder: Path, plan: Plan) -> None:
+    """The limit may be raised to get past a refusal, but not so that a record already read would fare otherwise."""
+    before = flatten(plan.config)
+    for key, limit in flatten(config_of(spec)).items():
+        if key.endswith(".max_document_bytes") and limit != before.get(key, limit):
+            checkpoints = (journal.checkpoint for journal in journals(folder, plan) if journal.checkpoint)
+            if limit < before[key] or any(consumed.damaged for last in checkpoints for consumed in last.consumed):
+                raise Conflict(f"{folder} was begun with {key}={before[key]}, which decides what is skipped")
+
+
+def _current_tokenizer(spec: Spec, folder: Path, plan: Plan, saved: Resolved | None) -> Resolved:
+    try:
+        name, resolved = choose_tokenizer(spec)
+    except TokprepError:
+        if saved and ((folder / MANIFEST).exists() or saved.is_current):
+            return saved
+        raise
+    facts, then = resolved.facts, plan.tokenizer
+    if (facts.hash, facts.eos_id, facts.bos_id) != (then.hash, then.eos_id, then.bos_id):
+        raise Conflict(
+            f"The tokenizer {name} has changed since {folder} was begun ({then.hash[:8]}, now {facts.hash[:8]})",
+            "Restore its files, revision and library versions",
+        )
+    return resolved
+
+
+def _check_inputs_are_elsewhere(job: ResolvedJob) -> None:
+    """A source that is a folder or a glob would not find its files again, once they are inside an output."""
+    named = json.dumps(job.plan.config["source"])
+    for file in job.plan.inputs:
+        if file.path.startswith(f"{job.folder}/") and (json.dumps(file.path) not in named or job.spec.overwrite):
+            raise TokprepError(f"The input {file.path} is inside the output folder. Choose another output_dir.")

@@ -1,0 +1,171 @@
+"""Measuring a source from a few megabytes, taken at even steps through its bytes."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tokprep.batch import Batch
+from tokprep.inputs import Records, Unit
+from tokprep.output.index import exact_origin
+from tokprep.packers import Packing
+from tokprep.runtime.pool import Pool
+from tokprep.spec.resolved import ResolvedJob, ResolvedSource
+from tokprep.tables import ENTRY, Array, Status
+from tokprep.tokenization.decoder import Decoder
+from tokprep.tokenization.encoder import Encoder
+from tokprep.units import Units, whole
+
+_PLACES = {False: 16, True: 4}  # by whether the source is remote
+_BYTES_AT_A_PLACE = 3 << 20
+_SLICES, _SLICE_BYTES = 24, 2048  # of each place, for an engine that is slow
+_EXAMPLE_TOKENS = 48
+
+
+@dataclass
+class Measurement:
+    """Of one place, or of a whole source."""
+
+    rates: dict[str, float] | None
+    """For each byte of input: tokens, padded ids, documents, records, text bytes and CPU seconds.
+
+    None if the source does not tell its position.
+    """
+    field: str
+    example: str | None
+    damage: str | None
+
+
+class Sampler:
+    def __init__(self, job: ResolvedJob) -> None:
+        self._sources, self._inputs, self._encoder, self._packing = (
+            job.sources,
+            job.plan.inputs,
+            job.encoder,
+            job.packing,
+        )
+        self._pool = Pool(job.spec.resources.worker_count, self._measure_place)
+
+    def __enter__(self) -> "Sampler":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.__exit__()
+
+    def measure(self, source: int) -> Measurement:
+        first, stop, inputs = self._sources[source].first, self._sources[source].stop, self._inputs
+        share = whole(inputs, first, stop)
+        units, places = Units(inputs, share), _PLACES[inputs[first].is_remote]
+        weights = dict(enumerate(units.sizes.tolist()))
+        if len(units) > places:
+            points = (np.arange(places) + 0.5) * units.starts[-1] / places
+            weights = Counter(np.searchsorted(units.starts[1:], points).tolist())
+        chosen = (share.unit(inputs, *units.ids(place, place + 1)) for place in weights)
+        calls = [self._pool.call(self._measure_place, source, unit) for unit in chosen]
+        found: list[Measurement] = [self._pool.next(call) for call in calls]
+        known = [(one.rates, weight) for one, weight in zip(found, weights.values(), strict=True) if one.rates]
+        total = max(sum(weight for _, weight in known), 1)
+        return Measurement(
+            rates={key: sum(rates[key] * weight for rates, weight in known) / total for key in known[0][0]}
+            if known
+            else None,
+            field=", ".join(sorted({one.field for one in found if one.field})),
+            example=next((one.example for one in found if one.example is not None), None),
+            damage=next((one.damage for one in found if one.damage), None),
+        )
+
+    def _measure_place(self, number: int, unit: Unit) -> Measurement:
+        """This runs in a worker."""
+        source, started = self._sources[number], time.process_time()
+        found, counted, input_bytes = _read(source, unit)
+        if unit.start and not input_bytes:  # no record starts here, as within a large row group
+            unit = unit._replace(start=0)
+            found, counted, input_bytes = _read(source, unit)
+        reading = (time.process_time() - started) * len(counted) / max(len(found), 1)
+        texts = [text for records in counted or found for text in records.texts if text]
+        totals, example = _encode(self._encoder, self._packing, texts, is_tokenized=source.is_tokenized)
+        totals["seconds"] += reading
+        totals["records"] = sum(len(set(records.numbers or range(len(records.texts)))) for records in counted)
+        fields: Any = getattr(source.stage, "fields", None)
+        rates = {key: float(total) / input_bytes for key, total in totals.items()} if input_bytes else None
+        return Measurement(rates, fields.key_found if fields else "", example, _first_damage(unit, found))
+
+
+def _first_damage(unit: Unit, found: list[Records]) -> str | None:
+    for records in found:
+        for place, (status, cause) in records.skips.items():
+            if status == Status.DAMAGED:
+                number, after_byte = (
+                    records.numbers[place] if records.numbers else 1,
+                    unit.start * records.from_unit_start,
+                )
+                return f"{exact_origin(unit.input.path, number, after_byte, records.noun)}: {cause}"
+    return None
+
+
+def _read(source: ResolvedSource, unit: Unit) -> tuple[list[Records], list[Records], int]:
+    """Some records; those of them whose size in the input is known; and that size."""
+    found, size = [], 0
+    for records in source.read(unit._replace(end=unit.start + unit.input.size)):
+        found.append(records)
+        size += sum(map(len, records.texts)) + len(records.texts)
+        if len(found) > 1 and max(size, records.position - found[0].position) >= _BYTES_AT_A_PLACE:
+            break
+    else:
+        if not unit.start:
+            return found, found, unit.input.size
+    return found, found[1:], found[-1].position - found[0].position if found else 0
+
+
+def _encode(
+    encoder: Encoder, packing: Packing, texts: list[bytes], *, is_tokenized: bool
+) -> tuple[dict[str, float], str | None]:
+    seconds = 0.0
+    sizes = np.array([len(text) for text in texts], np.int64)
+    if not texts:
+        return dict.fromkeys(("tokens", "ids", "documents", "text_bytes", "seconds"), 0.0), None
+    if is_tokenized:
+        lengths, first, sizes = sizes // 4, np.frombuffer(texts[0], "<u4"), sizes * 0
+    else:
+        first = encoder.encode([_clip(texts[0], 0)]).ids  # this also loads the engine, before the clock starts
+        chosen = _slices(texts, sizes) if encoder.why_slow and sizes.sum() > _SLICES * _SLICE_BYTES else texts
+        started = time.process_time()
+        lengths = encoder.encode(chosen).table["length"]
+        scale = sizes.sum() / sum(map(len, chosen))
+        seconds = (time.process_time() - started) * scale
+        if chosen is not texts:
+            framing = encoder.add_bos + encoder.add_eos
+            lengths = np.rint(sizes * (lengths - framing).sum() * scale / sizes.sum()).astype(np.int64) + framing
+    totals = {
+        "tokens": lengths.sum(),
+        "ids": _packed_size(packing, lengths),
+        "documents": len(texts),
+        "text_bytes": sizes.sum(),
+    }
+    (example,) = Decoder(encoder.resolved, encoder.trust_remote_code).decode([first[:_EXAMPLE_TOKENS].tolist()])
+    return {key: float(total) for key, total in totals.items()} | {"seconds": seconds}, example
+
+
+def _slices(texts: list[bytes], sizes: Array) -> list[bytes]:
+    ends = np.cumsum(sizes)
+    points = ((np.arange(_SLICES) + 0.5) * ends[-1] / _SLICES).astype(np.int64)
+    owners = np.searchsorted(ends, points, "right")
+    offsets = points - (ends - sizes)[owners]
+    return [
+        _clip(texts[owner], max(offset - _SLICE_BYTES // 2, 0)) for owner, offset in zip(owners, offsets, strict=True)
+    ]
+
+
+def _clip(text: bytes, start: int) -> bytes:
+    return text[start : start + _SLICE_BYTES].decode(errors="ignore").encode()
+
+
+def _packed_size(packing: Packing, lengths: Array) -> int:
+    if not (packing.pads and packing.row_tokens):
+        return int(lengths.sum())
+    table = np.zeros(len(lengths), ENTRY)
+    table["length"] = lengths
+    rows = packing.packer.pack(Batch(np.zeros(lengths.sum(), np.uint8), table), packing.row_tokens, 0)
+    return sum(len(batch.ids) for batch in rows)

@@ -1,0 +1,47 @@
+"""Keeping note of the input that a source has consumed, and of the damage in it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tokprep.errors import visible
+from tokprep.inputs import Input
+from tokprep.output import damage
+from tokprep.output.checkpoint import Consumed, Cursor
+from tokprep.output.index import origin
+from tokprep.tables import Array
+from tokprep.units import UnitId
+
+
+class ConsumedLog:
+    """A shuffle that resumes reads some input again. That is listed once."""
+
+    def __init__(self, state: Consumed, inputs: Sequence[Input], damage_list: Path | None) -> None:
+        self._state, self._inputs, self.damage_list = replace(state, digests=[], damage=[]), inputs, damage_list
+        self._digests: dict[UnitId, int] = {}
+        if damage_list:
+            damage.cut_back(damage_list, state.damage_bytes)
+
+    def add(self, front: Cursor, digests: dict[UnitId, int]) -> None:
+        if not self._state.ended:
+            self._state.front = front
+            self._digests |= digests
+
+    def add_damage(self, entries: Array, causes: Sequence[tuple[str, str]], total: int) -> None:
+        """`total` counts the source's damaged records up to the last of these."""
+        if (new := total - self._state.damaged) > 0 and self.damage_list:
+            places = zip(entries[["input", "record", "after_byte"]].tolist()[-new:], causes[-new:], strict=True)
+            lines = (
+                visible(f"{origin(self._inputs[number].path, record, after_byte, noun)}: {cause}")
+                for (number, record, after_byte), (noun, cause) in places
+            )
+            self._state.damaged, self._state.damage_bytes = total, damage.append(self.damage_list, lines)
+
+    def end(self) -> None:
+        self._state.ended = True
+
+    def take_state(self) -> Consumed:
+        """It has the digests that are new since the last call."""
+        digests, self._digests = self._digests, {}
+        return replace(self._state, digests=[(*unit_id, digest) for unit_id, digest in digests.items()])

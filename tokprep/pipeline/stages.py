@@ -1,0 +1,156 @@
+"""Building the stages that order a partition's documents, from a job's settings."""
+
+import math
+import uuid
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from pathlib import Path
+
+from tokprep.errors import TokprepError, visible
+from tokprep.ordering.budget import Budget
+from tokprep.ordering.epochs import Epochs
+from tokprep.ordering.mixer import Mixer
+from tokprep.ordering.selector import Selector
+from tokprep.ordering.shards import SLICE_BYTES, ShardCutter
+from tokprep.ordering.sorting import Sorter
+from tokprep.ordering.stream import Stream
+from tokprep.output import damage
+from tokprep.output.checkpoint import Checkpoint, Consumed, StreamState
+from tokprep.output.index import locate
+from tokprep.output.plan import Partition
+from tokprep.pipeline import deferred
+from tokprep.pipeline.consumed import ConsumedLog
+from tokprep.pipeline.machine import Machine
+from tokprep.pipeline.prefetch import Demand, Limits, Prefetcher
+from tokprep.pipeline.reader import Reader
+from tokprep.pipeline.reads import reads_from
+from tokprep.pipeline.steps import OpenPartition
+from tokprep.sources import Mix
+from tokprep.spec.resolved import ResolvedJob
+from tokprep.tables import Array
+
+STEP_TOKENS = 4_000_000
+SORT_IN_MEMORY = 500_000  # documents, which the sources of a mix share
+READ_AHEAD_BYTES = 256 << 20
+"""For each worker: how much may wait in temporary blocks for its turn."""
+
+
+class Stages:
+    def __init__(self, job: ResolvedJob, machine: Machine) -> None:
+        self._job, self.machine = job, machine
+        self.sources = range(len(job.sources))
+
+    def open(
+        self,
+        partition: Partition,
+        folder: Path,
+        start: Checkpoint | None,
+        *,
+        only: Mapping[str, Collection[int]] | None = None,
+        defers: bool = False,
+    ) -> OpenPartition:
+        """Bring the work files back to a checkpoint. With `only`, which names shards by split, no others are made."""
+        job, raw = self._job, self._job.raw_shards(folder)
+        start = start or Checkpoint.first(len(job.sources), job.splits)
+        open_shards = [state.open_shard for state in start.shards.values()]
+        deferred.cut_back(raw, open_shards)
+        for shard in () if only else open_shards:
+            if not (slices := deferred.waiting(raw, shard)):
+                raw.check(shard)
+            elif not defers:
+                pool, gatherer = self.machine.pool, self.machine.gatherer
+                for call in [pool.call(gatherer.write_deferred, raw, path) for path in slices]:
+                    pool.next(call)
+                deferred.clear(raw, shard)
+        logs = [
+            ConsumedLog(consumed, job.plan.inputs, None if only else damage.list_path(folder, source))
+            for source, consumed in enumerate(start.consumed)
+        ]
+        cutters = {
+            split: ShardCutter(job.layout, partition.limits(split)[1], state, only.get(split, ()) if only else None)
+            for split, state in start.shards.items()
+        }
+        return OpenPartition(partition, start, raw, logs, cutters, defers)
+
+    def prefetch(self, partition: OpenPartition, source: int, epoch: int, state: StreamState) -> Prefetcher:
+        job, planned, machine = self._job, partition.planned, self.machine
+        units, is_durable = job.units(planned, source, epoch), machine.block_writer.is_durable
+        reads = reads_from(state.reader.cursor, units, source, epoch, planned.shares[source], is_durable=is_durable)
+        counts, everything = state.reader.counts, job.shuffle.reads_everything
+        demand = Demand(
+            tokens=math.inf if everything else job.tokens_wanted(planned, source) - counts.get("tokens", 0),
+            records=math.inf if planned.max_docs is None else planned.max_docs - counts.get("records", 0),
+            extra_records=job.shuffle.extra_documents,
+        )
+        # The sources of a mix, and the partitions that are open at a time, share the workers and the space.
+        workers, share = len(machine.pool), 1 if everything else job.sources[source].share
+        open_at_a_time = min(len(job.plan.partitions) // job.spec.parts or 1, workers + 1)
+        most_bytes = math.inf if is_durable else READ_AHEAD_BYTES * workers * share / open_at_a_time
+        limits = Limits(math.ceil(2 * workers * share) + 1, most_bytes)
+        return Prefetcher(
+            machine.pool,
+            machine.block_writer.blocks,
+            machine.store,
+            machine.schema,
+            reads,
+            int(units.starts[-1]),
+            demand,
+            limits,
+        )
+
+    def read(self, chunks: Prefetcher, partition: OpenPartition, source: int, epoch: int, state: StreamState) -> Stream:
+        job, planned = self._job, partition.planned
+        sees_every_entry = not planned.shares[source].key_range
+        return Reader(
+            chunks,
+            state.reader,
+            ConsumedLog(Consumed(), (), None) if epoch else partition.logs[source],  # a later epoch reads nothing new
+            max_docs=planned.max_docs,
+            explain_damage=None if job.sources[source].skips_damage else self._explain_damage,
+            # In order, the step is more than one only where a line is longer than a piece.
+            lines_run_on=lambda step: sees_every_entry and (step == 1 or not job.shuffle.moves_units),
+        )
+
+    def shuffle(self, stream: Stream, state: StreamState) -> Stream:
+        scratch = self.machine.store.spill / f"sort-{uuid.uuid4().hex}"
+        sorter = Sorter(scratch, max(SORT_IN_MEMORY // min(len(self.sources), 32), 1))
+        return self._job.shuffle.apply(stream, state.handed_on, sorter)
+
+    def repeat(self, documents: Callable[[int, StreamState], Stream], partition: OpenPartition, source: int) -> Epochs:
+        return Epochs(documents, self._job.sources[source].max_epochs, partition.start.sources[source])
+
+    def mix(self, sources: list[Epochs]) -> Mixer:
+        return Mixer(sources, [source.weight for source in self._job.sources])
+
+    def budget(self, mixer: Mixer, partition: OpenPartition) -> Selector:
+        job, planned, stops = self._job, partition.planned, [source.stop for source in self._job.sources]
+        budgets = [
+            Budget(split, planned.limits(split)[0], cutter, job.packing, stops, partition.start.budgets[split])
+            for split, cutter in partition.cutters.items()
+        ]
+        # Each slice of a global shuffle opens every block, and each deferred one is a file. So those are large.
+        large = job.shuffle.reads_everything or partition.defers
+        step_tokens = SLICE_BYTES // job.layout.dtype.itemsize if large else STEP_TOKENS
+        if job.packing.by_window:  # where a shard ends is not known beforehand
+            step_tokens = min(step_tokens, job.layout.shard_tokens or step_tokens)
+        return Selector(mixer, budgets, job.packing, step_tokens, partial(self._check_shortage, planned))
+
+    def _explain_damage(self, entry: Array, noun: str, cause: str) -> TokprepError:
+        job = self._job
+        # Later pieces of the file may have been consumed, and a mend that moves them would change those.
+        out_of_order = job.plan.inputs[entry["input"]].splittable and (job.shuffle.moves_units or job.spec.parts > 1)
+        mend = "Mend that, keeping its length in bytes (spaces will do)," if out_of_order else "Mend that,"
+        return TokprepError(
+            visible(f"{locate(job.plan.inputs, entry, noun)}: {cause}.")
+            + f"\n{mend} or set source.on_error=skip to go on without such records; finished shards are kept."
+        )
+
+    def _check_shortage(self, partition: Partition, number: int, size: int) -> None:
+        source, spec = self._job.sources[number], self._job.spec
+        if partition.max_tokens and isinstance(spec.source, Mix):
+            needed, part = partition.max_tokens * source.share, f" in part {partition.part}" * (spec.parts > 1)
+            repeats = f"allow repeats with max_epochs:{int(needed / size) + 1} in its entry, " if size else ""
+            raise TokprepError(
+                f"source.sources.{source.name} runs out{part}: it has {size:,} tokens, and its share of max_tokens is "
+                f"{needed:,.0f}. To go on, {repeats}lower its weight, or lower max_tokens."
+            )

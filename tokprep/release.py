@@ -1,0 +1,3 @@
+"""Which release of tokprep this is."""
+
+VERSION = "0.1.0"

@@ -1,0 +1,40 @@
+"""Flat NumPy arrays."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from tokprep.arrays import npy_header
+from tokprep.output.manifest import Manifest
+from tokprep.sinks.base import Sink
+from tokprep.sinks.layout import Layout, Request
+from tokprep.sinks.raw import RawShard
+from tokprep.sinks.token_file import TokenFile, sized_array
+
+
+@dataclass(kw_only=True)
+class Npy(Sink):
+    format = "npy"
+    suffixes = (".npy",)
+    describes_itself = True
+
+    def layout(self, request: Request) -> Layout:
+        layout = super().layout(request)
+        return replace(layout, header_bytes=len(npy_header(layout.dtype, 0)))
+
+    def write(self, shard: RawShard) -> None:
+        shard.keep_ids(".npy", npy_header(shard.ids.dtype, len(shard.ids)))
+
+    @classmethod
+    def open_file(cls, path: Path) -> TokenFile | None:
+        with path.open("rb") as file:
+            if file.read(6) != np.lib.format.MAGIC_PREFIX:
+                return None
+        mapped = np.load(path, mmap_mode="r", allow_pickle=False)
+        if mapped.dtype.kind not in "iu" or not mapped.flags.c_contiguous:
+            raise ValueError(f"it holds {mapped.dtype}, where integers in row order should be")
+        return TokenFile(sized_array(path, mapped.dtype, mapped.offset, mapped.size))
+
+    def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
+        return [f"tokprep.TokenDataset({str(folder)!r}{'' if manifest.seq_len else ', seq_len=1024'})"]

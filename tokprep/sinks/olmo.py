@@ -1,0 +1,80 @@
+"""For OLMo-core: bare ids named .npy, and a table of documents, as dolma writes them."""
+
+import csv
+import gzip
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tokprep.errors import TokprepError, visible
+from tokprep.output.manifest import Manifest
+from tokprep.sinks.base import Sink
+from tokprep.sinks.layout import Layout, Request
+from tokprep.sinks.raw import RawShard
+from tokprep.sinks.recipes import padding_note, shard_glob
+from tokprep.sinks.token_file import TokenFile, with_index
+from tokprep.tables import PADDING
+
+_ORIGIN = ("input", "after_byte", "record")
+
+
+@dataclass(kw_only=True)
+class Olmo(Sink):
+    format = "olmo"
+    suffixes = (".npy", ".csv.gz")
+    describes_itself = True
+    id_types = ("uint16", "uint32")
+    keeps_documents_whole = True
+
+    def layout(self, request: Request) -> Layout:
+        if not request.add_eos:
+            raise TokprepError("OLMo finds documents by searching for the EOS. Set tokenizer.add_eos=true.")
+        return super().layout(request)
+
+    def write(self, shard: RawShard) -> None:
+        shard.keep_ids(".npy")
+        with (
+            shard.create(".csv.gz").open("wb") as file,
+            gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed,
+            io.TextIOWrapper(packed, encoding="utf-8", newline="") as text,
+        ):
+            for block, starts, ends in shard.spans():
+                real = block["input"] != PADDING
+                # OLMo reads by physical line, so a path may hold no line break.
+                paths = {
+                    number: visible(shard.inputs[number].path) for number in np.unique(block["input"][real]).tolist()
+                }
+                columns = (column[real].tolist() for column in (starts, ends, *(block[key] for key in _ORIGIN)))
+                csv.writer(text).writerows(
+                    (
+                        start,
+                        end,
+                        f"doc-{number}-{after}-{record}",
+                        paths[number] + f"#byte={after}" * bool(after),
+                        record,
+                    )
+                    for start, end, number, after, record in zip(*columns, strict=True)
+                )
+
+    @classmethod
+    def open_file(cls, path: Path) -> TokenFile | None:
+        if path.suffix != ".npy" or not (index := path.with_suffix(".csv.gz")).exists():
+            return None
+        with gzip.open(index) as lines:
+            spans = np.fromiter((int(cell) for line in lines for cell in line.split(b",", 2)[:2]), np.int64)
+        if not len(spans):
+            return None
+        last, size = int(spans[-1]), path.stat().st_size
+        width = 1 << max(size // max(last, 1), 1).bit_length() - 1  # padding may follow the last document
+        return with_index(path, np.append(spans, size // width), max(size // width, last))
+
+    def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
+        tokenizer = manifest.tokenizer
+        return [
+            f"NumpyFSLDatasetConfig.glob({shard_glob(manifest, folder)!r}, sequence_length={manifest.seq_len or 2048}, "
+            f"dtype=NumpyDatasetDType.{manifest.dtype}, tokenizer=TokenizerConfig(vocab_size={tokenizer.size}, "
+            f"eos_token_id={tokenizer.eos_id}, pad_token_id={tokenizer.pad_id}))",
+            *padding_note(manifest),
+        ]

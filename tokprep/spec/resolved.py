@@ -1,0 +1,148 @@
+"""A job with everything resolved: its tokenizer, its layout, its plan, and an object for each of its options."""
+
+import math
+import posixpath
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+from tokprep.inputs import Records, Source, Unit
+from tokprep.ordering.shuffles import Shuffle
+from tokprep.output.checkpoint import Extent
+from tokprep.output.plan import Partition, Plan
+from tokprep.output.raw import RawShards
+from tokprep.packers import Packing
+from tokprep.sinks import Layout
+from tokprep.sources import Files, Mix, Tokens
+from tokprep.spec.partitioning import ByFile, ByPart
+from tokprep.spec.spec import Spec, ingredients, shuffle_of
+from tokprep.storage import credentials
+from tokprep.tokenization.encoder import Encoder
+from tokprep.transforms.base import IdTransform, Transforms
+from tokprep.transforms.builtin import HoldOut, SeparatorFirst, ShuffleKey
+from tokprep.units import Units
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResolvedSource:
+    name: str
+    stage: Source | Tokens
+    read: Callable[[Unit], Iterator[Records]]
+    first: int  # its inputs are those from this one ...
+    stop: int  # ... up to this one
+    commit: str | None
+    weight: float
+    share: float  # of all weights
+    max_epochs: float
+
+    @property
+    def is_tokenized(self) -> bool:
+        return isinstance(self.stage, Tokens)
+
+    @property
+    def skips_damage(self) -> bool:
+        return getattr(self.stage, "on_error", "fail") == "skip"
+
+    @property
+    def size_limit(self) -> int | None:
+        return getattr(self.stage, "max_document_bytes", None)
+
+
+@dataclass(frozen=True)
+class ResolvedJob:
+    spec: Spec
+    folder: Path
+    encoder: Encoder
+    layout: Layout
+    plan: Plan
+
+    @cached_property
+    def sources(self) -> list[ResolvedSource]:
+        entries = ingredients(self.spec).values()
+        weights = self.spec.source.weights() if isinstance(self.spec.source, Mix) else [1.0]
+        return [
+            ResolvedSource(
+                name=planned.name,
+                stage=entry.source,
+                read=self._reader(entry.source),
+                first=planned.first,
+                stop=planned.stop,
+                commit=planned.commit,
+                weight=weight,
+                share=weight / sum(weights),
+                max_epochs=entry.max_epochs,
+            )
+            for entry, weight, planned in zip(entries, weights, self.plan.sources, strict=True)
+        ]
+
+    @cached_property
+    def shuffle(self) -> Shuffle:
+        return shuffle_of(self.spec)
+
+    @cached_property
+    def transforms(self) -> Transforms:
+        spec, tokenizer = self.spec, self.plan.tokenizer
+        of_ids: list[IdTransform] = [ShuffleKey(spec.seed)] if self.shuffle.uses_keys else []
+        of_ids.append(HoldOut(spec.seed, spec.val_fraction))
+        if tokenizer.eos_first and tokenizer.eos_id is not None:
+            of_ids.append(SeparatorFirst(tokenizer.eos_id))
+        return Transforms(of_texts=[], of_ids=of_ids)
+
+    @cached_property
+    def packing(self) -> Packing:
+        return Packing(self.spec.packer, self.layout.row_tokens, self.spec.shuffle_window, self.plan.tokenizer.pad_id)
+
+    @cached_property
+    def partitioning(self) -> ByPart | ByFile:
+        spec = self.spec
+        limits = {key: getattr(spec, key) for key in ("max_tokens", "max_docs", "max_rows", "val_tokens")}
+        if spec.per_file:
+            return ByFile(spec.parts, limits, self.layout, bool(spec.val_fraction))
+        return ByPart(spec.parts, limits, self.layout, self.shuffle.reads_everything, isinstance(spec.source, Mix))
+
+    @property
+    def splits(self) -> list[str]:
+        return ["train", "val"] if self.spec.val_fraction else ["train"]
+
+    @property
+    def stops_early(self) -> bool:
+        """Whether it may end before it has read all of its inputs."""
+        spec = self.spec
+        return len(self.sources) > 1 or bool(spec.max_tokens or spec.max_rows or spec.max_docs)
+
+    def units(self, partition: Partition, source: int, epoch: int = 0) -> Units:
+        return Units(self.plan.inputs, partition.shares[source], self.shuffle.unit_order(epoch))
+
+    def tokens_wanted(self, partition: Partition, source: int) -> float:
+        """About the most that a partition's limits will take from a source, in all of its epochs."""
+        in_rows = None if partition.max_rows is None else partition.max_rows * (self.layout.row_tokens or 1)
+        training = min((limit for limit in (partition.max_tokens, in_rows) if limit is not None), default=math.inf)
+        held_out = self.spec.val_fraction
+        total = max(training / (1 - held_out), (partition.val_tokens or 0) / (held_out or 1))
+        return total * self.sources[source].share
+
+    def raw_shards(self, work_folder: Path) -> RawShards:
+        columns = [column for column in self.transforms.schema(self.layout.dtype).columns if column.for_sink]
+        return RawShards(work_folder, self.layout.dtype, self.layout.header_bytes, columns)
+
+    def stem(self, partition: Partition, shard: Extent) -> str:
+        return self.partitioning.stem(self.plan, partition, shard)
+
+    def subsets(self) -> list[str]:
+        """For each input: its source's name in a mix, or else its top folder."""
+        return [
+            source.name
+            if isinstance(self.spec.source, Mix)
+            else posixpath.dirname(file.name).partition("/")[0] or posixpath.basename(posixpath.dirname(file.path))
+            for source in self.sources
+            for file in self.plan.inputs[source.first : source.stop]
+        ]
+
+    def _reader(self, stage: Source | Tokens) -> Callable[[Unit], Iterator[Records]]:
+        if isinstance(stage, Files):  # a part that lists nothing needs this job's secrets too, and not another's
+            credentials.use(stage.path)  # type: ignore[arg-type]
+        if not isinstance(stage, Tokens):
+            return stage.read
+        facts = self.encoder.resolved.facts
+        return partial(stage.read_ids, tokenizer=facts, file_by_file=self.partitioning.keeps_files_apart)

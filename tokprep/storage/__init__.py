@@ -1,0 +1,1 @@
+"""Files, local and remote: finding them, fetching them, and writing them so that a crash leaves no half."""

@@ -1,0 +1,63 @@
+"""The transforms that a job's other settings ask for. Orders and splits follow from them: they may never change."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokprep.batch import Batch
+from tokprep.hashing import scramble
+from tokprep.schema import Column
+from tokprep.tables import Array, Status
+from tokprep.transforms.base import Origin
+
+_VALIDATION = 0x76616C  # keeps the split apart from every other use of the seed
+
+
+@dataclass(frozen=True)
+class ShuffleKey:
+    """Gives each document its place in a shuffled order. Parts that share all units each keep a range of the keys."""
+
+    seed: int
+    columns = (Column("key", "<u8"),)
+
+    def on_ids(self, batch: Batch, origin: Origin) -> Batch:
+        batch.table["key"] = self._keys(batch.table, origin.epoch)
+        if origin.share.key_range:
+            batch.table["status"][~self.in_range(batch.table, *origin.share.key_range)] = Status.OTHER_PART
+        return batch
+
+    def in_range(self, table: Array, part: int, parts: int) -> Array:
+        """By the first epoch's keys, so that a document stays in one part."""
+        return (self._keys(table, 0) >> np.uint64(32)) * np.uint64(parts) >> np.uint64(32) == part
+
+    def _keys(self, table: Array, epoch: int) -> Array:
+        unit = table["input"].astype(np.uint64) << np.uint64(32) | table["piece"]
+        return scramble(self.seed, epoch, unit, table["ordinal"])
+
+
+@dataclass(frozen=True)
+class HoldOut:
+    """Marks the documents of the validation split, by the hash of their text. Later epochs leave them out."""
+
+    seed: int
+    fraction: float
+    columns = (Column("held_out", "?"),)
+
+    def on_ids(self, batch: Batch, origin: Origin) -> Batch:
+        if self.fraction:
+            table = batch.table
+            table["held_out"] = scramble(self.seed, _VALIDATION, table["hash"]) < np.uint64(int(self.fraction * 2**64))
+            if origin.epoch:
+                table["status"][table["held_out"] & (table["status"] != Status.OTHER_PART)] = Status.BLANK
+        return batch
+
+
+@dataclass(frozen=True)
+class SeparatorFirst:
+    """For a sink whose trainer expects the EOS before each document."""
+
+    separator: int
+    columns = ()
+
+    def on_ids(self, batch: Batch, origin: Origin) -> Batch:
+        return batch.move_separator(self.separator, to_front=True)
