@@ -4,6 +4,7 @@ import argparse
 import glob
 import json
 import os
+import statistics
 import tempfile
 from itertools import product
 from pathlib import Path
@@ -11,12 +12,13 @@ from pathlib import Path
 import experiments
 import numpy as np
 from corpus import Corpus
-from measuring import in_turn, on_one_core, peer, report_ratio, run, tokprep
+from measuring import figures, in_turn, on_one_core, peer, report_ratio, run, tokprep
 
 from tokprep.tokenization import Tokenizer
 from tokprep.tokenization.engines import definition
 
 GPT2 = "openai-community/gpt2"
+SHAPED = ("shuffle=global", "packer=best_fit", "seq_len=4096")
 
 
 class Benchmark:
@@ -24,8 +26,9 @@ class Benchmark:
         self.options, self.work = options, options.work.resolve()
         self.corpus = Corpus(options.corpus.resolve(), self.work / "data")
         self.tokenizers = {"GPT-2": GPT2, "OLMo-2": options.olmo2, "Llama": options.llama}
+        self.checkouts = {"tokprep": None} | ({"baseline": options.baseline.resolve()} if options.baseline else {})
 
-    def ours(self, pattern, tokenizer=GPT2, *more):
+    def ours(self, pattern, tokenizer=GPT2, *more, checkout=None):
         # The peers turn the text of a special token into its id, so the ids can be compared only with this setting.
         return tokprep(
             f"source.path={pattern}",
@@ -33,6 +36,7 @@ class Benchmark:
             "tokenizer.special_text=token",
             "output_dir=out",
             *more,
+            checkout=checkout,
         )
 
     def resolved(self, tokenizer):
@@ -101,11 +105,50 @@ class Benchmark:
 
     def case_memory(self):
         self.resolved(GPT2)
-        small, large = (
-            run(self.ours(self.corpus.files("en", "jsonl", n)), self.work / "tokprep", watch=True) for n in (1, 10)
+        english, mixed = (
+            self.corpus.files("en", "jsonl", 10),
+            sorted(glob.glob(self.corpus.files("en", "jsonl.zst", 13))),
         )
-        print(f"Peak memory: {small.memory_mb:.0f} MB, and {large.memory_mb:.0f} MB for ten times the input")
-        print(f"CPU time of the job's own process, English x 10: {large.own_cpu_share:.1%}", flush=True)
+        sources = ",".join(f"s{number}:{{path:{path}}}" for number, path in enumerate(mixed[:100]))
+        cases = {
+            "English": (f"source.path={self.corpus.files('en', 'jsonl')}",),
+            "English x 10": (f"source.path={english}",),
+            "English x 10, global shuffle and best fit": (f"source.path={english}", *SHAPED),
+            "4,096 copies of 250 kB in Parquet": (f"source.path={self.corpus.copies_in_parquet()}",),
+            "A mix of 100 sources, 2M tokens": ("source=mix", f"source.sources={{{sources}}}", "max_tokens=2M"),
+            "1M skipped records": (f"source.path={self.corpus.damaged()}", "source.on_error=skip"),
+        }
+        for (label, arguments), (name, checkout) in product(cases.items(), self.checkouts.items()):
+            done = run(tokprep(*arguments, "output_dir=out", checkout=checkout), self.work / name, watch=True)
+            kept = sum(path.stat().st_size for path in (self.work / name).glob("out/.tokprep/0/*")) / 1e6
+            costs = f"{done.memory_mb:.0f} MB at the peak, {done.cpu_seconds:.1f} CPU s, {kept:.1f} MB of journal"
+            print(f"{label}, {name}: {costs}", flush=True)
+
+    def case_own_process(self):
+        self.resolved(GPT2)
+        paths = sorted(glob.glob(self.corpus.files("en", "jsonl", 10)))
+        for recipe in ("plain", "shaped", "mix"):
+            runs = [figures(self.work / "own", "own_share", recipe, *paths) for _ in range(self.options.repeats)]
+            shares = sorted(one["own"] / one["all"] for one in runs)
+            spread = f"{shares[0]:.1%} to {shares[-1]:.1%}"
+            print(f"Own process, English x 10, {recipe}: {statistics.median(shares):.1%} ({spread})", flush=True)
+
+    def case_replay(self):
+        run(self.ours(self.corpus.files("en", "jsonl")), self.work / "lengths")
+        index = self.work / "lengths/out/index/train_000000.segments"
+
+        def medians(*arguments):
+            runs = [figures(self.work / "replay", *arguments) for _ in range(self.options.repeats)]
+            found = {key: statistics.median(one[key] for one in runs) for key in runs[0]}
+            tokens = found.pop("tokens")
+            wall, cpu = (tokens / found.pop(key) / 1e9 for key in ("seconds", "cpu_seconds"))
+            rates = f"{wall:.2f}B tokens a second, {cpu:.2f}B"
+            return ", ".join([f"{rates} a CPU second", *(f"{key} {value:.3f} CPU s" for key, value in found.items())])
+
+        for recipe in ("plain", "shaped", "mix"):
+            print(f"64 instant workers, {recipe}: {medians('replay', recipe, index, 64)}", flush=True)
+        for files, tasks in ((250, 10), (25_000, 1000)):
+            print(f"{files:,} files, {tasks:,} tasks: {medians('listing', index, files, tasks)}", flush=True)
 
     def case_workers(self):
         self.resolved(GPT2)
@@ -129,11 +172,14 @@ class Benchmark:
     def case_order(self):
         self.resolved(GPT2)
         pattern = self.corpus.files("en", "jsonl", 10)
-        self.compare(
-            "English x 10",
-            {how: self.ours(pattern, GPT2, f"shuffle={how}") for how in ("none", "global")},
-            ("global", "none"),
-        )
+        recipes = {"plain": (), "shaped": SHAPED}
+        commands = {
+            f"{name} {recipe}": self.ours(pattern, GPT2, *recipes[recipe], checkout=checkout)
+            for recipe, (name, checkout) in product(recipes, self.checkouts.items())
+        }
+        pairs = [(f"{name} shaped", f"{name} plain") for name in self.checkouts]
+        pairs += [(f"tokprep {recipe}", f"baseline {recipe}") for recipe in recipes if self.options.baseline]
+        self.compare("English x 10", commands, *pairs)
         for seq_len in (2048, 8192):
             commands = {
                 p: self.ours(self.corpus.files("en", "jsonl"), GPT2, f"packer={p}", f"seq_len={seq_len}")
@@ -175,6 +221,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--scripts", type=Path, help="a folder with the four scripts, each with its name on its first line"
     )
+    parser.add_argument("--baseline", type=Path, help="another checkout of tokprep, to compare this one with")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--slow-repeats", type=int, default=3, help="for the cases whose peer takes minutes")
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "tokprep-benchmark"))

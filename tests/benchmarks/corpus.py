@@ -66,6 +66,20 @@ class Corpus:
 
         return f"{self.once('small', make)}/*.jsonl"
 
+    def copies_in_parquet(self):
+        def make(folder):
+            text = "".join(islice(self.english(), 1000))[:250_000]
+            column = pa.DictionaryArray.from_arrays([0] * 4096, [text])
+            pq.write_table(pa.table({"text": column}), folder / "a.parquet", compression="zstd", store_schema=False)
+
+        return self.once("copies", make) / "a.parquet"
+
+    def damaged(self, count=1_000_000):
+        def make(folder):
+            (folder / "a.jsonl").write_text('{"text": "sound"}\n' + '{"body": "in another field"}\n' * count)
+
+        return self.once("damaged", make) / "a.jsonl"
+
     def once(self, name, make):
         folder = self.work / name
         if not (folder / ".done").exists():

@@ -1,5 +1,6 @@
 """Timing whole processes against each other."""
 
+import json
 import os
 import shutil
 import statistics
@@ -21,15 +22,22 @@ _LOOK_EVERY_SECONDS = 0.1
 class Run:
     seconds: float
     memory_mb: float = 0  # the peak of the whole tree, with shared pages counted once
-    own_cpu_share: float = 0  # of the first process in the tree's CPU time
+    cpu_seconds: float = 0
+    output: bytes = b""
 
 
-def tokprep(*arguments):
-    return [sys.executable, str(HERE.parents[1] / "run.py"), *map(str, arguments)]
+def tokprep(*arguments, checkout=None):
+    return [sys.executable, str((checkout or HERE.parents[1]) / "run.py"), *map(str, arguments)]
 
 
 def peer(*arguments):
     return [sys.executable, str(HERE / "peers.py"), *map(str, arguments)]
+
+
+def figures(folder, *arguments):
+    """Run a function of ordering.py."""
+    command = [sys.executable, str(HERE / "ordering.py"), *map(str, arguments)]
+    return json.loads(run(command, folder).output.splitlines()[-1])
 
 
 def on_one_core(command):
@@ -45,20 +53,19 @@ def run(command, folder, *, watch=False, keep=False, env=None):
     env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (env or {})
     os.sync()
     with tempfile.TemporaryFile() as log:
-        started, peak, own = time.perf_counter(), 0, 0.0
+        started, peak = time.perf_counter(), 0
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env=env)
         root = psutil.Process(process.pid)
         while watch and root.status() != psutil.STATUS_ZOMBIE:
             with suppress(psutil.Error):
                 peak = max(peak, sum(one.memory_full_info().pss for one in [root, *root.children(recursive=True)]))
             time.sleep(_LOOK_EVERY_SECONDS)
-        own = sum(root.cpu_times()[:2]) if watch else 0
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(status)
+        log.seek(0)
         if process.returncode:
-            log.seek(0)
             sys.exit(f"{' '.join(command)} failed:\n{log.read().decode()[-3000:]}")
-    return Run(seconds, peak / 1e6, own / (usage.ru_utime + usage.ru_stime))
+        return Run(seconds, peak / 1e6, usage.ru_utime + usage.ru_stime, log.read())
 
 
 def in_turn(commands, work, repeats, **options):

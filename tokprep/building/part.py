@@ -1,6 +1,5 @@
 """Running one part of a job on this machine, from wherever its journals left off."""
 
-import shutil
 from collections.abc import Iterator
 
 from tokprep.building.assigning import withdraw
@@ -10,7 +9,7 @@ from tokprep.output import lock
 from tokprep.output.journal import Journal
 from tokprep.output.plan import Partition
 from tokprep.pipeline import flow
-from tokprep.pipeline.machine import open_machine, store_folder
+from tokprep.pipeline.machine import open_machine
 from tokprep.pipeline.publish import Publisher, Target, put_in_place
 from tokprep.pipeline.stages import Stages
 from tokprep.pipeline.steps import OpenPartition
@@ -48,7 +47,7 @@ def run_part(job: ResolvedJob, part: int, *, defers: bool = False) -> None:
 
         flow.run(stages, unfinished(), lambda steps: publisher.publish(steps, targets), shown.update)
         if not defers:
-            shutil.rmtree(store_folder(job.folder, part), ignore_errors=True)
+            machine.remove_store()
 
 
 def _recovered(job: ResolvedJob, partition: Partition) -> Target:

@@ -14,6 +14,7 @@ from tokprep.errors import TokprepError
 from tokprep.output import index
 from tokprep.output.checkpoint import Extent
 from tokprep.schema import Column
+from tokprep.storage import durable
 from tokprep.tables import as_bytes
 
 
@@ -45,9 +46,7 @@ class RawShards:
             with open(os.open(before.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
                 file.seek(before.end)
                 file.write(content.data)
-                file.flush()
-                if hasattr(os, "posix_fadvise"):  # Linux then starts to write, and a later sync has little to wait for
-                    os.posix_fadvise(file.fileno(), before.end, len(content), os.POSIX_FADV_DONTNEED)
+                durable.start_sync(file, before.end, len(content))
 
     def check(self, extent: Extent) -> None:
         """A stretch that is missing would read as zeros, once something is written after it."""

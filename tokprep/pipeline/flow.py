@@ -39,7 +39,7 @@ def run(
     packed = pack(steps, machine.pool, machine.packer)  # workers
     sliced = cut_into_shards(packed)
     written = gather(sliced, machine.pool, machine.gatherer, machine.store)  # workers
-    publish(sync(written, machine.pool))  # workers: sync, format
+    publish(sync(written, machine.pool, machine.block_writer))  # workers: sync, format
 
 
 def _ahead(items: Iterable[Item], count: int) -> Iterator[Item]:

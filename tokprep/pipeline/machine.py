@@ -1,5 +1,6 @@
 """What a job sets up on one machine: the store, the pool, and the objects whose methods the workers run."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -35,6 +36,13 @@ class Machine:
     gatherer: Gatherer
     formatter: Formatter
 
+    def remove_store(self) -> None:
+        """The workers do it, as freeing a file's pages takes about as long as writing them."""
+        folder = self.store.kept.folder
+        for call in [self.pool.call(shutil.rmtree, inner, True) for inner in folder.glob("*")]:
+            self.pool.next(call)
+        shutil.rmtree(folder, ignore_errors=True)
+
 
 def store_folder(output: Path, part: int) -> Path:
     """Once it exists, the part's blocks are durable, on any number of machines."""
@@ -58,8 +66,8 @@ def open_machine(job: ResolvedJob, part: int, name: str) -> Iterator[Machine]:
     gatherer = Gatherer(store, schema, job.packing.pad_id)
     packer = WindowPacker(job.packing, gatherer, store, schema)
     formatter = _formatter(job)
-    methods = writer.blocks, writer.fill, packer.pack, gatherer.write, gatherer.write_deferred, formatter.format
-    with store, Pool(resources.worker_count, *methods) as pool:
+    methods = writer.blocks, writer.fill, writer.keep, gatherer.write, gatherer.write_deferred
+    with store, Pool(resources.worker_count, *methods, packer.pack, formatter.format) as pool:
         yield Machine(pool, store, schema, writer, packer, gatherer, formatter)
 
 

@@ -50,9 +50,11 @@ class Prefetcher:
         input_bytes: int,
         demand: Demand,
         limits: Limits,
+        on_unsynced: Callable[[Block], None],
     ) -> None:
         self._pool, self._encode, self._store, self._schema = pool, encode, store, schema
         self._reads, self._input_bytes, self._demand, self._most_calls = reads, input_bytes, demand, limits.calls
+        self._on_unsynced = on_unsynced
         self._group = Group(limits.bytes, lambda block: block.size, lambda block: store.release(block.number))
         self._next_read = next(reads, None)
         self._first_byte = self._reached_byte = self._next_read.first_byte if self._next_read else 0
@@ -77,11 +79,11 @@ class Prefetcher:
                 self._calls.appendleft((placed, call))
                 return EMPTY, {}
             block: Block = self._pool.next(call)
-            if block.is_last:
-                self._pool.cancel(call)
             if block.end != placed.read.end:
                 self._calls.appendleft((placed._replace(start=block.end), None if block.is_last else call))
             self.blocks.append(block.number)
+            if block.unsynced_on:
+                self._on_unsynced(block)
             self._chunks = self._chunks_in(block, placed)
         return chunk
 

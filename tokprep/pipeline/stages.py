@@ -29,7 +29,7 @@ from tokprep.sources import Mix
 from tokprep.spec.resolved import ResolvedJob
 from tokprep.tables import Array
 
-STEP_TOKENS = 4_000_000
+STEP_BYTES = 12 << 20
 SORT_IN_MEMORY = 500_000  # documents, which the sources of a mix share
 READ_AHEAD_BYTES = 256 << 20
 """For each worker: how much may wait in temporary blocks for its turn."""
@@ -96,6 +96,7 @@ class Stages:
             int(units.starts[-1]),
             demand,
             limits,
+            partition.unsynced_blocks.append,
         )
 
     def read(self, chunks: Prefetcher, partition: OpenPartition, source: int, epoch: int, state: StreamState) -> Stream:
@@ -130,7 +131,7 @@ class Stages:
         ]
         # Each slice of a global shuffle opens every block, and each deferred one is a file. So those are large.
         large = job.shuffle.reads_everything or partition.defers
-        step_tokens = SLICE_BYTES // job.layout.dtype.itemsize if large else STEP_TOKENS
+        step_tokens = (SLICE_BYTES if large else STEP_BYTES) // job.layout.dtype.itemsize
         if job.packing.by_window:  # where a shard ends is not known beforehand
             step_tokens = min(step_tokens, job.layout.shard_tokens or step_tokens)
         return Selector(mixer, budgets, job.packing, step_tokens, partial(self._check_shortage, planned))

@@ -17,6 +17,7 @@ from tokprep.output.plan import Partition
 from tokprep.output.raw import RawShards
 from tokprep.pipeline import deferred
 from tokprep.pipeline.consumed import ConsumedLog
+from tokprep.pipeline.workers.blocks import Block, BlockWriter
 from tokprep.pipeline.workers.gather import Gatherer
 from tokprep.pipeline.workers.pack import Packed, WindowPacker
 from tokprep.runtime.backlog import Backlog
@@ -36,6 +37,7 @@ class OpenPartition:
     logs: list[ConsumedLog]  # by source
     cutters: dict[str, ShardCutter]  # by split
     defers: bool  # whether its slices are saved for other machines to gather
+    unsynced_blocks: list[Block] = field(default_factory=list)
 
 
 @dataclass
@@ -91,7 +93,7 @@ def gather(steps: Steps, pool: Pool, gatherer: Gatherer, store: Store) -> Steps:
         yield step
 
 
-def sync(steps: Steps, pool: Pool) -> Steps:
+def sync(steps: Steps, pool: Pool, writer: BlockWriter) -> Steps:
     """Gives on only the steps that are worth a checkpoint, once their files are on disk."""
 
     def begin(step: Step) -> list[Call]:
@@ -99,7 +101,12 @@ def sync(steps: Steps, pool: Pool) -> Steps:
         shards = [*checkpoint.closed, *(state.open_shard for state in checkpoint.shards.values())]
         paths = [array.path for shard in shards for array in raw.arrays(shard).values()]
         lists = [log.damage_list for log in step.partition.logs if log.damage_list]
-        return [pool.call(durable.sync_existing, [*paths, *lists, raw.folder])]
+        calls = [pool.call(durable.sync_existing, [*paths, *lists, raw.folder])]
+        # Saved slices depend on the blocks. Otherwise those only spare work, and a minute of that may be lost.
+        if (blocks := step.partition.unsynced_blocks) and (step.partition.defers or step.selection.is_overdue):
+            calls.append(pool.call(writer.keep, list(blocks)))
+            blocks.clear()
+        return calls
 
     return _in_workers(_checkpoints(steps), pool, begin)
 

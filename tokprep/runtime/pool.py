@@ -100,7 +100,7 @@ class Pool:
         return self.iterate(None, function, *arguments)
 
     def iterate(self, group: Group | None, function: Function, *arguments: Any) -> Call:
-        """Have a worker run a generator, which must not yield None."""
+        """Have a worker run a generator, which must not yield None. A result whose `is_last` is true ends it."""
         if not self._workers:
             self._start()
         sent = self._inherited.index(function) if function in self._inherited else function

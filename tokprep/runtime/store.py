@@ -57,10 +57,14 @@ class Store:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("xb", buffering=1 << 18) as file:
                 file.writelines(parts)
-            if is_durable:
-                for written in (path, path.parent, path.parent.parent):
-                    durable.sync(written)
         return block
+
+    def sync(self, blocks: Iterable[int]) -> None:
+        """Only now would durable blocks outlive a crash of the machine."""
+        paths = [self._path(block) for block in blocks if block & _DURABLE]
+        with self.kept.named_in_errors():
+            for written in [*paths, *{parent for path in paths for parent in path.parents[:3]}]:
+                durable.sync(written)
 
     def read(self, block: int, start: int, stop: int) -> Array:
         """Some bytes of a block. They may be a view of it."""

@@ -44,9 +44,10 @@ def _step(
             if not isinstance(returned, Iterator):
                 return returned, True, None
         generator = returned if work else generators.pop(call)
-        if (result := next(generator, None)) is not None:
+        result = next(generator, None)
+        if not (ended := result is None or getattr(result, "is_last", False)):
             generators[call] = generator
-        return result, result is None, None
+        return result, ended, None
     except (TokprepError, OSError, MemoryError) as error:
         return None, True, error
     except BaseException as error:  # a panic in Rust is no Exception, and cannot be pickled

@@ -23,6 +23,13 @@ def sync(path: Path, *, evict: bool = False) -> None:
         os.close(descriptor)
 
 
+def start_sync(file: IO[bytes], start: int, size: int) -> None:
+    """Have the disk begin on what was just written, so that a later `sync` has little to wait for."""
+    file.flush()
+    if hasattr(os, "posix_fadvise"):  # on dirty pages, Linux takes this advice to mean that
+        os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
+
+
 def sync_existing(paths: Iterable[Path]) -> None:
     for path in paths:
         with suppress(FileNotFoundError):

@@ -1,17 +1,19 @@
 """Putting chunks into the store, where their ids stay until a shard needs them.
 
-A block is the tokens of its chunks, then their table, then their `ChunkInfo`s. A temporary block has one chunk. A
-durable one has many, and a small file beside it says which stretch of which read it holds, so that no task, and no
-later start, encodes that again.
+A block is the tokens of some chunks, then their table, then their `ChunkInfo`s. A durable block has a record, a
+small file named after the stretch that it holds of its read. So no task, and no later start, encodes that again.
 """
 
+import socket
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from tokprep import tables
 from tokprep.hashing import fingerprint
@@ -20,7 +22,7 @@ from tokprep.pipeline.reads import BEGINNING, Position, Read
 from tokprep.pipeline.workers.cache import Chunk
 from tokprep.pipeline.workers.encode import ChunkEncoder
 from tokprep.pipeline.workers.read import ChunkInfo
-from tokprep.runtime.store import Store
+from tokprep.runtime.store import SLOT_BYTES, Store
 from tokprep.schema import Column, Schema
 from tokprep.spec.resolved import ResolvedSource
 from tokprep.tables import Array, as_bytes
@@ -28,7 +30,9 @@ from tokprep.tables import Array, as_bytes
 REFERENCE = (Column("block", "<u8"), Column("start", "<i8"))
 """Where a document's ids are: its block, and its first token's place in that. A piece is `position` further on."""
 
+# A block ends with the chunk that brings it to this size.
 DURABLE_BLOCK_BYTES = 64 << 20
+_TEMPORARY_BLOCK_BYTES = SLOT_BYTES // 3
 
 
 class Block(msgspec.Struct):
@@ -41,6 +45,8 @@ class Block(msgspec.Struct):
     end: Position
     ends_in_error: bool = False
     size_limit: int | None = None  # `max_document_bytes`, if that may have decided what is damaged
+    record: str | None = None
+    unsynced_on: str | None = None  # it is sound only on this machine, and only until that is restarted
     is_last: bool = False  # of its call
 
 
@@ -65,8 +71,18 @@ class BlockWriter:
 
     def fill(self, read: Read, start: Position, enough_tokens: float) -> tuple[int, bool]:
         """Only see to it that the blocks are there. Gives their tokens, and whether the job can get past them."""
-        blocks = list(self.blocks(read, start, enough_tokens))
-        return sum(block.tokens for block in blocks), not blocks[-1].ends_in_error
+        tokens = 0
+        for block in self.blocks(read, start, enough_tokens):
+            self.keep([block])
+            tokens += block.tokens
+        return tokens, not block.ends_in_error
+
+    def keep(self, blocks: list[Block]) -> None:
+        """Make blocks sound for other machines too, and for this one after a restart."""
+        blocks = [block for block in blocks if block.unsynced_on]
+        self.store.sync(block.number for block in blocks)
+        for block in blocks:
+            self._record(replace(block, unsynced_on=None))
 
     def _found_or_made(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block]:
         position = BEGINNING
@@ -77,7 +93,7 @@ class BlockWriter:
                 yield block
         position, stops_at_damage = max(position, start), not self.sources[read.source].skips_damage
         held: list[Chunk] = []
-        room = most_bytes = DURABLE_BLOCK_BYTES * self.is_durable
+        room = most_bytes = DURABLE_BLOCK_BYTES if self.is_durable else _TEMPORARY_BLOCK_BYTES
         for chunk in self.encoder.chunks(read, position, enough_tokens):
             held.append(chunk)
             room -= len(chunk.batch.ids) * self.schema.token_type.itemsize + chunk.batch.table.nbytes
@@ -86,17 +102,18 @@ class BlockWriter:
             if room <= 0 or enough_tokens <= 0 or chunk.info.end == read.end or is_error:
                 block = self._write(held)
                 block.ends_in_error = is_error
-                if self.is_durable and not is_error:
-                    self._record(read, position, block, has_damage=any(one.info.causes for one in held))
+                if any(one.info.causes for one in held):
+                    block.size_limit = self.sources[read.source].size_limit
+                if self.is_durable:
+                    block.record, block.unsynced_on = None if is_error else self._name(read, position), _this_boot()
+                    self._record(block)
                 position, held, room = block.end, [], most_bytes
                 yield block
 
     def _write(self, chunks: list[Chunk]) -> Block:
         table = tables.convert(tables.join([chunk.batch.table for chunk in chunks]), self.schema.table_type)
         tokens = [as_bytes(self.schema.tokens_of(chunk.batch)).data for chunk in chunks]
-        infos = msgspec.msgpack.encode(
-            [ChunkInfo(len(batch), *msgspec.structs.astuple(info)[1:]) for batch, info in chunks]
-        )
+        infos = msgspec.msgpack.encode(_infos(chunks))
         size, starts = sum(map(len, tokens)) + table.nbytes + len(infos), tables.offsets(table)
         table["start"] = starts[:-1]
         runs = self._by_key(tokens, table) if self.sorts_by_key else tokens
@@ -116,26 +133,44 @@ class BlockWriter:
         places = zip(owners.tolist(), starts.tolist(), (starts + lengths * width).tolist(), strict=True)
         return (tokens[owner][start:stop] for owner, start, stop in places)
 
-    def _record(self, read: Read, start: Position, block: Block, *, has_damage: bool) -> None:
-        """The block is on disk by now. If this file is lost or torn, it is made again."""
-        block.size_limit = self.sources[read.source].size_limit if has_damage else None
-        with self.store.kept.named_in_errors():
-            (path := self._record_path(read, start)).parent.mkdir(exist_ok=True)
-            path.write_bytes(msgspec.msgpack.encode(block))
+    def _record(self, block: Block) -> None:
+        """If this file is lost or torn, the block is made again."""
+        if block.record:
+            with self.store.kept.named_in_errors():
+                (path := self._record_path(block.record)).parent.mkdir(exist_ok=True)
+                path.write_bytes(msgspec.msgpack.encode(block))
 
     def _find(self, read: Read, start: Position) -> Block | None:
         with suppress(FileNotFoundError, msgspec.DecodeError):
-            block = msgspec.msgpack.decode(self._record_path(read, start).read_bytes(), type=Block)
-            if block.size_limit in (None, self.sources[read.source].size_limit) and self.store.has(
-                block.number, block.size
-            ):
+            block = msgspec.msgpack.decode(self._record_path(self._name(read, start)).read_bytes(), type=Block)
+            is_sound = block.unsynced_on in (None, _this_boot()) and self.store.has(block.number, block.size)
+            if is_sound and block.size_limit in (None, self.sources[read.source].size_limit):
                 return block
         return None
 
-    def _record_path(self, read: Read, start: Position) -> Path:
+    def _name(self, read: Read, start: Position) -> str:
         files = [(file.size, file.stamp) for file in (self.inputs[number] for number, _ in read.units)]
-        name = fingerprint([msgspec.to_builtins(read), files, start, self.schema.table_type.descr])
+        return fingerprint([msgspec.to_builtins(read), files, start, self.schema.table_type.descr])
+
+    def _record_path(self, name: str) -> Path:
         return self.store.kept.folder / name[-2:] / f"{name}.read"
+
+
+@cache
+def _this_boot() -> str:
+    import psutil
+
+    return f"{socket.gethostname()} {psutil.boot_time()}"
+
+
+def _infos(chunks: list[Chunk]) -> list[ChunkInfo]:
+    """Chunks of one unit count as one, as the job's own process spends as long on a small table as on a large one."""
+    infos: list[ChunkInfo] = []
+    for batch, info in chunks:
+        before = infos.pop() if infos and infos[-1].end[1] else ChunkInfo(0, {}, 0, BEGINNING)
+        causes = before.causes | {before.entries + place: cause for place, cause in info.causes.items()}
+        infos.append(replace(info, entries=before.entries + len(batch), causes=causes))
+    return infos
 
 
 def tables_in(block: Block, store: Store, schema: Schema) -> Iterator[tuple[Array, ChunkInfo]]:

@@ -31,9 +31,8 @@ class Gatherer:
     def gather(self, table: Array) -> Batch:
         """This reads one stretch of each block. Entries that refer to none are padding."""
         offsets, width = tables.offsets(table), self.schema.token_type.itemsize
-        tokens = np.empty(offsets[-1], self.schema.token_type)
+        tokens = np.zeros(offsets[-1], self.schema.token_type)
         if (table["block"] == NO_BLOCK).any():
-            tables.as_bytes(tokens).fill(0)
             tokens["id"] = self.pad_id
         memory = tables.as_bytes(tokens).data
         blocks, sources, targets = _copies(table, offsets)

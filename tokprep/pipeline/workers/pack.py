@@ -33,6 +33,7 @@ class WindowPacker:
             return Packed(tables.join([packer.arrange(window, row_tokens) for window in windows]), [])
         stored = [self._store(batch, is_durable) for batch in self._joined(windows)]
         table = tables.join([table for table, _ in stored])
+        self.store.sync(block for _, block in stored)
         gained = tables.tokens(table) - sum(map(tables.tokens, windows))
         return Packed(table, [block for _, block in stored], gained)
 
