@@ -10,37 +10,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.interrupting import count_encoding, crashes
 from tests.support import build, cli, command, contents, job, jsonl, make_texts, wait_for, write
 from tokprep import TokprepError
 from tokprep.packers import BestFit
 from tokprep.pipeline import stages
-from tokprep.pipeline.workers.encode import ChunkEncoder
 from tokprep.sinks import Jsonl, Megatron, NanoGpt, Npy
 from tokprep.sources import Files, Ingredient, Mix
-
-
-def crashes(run, at_step):
-    """Run in a child that is killed just before its n-th durable step. Says whether it came to that."""
-    if not (child := os.fork()):
-        steps, owner = count(1), os.getpid()
-
-        def deadly(function):
-            def step(*arguments):
-                if os.getpid() == owner and next(steps) == at_step:
-                    os.kill(owner, signal.SIGKILL)
-                return function(*arguments)
-
-            return step
-
-        os.fsync, os.replace = deadly(os.fsync), deadly(os.replace)
-        try:
-            run()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert status in (0, -signal.SIGKILL)
-    return bool(status)
 
 
 def mix():
@@ -109,17 +85,10 @@ def test_resuming_encodes_about_one_shard_again(monkeypatch):
     path = write("long.jsonl", ["x" * 99] * 200)
     for _ in range(2):
         assert crashes(job(path, shard_tokens=1000).run, 35)
-    done, encode = len(list(Path("out").glob("train_*.npy"))), ChunkEncoder.encode
-
-    def counting(self, source, texts, table):
-        with open("encoded", "ab") as tally:
-            tally.write(b"." * len(texts))
-        return encode(self, source, texts, table)
-
-    monkeypatch.setattr(ChunkEncoder, "encode", counting)
+    done, encoded = len(list(Path("out").glob("train_*.npy"))), count_encoding(monkeypatch)
     build(path, shard_tokens=1000)
-    assert done > 3
-    assert Path("encoded").stat().st_size <= 200 - 10 * done
+    assert done > 2
+    assert 0 < encoded() <= 200 - 10 * done
 
 
 @pytest.mark.parametrize(

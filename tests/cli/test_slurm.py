@@ -8,6 +8,8 @@ import pytest
 
 from tests.gated import Gated
 from tests.support import build, cli, command, contents, make_texts, wait_for, write
+from tokprep.packers import BestFit
+from tokprep.storage.names import natural_key
 
 pytestmark = pytest.mark.skipif(
     not (os.environ.get("TOKPREP_TEST_SLURM") or os.environ.get("TOKPREP_FULL_TESTS")),
@@ -21,7 +23,8 @@ def slurm(*arguments):
 
 
 def submitted():
-    return sorted(path.parent.name for path in Path().glob("outputs/logs/*/.submitit/*/*_submitted.pkl"))
+    names = (path.parent.name for path in Path().glob("outputs/logs/*/.submitit/*/*_submitted.pkl"))
+    return sorted(names, key=natural_key)
 
 
 def start_gated_job(*arguments):
@@ -34,19 +37,19 @@ def local(**settings):
     return contents(build(Gated(path="a.jsonl"), "local", shard_tokens=20_000, **settings))
 
 
-def test_a_sweep_in_parts_is_one_array_and_its_nodes_need_no_tokenizer_cache(tmp_path):
+def test_a_sweep_in_parts_is_as_few_arrays_as_slurm_allows_and_its_nodes_need_no_tokenizer_cache(tmp_path):
     for seed, lang in enumerate(["fr", "zh"]):
         write(f"{lang}.jsonl", make_texts(2000, seed))
     offline = f"hydra.launcher.setup=['export TOKPREP_CACHE={tmp_path}/unused HF_HUB_OFFLINE=1']"
-    arguments = (*SLURM, "source.path=${lang}.jsonl", "lang=fr,zh", "parts=2", "output_dir=${lang}", offline, "-m")
+    arguments = (*SLURM, "source.path=${lang}.jsonl", "lang=fr,zh", "parts=3", "output_dir=${lang}", offline, "-m")
     cli(*arguments)
-    assert [name.partition("_")[2] for name in submitted()] == ["0", "1", "2", "3"]
-    assert len({name.partition("_")[0] for name in submitted()}) == 1
+    assert [name.partition("_")[2] for name in submitted()] == [*"0123", *"01"]  # the node has MaxArraySize=4
+    assert len({name.partition("_")[0] for name in submitted()}) == 2
     assert not (tmp_path / "unused").exists()
     for lang in ("fr", "zh"):
-        assert contents(lang) == contents(build(f"{lang}.jsonl", f"local-{lang}", lang=lang, parts=2))
+        assert contents(lang) == contents(build(f"{lang}.jsonl", f"local-{lang}", lang=lang, parts=3))
     cli(*arguments)
-    assert len(submitted()) == 4
+    assert len(submitted()) == 6
 
 
 def test_mistakes_show_before_anything_is_queued():
@@ -89,3 +92,60 @@ def test_a_cancelled_part_is_reported_and_alone_submitted_again_and_the_submitte
     wait_for(Path("out/manifest.json").exists)
     assert len(submitted()) == 3
     assert contents("out") == local(parts=2)
+
+
+def test_a_task_that_is_still_queued_is_not_submitted_again_and_gets_its_cpus():
+    write("a.jsonl", make_texts(50))
+    held = ("resources.cpus=2", "+hydra.launcher.additional_parameters={hold:true}")
+    driver = start_gated_job(*held)
+    (task,) = wait_for(lambda: Path("out/.tokprep/submitted.json").exists() and submitted())
+    again = (
+        *SLURM,
+        "source.path=a.jsonl",
+        "source._target_=tests.gated.Gated",
+        "sink.shard_tokens=20k",
+        "output_dir=out",
+    )
+    assert "still running or queued" in cli(*again, ok=False).stdout
+    assert "cancel them" in cli(*again, "overwrite=true", ok=False).stderr
+    assert submitted() == [task]
+    slurm("scontrol", "release", task)
+    step = wait_for(
+        lambda: subprocess.run(["scontrol", "show", "step", f"{task}.0"], capture_output=True).stdout.count(b"CPUs=2")
+    )
+    Path("open").touch()
+    said = driver.communicate(timeout=200)[0]
+    assert step and driver.returncode == 0, said
+    assert (
+        "--cpus-per-task=2 "
+        in next(Path().glob(f"outputs/logs/*/.submitit/{task}/*.sh")).read_text().rpartition("srun")[2]
+    )
+
+
+def test_one_job_in_tasks_of_which_one_is_killed_and_the_submitter_too():
+    write("a.jsonl", make_texts(6000))
+    shaped = ("shuffle=global", "packer=best_fit", "seq_len=64", "val_fraction=0.1")
+    driver = start_gated_job(*shaped, "resources.tasks=3")
+    wait_for(lambda: len(submitted()) == 3 + 1 + 3 + 1 and len(list(Path().glob("outputs/logs/*/*/outcome.json"))) == 2)
+    (stalled,) = wait_for(
+        lambda: (
+            len(found := slurm("squeue", "-h", "-r", "-t", "R", "-j", submitted()[0].partition("_")[0], "-o", "%i"))
+            == 1
+            and found
+        )
+    )
+    slurm("scancel", "--signal=KILL", stalled)
+    said = driver.communicate(timeout=200)[0]
+    assert driver.returncode and f"SLURM job {stalled} ended" in said and not Path("out/index").exists(), said
+    kept = {path: path.stat().st_mtime_ns for path in Path("out/.tokprep/store-0").glob("*/*")}
+
+    driver = start_gated_job(*shaped, "resources.tasks=2")
+    wait_for(lambda: len(submitted()) == 8 + 2 + 1 + 2 + 1)
+    assert "They go on" in "".join(driver.stdout.readline() for _ in range(2))
+    driver.kill()
+    driver.communicate()
+    assert len(kept) > 20 and kept == {path: path.stat().st_mtime_ns for path in kept}
+    Path("open").touch()
+    wait_for(Path("out/manifest.json").exists)
+    assert contents("out") == local(shuffle="global", packer=BestFit(), seq_len=64, val_fraction=0.1)
+    assert not Path("out/.tokprep/store-0").exists()

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.interrupting import count_encoding
 from tests.support import build, byte_ids, cli, contents, ids_in, jsonl, make_texts, texts_in, write
-from tokprep.pipeline.workers.encode import ChunkEncoder
 from tokprep.sinks import Llmc
 from tokprep.sources import Files
 from tokprep.tokenization import Tokenizer
@@ -48,21 +48,7 @@ def test_a_sweep_over_what_follows_the_tokenizer_reads_its_source_once(hub):
 class TestTheTokenCache:
     @pytest.fixture
     def encoded(self, monkeypatch):
-        """Counts the documents that the workers have encoded since it was last called."""
-        tally, encode = write("encoded", b""), ChunkEncoder.encode
-
-        def counting(self, source, texts, table):
-            with tally.open("ab") as file:
-                file.write(b"." * len(texts))
-            return encode(self, source, texts, table)
-
-        def take():
-            count = len(tally.read_bytes())
-            tally.write_bytes(b"")
-            return count
-
-        monkeypatch.setattr(ChunkEncoder, "encode", counting)
-        return take
+        return count_encoding(monkeypatch)
 
     def test_it_serves_later_jobs_with_the_same_bytes(self, encoded):
         path = write("a.jsonl", make_texts(2000))

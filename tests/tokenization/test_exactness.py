@@ -130,6 +130,7 @@ def test_disagreement_with_the_published_file_is_warned_of_and_the_file_can_be_f
     path = write("a.jsonl", ["a ½"])
     assert ids_in(build(path, tokenizer=Tokenizer(name=SMOL))) == flat(auto_ids(SMOL, ["a ½"]))
     assert "disagree" in caplog.text and "path of tokenizer.json" in caplog.text
+    assert "disagree" in manifest_of("out")["warnings"][0]
     file = hf_hub_download(SMOL, "tokenizer.json")
     followed = ids_in(build(path, "followed", tokenizer=Tokenizer(name=file)))
     assert followed == [*Backend.from_file(file).encode("a ½").ids, auto(SMOL).eos_token_id] != ids_in("out")
