@@ -65,7 +65,9 @@ class Budget:
     def take(self, table: Array) -> None:
         if not self.is_open:
             return
-        table, _ = tables.split(tables.where(table, self._is_mine(table)), self._room)
+        # A packer may leave out what it is given, so no document is cut for it before the rows are really full.
+        room = self._max_tokens - self.taken if self._packing.by_window else self._room
+        table, _ = tables.split(tables.where(table, self._is_mine(table)), room)
         owners = self._source_stops.searchsorted(table["input"], "right")
         for source, tokens in enumerate(np.bincount(owners, table["length"]).tolist()):
             self._taken[source] += int(tokens)
