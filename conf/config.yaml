@@ -57,7 +57,7 @@ hydra:
       tokprep source=oscar lang=fr,zh -m
       tokprep source=files source.path=data/ tokenizer.name=EleutherAI/pythia-70m sink=megatron max_tokens=10B
       tokprep source=files source.path=data/ seq_len=512,1024,2048 packer=best_fit -m
-      tokprep source=fineweb_edu parts=32 resources=slurm
+      tokprep source=fineweb_edu shuffle=global packer=best_fit seq_len=4096 resources=slurm resources.tasks=32
       tokprep action=plan tokenizer=gpt2,olmo2 lang=fr,zh -m
       tokprep action=verify output_dir=outputs/NAME
 
