@@ -38,7 +38,7 @@ def crashes(run, at_step, *, workers_too=False):
     return bool(status)
 
 
-def steps_of(job, count):
+def tasks_of(job, count):
     """What a command with `resources.tasks` does, as a function for each task, in an order that may come about."""
     spread = replace(job, resources=replace(job.resources, tasks=count))
     encoders = assign_encoding(open_folder(spread, job.folder), count)
@@ -48,7 +48,7 @@ def steps_of(job, count):
 
 
 def run_as_tasks(job, count):
-    for step in steps_of(job, count):
+    for step in tasks_of(job, count):
         step()
     return job.folder
 

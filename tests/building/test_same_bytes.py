@@ -9,7 +9,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.interrupting import crashes, run_as_tasks, steps_of
+from tests.interrupting import crashes, run_as_tasks, tasks_of
 from tests.release import cases
 from tests.release.test_pinned import GOLDEN, corpus  # noqa: F401
 from tests.standin_hub import parquet_of
@@ -108,6 +108,6 @@ def test_tasks_and_other_chunks_give_the_first_releases_bytes(name, corpus, monk
 @pytest.mark.parametrize("done", range(1, 6))
 def test_one_machine_takes_over_after_any_task(done):
     chosen = {"source": source_of("mix"), "sink": sinks.Megatron(shard_tokens=3000), "val_fraction": 0.2}
-    for step in steps_of(job(**chosen), 2)[:done]:
+    for step in tasks_of(job(**chosen), 2)[:done]:
         step()
     assert contents(build(**chosen)) == contents(build(out="expected", **chosen))

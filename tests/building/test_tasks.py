@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.interrupting import count_encoding, crashes, run_as_tasks, steps_of
+from tests.interrupting import count_encoding, crashes, run_as_tasks, tasks_of
 from tests.ordering.test_order import mix
 from tests.support import build, cli, contents, job, jsonl, make_texts, texts_in, write
 from tokprep import Job, TokprepError
@@ -30,7 +30,7 @@ def encoded(monkeypatch):
 
 def test_each_task_encodes_its_share_and_writes_its_shards_and_the_ordering_does_neither(encoded):
     work = []
-    for step in steps_of(job("d", **SHAPED), 3):
+    for step in tasks_of(job("d", **SHAPED), 3):
         before = len(list(Path("out").glob("train_*")))
         step()
         work.append((encoded(), len(list(Path("out").glob("train_*"))) - before))
@@ -42,7 +42,7 @@ def test_each_task_encodes_its_share_and_writes_its_shards_and_the_ordering_does
     "settings", [{"max_tokens": 300_000}, {"max_docs": 1700}, {"max_tokens": 300_000, "shuffle": "window"}], ids=str
 )
 def test_a_budget_stops_the_reading(settings, encoded):
-    steps = steps_of(job("d", shuffle_window=100, **settings), 2)
+    steps = tasks_of(job("d", shuffle_window=100, **settings), 2)
     for step in steps[:2]:
         step()
     assert 1700 <= encoded() <= 2500
@@ -65,7 +65,7 @@ def test_the_ordering_encodes_what_an_estimate_fell_short_of(encoded, monkeypatc
 
 
 def test_a_killed_task_costs_only_its_unfinished_work_also_with_another_count(encoded):
-    first, second, *_ = steps_of(job("d", workers=1, **SHAPED), 3)
+    first, second, *_ = tasks_of(job("d", workers=1, **SHAPED), 3)
     first()
     assert crashes(second, 10, workers_too=True)  # at the sync of its third file
     assert 3000 <= encoded() <= 3500
@@ -81,11 +81,14 @@ def test_a_global_shuffle_on_one_machine_does_not_encode_again_after_a_kill(enco
     assert encoded() == 0
 
 
-def test_blocks_that_were_never_synced_are_not_trusted_after_a_restart(encoded, monkeypatch):
+@pytest.mark.parametrize(("sync_seconds", "again"), [(60, 6000), (0, 0)])
+def test_after_a_restart_only_synced_blocks_are_trusted(sync_seconds, again, encoded, monkeypatch):
+    monkeypatch.setattr("tokprep.pipeline.workers.blocks.SYNC_SECONDS", sync_seconds)
     assert crashes(job("d", **SHAPED).run, 25)
     encoded()
     monkeypatch.setattr("tokprep.pipeline.workers.blocks._this_boot", lambda: "another boot")
-    assert contents(build("d", **SHAPED)) and encoded() == 6000
+    build("d", **SHAPED)
+    assert encoded() == again
 
 
 def test_damage_is_reported_by_the_ordering_and_only_its_file_is_encoded_again(encoded):
@@ -101,7 +104,7 @@ def test_damage_is_reported_by_the_ordering_and_only_its_file_is_encoded_again(e
 
 def test_an_input_that_cannot_be_read_past_the_budget_fails_no_task(encoded, monkeypatch):
     monkeypatch.setattr(assigning, "_MARGIN", 1e9)
-    steps = steps_of(job("d", max_tokens=100), 2)
+    steps = tasks_of(job("d", max_tokens=100), 2)
     Path("d/11.jsonl.gz").rename("aside")
     for step in steps[:-1]:
         step()
@@ -111,7 +114,7 @@ def test_an_input_that_cannot_be_read_past_the_budget_fails_no_task(encoded, mon
 @pytest.mark.parametrize("lost", ["store-0/*/*[!d]", "0/train-1.slices/*"])
 def test_a_lost_work_file_is_an_error_and_never_zeros(lost, encoded, monkeypatch):
     monkeypatch.setattr("tokprep.pipeline.stages.SLICE_BYTES", 100_000)
-    steps = steps_of(job("d", shard_tokens=300_000), 2)
+    steps = tasks_of(job("d", shard_tokens=300_000), 2)
     for step in steps[:3]:
         step()
     max(Path("out/.tokprep").glob(lost), key=lambda path: (path.stat().st_size, path.name)).unlink()
@@ -121,7 +124,7 @@ def test_a_lost_work_file_is_an_error_and_never_zeros(lost, encoded, monkeypatch
 
 
 def test_one_machine_and_a_writing_task_exclude_each_other(encoded):
-    *_, order, write_task, _, _ = steps_of(job("d"), 2)
+    *_, order, write_task, _, _ = tasks_of(job("d"), 2)
     order()
     with Lock(Path("out").absolute(), "write-1"), pytest.raises(TokprepError, match="Another job"):
         build("d")
@@ -140,7 +143,7 @@ def test_a_part_that_is_not_the_last_reads_no_journal_but_its_own(encoded, monke
 
 def test_plan_gives_the_disk_space_at_the_peak(encoded):
     one = job("d", **SHAPED)
-    *steps, _ = steps_of(one, 2)
+    *steps, _ = tasks_of(one, 2)
     for step in steps:
         step()
     used = sum(path.stat().st_size for path in Path("out").rglob("*") if path.is_file())

@@ -10,7 +10,7 @@ from tests.sources.test_formats import parquet
 from tests.support import build, jsonl, make_texts, origins_in, texts_in, write
 from tokprep.sources import Files, Unit
 from tokprep.sources.fields import Fields
-from tokprep.sources.readers import blocks, json_values
+from tokprep.sources.readers import json_values, streams
 
 cuts = st.lists(st.integers(0, 400), max_size=12)
 some_texts = st.lists(st.text('ab"\\\n[]{},é\u2028', min_size=1, max_size=40), min_size=1, max_size=12)
@@ -30,7 +30,7 @@ def read_in_units(path, stride):
 @given(st.text("ab\n\r", max_size=200).map(str.encode), cuts, st.integers(1, 30), st.sampled_from([b"\n", b"\r"]))
 def test_the_line_splitter(data, places, limit, end):
     expected = [line + end if len(line) <= limit else None for line in data.split(end)]
-    found = blocks.lines(iter(pieces(data, places)), limit, end)
+    found = streams.lines(iter(pieces(data, places)), limit, end)
     lines = [line for some in found for line in ([None] if some is None else some)]
     assert lines == (expected[:-1] if expected[-1] == end else expected)
 

@@ -60,30 +60,30 @@ def assign_writing(job: ResolvedJob, tasks: int) -> None:
     _deal(job.folder, "write", shards, tasks)
 
 
-def assigned(folder: Path, step: str, task: int, kind: type[Item]) -> list[Item]:
-    path = _lists(folder, step) / str(task)
+def assigned(folder: Path, phase: str, task: int, kind: type[Item]) -> list[Item]:
+    path = _lists(folder, phase) / str(task)
     return msgspec.msgpack.decode(path.read_bytes(), type=list[kind]) if path.exists() else []  # type: ignore[valid-type]
 
 
-def withdraw(folder: Path, step: str) -> None:
-    shutil.rmtree(_lists(folder, step), ignore_errors=True)
+def withdraw(folder: Path, phase: str) -> None:
+    shutil.rmtree(_lists(folder, phase), ignore_errors=True)
 
 
-def _lists(folder: Path, step: str) -> Path:
-    return folder / WORK / "tasks" / step
+def _lists(folder: Path, phase: str) -> Path:
+    return folder / WORK / "tasks" / phase
 
 
-def _deal(folder: Path, step: str, work: Iterable[tuple[float, Any]], tasks: int) -> int:
+def _deal(folder: Path, phase: str, work: Iterable[tuple[float, Any]], tasks: int) -> int:
     """Each item, which comes with its size, goes to the task that has the least so far."""
     loads, lists = [(0.0, task) for task in range(tasks)], dict[int, list[Any]]()
     for size, item in work:
         load, task = loads[0]
         heapq.heapreplace(loads, (load + size + 1, task))
         lists.setdefault(task, []).append(item)
-    withdraw(folder, step)
-    _lists(folder, step).mkdir(parents=True)
+    withdraw(folder, phase)
+    _lists(folder, phase).mkdir(parents=True)
     for task, items in lists.items():
-        (_lists(folder, step) / str(task)).write_bytes(msgspec.msgpack.encode(items))
+        (_lists(folder, phase) / str(task)).write_bytes(msgspec.msgpack.encode(items))
     return len(lists)
 
 
@@ -105,11 +105,11 @@ def _reads(
     # In bytes of input: how far max_docs lets an epoch go, and how much of each source lasts until the mix ends.
     ends = [min(total, max_docs / rate["records"] * _MARGIN) for total, rate in zip(totals, rates, strict=True)]
     mix_tokens = min(
-        end * rate["tokens"] * source.max_epochs / source.share
+        end * rate["tokens"] * source.max_epochs / source.fraction
         for end, rate, source in zip(ends, rates, job.sources, strict=True)
     )
     for number, (source, state, rate) in enumerate(zip(job.sources, start.sources, rates, strict=True)):
-        tokens = min(job.tokens_wanted(partition, number), mix_tokens * source.share)
+        tokens = min(job.tokens_wanted(partition, number), mix_tokens * source.fraction)
         wanted = tokens / rate["tokens"] * _MARGIN + job.shuffle.extra_documents / rate["records"]
         cursor, last_epoch = state.stream.reader.cursor, math.ceil(min(source.max_epochs, state.epoch + _MOST_EPOCHS))
         for epoch in range(state.epoch, last_epoch):

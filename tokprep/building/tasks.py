@@ -1,11 +1,11 @@
-"""`resources.tasks`: one job on many machines, in the four steps that `flow.run` overlaps on one.
+"""`resources.tasks`: one job on many machines, in the four phases that `flow.run` overlaps on one.
 
     encode (many tasks)  fill the store with the blocks that the job is estimated to need
     order  (one)         run the flow on their tables, encode whatever is missing, and save each shard's slices
     write  (many)        gather, format and publish the shards
     finish (one)         an ordinary build, which finds little more to do than the manifest
 
-Every step keeps what it has done, and one machine can take over at any point.
+Every phase keeps what it has done, and one machine can take over at any point.
 """
 
 from itertools import groupby
@@ -62,7 +62,7 @@ def write(spec: Spec, folder: Path, task: int) -> None:
                 publisher.advance(wait=True)
 
 
-STEPS = {"encode": encode, "order": order, "write": write}
+PHASES = {"encode": encode, "order": order, "write": write}
 
 
 def _fill_store(machine: Machine, reads: list[ToEncode], progress: Progress, *, may_overshoot: bool) -> None:

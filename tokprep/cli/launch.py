@@ -36,13 +36,13 @@ class SweepJob:
     name: str
     action: str = "build"
     job: Job | None = None
-    steps: list[list[Task]] = field(default_factory=list)  # each starts when all of the one before has succeeded
+    phases: list[list[Task]] = field(default_factory=list)  # each starts when all of the one before has succeeded
     outcome: Outcome = field(default_factory=Outcome)
 
 
 def launch(launcher: Any, jobs: Sequence[SweepJob], logs: Path) -> None:
     """Gives each job the outcome of its first task that failed, or else of its last."""
-    (_on_slurm if slurm.is_slurm(launcher) else _step_by_step)(launcher, [job for job in jobs if job.steps], logs)
+    (_on_slurm if slurm.is_slurm(launcher) else _phase_by_phase)(launcher, [job for job in jobs if job.phases], logs)
 
 
 def queued_parts(launcher: Any, folder: Path) -> set[int | None]:
@@ -51,10 +51,12 @@ def queued_parts(launcher: Any, folder: Path) -> set[int | None]:
     return {submitted[job_id] for job_id in submitted.keys() & slurm.states().keys()} if submitted else set()
 
 
-def _step_by_step(launcher: Any, jobs: list[SweepJob], logs: Path) -> None:
+def _phase_by_phase(launcher: Any, jobs: list[SweepJob], logs: Path) -> None:
     launched = 0
-    for steps in zip_longest(*(job.steps for job in jobs), fillvalue=[]):
-        tasks = [(job, task) for job, step in zip(jobs, steps, strict=True) if not job.outcome.error for task in step]
+    for phases in zip_longest(*(job.phases for job in jobs), fillvalue=[]):
+        tasks = [
+            (job, task) for job, phase in zip(jobs, phases, strict=True) if not job.outcome.error for task in phase
+        ]
         for number, (_, task) in enumerate(tasks, launched):
             task.number = number
         try:
@@ -68,23 +70,23 @@ def _step_by_step(launcher: Any, jobs: list[SweepJob], logs: Path) -> None:
 
 
 def _on_slurm(launcher: Any, jobs: list[SweepJob], logs: Path) -> None:
-    if not (tasks := [(job, task) for job in jobs for step in job.steps for task in step]):
+    if not (tasks := [(job, task) for job in jobs for phase in job.phases for task in phase]):
         return
     for number, (_, task) in enumerate(tasks):
         task.number = number
     log.info(f"Submitting {len(tasks)} task(s) to SLURM; their logs go to {logs / '.submitit'}.")
     submitter, submitted = slurm.Submitter(launcher, logs), dict[int, Any]()
-    # Jobs of one step share an array. Each of the others has a chain of its own, so that it fails alone.
-    chains = [[[task for job in jobs if len(job.steps) == 1 for task in job.steps[0]]]]
+    # Jobs of one phase share an array. Each of the others has a chain of its own, so that it fails alone.
+    chains = [[[task for job in jobs if len(job.phases) == 1 for task in job.phases[0]]]]
     try:
-        for chain in chains + [job.steps for job in jobs if len(job.steps) > 1]:
+        for chain in chains + [job.phases for job in jobs if len(job.phases) > 1]:
             after: list[str] = []
-            for step in chain:
-                numbered = [(task.number, tasks[task.number][0].overrides + task.overrides) for task in step]
+            for phase in chain:
+                numbered = [(task.number, tasks[task.number][0].overrides + task.overrides) for task in phase]
                 for array in submitter.submit(numbered, after):
                     submitted |= array
                     _remember([(*tasks[number], job.job_id) for number, job in array.items()])
-                after = [submitted[task.number].job_id for task in step]
+                after = [submitted[task.number].job_id for task in phase]
     except TokprepError as error:
         if not submitted:
             raise

@@ -19,7 +19,7 @@ from tokprep.building.assigning import assign_encoding
 from tokprep.building.build import announce, build, finished_copy, parts_with_work
 from tokprep.building.opening import open_folder
 from tokprep.cli import summary
-from tokprep.cli.config import STEP_KEY, make_job
+from tokprep.cli.config import PHASE_KEY, make_job
 from tokprep.cli.launch import SweepJob, Task, launch, queued_parts
 from tokprep.cli.task import describe_failure, show_messages
 from tokprep.describing import describe
@@ -72,7 +72,7 @@ def _entries(sweeper: Any, arguments: list[str]) -> list[SweepJob]:
         HydraConfig.instance().set_config(config)
         with _recorded(entry):
             entry.action, entry.job = config.action, make_job(config, overrides)
-            entry.steps = [[Task()]]
+            entry.phases = [[Task()]]
     if len({entry.outcome.error for entry in entries}) == 1 and (error := entries[0].outcome.error):
         raise TokprepError(error)
     return entries
@@ -85,7 +85,7 @@ def _recorded(entry: SweepJob) -> Iterator[None]:
         with explained():
             yield
     except Exception as error:
-        entry.outcome.error, entry.steps = describe_failure(error), []
+        entry.outcome.error, entry.phases = describe_failure(error), []
 
 
 def _check_folders_differ(builds: list[SweepJob]) -> None:
@@ -105,7 +105,7 @@ def _check_folders_differ(builds: list[SweepJob]) -> None:
 def _prepare(entry: SweepJob, launcher: Any) -> None:
     """List the source and resolve the tokenizer here, once. What is neither finished nor under way becomes tasks."""
     assert entry.job
-    entry.steps, folder = [], entry.job.folder
+    entry.phases, folder = [], entry.job.folder
     try:
         if finished_copy(entry.job, folder):
             return
@@ -121,7 +121,7 @@ def _prepare(entry: SweepJob, launcher: Any) -> None:
             log.info(f"Still running or queued in {folder.name}, and not started again: part {few(running, 20)}.")
         if parts := [part for part in parts if part not in busy]:
             announce(job)
-            entry.steps = _steps(job, parts)
+            entry.phases = _phases(job, parts)
     except TokprepError as error:
         print(f"error: {entry.name}: {error}", file=sys.stderr)  # at once: the others may queue for hours
         raise
@@ -132,19 +132,21 @@ def _busy_parts(launcher: Any, folder: Path) -> set[int | None]:
     return queued_parts(launcher, folder) | set(map(lock.part_of, lock.running(folder, lock.names(folder))))
 
 
-def _steps(job: ResolvedJob, parts: list[int]) -> list[list[Task]]:
-    """The last step is an ordinary build of each part. With `resources.tasks`, the others leave it little to do."""
+def _phases(job: ResolvedJob, parts: list[int]) -> list[list[Task]]:
+    """The last phase is an ordinary build of each part. With tasks, the others leave it little to do."""
     tasks, is_spread = job.spec.resources.tasks, job.spec.resources.tasks > 1
 
     def build_part(part: int) -> Task:
         overrides = [f"part={part}", "overwrite=false", *["resources.tasks=1"] * is_spread]
         return Task(overrides, f"part {part}" * (job.spec.parts > 1), None if is_spread else part)
 
-    def step(name: str, count: int) -> list[Task]:
-        return [Task([f"+{STEP_KEY}={name}/{task}", "overwrite=false"], f"{name} {task}") for task in range(count)]
+    def phase(name: str, count: int) -> list[Task]:
+        return [Task([f"+{PHASE_KEY}={name}/{task}", "overwrite=false"], f"{name} {task}") for task in range(count)]
 
-    steps = [step("encode", assign_encoding(job, tasks)), step("order", 1), step("write", tasks)] if is_spread else []
-    return [*filter(None, steps), [build_part(part) for part in parts]]
+    phases = (
+        [phase("encode", assign_encoding(job, tasks)), phase("order", 1), phase("write", tasks)] if is_spread else []
+    )
+    return [*filter(None, phases), [build_part(part) for part in parts]]
 
 
 @contextmanager
@@ -161,7 +163,7 @@ def _shared_cache(builds: list[SweepJob]) -> Iterator[None]:
         name = ".tokprep-sweep-" + fingerprint([str(entry.job and entry.job.folder) for entry in (first, *others)])[:12]
         folders.append((first.job.resources.scratch_folder or first.job.folder.parent) / name)
         for entry in (first, *others):
-            entry.steps = [[Task([f"cache_dir={QuotedString(str(folders[-1]), Quote.single).with_quotes()}"])]]
+            entry.phases = [[Task([f"cache_dir={QuotedString(str(folders[-1]), Quote.single).with_quotes()}"])]]
     try:
         yield
     finally:

@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 
 from tokprep.building import tasks
 from tokprep.cli import summary
-from tokprep.cli.config import STEP_KEY, make_job
+from tokprep.cli.config import PHASE_KEY, make_job
 from tokprep.errors import TokprepError, explained, first_line, log
 from tokprep.settings import check_choice
 from tokprep.storage.places import output_place
@@ -84,10 +84,10 @@ class _Formatter(logging.Formatter):
 def _act(config: DictConfig, overrides: list[str], in_sweep: bool) -> Any:
     check_choice("action", config.action, ("build", "plan", "inspect", "verify"))
     job = make_job(config, overrides)
-    if STEP_KEY in config:
-        step, task = config[STEP_KEY].split("/")
+    if PHASE_KEY in config:
+        phase, task = config[PHASE_KEY].split("/")
         with output_place(job.folder).named_in_errors():
-            return tasks.STEPS[step](job, job.folder, int(task))
+            return tasks.PHASES[phase](job, job.folder, int(task))
     if config.action == "build":
         started = time.monotonic()
         result = job.run()

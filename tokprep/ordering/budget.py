@@ -22,7 +22,10 @@ class Budget:
         source_stops: Sequence[int],
         state: BudgetState,
     ) -> None:
-        """`source_stops` tells each source's inputs from the next one's."""
+        """`source_stops` tells each source's inputs from the next one's.
+
+        `shards` is a later stage. Whenever its room matters, each step is cut before the next one begins.
+        """
         self.split, self.shards, self._packing = split, shards, packing
         self._max_tokens = UNLIMITED if max_tokens is None else max_tokens
         self._source_stops = np.array(source_stops)

@@ -1,4 +1,5 @@
 """From a partition's inputs to its shards. `flow.run` shows the whole way.
 
-What is in `workers` runs in a worker. The rest runs in the job's own process, and handles tables alone.
+What touches text or ids is in `workers`. The rest runs in the job's own process, but for the two functions that it
+hands to `pool.call` itself: `deferred.save` and `durable.sync_existing`.
 """

@@ -1,4 +1,7 @@
-"""Slices that wait as files for another machine to gather them, in a folder for each shard."""
+"""Slices that wait as files for another machine to gather them, in a folder for each shard.
+
+Workers `save` and `load` them, which are tables of some size. The other functions look at their names alone.
+"""
 
 import shutil
 from collections.abc import Iterable
@@ -12,11 +15,11 @@ from tokprep.output.raw import RawShards, lost
 from tokprep.storage import durable
 
 
-def save(raw: RawShards, piece: Slice) -> None:
-    after, folder = piece.after, raw.path(piece.after, "slices")
+def save(raw: RawShards, slice_: Slice) -> None:
+    after, folder = slice_.after, raw.path(slice_.after, "slices")
     folder.mkdir(exist_ok=True)
-    path = folder / f"{after.length}-{after.segments}-{piece.table['length'].sum()}.npy"
-    np.save(path, piece.table)
+    path = folder / f"{after.length}-{after.segments}-{slice_.table['length'].sum()}.npy"
+    np.save(path, slice_.table)
     durable.sync_existing([path, folder])
 
 

@@ -38,7 +38,7 @@ class Machine:
 
     def remove_store(self) -> None:
         """The workers do it, as freeing a file's pages takes about as long as writing them."""
-        folder = self.store.kept.folder
+        folder = self.store.durable_place.folder
         for call in [self.pool.call(shutil.rmtree, inner, True) for inner in folder.glob("*")]:
             self.pool.next(call)
         shutil.rmtree(folder, ignore_errors=True)
@@ -52,21 +52,21 @@ def store_folder(output: Path, part: int) -> Path:
 @contextmanager
 def open_machine(job: ResolvedJob, part: int, name: str) -> Iterator[Machine]:
     """`name` is that of the lock which the caller holds."""
-    resources, inputs, kept = job.spec.resources, job.plan.inputs, store_folder(job.folder, part)
+    resources, inputs, folder = job.spec.resources, job.plan.inputs, store_folder(job.folder, part)
     spill = output_place(job.folder / WORK / f"spill-{name}")
     if resources.scratch_folder:
         spill = scratch_place(resources.scratch_folder / f"tokprep-{fingerprint(str(job.folder))[:16]}-{name}")
-    store = Store(spill, output_place(kept), resources.worker_count)
+    store = Store(spill, output_place(folder), resources.worker_count)
     # A user's packer may make any id that the sink holds.
     id_type = job.layout.dtype if job.packing.needs_ids else job.encoder.id_type
     schema = job.transforms.schema(id_type).plus(REFERENCE)
     encoder = ChunkEncoder(job.sources, inputs, job.encoder, job.transforms, schema, _cache(job))
     is_global = job.shuffle.reads_everything
-    writer = BlockWriter(encoder, job.sources, inputs, store, schema, is_global or kept.exists(), is_global)
+    writer = BlockWriter(encoder, job.sources, inputs, store, schema, is_global or folder.exists(), is_global)
     gatherer = Gatherer(store, schema, job.packing.pad_id)
     packer = WindowPacker(job.packing, gatherer, store, schema)
     formatter = _formatter(job)
-    methods = writer.blocks, writer.fill, writer.keep, gatherer.write, gatherer.write_deferred
+    methods = writer.blocks, writer.fill, writer.sync, gatherer.write, gatherer.write_deferred
     with store, Pool(resources.worker_count, *methods, packer.pack, formatter.format) as pool:
         yield Machine(pool, store, schema, writer, packer, gatherer, formatter)
 

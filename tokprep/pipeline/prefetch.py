@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from tokprep.pipeline.reads import Placed, Position, Read
-from tokprep.pipeline.workers.blocks import Block, tables_in
+from tokprep.pipeline.workers.blocks import Block
 from tokprep.pipeline.workers.read import Causes, ChunkInfo
 from tokprep.runtime.pool import Call, Group, Pool
 from tokprep.runtime.store import Store
@@ -81,10 +82,13 @@ class Prefetcher:
             block: Block = self._pool.next(call)
             if block.end != placed.read.end:
                 self._calls.appendleft((placed._replace(start=block.end), None if block.is_last else call))
-            self.blocks.append(block.number)
+            self._chunks = self._chunks_from(placed, list(_tables_in(block, self._store, self._schema)))
             if block.unsynced_on:
                 self._on_unsynced(block)
-            self._chunks = self._chunks_in(block, placed)
+            if block.tokens:
+                self.blocks.append(block.number)
+            else:  # nothing will refer to it, and a strict filter may make many such before a step ends
+                self._store.release(block.number)
         return chunk
 
     def close(self) -> None:
@@ -93,8 +97,8 @@ class Prefetcher:
                 self._pool.cancel(call)
         self._calls.clear()
 
-    def _chunks_in(self, block: Block, placed: Placed) -> Iterator[tuple[Array, Causes]]:
-        for table, info in tables_in(block, self._store, self._schema):
+    def _chunks_from(self, placed: Placed, chunks: list[tuple[Array, ChunkInfo]]) -> Iterator[tuple[Array, Causes]]:
+        for table, info in chunks:
             if info.end > placed.start:
                 table, causes = _from(placed, table, info)
                 self._reached_byte = placed.first_byte + info.reached_bytes
@@ -121,6 +125,16 @@ class Prefetcher:
     def _tokens_per_byte(self) -> float:
         read = self._reached_byte - self._first_byte
         return (self.tokens + 1) / read if read else _GUESS_TOKENS_PER_BYTE
+
+
+def _tables_in(block: Block, store: Store, schema: Schema) -> Iterator[tuple[Array, ChunkInfo]]:
+    """All that this process reads of a block. A worker cannot know the block's number while it writes the table."""
+    table_at, table_bytes = block.tokens * schema.token_type.itemsize, block.entries * schema.table_type.itemsize
+    content = store.read(block.number, table_at, block.size)
+    table, first = content[:table_bytes].copy().view(schema.table_type), 0
+    table["block"] = block.number
+    for info in msgspec.msgpack.decode(content[table_bytes:].data, type=list[ChunkInfo]):
+        yield table[first : (first := first + info.entries)], info
 
 
 def _from(placed: Placed, table: Array, info: ChunkInfo) -> tuple[Array, Causes]:

@@ -31,7 +31,10 @@ class Reader:
         explain_damage: Explain | None,
         lines_run_on: Callable[[int], bool],
     ) -> None:
-        """Without `explain_damage`, damage is skipped. `lines_run_on` is asked about a step to a later piece."""
+        """Without `explain_damage`, damage is skipped.
+
+        `lines_run_on` says whether a file's lines can be counted on into a piece that is so many after the last one.
+        """
         self._chunks, self._log, self._max_docs = chunks, log, max_docs
         self._explain_damage, self._lines_run_on = explain_damage, lines_run_on
         self._state, self._counts = replace(state), Counter(state.counts)
@@ -98,9 +101,9 @@ class Reader:
         self._base = 0
         if not (len(table) and table["after_byte"][0] and state.cursor and state.cursor[0] == table["input"][0]):
             return
-        step = int(table["piece"][0]) - state.cursor[1]
-        if not step or self._lines_run_on(step):
-            self._base = state.record if step else state.base
+        pieces_on = int(table["piece"][0]) - state.cursor[1]
+        if not pieces_on or self._lines_run_on(pieces_on):
+            self._base = state.record if pieces_on else state.base
             table["record"] += np.uint64(self._base)
             table["after_byte"] = state.after_byte
 

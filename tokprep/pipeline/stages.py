@@ -83,10 +83,10 @@ class Stages:
             extra_records=job.shuffle.extra_documents,
         )
         # The sources of a mix, and the partitions that are open at a time, share the workers and the space.
-        workers, share = len(machine.pool), 1 if everything else job.sources[source].share
+        workers, fraction = len(machine.pool), 1 if everything else job.sources[source].fraction
         open_at_a_time = min(len(job.plan.partitions) // job.spec.parts or 1, workers + 1)
-        most_bytes = math.inf if is_durable else READ_AHEAD_BYTES * workers * share / open_at_a_time
-        limits = Limits(math.ceil(2 * workers * share) + 1, most_bytes)
+        most_bytes = math.inf if is_durable else READ_AHEAD_BYTES * workers * fraction / open_at_a_time
+        limits = Limits(math.ceil(2 * workers * fraction) + 1, most_bytes)
         return Prefetcher(
             machine.pool,
             machine.block_writer.blocks,
@@ -108,8 +108,8 @@ class Stages:
             ConsumedLog(Consumed(), (), None) if epoch else partition.logs[source],  # a later epoch reads nothing new
             max_docs=planned.max_docs,
             explain_damage=None if job.sources[source].skips_damage else self._explain_damage,
-            # In order, the step is more than one only where a line is longer than a piece.
-            lines_run_on=lambda step: sees_every_entry and (step == 1 or not job.shuffle.moves_units),
+            # In order, a piece is passed over only if it lies within one line.
+            lines_run_on=lambda pieces_on: sees_every_entry and (pieces_on == 1 or not job.shuffle.moves_units),
         )
 
     def shuffle(self, stream: Stream, state: StreamState) -> Stream:
@@ -149,7 +149,7 @@ class Stages:
     def _check_shortage(self, partition: Partition, number: int, size: int) -> None:
         source, spec = self._job.sources[number], self._job.spec
         if partition.max_tokens and isinstance(spec.source, Mix):
-            needed, part = partition.max_tokens * source.share, f" in part {partition.part}" * (spec.parts > 1)
+            needed, part = partition.max_tokens * source.fraction, f" in part {partition.part}" * (spec.parts > 1)
             repeats = f"allow repeats with max_epochs:{int(needed / size) + 1} in its entry, " if size else ""
             raise TokprepError(
                 f"source.sources.{source.name} runs out{part}: it has {size:,} tokens, and its share of max_tokens is "

@@ -1,7 +1,7 @@
-"""A step is a few million tokens on their way from the selector to a checkpoint. Several are under way at a time.
+"""A step is some megabytes of ids on their way from the selector to a checkpoint. Several are under way at a time.
 
-Each function here is a stage that takes steps and gives them on, in order. Between steps comes None, which lets the
-later stages see to whatever the workers have finished.
+Each function here is a stage that takes steps and gives them on, in order. None stands for "no step yet". It is passed
+down the chain, so that the later stages see to what the workers have finished while an earlier one waits.
 """
 
 from collections.abc import Callable, Iterator
@@ -45,7 +45,7 @@ class Step:
     partition: OpenPartition
     selection: Selection
     checkpoint: Checkpoint  # as it will be once the step is on disk
-    holds_up_selector: bool
+    holds_up_selector: bool  # which has to know how many rows it makes, and so waits until it is cut
     slices: list[Slice] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)  # of the workers, in the stage before
 
@@ -85,7 +85,7 @@ def cut_into_shards(steps: Steps) -> Steps:
 def gather(steps: Steps, pool: Pool, gatherer: Gatherer, store: Store) -> Steps:
     def begin(step: Step) -> list[Call]:
         write = deferred.save if step.partition.defers else gatherer.write
-        return [pool.call(write, step.partition.raw, piece) for piece in step.slices]
+        return [pool.call(write, step.partition.raw, slice_) for slice_ in step.slices]
 
     for step in _in_workers(steps, pool, begin):
         for block in step.selection.spent_blocks if step else ():
@@ -102,9 +102,9 @@ def sync(steps: Steps, pool: Pool, writer: BlockWriter) -> Steps:
         paths = [array.path for shard in shards for array in raw.arrays(shard).values()]
         lists = [log.damage_list for log in step.partition.logs if log.damage_list]
         calls = [pool.call(durable.sync_existing, [*paths, *lists, raw.folder])]
-        # Saved slices depend on the blocks. Otherwise those only spare work, and a minute of that may be lost.
+        # Saved slices depend on the blocks. Otherwise those only spare work, and can wait for the clock.
         if (blocks := step.partition.unsynced_blocks) and (step.partition.defers or step.selection.is_overdue):
-            calls.append(pool.call(writer.keep, list(blocks)))
+            calls.append(pool.call(writer.sync, list(blocks)))
             blocks.clear()
         return calls
 

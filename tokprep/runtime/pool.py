@@ -1,6 +1,6 @@
-"""Forked workers that call functions, and run generators one step at a time.
+"""Forked workers that call functions, and run generators one result at a time.
 
-A generator stays with the worker that began it, but between steps that worker may turn to a more pressing call. So a
+A generator stays with the worker that began it, but between results that worker may turn to a more pressing call. So a
 huge compressed file holds up neither another source of a mix nor the writing of a shard.
 """
 
@@ -96,7 +96,7 @@ class Pool:
             worker.pipe.close()
 
     def call(self, function: Function, *arguments: Any) -> Call:
-        """Have a worker call a plain function. That goes before the steps of any generator."""
+        """Have a worker call a plain function. That goes before any generator."""
         return self.iterate(None, function, *arguments)
 
     def iterate(self, group: Group | None, function: Function, *arguments: Any) -> Call:

@@ -28,8 +28,8 @@ _FILE, _DURABLE = 1 << 62, 1 << 63  # bits of a block's number; without either, 
 class Store:
     """Enter it before the workers are forked."""
 
-    def __init__(self, spill: Place, kept: Place, workers: int) -> None:
-        self.spill, self.kept, self._slot_count = spill, kept, workers * SLOTS_FOR_A_WORKER
+    def __init__(self, spill: Place, durable_place: Place, workers: int) -> None:
+        self.spill, self.durable_place, self._slot_count = spill, durable_place, workers * SLOTS_FOR_A_WORKER
 
     def __enter__(self) -> "Store":
         shutil.rmtree(self.spill.folder, ignore_errors=True)
@@ -62,7 +62,7 @@ class Store:
     def sync(self, blocks: Iterable[int]) -> None:
         """Only now would durable blocks outlive a crash of the machine."""
         paths = [self._path(block) for block in blocks if block & _DURABLE]
-        with self.kept.named_in_errors():
+        with self.durable_place.named_in_errors():
             for written in [*paths, *{parent for path in paths for parent in path.parents[:3]}]:
                 durable.sync(written)
 
@@ -95,10 +95,10 @@ class Store:
 
     def _path(self, block: int) -> Path:
         name = f"{block:016x}"
-        return self.kept.folder / name[-2:] / name if block & _DURABLE else self.spill.folder / name
+        return self.durable_place.folder / name[-2:] / name if block & _DURABLE else self.spill.folder / name
 
     def _naming(self, block: int) -> AbstractContextManager[None]:
-        return (self.kept if block & _DURABLE else self.spill).named_in_errors()
+        return (self.durable_place if block & _DURABLE else self.spill).named_in_errors()
 
 
 def _shared(size: int) -> Array:

@@ -1,4 +1,4 @@
-"""The life of a forked worker: make the call or take the step that the pool names, and send back the result."""
+"""The life of a forked worker: get the next result of whichever call the pool names, and send it back."""
 
 import ctypes
 import gc
@@ -26,12 +26,12 @@ def work(pipe: Connection, inherited: Sequence[Callable[..., Any]], parent: int,
         _detach(parent)
         generators: dict[int, Iterator[Any]] = {}
         while True:
-            pipe.send(_step(generators, inherited, *pipe.recv()))
+            pipe.send(_next_result(generators, inherited, *pipe.recv()))
     finally:
         os._exit(1)
 
 
-def _step(
+def _next_result(
     generators: dict[int, Iterator[Any]], inherited: Sequence[Any], call: int, work: Any, abandoned: list[int]
 ) -> tuple[Any, bool, Exception | None]:
     """Gives a result, whether the call has ended, and its error."""

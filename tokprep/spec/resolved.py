@@ -33,7 +33,7 @@ class ResolvedSource:
     stop: int  # ... up to this one
     commit: str | None
     weight: float
-    share: float  # of all weights
+    fraction: float  # of all weights
     max_epochs: float
 
     @property
@@ -70,7 +70,7 @@ class ResolvedJob:
                 stop=planned.stop,
                 commit=planned.commit,
                 weight=weight,
-                share=weight / sum(weights),
+                fraction=weight / sum(weights),
                 max_epochs=entry.max_epochs,
             )
             for entry, weight, planned in zip(entries, weights, self.plan.sources, strict=True)
@@ -120,7 +120,7 @@ class ResolvedJob:
         training = min((limit for limit in (partition.max_tokens, in_rows) if limit is not None), default=math.inf)
         held_out = self.spec.val_fraction
         total = max(training / (1 - held_out), (partition.val_tokens or 0) / (held_out or 1))
-        return total * self.sources[source].share
+        return total * self.sources[source].fraction
 
     def raw_shards(self, work_folder: Path) -> RawShards:
         columns = [column for column in self.transforms.schema(self.layout.dtype).columns if column.for_sink]

@@ -63,6 +63,8 @@ class Transforms:
     def on_ids(self, batch: Batch, origin: Origin) -> Batch:
         for transform in self.of_ids:
             batch = _without_removed_ids(transform.on_ids(batch, origin))
+        # Each part of a global shuffle reads all units, and its own process should not have to. Its source is tokens,
+        # which have no damaged entries whose places would move.
         return batch.where(batch.table["status"] != Status.OTHER_PART)
 
 

@@ -1,13 +1,14 @@
 """Putting chunks into the store, where their ids stay until a shard needs them.
 
-A block is the tokens of some chunks, then their table, then their `ChunkInfo`s. A durable block has a record, a
+A block is the tokens of some chunks, then their table, then their `ChunkInfo`s. A durable block has a receipt, a
 small file named after the stretch that it holds of its read. So no task, and no later start, encodes that again.
 """
 
 import socket
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -28,7 +29,9 @@ from tokprep.spec.resolved import ResolvedSource
 from tokprep.tables import Array, as_bytes
 
 REFERENCE = (Column("block", "<u8"), Column("start", "<i8"))
-"""Where a document's ids are: its block, and its first token's place in that. A piece is `position` further on."""
+"""Where a document's ids are: its block, and its first token's place in that. Add `position` for a segment."""
+
+SYNC_SECONDS = 60
 
 # A block ends with the chunk that brings it to this size.
 DURABLE_BLOCK_BYTES = 64 << 20
@@ -45,7 +48,7 @@ class Block(msgspec.Struct):
     end: Position
     ends_in_error: bool = False
     size_limit: int | None = None  # `max_document_bytes`, if that may have decided what is damaged
-    record: str | None = None
+    receipt: str | None = None
     unsynced_on: str | None = None  # it is sound only on this machine, and only until that is restarted
     is_last: bool = False  # of its call
 
@@ -59,6 +62,8 @@ class BlockWriter:
     schema: Schema
     is_durable: bool
     sorts_by_key: bool  # so that a slice of a global shuffle is one stretch of each block
+    _unsynced: list[Block] = field(default_factory=list)  # of this worker's making
+    _sync_at: float = 0
 
     def blocks(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block]:
         """Encode a read from `start`, or from before it, until it ends or has given enough."""
@@ -73,25 +78,33 @@ class BlockWriter:
         """Only see to it that the blocks are there. Gives their tokens, and whether the job can get past them."""
         tokens = 0
         for block in self.blocks(read, start, enough_tokens):
-            self.keep([block])
+            self.sync([block])
             tokens += block.tokens
         return tokens, not block.ends_in_error
 
-    def keep(self, blocks: list[Block]) -> None:
+    def sync(self, blocks: list[Block]) -> None:
         """Make blocks sound for other machines too, and for this one after a restart."""
         blocks = [block for block in blocks if block.unsynced_on]
         self.store.sync(block.number for block in blocks)
         for block in blocks:
-            self._record(replace(block, unsynced_on=None))
+            self._write_receipt(replace(block, unsynced_on=None))
 
     def _found_or_made(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block]:
+        for block in self._found(read, start) if self.is_durable else ():
+            start, enough_tokens = block.end, enough_tokens - block.tokens
+            yield block
+        yield from self._made(read, start, enough_tokens)
+
+    def _found(self, read: Read, start: Position) -> Iterator[Block]:
+        """Each block names the next. They begin at the read's beginning, or where an earlier start began."""
         position = BEGINNING
-        while self.is_durable and ((block := self._find(read, position)) or position < start):
+        while (block := self._find(read, position)) or position < start:
             position = block.end if block else start
             if block and position > start:
-                enough_tokens -= block.tokens
                 yield block
-        position, stops_at_damage = max(position, start), not self.sources[read.source].skips_damage
+
+    def _made(self, read: Read, position: Position, enough_tokens: float) -> Iterator[Block]:
+        stops_at_damage = not self.sources[read.source].skips_damage
         held: list[Chunk] = []
         room = most_bytes = DURABLE_BLOCK_BYTES if self.is_durable else _TEMPORARY_BLOCK_BYTES
         for chunk in self.encoder.chunks(read, position, enough_tokens):
@@ -105,10 +118,20 @@ class BlockWriter:
                 if any(one.info.causes for one in held):
                     block.size_limit = self.sources[read.source].size_limit
                 if self.is_durable:
-                    block.record, block.unsynced_on = None if is_error else self._name(read, position), _this_boot()
-                    self._record(block)
+                    block.receipt, block.unsynced_on = None if is_error else self._name(read, position), _this_boot()
+                    self._write_receipt(block)
+                    self._sync_in_time(block)
                 position, held, room = block.end, [], most_bytes
                 yield block
+
+    def _sync_in_time(self, block: Block) -> None:
+        """A short job never waits for the disk, and a machine that goes down costs a long one about a minute."""
+        if not self._unsynced:
+            self._sync_at = time.monotonic() + SYNC_SECONDS
+        self._unsynced.append(block)
+        if time.monotonic() >= self._sync_at:
+            self.sync(self._unsynced)
+            self._unsynced = []
 
     def _write(self, chunks: list[Chunk]) -> Block:
         table = tables.convert(tables.join([chunk.batch.table for chunk in chunks]), self.schema.table_type)
@@ -133,16 +156,16 @@ class BlockWriter:
         places = zip(owners.tolist(), starts.tolist(), (starts + lengths * width).tolist(), strict=True)
         return (tokens[owner][start:stop] for owner, start, stop in places)
 
-    def _record(self, block: Block) -> None:
+    def _write_receipt(self, block: Block) -> None:
         """If this file is lost or torn, the block is made again."""
-        if block.record:
-            with self.store.kept.named_in_errors():
-                (path := self._record_path(block.record)).parent.mkdir(exist_ok=True)
+        if block.receipt:
+            with self.store.durable_place.named_in_errors():
+                (path := self._receipt_path(block.receipt)).parent.mkdir(exist_ok=True)
                 path.write_bytes(msgspec.msgpack.encode(block))
 
     def _find(self, read: Read, start: Position) -> Block | None:
         with suppress(FileNotFoundError, msgspec.DecodeError):
-            block = msgspec.msgpack.decode(self._record_path(self._name(read, start)).read_bytes(), type=Block)
+            block = msgspec.msgpack.decode(self._receipt_path(self._name(read, start)).read_bytes(), type=Block)
             is_sound = block.unsynced_on in (None, _this_boot()) and self.store.has(block.number, block.size)
             if is_sound and block.size_limit in (None, self.sources[read.source].size_limit):
                 return block
@@ -152,8 +175,8 @@ class BlockWriter:
         files = [(file.size, file.stamp) for file in (self.inputs[number] for number, _ in read.units)]
         return fingerprint([msgspec.to_builtins(read), files, start, self.schema.table_type.descr])
 
-    def _record_path(self, name: str) -> Path:
-        return self.store.kept.folder / name[-2:] / f"{name}.read"
+    def _receipt_path(self, name: str) -> Path:
+        return self.store.durable_place.folder / name[-2:] / f"{name}.read"
 
 
 @cache
@@ -171,13 +194,3 @@ def _infos(chunks: list[Chunk]) -> list[ChunkInfo]:
         causes = before.causes | {before.entries + place: cause for place, cause in info.causes.items()}
         infos.append(replace(info, entries=before.entries + len(batch), causes=causes))
     return infos
-
-
-def tables_in(block: Block, store: Store, schema: Schema) -> Iterator[tuple[Array, ChunkInfo]]:
-    """The job's own process reads this much of a block."""
-    table_at, table_bytes = block.tokens * schema.token_type.itemsize, block.entries * schema.table_type.itemsize
-    content = store.read(block.number, table_at, block.size)
-    table, first = content[:table_bytes].copy().view(schema.table_type), 0
-    table["block"] = block.number
-    for info in msgspec.msgpack.decode(content[table_bytes:].data, type=list[ChunkInfo]):
-        yield table[first : (first := first + info.entries)], info

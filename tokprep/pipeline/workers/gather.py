@@ -22,8 +22,8 @@ class Gatherer:
     schema: Schema
     pad_id: int
 
-    def write(self, raw: RawShards, piece: Slice) -> None:
-        raw.write(piece.after, self.gather(piece.table))
+    def write(self, raw: RawShards, slice_: Slice) -> None:
+        raw.write(slice_.after, self.gather(slice_.table))
 
     def write_deferred(self, raw: RawShards, path: Path) -> None:
         self.write(raw, deferred.load(path))

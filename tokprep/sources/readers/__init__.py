@@ -9,7 +9,7 @@ from typing import IO
 
 from tokprep.inputs import Damage, Input, Records, Unit
 from tokprep.sources.fields import Fields
-from tokprep.sources.readers import blocks, json_lines, json_values, plain_text, tables
+from tokprep.sources.readers import json_lines, json_values, plain_text, streams, tables
 from tokprep.storage.found import vanished
 from tokprep.storage.local import check_unchanged
 from tokprep.storage.names import format_of, split_name
@@ -89,7 +89,7 @@ def _read(file: IO[bytes], unit: Unit, options: ReadOptions) -> Iterator[Records
         elif not unit.start:
             yield from columns.read_arrow(file, options.fields, is_stream=not head.startswith(_ARROW[0]))
     elif _is_plain_lines(head, kind, options):
-        for records in _read_lines(blocks.whole_lines(file, unit.start, unit.end), head, kind, options):
+        for records in _read_lines(streams.whole_lines(file, unit.start, unit.end), head, kind, options):
             records.from_unit_start = True
             yield records
     elif not unit.start:
@@ -98,19 +98,19 @@ def _read(file: IO[bytes], unit: Unit, options: ReadOptions) -> Iterator[Records
 
 def _read_whole(file: IO[bytes], head: bytes, kind: str | None, options: ReadOptions) -> Iterator[Records]:
     file.seek(0)
-    stream = blocks.decompressed(file, head) if blocks.is_compressed(head) else blocks.plain(file)
-    head, stream = blocks.peek(stream, _HEAD_BYTES)
-    if encoding := blocks.encoding_of(head, options.encoding):
-        head, stream = blocks.peek(blocks.transcoded(stream, encoding), _HEAD_BYTES)
+    stream = streams.decompressed(file, head) if streams.is_compressed(head) else streams.plain(file)
+    head, stream = streams.peek(stream, _HEAD_BYTES)
+    if encoding := streams.encoding_of(head, options.encoding):
+        head, stream = streams.peek(streams.transcoded(stream, encoding), _HEAD_BYTES)
     if problem := _problem(head, kind, options):
         raise Damage(problem)
-    stream = blocks.without_bom(stream)
+    stream = streams.without_bom(stream)
     if _by_lines(head, kind, options):
         yield from _read_lines(stream, head, kind, options)
     elif kind in ("csv", "tsv"):
         yield from tables.read(stream, options.fields, tabs_first=kind == "tsv", quoted=options.quoted)
     elif kind == "text" and options.document_per == "paragraph":
-        yield from plain_text.read_paragraphs(stream, options.fields, blocks.line_end(head))
+        yield from plain_text.read_paragraphs(stream, options.fields, streams.line_end(head))
     elif kind == "text":
         yield from plain_text.read_file(stream, options.fields)
     else:
@@ -119,24 +119,26 @@ def _read_whole(file: IO[bytes], head: bytes, kind: str | None, options: ReadOpt
 
 def _is_plain_lines(head: bytes, kind: str | None, options: ReadOptions) -> bool:
     """Whether any byte of the file leads to the next record by a search for a line feed."""
-    encoded = blocks.is_compressed(head) or blocks.encoding_of(head, options.encoding) or blocks.line_end(head) != b"\n"
+    encoded = (
+        streams.is_compressed(head) or streams.encoding_of(head, options.encoding) or streams.line_end(head) != b"\n"
+    )
     return not encoded and _by_lines(head, kind, options) and not _problem(head, kind, options)
 
 
 def _by_lines(head: bytes, kind: str | None, options: ReadOptions) -> bool:
     if kind in ("text", "csv", "tsv"):
         return kind == "text" and options.document_per == "line"
-    return not json_values.spans_lines(head.removeprefix(blocks.BOM))
+    return not json_values.spans_lines(head.removeprefix(streams.BOM))
 
 
 def _read_lines(stream: Iterator[bytes], head: bytes, kind: str | None, options: ReadOptions) -> Iterator[Records]:
     reader = plain_text.read_lines if kind == "text" else json_lines.read
-    return reader(stream, options.fields, blocks.line_end(head))
+    return reader(stream, options.fields, streams.line_end(head))
 
 
 def _problem(head: bytes, kind: str | None, options: ReadOptions) -> str | None:
     """What is wrong with a file that, once decompressed and decoded, begins like this."""
-    head = head.removeprefix(blocks.BOM)
+    head = head.removeprefix(streams.BOM)
     if head.startswith(b"version https://git-lfs"):
         return "this is a Git LFS pointer, not the data; fetch that with `git lfs pull`"
     if _HTML.match(head) and options.format != "text":

@@ -12,8 +12,8 @@ import msgspec
 
 from tokprep.inputs import Records
 from tokprep.sources.fields import Collector, Fields, Unreadable
-from tokprep.sources.readers.blocks import BOM, Blocks, lines
 from tokprep.sources.readers.nesting import any_too_deep, is_too_deep, room_to_recurse
+from tokprep.sources.readers.streams import BOM, ByteStream, lines
 from tokprep.tables import Status
 
 _decode_any = msgspec.json.Decoder().decode
@@ -24,7 +24,7 @@ _TOO_DEEP = "the record is nested too deeply"
 _text_of = attrgetter("text")
 
 
-def read(stream: Blocks, fields: Fields, end: bytes) -> Iterator[Records]:
+def read(stream: ByteStream, fields: Fields, end: bytes) -> Iterator[Records]:
     done = 0
     for found in lines(stream, fields.max_bytes, end):
         numbers = range(done + 1, done + 1 + (1 if found is None else len(found)))

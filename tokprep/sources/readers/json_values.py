@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from tokprep.inputs import Damage, Records
 from tokprep.sources.fields import Collector, Fields
 from tokprep.sources.readers import json_lines
-from tokprep.sources.readers.blocks import Blocks
 from tokprep.sources.readers.nesting import DEEPEST, room_to_recurse
+from tokprep.sources.readers.streams import ByteStream
 from tokprep.tables import Status
 
 _STRING_BODY = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
@@ -28,7 +28,7 @@ def spans_lines(head: bytes) -> bool:
     return first == b"{" and rest.startswith(b'"')
 
 
-def read(stream: Blocks, fields: Fields) -> Iterator[Records]:
+def read(stream: ByteStream, fields: Fields) -> Iterator[Records]:
     splitter, done = _Splitter(fields.max_bytes), 0
     for block in stream:
         found = splitter.feed(block)

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from tokprep.inputs import Damage, Records
 from tokprep.sources.fields import Collector, Fields
-from tokprep.sources.readers.blocks import BOM, Blocks, lines
+from tokprep.sources.readers.streams import BOM, ByteStream, lines
 from tokprep.tables import Status
 
 
-def read_file(stream: Blocks, fields: Fields) -> Iterator[Records]:
+def read_file(stream: ByteStream, fields: Fields) -> Iterator[Records]:
     text = bytearray()
     for block in stream:
         text += block
@@ -23,7 +23,7 @@ def read_file(stream: Blocks, fields: Fields) -> Iterator[Records]:
     yield collector.take()
 
 
-def read_lines(stream: Blocks, fields: Fields, end: bytes) -> Iterator[Records]:
+def read_lines(stream: ByteStream, fields: Fields, end: bytes) -> Iterator[Records]:
     collector, number = Collector(fields, "line"), 0
     for found in lines(stream, fields.max_bytes, end):
         if found is None:
@@ -34,7 +34,7 @@ def read_lines(stream: Blocks, fields: Fields, end: bytes) -> Iterator[Records]:
         yield collector.take()
 
 
-def read_paragraphs(stream: Blocks, fields: Fields, end: bytes) -> Iterator[Records]:
+def read_paragraphs(stream: ByteStream, fields: Fields, end: bytes) -> Iterator[Records]:
     """Blank lines part paragraphs. The line ends within a paragraph stay as they are."""
     collector, number = Collector(fields, "line"), 0
     paragraph: list[bytes] = []

@@ -9,13 +9,13 @@ from typing import Any
 
 from tokprep.inputs import Damage, Records
 from tokprep.sources.fields import Collector, Fields, Unreadable
-from tokprep.sources.readers.blocks import BLOCK_BYTES, Blocks, line_end, lines, peek
+from tokprep.sources.readers.streams import BLOCK_BYTES, ByteStream, line_end, lines, peek
 from tokprep.tables import Status
 
 _HEADER_WITHIN_LINES = 30
 
 
-def read(stream: Blocks, fields: Fields, *, tabs_first: bool, quoted: bool) -> Iterator[Records]:
+def read(stream: ByteStream, fields: Fields, *, tabs_first: bool, quoted: bool) -> Iterator[Records]:
     csv.field_size_limit(sys.maxsize)  # `_Lines` keeps the limit, in bytes
     source, collector = _Lines(stream, fields), Collector(fields, "line")
     if not any(line.strip() for line in source.opening):
@@ -95,7 +95,7 @@ def _find_header(opening: list[str], fields: Fields, delimiters: str) -> tuple[i
 class _Lines:
     """Feeds `csv.reader`, numbers the lines, and bounds what one record may hold."""
 
-    def __init__(self, stream: Blocks, fields: Fields) -> None:
+    def __init__(self, stream: ByteStream, fields: Fields) -> None:
         self._fields = fields
         head, stream = peek(stream, BLOCK_BYTES)
         self._end = line_end(head[: head.find(b"\r") + 2])  # by the first line, as cells may have line feeds

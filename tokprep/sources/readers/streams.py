@@ -15,7 +15,7 @@ from tokprep.inputs import Damage
 
 BLOCK_BYTES = 1 << 20
 BOM = codecs.BOM_UTF8
-Blocks = Iterator[bytes]
+ByteStream = Iterator[bytes]
 
 _STEP_BYTES = 64 << 10
 _MARKS = {
@@ -66,11 +66,11 @@ def encoding_of(head: bytes, named: str | None) -> str | None:
     return next((encoding for mark, encoding in _MARKS.items() if head.startswith(mark)), named)
 
 
-def plain(file: IO[bytes]) -> Blocks:
+def plain(file: IO[bytes]) -> ByteStream:
     return iter(lambda: file.read(BLOCK_BYTES), b"")
 
 
-def whole_lines(file: IO[bytes], start: int, end: int) -> Blocks:
+def whole_lines(file: IO[bytes], start: int, end: int) -> ByteStream:
     r"""The lines that begin at `start` or later, and before `end`.
 
     >>> import io
@@ -93,7 +93,7 @@ def whole_lines(file: IO[bytes], start: int, end: int) -> Blocks:
         yield rest + newline
 
 
-def decompressed(file: IO[bytes], head: bytes) -> Blocks:
+def decompressed(file: IO[bytes], head: bytes) -> ByteStream:
     """All members or frames of a file. Unlike the libraries' file classes, this hands over what precedes any damage."""
     name = str(_MAGIC.match(head).lastgroup)  # type: ignore[union-attr]
     gathered: list[bytes] = []
@@ -110,7 +110,7 @@ def decompressed(file: IO[bytes], head: bytes) -> Blocks:
     yield b"".join(gathered)
 
 
-def _members(file: IO[bytes], name: str) -> Blocks:
+def _members(file: IO[bytes], name: str) -> ByteStream:
     data = b""
     while data or (data := file.read(_STEP_BYTES)):
         if not (data := data.lstrip(b"\0")):  # members may be padded
@@ -129,17 +129,17 @@ def _members(file: IO[bytes], name: str) -> Blocks:
         data = decompressor.unused_data
 
 
-def transcoded(stream: Blocks, encoding: str) -> Blocks:
+def transcoded(stream: ByteStream, encoding: str) -> ByteStream:
     for text in codecs.iterdecode(stream, encoding, "tokprep.spoil"):
         yield text.encode(errors="surrogateescape")
 
 
-def without_bom(stream: Blocks) -> Blocks:
+def without_bom(stream: ByteStream) -> ByteStream:
     yield next(stream, b"").removeprefix(BOM)
     yield from stream
 
 
-def peek(stream: Blocks, size: int) -> tuple[bytes, Blocks]:
+def peek(stream: ByteStream, size: int) -> tuple[bytes, ByteStream]:
     """The first bytes of a stream, and the whole stream again."""
     first = next(stream, b"")
     return first[:size], chain([first], stream)
@@ -150,7 +150,7 @@ def line_end(head: bytes) -> bytes:
     return b"\r" if b"\n" not in head and b"\r" in head[:-1] else b"\n"
 
 
-def lines(stream: Blocks, limit: int, end: bytes = b"\n") -> Iterator[list[bytes] | None]:
+def lines(stream: ByteStream, limit: int, end: bytes = b"\n") -> Iterator[list[bytes] | None]:
     r"""Lists of lines, each with an end. A line over `limit` without it comes as None, as soon as that is known.
 
     >>> list(lines(iter([b"a\nb", b"c\nlong", b"er\nd"]), limit=4))
