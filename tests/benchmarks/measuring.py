@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,10 +70,16 @@ def run(command, folder, *, watch=False, keep=False, env=None):
 
 
 def in_turn(commands, work, repeats, **options):
-    """Run the commands one after another, several times. Gives the seconds of each."""
-    rounds = [
-        {name: run(line, work / name, **options).seconds for name, line in commands.items()} for _ in range(repeats)
-    ]
+    """Run the commands one after another, several times. Gives the seconds of each.
+
+    A run is helped or hindered by the one before it, so every other round runs backwards, and each pair of
+    rounds starts one further on.
+    """
+    names, rounds = deque(commands), []
+    for number in range(repeats):
+        order = reversed(names) if number % 2 else names
+        rounds.append({name: run(commands[name], work / name, **options).seconds for name in order})
+        names.rotate(-(number % 2))
     return {name: [one[name] for one in rounds] for name in commands}
 
 
