@@ -12,6 +12,7 @@ from tokprep.tables import Array
 
 _BITS = 8
 _BUCKETS = 1 << _BITS
+_AT_ONCE = 1 << 16
 
 
 class Sorter:
@@ -33,8 +34,9 @@ class Sorter:
     def in_order(self, skip: int = 0) -> Iterator[Array]:
         """All that was added. After that, it is empty."""
         if not self._dealt.any():
-            if len(table := self._take_held()) > skip:
-                yield table.take(np.argsort(table["key"], kind="stable")[skip:])
+            table = self._take_held()
+            order = np.argsort(table["key"], kind="stable") if len(table) else table
+            yield from (table.take(order[start : start + _AT_ONCE]) for start in range(skip, len(table), _AT_ONCE))
             return
         self._deal()
         for bucket, count in enumerate(self._dealt.tolist()):
