@@ -32,6 +32,8 @@ class Input(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Listing(msgspec.Struct, kw_only=True):
     inputs: list[Input]
     passed_over: list[str] = []  # files that were found but are not data
+    other_splits: list[str] = []
+    warnings: list[str] = []
     commit: str | None = None  # set if the inputs can never change, so that they need not be listed again
 
 
@@ -47,6 +49,16 @@ class Unit(NamedTuple):
         return min(self.end, self.input.size) - self.start
 
 
+class Note(NamedTuple):
+    """Something that a reader has to tell. Like a count, it takes effect when its record is reached."""
+
+    kind: str  # field, warning or replaced; of an archive, also passed_over or other_splits
+    text: str = ""
+
+
+REPLACED = Note("replaced")
+
+
 @dataclass
 class Records:
     """Consecutive documents of a unit, about a megabyte of them, as valid UTF-8."""
@@ -57,6 +69,7 @@ class Records:
     position: int = 0  # how far into the input, in bytes, the reading has come
     from_unit_start: bool = False  # whether `numbers` count from the unit's start and not from the input's
     noun: str = "record"  # what `numbers` count, for messages
+    notes: list[tuple[int, Note]] = field(default_factory=list)  # with a place in `texts`
 
 
 class Source(Protocol):

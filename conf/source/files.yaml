@@ -3,11 +3,16 @@ path: ???  # a file, folder, glob or URL, or a list of them
 text_key: auto
 join: "\n"
 where: null
-on_error: fail  # or skip
+on_error: fail  # or skip, replace
 max_document_bytes: 64Mi
-format: auto  # or json, parquet, arrow, csv, tsv, text
+format: auto  # or json, parquet, arrow, csv, tsv, text, wet
 encoding: null
-document_per: file  # of plain text; or line, paragraph
-quoted: true  # CSV and TSV
-split: train  # of a folder from DatasetDict.save_to_disk
+records: null  # JSON: the dotted path of a list of records
+document_per: file  # plain text: or line, paragraph
+separator: null  # plain text: the string between documents
+header: true  # CSV and TSV, like the next three
+delimiter: auto
+quoted: true
+escape: null
+split: train  # of a folder or an archive whose names mark splits; null for all
 revision: null  # for hf:// URLs

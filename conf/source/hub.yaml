@@ -9,5 +9,14 @@ languages: null
 text_key: auto
 join: "\n"
 where: null
-on_error: fail  # or skip
+on_error: fail  # or skip, replace
 max_document_bytes: 64Mi
+format: auto  # or json, parquet, arrow, csv, tsv, text, wet
+encoding: null
+records: null  # JSON: the dotted path of a list of records
+document_per: file  # plain text: or line, paragraph
+separator: null  # plain text: the string between documents
+header: true  # CSV and TSV, like the next three
+delimiter: auto
+quoted: true
+escape: null

@@ -3,5 +3,5 @@ lang: ${lang}
 text_key: auto
 join: "\n"
 where: null
-on_error: fail  # or skip
+on_error: fail  # or skip, replace
 max_document_bytes: 64Mi

@@ -7,8 +7,9 @@ import pytest
 
 from tests.support import ROOT, build, byte_ids, ids_in, job, make_texts, manifest_of, origins_in, write
 from tokprep import TokenDataset, TokprepError
+from tokprep.batch import Batch
 from tokprep.cli.summary import summarize
-from tokprep.packers import Batch, BestFit, fill_rows
+from tokprep.packers import BestFit, fill_rows
 from tokprep.sinks import Npy
 
 (EXAMPLE,) = (

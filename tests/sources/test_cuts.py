@@ -10,7 +10,8 @@ from tests.sources.test_formats import parquet
 from tests.support import build, jsonl, make_texts, origins_in, texts_in, write
 from tokprep.sources import Files, Unit
 from tokprep.sources.fields import Fields
-from tokprep.sources.readers import json_values, streams
+from tokprep.sources.readers import json_values
+from tokprep.storage import streams
 
 cuts = st.lists(st.integers(0, 400), max_size=12)
 some_texts = st.lists(st.text('ab"\\\n[]{},é\u2028', min_size=1, max_size=40), min_size=1, max_size=12)

@@ -6,11 +6,13 @@ from typing import Any
 from tokprep.building.planning import plan_job
 from tokprep.building.sampling import Measurement, Sampler
 from tokprep.errors import TokprepError
+from tokprep.inputs import Input
 from tokprep.job import Job
 from tokprep.output.index import SEGMENT
 from tokprep.output.manifest import MANIFEST
 from tokprep.output.plan import PLAN
 from tokprep.pipeline.workers.blocks import REFERENCE
+from tokprep.spec.kinds import grouped
 from tokprep.spec.resolved import ResolvedJob
 from tokprep.spec.spec import Spec, reads_text
 
@@ -47,15 +49,23 @@ def _source(resolved: ResolvedJob, number: int, found: Measurement) -> dict[str,
             if found.damage
             else "The sample holds no documents. Check source.text_key and source.where."
         )
-    size = sum(file.size for file in resolved.plan.inputs[source.first : source.stop])
+
+    def told(kind: str) -> list[tuple[str, str]]:
+        return [(note.text, place) for note, place in found.notes.items() if note.kind == kind]
+
+    inputs = resolved.plan.inputs[source.first : source.stop]
+    size = sum(file.size for file in inputs)
     totals = found.rates and {key: rate * size for key, rate in found.rates.items()}
     if totals and resolved.spec.max_docs and not resolved.partitioning.keeps_files_apart:
         totals = {key: total * min(resolved.spec.max_docs / totals["records"], 1) for key, total in totals.items()}
     return {
         "name": planned.name,
         "files": planned.stop - planned.first,
-        "passed_over": planned.passed_over,
-        "field": found.field or None,
+        "kinds": _kinds(inputs, found),
+        "passed_over": [*planned.passed_over, *(f"{at}: {names}" for names, at in told("passed_over"))],
+        "other_splits": [*planned.other_splits, *(f"{at}: {names}" for names, at in told("other_splits"))],
+        "field": ", ".join(sorted(name for name, _ in told("field"))) or None,
+        "warnings": [*planned.warnings, *(f"{at}: {text}." for text, at in told("warning"))],
         "share": source.fraction,
         "max_epochs": source.max_epochs,
         "totals": totals,
@@ -63,6 +73,14 @@ def _source(resolved: ResolvedJob, number: int, found: Measurement) -> dict[str,
         "example": found.example,
         "damage": found.damage,
     }
+
+
+def _kinds(inputs: list[Input], found: Measurement) -> dict[str, dict[str, int]]:
+    kinds: dict[str, dict[str, int]] = {}
+    for kind, files in grouped(inputs).items():
+        rate = found.documents_per_byte.get(kind, 0)
+        kinds[kind] = {"files": len(files), "documents": round(rate * sum(inputs[place].size for place in files))}
+    return kinds
 
 
 def _estimates(resolved: ResolvedJob, sources: list[dict[str, Any]]) -> dict[str, Any]:

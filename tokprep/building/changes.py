@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tokprep import units
 from tokprep.errors import TokprepError, few, log
-from tokprep.inputs import Input
+from tokprep.inputs import Input, Listing
 from tokprep.output.checkpoint import Consumed
 from tokprep.output.journal import Journal
 from tokprep.output.plan import Partition, Plan
@@ -16,6 +16,7 @@ from tokprep.pipeline.reads import BEGINNING, Read
 from tokprep.pipeline.workers.read import CHUNK_BYTES, read_texts
 from tokprep.spec.identity import Conflict
 from tokprep.spec.resolved import ResolvedJob
+from tokprep.storage.choosing import NoSuchSplit
 from tokprep.storage.found import vanished
 from tokprep.storage.local import local_input
 from tokprep.transforms.builtin import ShuffleKey
@@ -41,7 +42,7 @@ def updated_plan(job: ResolvedJob, *, finished: bool) -> Plan:
         if source.commit:
             continue
         try:
-            now = {file.path: file for file in job.sources[number].stage.listing().inputs}
+            now = _files_now(job, number)
         except (TokprepError, OSError):
             if finished:
                 continue
@@ -62,6 +63,23 @@ def updated_plan(job: ResolvedJob, *, finished: bool) -> Plan:
     if changed:
         _check_consumed(dataclasses.replace(job, plan=plan), old, changed)
     return plan
+
+
+def _files_now(job: ResolvedJob, source: int) -> dict[str, Input]:
+    """A folder keeps the choice of files with which it was begun, though a later release may choose otherwise."""
+    planned = job.plan.sources[source]
+    old = job.plan.inputs[planned.first : planned.stop]
+    try:
+        listing = job.sources[source].stage.listing()
+    except NoSuchSplit:
+        if job.plan.format_version > 1:
+            raise
+        listing = Listing(inputs=[], passed_over=[file.path for file in old])
+    then_passed_over, now_left_out = set(planned.passed_over), {*listing.other_splits, *listing.passed_over}
+    if held_out := sorted({file.path for file in old}.intersection(listing.other_splits)):
+        log.warning(f"{job.folder} holds other splits too: {few(held_out, 3)}. To leave them out, set overwrite=true.")
+    kept = [file if file.is_remote else local_input(file.path) for file in old if file.path in now_left_out]
+    return {file.path: file for file in [*kept, *listing.inputs] if file.path not in then_passed_over}
 
 
 def _is_done_with(job: ResolvedJob, number: int) -> bool:

@@ -1,10 +1,11 @@
 """Writing the manifest. It is a function of the plan and the journals, so every process writes the same."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from importlib.metadata import version
 
 from tokprep.building.extras import write_damage_list, write_extras
-from tokprep.errors import TokprepError, few
+from tokprep.errors import TokprepError, few, visible
 from tokprep.hashing import checksum
 from tokprep.output.checkpoint import Checkpoint, Report
 from tokprep.output.journal import Journal
@@ -51,7 +52,8 @@ def _manifest(job: ResolvedJob, journals: list[Journal]) -> Manifest:
     if "train" not in splits:
         raise _nothing_written(job, sources, skipped, dropped)
     counts = Counter({"special_text": sum(one.get("special_text", 0) for _, end in ends for one in end.counts)})
-    counts.update({"added_by_packer": added} if added else {})
+    replaced = sum(one.get("replaced", 0) for _, end in ends for one in end.counts)
+    counts.update(+Counter(added_by_packer=added, replaced=replaced))
     for shard in shards:
         counts.update(shard.counts)
     return Manifest(
@@ -104,7 +106,7 @@ def _source(job: ResolvedJob, number: int, ends: list[tuple[Checkpoint, Report]]
     tokens = sum(checkpoint.budgets["train"].taken[number] for checkpoint, _ in ends)
     total = sum(sum(checkpoint.budgets["train"].taken) for checkpoint, _ in ends)
     sizes = [report.sizes[number] for _, report in ends]
-    return SourceReport(
+    source = SourceReport(
         name=planned.name,
         commit=planned.commit,
         inputs=(planned.first, planned.stop),
@@ -115,11 +117,36 @@ def _source(job: ResolvedJob, number: int, ends: list[tuple[Checkpoint, Report]]
         skipped={name: counts[name] for name in SKIPS.values()},
         passed_over=planned.passed_over,
     )
+    if job.plan.format_version > 1:
+        notes = _notes(ends, number)
+        source.kinds, source.fields = job.kinds.report(*source.inputs, counts), list(notes["field"])
+        source.passed_over = [*planned.passed_over, *(f"{at}: {names}" for names, at in notes["passed_over"].items())]
+        source.other_splits = [
+            *planned.other_splits,
+            *(f"{at}: {names}" for names, at in notes["other_splits"].items()),
+        ]
+    return source
+
+
+def _notes(ends: list[tuple[Checkpoint, Report]], source: int) -> dict[str, dict[str, str]]:
+    """What a source's readers have told, by kind, and where each was first met."""
+    merged = defaultdict[str, dict[str, str]](dict)
+    for checkpoint, _ in ends:
+        for kind, notes in checkpoint.consumed[source].notes.items():
+            merged[kind] |= {text: place for text, place in notes.items() if text not in merged[kind]}
+    return merged
+
+
+def _doubts(job: ResolvedJob, ends: list[tuple[Checkpoint, Report]]) -> Iterator[str]:
+    if reads_text(job.spec) and (warning := job.encoder.resolved.facts.warning):
+        yield warning
+    for number, source in enumerate(job.plan.sources):
+        yield from source.warnings
+        yield from (f"{place}: {text}." for text, place in _notes(ends, number)["warning"].items())
 
 
 def _warnings(job: ResolvedJob, ends: list[tuple[Checkpoint, Report]], splits: dict[str, Split]) -> list[str]:
-    warning = job.encoder.resolved.facts.warning if job.plan.format_version > 1 and reads_text(job.spec) else None
-    warnings = [warning] if warning else []
+    warnings = list(map(visible, _doubts(job, ends))) if job.plan.format_version > 1 else []
     for split, key in (("train", "max_tokens"), ("val", "val_tokens")):
         if getattr(job.spec, key) is None:
             continue

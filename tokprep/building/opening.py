@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -18,7 +19,7 @@ from tokprep.output.manifest import MANIFEST, TOKENIZER, Manifest
 from tokprep.output.plan import Plan
 from tokprep.settings import flatten
 from tokprep.spec.encoding import choose_tokenizer, make_encoder, make_layout
-from tokprep.spec.identity import Conflict, check_same, config_of, in_format
+from tokprep.spec.identity import Conflict, check_same, config_of
 from tokprep.spec.resolved import ResolvedJob
 from tokprep.spec.spec import Spec
 from tokprep.storage.durable import WORK
@@ -72,16 +73,14 @@ def _with_plan(spec: Spec, folder: Path, plan: Plan, *, is_one_of_many: bool) ->
 
 def _resume(spec: Spec, folder: Path, old: Plan) -> ResolvedJob:
     job = _with_plan(spec, folder, old, is_one_of_many=spec.part is not None)
-    _check_size_limits(spec, folder, old)
+    _check_damage_rules(spec, folder, old)
     finished, plan = (folder / MANIFEST).exists(), old
     # One of a thousand parts lists nothing, as long as its own files look as they did.
     if spec.part is None or not changes.look_unchanged(old, spec.part):
         plan = changes.updated_plan(job, finished=finished)
     grown = len(plan.partitions) > len(old.partitions)
     if grown or not finished:
-        plan = replace(
-            plan, config=in_format(config_of(spec), old.format_version)
-        )  # `source.on_error` may have changed
+        plan = replace(plan, config=_updated(old.config, config_of(spec)))  # `source.on_error` may have changed
     job = dataclasses.replace(job, plan=plan)
     if (plan != old and os.access(folder, os.W_OK)) or not finished or grown:
         with folder_lock(folder):
@@ -93,6 +92,13 @@ def _resume(spec: Spec, folder: Path, old: Plan) -> ResolvedJob:
     return job
 
 
+def _updated(then: Any, now: Any) -> Any:
+    """A stored config with today's values. It gets no keys that its release did not have."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        return {key: _updated(value, now.get(key, value)) for key, value in then.items()}
+    return then if isinstance(then, list) else now
+
+
 def _has_made_something(folder: Path, plan: Plan) -> bool:
     return (
         (folder / MANIFEST).exists()
@@ -102,14 +108,22 @@ def _has_made_something(folder: Path, plan: Plan) -> bool:
     )
 
 
-def _check_size_limits(spec: Spec, folder: Path, plan: Plan) -> None:
-    """The limit may be raised to get past a refusal, but not so that a record already read would fare otherwise."""
+def _check_damage_rules(spec: Spec, folder: Path, plan: Plan) -> None:
+    """They may be loosened to get past a refusal, but not so that a record already read would fare otherwise."""
     before = flatten(plan.config)
-    for key, limit in flatten(config_of(spec)).items():
-        if key.endswith(".max_document_bytes") and limit != before.get(key, limit):
-            checkpoints = (journal.checkpoint for journal in journals(folder, plan) if journal.checkpoint)
-            if limit < before[key] or any(consumed.damaged for last in checkpoints for consumed in last.consumed):
-                raise Conflict(f"{folder} was begun with {key}={before[key]}, which decides what is skipped")
+    for key, now in flatten(config_of(spec)).items():
+        if key.endswith((".max_document_bytes", ".on_error")) and now != (then := before.get(key, now)):
+            consumed = [one for last in journals(folder, plan) if last.checkpoint for one in last.checkpoint.consumed]
+            has_skipped, has_replaced = (
+                any(one.damaged for one in consumed),
+                any("replaced" in one.notes for one in consumed),
+            )
+            if key.endswith(".on_error"):
+                differs = (now == "replace" and has_skipped) or (then == "replace" and has_replaced)
+            else:
+                differs = now < then or has_skipped
+            if differs:
+                raise Conflict(f"{folder} was begun with {key}={then}, which decides what is skipped")
 
 
 def _current_tokenizer(spec: Spec, folder: Path, plan: Plan, saved: Resolved | None) -> Resolved:

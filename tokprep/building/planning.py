@@ -38,9 +38,8 @@ def plan_job(spec: Spec, folder: Path) -> ResolvedJob:
         if len(original) == len(inputs) and isinstance(ingredient.source, Files):
             inputs = Files.cut_like(inputs, original)
         first, stop = len(plan.inputs), len(plan.inputs) + len(inputs)
-        plan.sources.append(
-            PlannedSource(name=name, first=first, stop=stop, commit=listing.commit, passed_over=listing.passed_over)
-        )
+        told = {key: getattr(listing, key) for key in ("commit", "passed_over", "other_splits", "warnings")}
+        plan.sources.append(PlannedSource(name=name, first=first, stop=stop, **told))
         plan.inputs += inputs
     job = ResolvedJob(spec, folder, encoder, layout, plan)
     plan.partitions = job.partitioning.partitions(plan)

@@ -2,16 +2,17 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
 from tokprep.batch import Batch
-from tokprep.inputs import Records, Unit
+from tokprep.inputs import Note, Records, Unit
 from tokprep.output.index import exact_origin
 from tokprep.packers import Packing
 from tokprep.runtime.pool import Pool
+from tokprep.spec.kinds import grouped
 from tokprep.spec.resolved import ResolvedJob, ResolvedSource
 from tokprep.tables import ENTRY, Array, Status
 from tokprep.tokenization.decoder import Decoder
@@ -33,9 +34,10 @@ class Measurement:
 
     None if the source does not tell its position.
     """
-    field: str
+    notes: dict[Note, str]  # and where each was first met
     example: str | None
     damage: str | None
+    documents_per_byte: dict[str, float] = field(default_factory=dict)  # by kind of file
 
 
 class Sampler:
@@ -62,16 +64,27 @@ class Sampler:
         if len(units) > places:
             points = (np.arange(places) + 0.5) * units.starts[-1] / places
             weights = Counter(np.searchsorted(units.starts[1:], points).tolist())
+        # Each kind of file is looked at, however few its bytes are. Such a place has no weight in the totals.
+        kinds = {kind: np.isin(units.inputs - first, files) for kind, files in grouped(inputs[first:stop]).items()}
+        for is_of_kind in islice(kinds.values(), places):
+            if not is_of_kind[list(weights)].any():
+                weights[int(is_of_kind.argmax())] = 0
         chosen = (share.unit(inputs, *units.ids(place, place + 1)) for place in weights)
         calls = [self._pool.call(self._measure_place, source, unit) for unit in chosen]
         found: list[Measurement] = [self._pool.next(call) for call in calls]
-        known = [(one.rates, weight) for one, weight in zip(found, weights.values(), strict=True) if one.rates]
-        total = max(sum(weight for _, weight in known), 1)
+        known = {place: one.rates for place, one in zip(weights, found, strict=True) if one.rates}
+
+        def mean(key: str, among: list[int]) -> float:
+            shares = [weights[place] + 1e-9 for place in among]
+            return float(np.average([known[place][key] for place in among], weights=shares)) if among else 0
+
         return Measurement(
-            rates={key: sum(rates[key] * weight for rates, weight in known) / total for key in known[0][0]}
-            if known
-            else None,
-            field=", ".join(sorted({one.field for one in found if one.field})),
+            rates={key: mean(key, list(known)) for key in next(iter(known.values()))} if known else None,
+            documents_per_byte={
+                kind: mean("documents", [place for place in known if is_of_kind[place]])
+                for kind, is_of_kind in kinds.items()
+            },
+            notes={note: place for one in reversed(found) for note, place in one.notes.items()},
             example=next((one.example for one in found if one.example is not None), None),
             damage=next((one.damage for one in found if one.damage), None),
         )
@@ -88,9 +101,9 @@ class Sampler:
         totals, example = _encode(self._encoder, self._packing, texts, is_tokenized=source.is_tokenized)
         totals["seconds"] += reading
         totals["records"] = sum(len(set(records.numbers or range(len(records.texts)))) for records in counted)
-        fields: Any = getattr(source.stage, "fields", None)
         rates = {key: float(total) / input_bytes for key, total in totals.items()} if input_bytes else None
-        return Measurement(rates, fields.key_found if fields else "", example, _first_damage(unit, found))
+        notes = {note: unit.input.path for records in found for _, note in records.notes}
+        return Measurement(rates, notes, example, _first_damage(unit, found))
 
 
 def _first_damage(unit: Unit, found: list[Records]) -> str | None:

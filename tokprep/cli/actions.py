@@ -10,7 +10,7 @@ from tokprep.actions.plan import plan
 from tokprep.actions.verify import verify
 from tokprep.cli.summary import aligned, print_json, shown
 from tokprep.cli.views import Findings, inspect_lines, inspect_text, plan_lines, verdict
-from tokprep.errors import TokprepError, few, log
+from tokprep.errors import TokprepError, few, log, visible
 from tokprep.job import Job
 from tokprep.output.manifest import MANIFEST
 from tokprep.settings import absolute, optional_count
@@ -21,8 +21,10 @@ def run_action(job: Job, config: DictConfig, in_sweep: bool) -> Findings:
     if config.action == "plan":
         findings = plan(job)
         text = None if in_sweep else aligned(plan_lines(findings))
-        if findings["warning"]:
-            log.warning(findings["warning"])
+        for warning in filter(
+            None, [findings["warning"], *(w for one in findings["sources"] for w in one["warnings"])]
+        ):
+            log.warning(visible(warning))
     elif config.action == "inspect":
         row = optional_count("row", config.row, minimum=0)
         findings = inspect(job.folder, str(config.split), row, job.seq_len, trust)

@@ -14,10 +14,12 @@ from tokprep.storage import credentials
 
 _PATH_KEYS = {"path", "output_dir", "cache_dir", "collect_dir", "reproduce", "report", "scratch"}
 _TEXT_KEYS = _PATH_KEYS | {
-    *("lang", "label", "model_id", "name", "config", "data_dir", "split", "revision", "text_key", "join", "where"),
+    *("lang", "label", "model_id", "name", "config", "data_dir", "split", "revision", "text_key", "where", "records"),
     *("encoding", "eos_token", "extra_tokens", "partition", "account"),
 }
-_LIST_KEYS = {"path", "extra_tokens"}
+_LITERAL_KEYS = {"join", "separator", "delimiter", "escape"}  # one text each, commas and all, in which \n and \t count
+_TEXT_KEYS |= _LITERAL_KEYS
+_LIST_KEYS = {"path", "extra_tokens", "text_key"}
 _FLAGS_WITH_VALUE = {
     "-c",
     "--cfg",
@@ -75,7 +77,7 @@ def _values(key: str, typed: str, sweeping: bool) -> str:
     """One value, or several to sweep over."""
     if _SWEEP_FUNCTION.fullmatch(typed):
         return typed
-    if key == "join":
+    if key in _LITERAL_KEYS:
         text = typed[1:-1] if _QUOTED.fullmatch(typed) else typed
         return typed if typed == "null" else _quote(text.replace("\\n", "\n").replace("\\t", "\t"))
     items = _split(typed)

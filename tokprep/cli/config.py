@@ -15,6 +15,8 @@ from tokprep.output.folder import Folder
 from tokprep.settings import flatten
 from tokprep.spec.identity import LOCAL_KEYS
 from tokprep.spec.targets import build_stage, is_shipped, locate
+from tokprep.storage.names import common_folder
+from tokprep.storage.splits import splits_of
 
 Settings = dict[str, Any]
 
@@ -101,6 +103,11 @@ def _reproduced(composed: Settings, overrides: Sequence[str]) -> Settings:
     for entry, source in zip(entries, manifest.sources, strict=True):
         if source.commit:
             entry["revision"] = source.commit
+        paths = [file.path for file in manifest.inputs[slice(*source.inputs)]]
+        if manifest.format_version == 1 and entry["_target_"] != "tokprep.sources.Hub" and "split" in entry:
+            root = common_folder(paths)  # then, names did not tell splits apart
+            if len(splits_of([path.removeprefix(root) for path in paths])) > 1:
+                entry["split"] = None
     typed = sorted(key for key in _typed(overrides) if not key.startswith(("hydra", "experiment", *ACTION_KEYS)))
     for key, target in flatten(settings).items():
         vouched = key.partition(".")[0] in (*typed, *LOCAL_KEYS) or key in typed

@@ -1,7 +1,7 @@
 """What a person reads when a build ends."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from tokprep.building import Result
 from tokprep.errors import few, log, visible
 from tokprep.job import Job
 from tokprep.output.folder import Folder
-from tokprep.output.manifest import SKIPPED, Manifest
+from tokprep.output.manifest import SKIPPED, Kind, Manifest
 
 Line = tuple[str, str]
 
@@ -45,6 +45,10 @@ def summarize(job: Job, result: Result, seconds: float) -> str:
 def contents(manifest: Manifest) -> list[Line]:
     """The totals, and everything that was skipped, dropped or padded."""
     lines = [("documents", f"{manifest.documents:,}")]
+    for source in (source for source in manifest.sources if source.kinds):
+        lines.append(
+            ("read" + f" for {source.name}" * (len(manifest.sources) > 1), what_is_read(source.kinds, source.fields))
+        )
     for name, split in manifest.splits.items():
         shards = sum(shard.split == name for shard in manifest.shards)
         rows = f", {plural(split.rows, 'row')} of {manifest.row_tokens:,}" if split.rows else ""
@@ -62,9 +66,10 @@ def contents(manifest: Manifest) -> list[Line]:
         lines.append((f"from {source.name}", f"{source.tokens:,} tokens, {source.share:.1%}, {epochs}"))
     skipped = ", ".join(f"{count:,} {name}" for name, count in manifest.skipped.items() if count) or "nothing"
     lines.append(("skipped", skipped + f" (see {SKIPPED})" * bool(manifest.skipped["damaged"])))
-    if passed_over := [path for source in manifest.sources for path in source.passed_over]:
-        names = few((Path(path).name + "/" * path.endswith("/") for path in passed_over), 6)
-        lines.append(("passed over", names))
+    if replaced := manifest.counts.get("replaced"):
+        lines.append(("replaced", f"invalid characters in {plural(replaced, 'record')}, by U+FFFD"))
+    for source in manifest.sources:
+        lines += left_out(source.passed_over, source.other_splits)
     if dropped := [f"{count:,} tokens {_DROPS.get(key, key)}" for key, count in manifest.dropped.items() if count]:
         lines.append(("dropped", ", ".join(dropped)))
     if added := manifest.counts.get("added_by_packer"):
@@ -77,6 +82,29 @@ def contents(manifest: Manifest) -> list[Line]:
     if manifest.stopped_by:
         lines.append(("budget", f"{manifest.stopped_by} cut the source short"))
     return lines
+
+
+def what_is_read(kinds: Mapping[str, Kind], fields: Sequence[str], number: Callable[[int], str] = "{:,}".format) -> str:
+    """
+    >>> what_is_read({"jsonl": Kind(2, 1500), "txt": Kind(1, 1)}, ["text"])
+    '2 jsonl files (1,500 documents), 1 txt file (1 document); field: text'
+    """
+    counts = [
+        f"{plural(kind.files, f'{name} file')} ({number(kind.documents)} document{'s' * (kind.documents != 1)})"
+        for name, kind in kinds.items()
+    ]
+    return few(counts, 6) + f"; field{'s' * (len(fields) > 1)}: {few(fields)}" * bool(fields)
+
+
+def left_out(passed_over: Sequence[str], other_splits: Sequence[str]) -> list[Line]:
+    lists = {"other splits": other_splits, "passed over": passed_over}
+    return [(name, few(map(_last_part, paths), 6)) for name, paths in lists.items() if paths]
+
+
+def _last_part(path: str) -> str:
+    """An archive's path is followed by some of its members."""
+    path, colon, members = path.partition(": ")
+    return Path(path).name + "/" * path.endswith("/") + colon + members
 
 
 def plural(count: int, noun: str) -> str:

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tokprep.cli.summary import Line, aligned, contents, plural, shown
+from tokprep.cli.summary import Line, aligned, contents, left_out, plural, shown, what_is_read
 from tokprep.errors import few, visible
 from tokprep.figures import duration, short
 from tokprep.output.folder import Folder
+from tokprep.output.manifest import Kind
 
 Findings = dict[str, Any]
 
@@ -52,6 +53,11 @@ def plan_lines(found: Findings) -> list[Line]:
     )
     lines = [
         ("input", f"{plural(found['files'], 'file')}, {cell['input']}"),
+        *(
+            ("to read" + f" for {source['name']}" * (len(sources) > 1), _kinds(source))
+            for source in sources
+            if source["kinds"]
+        ),
         ("text field", ", ".join(dict.fromkeys(source["field"] or "none" for source in sources))),
         ("tokenizer", found["tokenizer"] + f", {cell['bytes/token']} bytes per token" * bool(found["bytes_per_token"])),
         ("engine", f"{found['engine']}: {found['engine_reason']}"),
@@ -65,12 +71,16 @@ def plan_lines(found: Findings) -> list[Line]:
             supply = f"needs {short(source['needed'])} of about {short(source['tokens'])} tokens"
             verdict = "can be met" if source["met"] else f"cannot be met with max_epochs={source['max_epochs']}"
             lines.append((f"from {source['name']}", f"{source['share']:.0%} {supply}: {verdict}"))
-        if source["passed_over"]:
-            lines.append(("passed over", few(Path(path).name for path in source["passed_over"])))
+        lines += left_out(source["passed_over"], source["other_splits"])
         if source["damage"]:
             lines.append(("damage", source["damage"]))
     output = f"{shown(Path(found['folder']))} ({found['folder_state']})"
     return [*lines, ("example", sources[0]["example"]), ("output", output)]
+
+
+def _kinds(source: Findings) -> str:
+    kinds = {name: Kind(**kind) for name, kind in source["kinds"].items()}
+    return what_is_read(kinds, (), lambda documents: f"about {short(documents)}")
 
 
 def inspect_lines(found: Findings) -> list[Line]:

@@ -32,6 +32,7 @@ class Consumed(msgspec.Struct, omit_defaults=True):
     ended: bool = False
     damaged: int = 0  # records that were skipped
     damage_bytes: int = 0  # how much counts of the work file that lists them
+    notes: dict[str, dict[str, str]] = {}  # what the readers have told, by kind, and where each was first met
     # The two below hold only what is new since the checkpoint before.
     digests: list[tuple[int, int, int]] = []  # by unit; a later one replaces an earlier one
     damage: list[str] = []  # format 1 lists them here

@@ -9,6 +9,7 @@ import numpy as np
 from tokprep.arrays import npy_header
 from tokprep.batch import Batch
 from tokprep.inputs import Input
+from tokprep.storage.archives import member_of, name_of_member
 from tokprep.tables import PADDING, Array, count_up
 
 SEGMENT = np.dtype(
@@ -82,7 +83,14 @@ class Boundaries(NamedTuple):
 
 
 def origin(path: str, record: int, after_byte: int, noun: str = "record") -> str:
-    return f"{path}, {noun} {record}" + (f" after byte {after_byte}" if after_byte else "")
+    """Within an archive, a reader's `noun` begins with the member's name. Record 0 is the file as a whole.
+
+    >>> origin("a.zip", 2 << 40 | 7, 0), origin("a.zip", 2 << 40 | 7, 0, "b.jsonl, line")
+    ('a.zip, member 2, record 7', 'a.zip, b.jsonl, line 7')
+    """
+    member, record = member_of(record)
+    place = f"{path}, member {member}" if member and "," not in noun and noun != "member" else path
+    return f"{place}, {noun} {record}" + (f" after byte {after_byte}" if after_byte else "") if record else path
 
 
 def locate(inputs: Sequence[Input], entry: Array, noun: str = "record") -> str:
@@ -90,7 +98,9 @@ def locate(inputs: Sequence[Input], entry: Array, noun: str = "record") -> str:
 
 
 def exact_origin(path: str, record: int, after_byte: int, noun: str = "record") -> str:
-    """Like `origin`, but counting lines from the top of a text file if that is at hand. This reads the file."""
+    """Like `origin`, but with a member's name, or with lines counted from the top, if the file is at hand to read."""
+    if noun == "record" and (member := member_of(record)[0]) and (name := name_of_member(path, member)):
+        noun = f"{name}, {noun}"
     if not after_byte or not os.path.isfile(path):
         return origin(path, record, after_byte, noun)
     with open(path, "rb") as file:

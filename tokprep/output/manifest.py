@@ -53,7 +53,12 @@ class InputFile(msgspec.Struct, omit_defaults=True):
     copy_of: str = ""  # the input of a reproduced output like which it was cut
 
 
-class SourceReport(msgspec.Struct, kw_only=True):
+class Kind(msgspec.Struct):
+    files: int
+    documents: int  # that were read
+
+
+class SourceReport(msgspec.Struct, kw_only=True, omit_defaults=True):
     name: str
     commit: str | None
     inputs: tuple[int, int]  # a half-open range of the manifest's inputs
@@ -63,6 +68,9 @@ class SourceReport(msgspec.Struct, kw_only=True):
     read: dict[str, int]
     skipped: dict[str, int]
     passed_over: list[str]
+    other_splits: list[str] = []
+    kinds: dict[str, Kind] = {}  # of file
+    fields: list[str] = []  # that held the text
 
 
 class TokenizerReport(msgspec.Struct, kw_only=True):

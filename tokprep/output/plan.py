@@ -13,12 +13,14 @@ from tokprep.units import Share
 PLAN = f"{durable.WORK}/plan.json"
 
 
-class PlannedSource(msgspec.Struct, kw_only=True):
+class PlannedSource(msgspec.Struct, kw_only=True, omit_defaults=True):
     name: str
     first: int  # its inputs are those from this one ...
     stop: int  # ... up to this one
     commit: str | None
     passed_over: list[str]
+    other_splits: list[str] = []
+    warnings: list[str] = []
 
 
 class Partition(msgspec.Struct, kw_only=True, omit_defaults=True):

@@ -1,4 +1,4 @@
-"""Keeping note of the input that a source has consumed, and of the damage in it."""
+"""Keeping note of the input that a source has consumed, and of the damage and the doubts in it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,12 +6,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokprep.errors import visible
-from tokprep.inputs import Input
+from tokprep.inputs import Input, Note
 from tokprep.output import damage
 from tokprep.output.checkpoint import Consumed, Cursor
 from tokprep.output.index import origin
 from tokprep.tables import Array
 from tokprep.units import UnitId
+
+_MOST_NOTES_OF_A_KIND = 20
 
 
 class ConsumedLog:
@@ -37,6 +39,13 @@ class ConsumedLog:
                 for (number, record, after_byte), (noun, cause) in places
             )
             self._state.damaged, self._state.damage_bytes = total, damage.append(self.damage_list, lines)
+
+    def add_note(self, entry: Array, noun: str, note: Note) -> None:
+        known = self._state.notes.get(note.kind, {})
+        if self.damage_list and note.text not in known and len(known) < _MOST_NOTES_OF_A_KIND:
+            path = self._inputs[int(entry["input"])].path
+            place = origin(path, int(entry["record"]), int(entry["after_byte"]), noun)
+            self._state.notes = self._state.notes | {note.kind: known | {note.text: place}}
 
     def end(self) -> None:
         self._state.ended = True

@@ -79,7 +79,7 @@ def _cache(job: ResolvedJob) -> Cache | None:
     framing = [encoder.add_bos, encoder.add_eos, encoder.engine_name, encoder.resolved.correction]
     common = [VERSION, schema.table_type.descr, tokenizer, framing, describe(job.transforms.of_texts)]
     keys = [
-        fingerprint([common, describe(source.stage) | {"on_error": None}])
+        fingerprint([common, describe(source.stage) | {"on_error": source.replaces}])
         if not source.is_tokenized
         and (source.commit or all(file.stamp for file in job.plan.inputs[source.first : source.stop]))
         else None

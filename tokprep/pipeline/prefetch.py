@@ -11,7 +11,7 @@ import numpy as np
 
 from tokprep.pipeline.reads import Placed, Position, Read
 from tokprep.pipeline.workers.blocks import Block
-from tokprep.pipeline.workers.read import Causes, ChunkInfo
+from tokprep.pipeline.workers.read import ChunkInfo, Remarks
 from tokprep.runtime.pool import Call, Group, Pool
 from tokprep.runtime.store import Store
 from tokprep.schema import Schema
@@ -61,7 +61,7 @@ class Prefetcher:
         self._first_byte = self._reached_byte = self._next_read.first_byte if self._next_read else 0
         self.tokens = self._records = 0
         self._calls: deque[tuple[Placed, Call | None]] = deque()  # None where a call stopped short of its read's end
-        self._chunks: Iterator[tuple[Array, Causes]] = iter(())
+        self._chunks: Iterator[tuple[Array, Remarks]] = iter(())
         self.blocks: list[int] = []  # that were handed on, and not yet claimed by whoever releases them
         self._read_ahead(most_calls=1)  # a source or a file that is not yet due gets no more
 
@@ -69,7 +69,7 @@ class Prefetcher:
     def fraction(self) -> float:
         return self._reached_byte / max(self._input_bytes, 1)
 
-    def next(self) -> tuple[Array, Causes] | None:
+    def next(self) -> tuple[Array, Remarks] | None:
         """The table is empty if the wait was broken off, as a later stage has something to see to."""
         while (chunk := next(self._chunks, None)) is None:
             self._read_ahead(self._most_calls)
@@ -78,7 +78,7 @@ class Prefetcher:
             placed, call = self._calls.popleft()
             if not self._pool.wait(call := call or self._call(placed)):
                 self._calls.appendleft((placed, call))
-                return EMPTY, {}
+                return EMPTY, Remarks()
             block: Block = self._pool.next(call)
             if block.end != placed.read.end:
                 self._calls.appendleft((placed._replace(start=block.end), None if block.is_last else call))
@@ -97,14 +97,14 @@ class Prefetcher:
                 self._pool.cancel(call)
         self._calls.clear()
 
-    def _chunks_from(self, placed: Placed, chunks: list[tuple[Array, ChunkInfo]]) -> Iterator[tuple[Array, Causes]]:
+    def _chunks_from(self, placed: Placed, chunks: list[tuple[Array, ChunkInfo]]) -> Iterator[tuple[Array, Remarks]]:
         for table, info in chunks:
             if info.end > placed.start:
-                table, causes = _from(placed, table, info)
+                table, remarks = _from(placed, table, info)
                 self._reached_byte = placed.first_byte + info.reached_bytes
                 self.tokens += int(table["length"].sum())
                 self._records += len(table)
-                yield table, causes
+                yield table, remarks
 
     def _read_ahead(self, most_calls: int) -> None:
         while (placed := self._next_read) and len(self._calls) < most_calls:
@@ -137,13 +137,13 @@ def _tables_in(block: Block, store: Store, schema: Schema) -> Iterator[tuple[Arr
         yield table[first : (first := first + info.entries)], info
 
 
-def _from(placed: Placed, table: Array, info: ChunkInfo) -> tuple[Array, Causes]:
+def _from(placed: Placed, table: Array, info: ChunkInfo) -> tuple[Array, Remarks]:
     """Leave out what precedes the start, which a block that was found in the store may hold."""
     if not placed.start[1]:
-        return table, info.causes
+        return table, info.remarks
     number, piece = placed.read.units[placed.start[0]]
     before = np.flatnonzero(
         (table["input"] == number) & (table["piece"] == piece) & (table["ordinal"] < placed.start[1])
     )
     first = int(before[-1]) + 1 if len(before) else 0
-    return table[first:], {place - first: cause for place, cause in info.causes.items() if place >= first}
+    return table[first:], info.remarks.moved(-first)

@@ -1,5 +1,6 @@
 """One pass over a source, as a stream of documents. Counts and errors take effect here, when they are reached."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
 
@@ -8,10 +9,12 @@ from msgspec.structs import replace
 
 from tokprep import tables, units
 from tokprep.errors import TokprepError
+from tokprep.inputs import REPLACED
 from tokprep.output.checkpoint import Counts, ReaderState, StreamState
 from tokprep.pipeline.consumed import ConsumedLog
 from tokprep.pipeline.prefetch import Prefetcher
-from tokprep.pipeline.workers.read import Causes
+from tokprep.pipeline.workers.read import Remarks
+from tokprep.spec.kinds import Kinds
 from tokprep.tables import Array, Status
 
 SKIPS = {one: one.name.lower() for one in (Status.NULL, Status.EMPTY, Status.FILTERED, Status.DAMAGED, Status.HEADER)}
@@ -26,6 +29,7 @@ class Reader:
         chunks: Prefetcher,
         state: ReaderState,
         log: ConsumedLog,
+        kinds: Kinds,
         *,
         max_docs: int | None,
         explain_damage: Explain | None,
@@ -35,11 +39,11 @@ class Reader:
 
         `lines_run_on` says whether a file's lines can be counted on into a piece that is so many after the last one.
         """
-        self._chunks, self._log, self._max_docs = chunks, log, max_docs
+        self._chunks, self._log, self._kinds, self._max_docs = chunks, log, kinds, max_docs
         self._explain_damage, self._lines_run_on = explain_damage, lines_run_on
         self._state, self._counts = replace(state), Counter(state.counts)
         self._tokens_before = self._counts["tokens"]
-        self._load(tables.EMPTY, {})
+        self._load(tables.EMPTY, Remarks())
 
     def peek(self) -> Array | None:
         if self._given == len(self._documents):
@@ -81,8 +85,8 @@ class Reader:
         self._chunks.close()
         return self._chunks.blocks
 
-    def _load(self, table: Array, causes: Causes) -> None:
-        self._table, self._causes = table, causes
+    def _load(self, table: Array, remarks: Remarks) -> None:
+        self._table, self._causes, self._notes = table, remarks.causes, remarks.notes
         self._count_lines_on()
         self._stop = self._limit = len(table)
         if self._max_docs is not None:
@@ -90,7 +94,7 @@ class Reader:
             if len(opened) > (left := self._max_docs - self._counts["records"]):
                 self._stop = self._limit = int(opened[left])
         if self._explain_damage:
-            self._stop = min([self._stop, *causes])
+            self._stop = min([self._stop, *self._causes])
         self._places = np.flatnonzero(table["status"][: self._stop] == Status.KEPT)
         self._documents = table if len(self._places) == len(table) else table.take(self._places)
         self._counted = self._consumed = self._given = 0  # entries, entries and documents
@@ -111,9 +115,13 @@ class Reader:
         """Bring the counts, the state and the log up to what was consumed."""
         if self._consumed <= self._counted:
             return
-        table, state, first = self._table[self._counted : self._consumed], self._state, self._counted
-        self._counted = self._consumed
-        self._counts.update(_counts_of(table))
+        first, stop = self._counted, self._consumed
+        table, state, self._counted = self._table[first:stop], self._state, stop
+        self._counts.update(_counts_of(table) | self._kinds.count(table["input"][table["status"] == Status.KEPT]))
+        for place, noun, note in self._notes[bisect_left(self._notes, (first,)) : bisect_left(self._notes, (stop,))]:
+            self._log.add_note(self._table[place], noun, note)
+            if note == REPLACED:
+                self._counts["replaced"] += 1
         if self._causes:
             damaged = np.flatnonzero(table["status"] == Status.DAMAGED)
             causes = [self._causes[first + place] for place in damaged.tolist()]

@@ -106,6 +106,7 @@ class Stages:
             chunks,
             state.reader,
             ConsumedLog(Consumed(), (), None) if epoch else partition.logs[source],  # a later epoch reads nothing new
+            job.kinds,
             max_docs=planned.max_docs,
             explain_damage=None if job.sources[source].skips_damage else self._explain_damage,
             # In order, a piece is passed over only if it lies within one line.

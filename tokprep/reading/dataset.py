@@ -20,6 +20,7 @@ from tokprep.output import index
 from tokprep.output.folder import Folder
 from tokprep.settings import count
 from tokprep.sinks.bare import check_id_type, is_token_file, open_token_file
+from tokprep.storage.choosing import Wanted
 from tokprep.storage.listing import Paths, clean_paths, list_paths
 from tokprep.storage.local import is_output
 from tokprep.tables import PADDING, Array
@@ -110,7 +111,9 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
                 self._indexes.append(folder.segments(shard))
             return folder.manifest.row_tokens or folder.manifest.seq_len
         prefix = [f"{path}.bin"] if os.path.isfile(f"{path}.bin") and not os.path.exists(path) else None
-        for name in prefix or [file.path for file in list_paths([path], is_token_file, into_outputs=True).inputs]:
+        for name in prefix or [
+            file.path for file in list_paths([path], Wanted([is_token_file], split=None), into_outputs=True).inputs
+        ]:
             file = open_token_file(Path(name), dtype, "dtype")
             check_id_type(file, None, "dtype")
             if self._position_ids and file.ends is None:

@@ -1,103 +1,155 @@
 """Taking the documents out of a parsed record, whatever format it came in."""
 
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from tokprep.errors import few
-from tokprep.inputs import Records
+from tokprep.errors import TokprepError, few
+from tokprep.inputs import REPLACED, Note
 from tokprep.settings import FREE, check_choice, count
 from tokprep.sources.where import Condition, Incomparable
 from tokprep.tables import Status
 
 AUTO_KEYS = ("text", "content")
 NOT_UTF8 = "the text has invalid UTF-8 or a lone surrogate; for another encoding, set e.g. source.encoding=cp1252"
+JOINED = Note("joined")
+_REPLACE = "; to put U+FFFD there, set source.on_error=replace"
+_NO_BYTE = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for invalid bytes
 
 
 @dataclass(kw_only=True)
 class TextSource:
     """The settings that all sources of text share."""
 
-    text_key: str = "auto"
+    text_key: str | Sequence[str] = "auto"
     join: str | None = "\n"
     where: str | None = None
     on_error: str = field(default="fail", metadata=FREE)
     max_document_bytes: int = field(default=64 << 20, metadata=FREE)
 
     def __post_init__(self) -> None:
-        check_choice("source.on_error", self.on_error, ("fail", "skip"))
-        self.text_key = str(self.text_key)
+        check_choice("source.on_error", self.on_error, ("fail", "skip", "replace"))
+        is_list = isinstance(self.text_key, list | tuple)
+        self.text_key = [str(key) for key in self.text_key] if is_list else str(self.text_key)
+        if not self.text_key and is_list:
+            raise TokprepError("source.text_key is an empty list. Name fields, as in 'source.text_key=[title,text]'.")
         self.max_document_bytes = count("source.max_document_bytes", self.max_document_bytes)
         if isinstance(self.where, list):
             self.where = " and ".join(f"({condition})" for condition in self.where)
-        self.fields = Fields(self.text_key, self.join, self.where, self.max_document_bytes)
+        self.fields = Fields(self.text_key, self.join, self.where, self.max_document_bytes, self.on_error == "replace")
 
 
 class Unreadable(Exception):
     """One record is damaged. The message is the cause."""
 
 
+class NoField(Unreadable):
+    pass
+
+
 class Fields:
-    def __init__(self, text_key: str, join: str | None, where: str | None, max_bytes: int) -> None:
-        self.text_key, self.max_bytes = text_key, max_bytes
+    def __init__(
+        self, text_key: str | Sequence[str], join: str | None, where: str | None, max_bytes: int, replaces: bool = False
+    ) -> None:
+        self.keys = [text_key] if isinstance(text_key, str) else [*text_key]
+        self.max_bytes, self.replaces = max_bytes, replaces
         self.join = None if join is None else str(join).encode()
         self.condition = Condition(str(where)) if where else None
-        self.key_found = ""  # where some record had its text, for `action=plan` to show
-        self._path = [] if text_key == "auto" else text_key.split(".")
+        self.filters: list[Any] = []  # of a data set's card, as pyarrow takes them
+        self._paths = [[] if key == "auto" else key.split(".") for key in self.keys]
         self.too_long = f"the record is over {max_bytes:,} bytes; to take it, raise source.max_document_bytes"
 
     @cached_property
     def plain_keys(self) -> tuple[str, ...]:
         """The keys under which a plain string, in a record that has none of the earlier keys, is all there is to do."""
-        return () if self.condition else AUTO_KEYS if self.text_key == "auto" else (self.text_key,)
+        return () if self.condition or len(self.keys) > 1 else AUTO_KEYS if self.keys == ["auto"] else (*self.keys,)
 
     def text_columns(self, names: Collection[str]) -> list[str]:
-        """Those of a table's columns that may hold the text, the best first."""
-        if self.text_key == "auto":
-            return _matching(AUTO_KEYS, names)
-        return _matching([self.text_key], names) or _matching(self.text_key.split(".")[:1], names)
+        """Those of a table's columns that may hold the text, the best first. None, unless each key has one."""
+        found = [
+            _matching(AUTO_KEYS, names) if key == "auto" else _matching([key], names) or _matching(path[:1], names)
+            for key, path in zip(self.keys, self._paths, strict=True)
+        ]
+        return [name for some in found for name in some] if all(found) else []
 
     def missing(self, names: Collection[str]) -> str:
-        wanted = " or ".join(AUTO_KEYS) if self.text_key == "auto" else self.text_key
+        wanted = " or ".join(AUTO_KEYS) if self.keys == ["auto"] else " and ".join(self.keys)
         found = few(name[:40] for name in names) or "no fields"
         return f"no field named {wanted} (found: {found}); set source.text_key to the one that holds the text"
 
-    def documents(self, record: Any) -> list[bytes] | Status:
+    def documents(self, record: Any, notes: list[Note]) -> list[bytes] | Status:
         """
-        >>> Fields("auto", "+", None, 99).documents({"Text": [{"text": "a"}, {"text": "b"}]})
+        >>> Fields("auto", "+", None, 99).documents({"Text": [{"text": "a"}, {"text": "b"}]}, [])
         [b'a+b']
+        >>> Fields(["a", "b", "c"], "+", None, 99).documents({"c": "last", "b": "", "a": "first"}, [])
+        [b'first+last']
         """
         try:
             if self.condition and not self.condition(record):
                 return Status.FILTERED
-            texts = list(self._texts(record, self._path))
         except Incomparable as error:
             raise Unreadable(str(error)) from None
-        except UnicodeEncodeError as error:
-            # Readers pass invalid bytes on as the surrogates of Python's `surrogateescape`.
-            escaped_byte = "\udc80" <= (char := error.object[error.start]) <= "\udcff"
-            raise Unreadable(NOT_UTF8 if escaped_byte else f"the text has a lone surrogate, {char!a}") from None
-        except UnicodeDecodeError:
-            raise Unreadable(NOT_UTF8) from None
-        if not texts:
+        if not (texts := [self._encode(text, notes) for text in self._all_texts(record, notes)]):
             return Status.NULL
-        self.key_found = self.key_found or self._trail(record, self._path).removeprefix(".")
         if sum(map(len, texts)) > self.max_bytes:
             raise Unreadable(self.too_long)
+        if len(texts) > 1 and self.join is not None and len(self.keys) == 1:
+            notes.append(JOINED)
         return texts if self.join is None else [self.join.join(texts) if any(texts) else b""]
 
-    def _texts(self, value: Any, path: list[str]) -> Iterator[bytes]:
+    def used(self, record: Any) -> Iterator[Note]:
+        """Where a record has its text."""
+        for path in self._paths if isinstance(record, dict) else ():
+            with suppress(NoField):
+                yield Note("field", self._trail(record, path).removeprefix("."))
+
+    def _all_texts(self, record: Any, notes: list[Note]) -> list[str | bytes]:
+        if isinstance(record, bytes):  # plain text has no fields, so it is taken whatever key other files need
+            return [record]
+        if len(self.keys) == 1 or not isinstance(record, dict):
+            return list(self._texts(record, self._paths[0]))
+        texts, absent = list[str | bytes](), []
+        for key, path in zip(self.keys, self._paths, strict=True):
+            try:
+                texts += list(self._texts(record, path))
+            except NoField:
+                absent.append(key)
+        if len(absent) == len(self.keys):
+            raise NoField(self.missing(record))
+        notes += [
+            Note("warning", f"A record has no field {key}, which counts as empty. Check source.text_key")
+            for key in absent
+        ]
+        return [text for text in texts if text] or texts[:1]
+
+    def _encode(self, text: str | bytes, notes: list[Note]) -> bytes:
+        try:
+            if isinstance(text, str):
+                return text.encode()
+            text.decode()
+            return text
+        except UnicodeError as error:
+            if not self.replaces:
+                # Readers pass invalid bytes on as the surrogates of Python's `surrogateescape`.
+                lone = isinstance(error, UnicodeEncodeError) and _NO_BYTE.match(error.object, error.start)
+                raise Unreadable(
+                    (f"the text has a lone surrogate, {lone[0]!a}" if lone else NOT_UTF8) + _REPLACE
+                ) from None
+        notes += [REPLACED] * (REPLACED not in notes)
+        data = _NO_BYTE.sub("\ufffd", text).encode(errors="surrogateescape") if isinstance(text, str) else text
+        return data.decode(errors="replace").encode()
+
+    def _texts(self, value: Any, path: list[str]) -> Iterator[str | bytes]:
         if isinstance(value, dict):
             key, path = self._step(value, path)
             yield from self._texts(value[key], path)
         elif isinstance(value, list):
             for item in value:
                 yield from self._texts(item, path)
-        elif isinstance(value, str) and not path:
-            yield value.encode()
-        elif isinstance(value, bytes) and not path:
-            value.decode()
+        elif isinstance(value, str | bytes) and not path:
             yield value
         elif value is not None and value == value:  # pandas writes a missing text as NaN
             raise Unreadable(f"found {value!r:.40} where the text should be; check source.text_key")
@@ -109,7 +161,7 @@ class Fields:
         else:
             keys, path = _matching(path[:1] or AUTO_KEYS, record), path[1:]
         if not keys:
-            raise Unreadable(self.missing(record))
+            raise NoField(self.missing(record))
         return next((key for key in keys if record[key] is not None), keys[0]), path
 
     def _trail(self, value: Any, path: list[str]) -> str:
@@ -125,42 +177,3 @@ def _matching(wanted: Collection[str], names: Collection[str]) -> list[str]:
     """The names that are wanted, exactly if there are such, or else in another letter case."""
     exact = [key for key in wanted if key in names]
     return exact or [name for key in wanted for name in names if name.strip().lower() == key.lower()]
-
-
-class Collector:
-    """Gathers records one by one, where no faster way applies."""
-
-    def __init__(self, fields: Fields, noun: str) -> None:
-        self._fields, self._noun = fields, noun
-        self._reset()
-
-    def add(self, number: int, record: Any, hint: str = "") -> None:
-        try:
-            found = self._fields.documents(record)
-        except Unreadable as error:
-            return self.skip(number, Status.DAMAGED, f"{error}{hint}")
-        except RecursionError:
-            return self.skip(number, Status.DAMAGED, f"the record is nested too deeply{hint}")
-        if isinstance(found, Status):
-            return self.skip(number, found)
-        self._texts += found
-        self._numbers += [number] * len(found)
-        self.size += sum(map(len, found)) + 1
-        return None
-
-    def skip(self, number: int, status: Status, cause: str = "") -> None:
-        self._skips[len(self._texts)] = status, cause
-        self._texts.append(b"")
-        self._numbers.append(number)
-        self.size += 100
-
-    def take(self) -> Records:
-        records = Records(self._texts, self._numbers, self._skips, noun=self._noun)
-        self._reset()
-        return records
-
-    def _reset(self) -> None:
-        self._texts: list[bytes] = []
-        self._numbers: list[int] = []
-        self._skips: dict[int, tuple[Status, str]] = {}
-        self.size = 0

@@ -1,6 +1,5 @@
 """Text files, on disk or behind URLs."""
 
-import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,41 +8,28 @@ from msgspec.structs import replace
 
 from tokprep.errors import TokprepError
 from tokprep.inputs import Input, Listing, Records, Unit
-from tokprep.settings import check_choice, check_flags
 from tokprep.sources.fields import TextSource
-from tokprep.sources.readers import ALONE, ReadOptions, may_split, read_unit
+from tokprep.sources.options import FileSource, ReadOptions
+from tokprep.sources.readers import may_split, read_unit
+from tokprep.sources.readers.dispatch import ALONE
+from tokprep.storage.choosing import Wanted
 from tokprep.storage.listing import Paths, clean_paths, list_paths
-from tokprep.storage.names import FORMATS, format_of
+from tokprep.storage.names import archive_type
 
 _FEW_FILES = 8
 _SAMPLE = Path(__file__).parents[1] / "data" / "sample"
 
 
 @dataclass(kw_only=True)
-class Files(TextSource):
+class Files(FileSource):
     """A file, a folder, a glob, a URL, or a list of them."""
 
     path: Paths
     revision: str | None = None
-    split: str = "train"
-    format: str = "auto"
-    encoding: str | None = None
-    document_per: str = "file"
-    quoted: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.path = self._paths = clean_paths(self.path)
-        check_flags("source.", self)
-        check_choice("source.format", self.format, ["auto", *dict.fromkeys(FORMATS.values())])
-        check_choice("source.document_per", self.document_per, ("file", "line", "paragraph"))
-        try:
-            codecs.lookup(str(self.encoding or "utf-8"))
-        except LookupError:
-            raise TokprepError(
-                f"source.encoding={self.encoding} is unknown. Try cp1252, gb18030 or utf-16-le."
-            ) from None
-        self._options = ReadOptions(self.fields, self.format, self.encoding, self.document_per, self.quoted)
 
     def listing(self) -> Listing:
         paths = self._paths
@@ -51,7 +37,7 @@ class Files(TextSource):
             from tokprep.storage.remote.listing import pin
 
             paths = pin(paths, self.revision)
-        listing = list_paths(paths, lambda name: bool(format_of(name)), self.split)
+        listing = list_paths(paths, self._options.wanted)
         listing.inputs = _marked([replace(file, splittable=may_split(file, self._options)) for file in listing.inputs])
         return listing
 
@@ -67,7 +53,10 @@ class Files(TextSource):
 
 def _marked(inputs: list[Input]) -> list[Input]:
     detail = ALONE if len(inputs) < _FEW_FILES else ""
-    return [replace(file, detail="" if file.is_cut_as_remote else detail) for file in inputs]
+    return [
+        file if archive_type(file.name) else replace(file, detail="" if file.is_cut_as_remote else detail)
+        for file in inputs
+    ]
 
 
 @dataclass(kw_only=True)
@@ -85,7 +74,7 @@ class Sample(TextSource):
             )
 
     def listing(self) -> Listing:
-        return list_paths([str(_SAMPLE / f"{self.lang}.jsonl" if self.lang else _SAMPLE)], bool)
+        return list_paths([str(_SAMPLE / f"{self.lang}.jsonl" if self.lang else _SAMPLE)], Wanted([]))
 
     def read(self, unit: Unit) -> Iterator[Records]:
         return read_unit(unit, ReadOptions(self.fields))

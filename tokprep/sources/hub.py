@@ -1,5 +1,8 @@
 """Data sets on the Hugging Face Hub. `datasets` says which files make up a split, and tokprep's readers read them."""
 
+import copy
+import dataclasses
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -12,24 +15,25 @@ from tokprep.describing import describe
 from tokprep.errors import TokprepError, few, first_line
 from tokprep.hashing import fingerprint
 from tokprep.inputs import Input, Listing, Records, Unit
-from tokprep.sources.fields import Collector, TextSource
 from tokprep.sources.languages import config_for
-from tokprep.sources.readers import ReadOptions, may_split, read_unit
+from tokprep.sources.options import FileSource, ReadOptions
+from tokprep.sources.readers import may_split, read_unit
+from tokprep.sources.readers.collector import Collector
 from tokprep.storage.names import common_folder, format_of
 
 _STREAMED = "datasets:"  # starts the `detail` of a file that only `datasets` can read; the config's name follows
+_STREAMED_TABLE = "datasets table:"  # likewise, but a cell such as NA stays text
 _RECORDS_AT_ONCE = 1000
 _listings: dict[str, Listing] = {}  # a large data set takes minutes to list, and the jobs of a sweep share that
 
 
 @dataclass(kw_only=True)
-class Hub(TextSource):
+class Hub(FileSource):
     name: str
     config: str | None = None
     lang: str | None = None
     languages: str | None = None  # "many", with a config for each, or the code of the only one
     data_dir: str | None = None
-    split: str = "train"
     revision: str | None = None
 
     def __post_init__(self) -> None:
@@ -64,20 +68,27 @@ class Hub(TextSource):
         paths = [str(path) for path in splits[self.split]]
         root = common_folder(paths)
         sizes = {file.path: file.size for file in hf.files_below(hf.Location.parse(root))}
-        direct = builder.name in ("parquet", "arrow") or (builder.name == "json" and not builder.config.field)
+        card, streamed = _card_options(builder), (_STREAMED_TABLE if builder.name == "csv" else _STREAMED)
         inputs = []
         for path in paths:
             file = Input(path=path, size=sizes[path], name=path.removeprefix(root))
-            if direct and format_of(path):
-                inputs.append(replace(file, splittable=may_split(file, ReadOptions(self.fields))))
+            if card is not None and format_of(path):
+                detail = json.dumps(card, default=str) if card else ""
+                inputs.append(replace(file, splittable=may_split(file, self._options), detail=detail))
             else:
-                inputs.append(replace(file, detail=_STREAMED + builder.config.name))
+                inputs.append(replace(file, detail=streamed + builder.config.name))
         return Listing(inputs=inputs, commit=commit)
 
     def read(self, unit: Unit) -> Iterator[Records]:
-        if unit.input.detail.startswith(_STREAMED):
+        if unit.input.detail.startswith((_STREAMED, _STREAMED_TABLE)):
             return self._stream(unit.input)
-        return read_unit(unit, ReadOptions(self.fields))
+        return read_unit(unit, self._options_with(json.loads(unit.input.detail or "{}")))
+
+    def _options_with(self, card: dict[str, Any]) -> ReadOptions:
+        fields = copy.copy(self.fields)
+        fields.filters = card.get("filters", [])
+        delimiter = card.get("delimiter", "auto") if self.delimiter == "auto" else self.delimiter
+        return dataclasses.replace(self._options, fields=fields, delimiter=delimiter)
 
     def _builder(self, commit: str) -> Any:
         from tokprep.storage.remote import hf
@@ -144,11 +155,25 @@ class Hub(TextSource):
             ) from error
 
     def _open_stream(self, file: Input, commit: str | None) -> Iterator[Any]:
-        config, files = file.detail.removeprefix(_STREAMED), {self.split: [file.path]}
+        config, files = file.detail.partition(":")[2], {self.split: [file.path]}
+        options = {"na_filter": False} if file.detail.startswith(_STREAMED_TABLE) else {}
         stream = _import_datasets().load_dataset(
-            self.name, config, data_files=files, split=self.split, revision=commit, streaming=True
+            self.name, config, data_files=files, split=self.split, revision=commit, streaming=True, **options
         )
         return iter(stream.decode(False) if stream.features else stream)
+
+
+def _card_options(builder: Any) -> dict[str, Any] | None:
+    """What tokprep's readers must know of a data set's card; None if it asks for something that they cannot do."""
+    config = builder.config
+    if builder.name == "csv":
+        usual, delimiter = type(config)().pd_read_csv_kwargs, config.pd_read_csv_kwargs["sep"]
+        if len(delimiter) > 1 or config.pd_read_csv_kwargs | {"sep": usual["sep"]} != usual:
+            return None
+        return {} if delimiter == usual["sep"] else {"delimiter": delimiter}
+    if builder.name == "parquet" and config.filters:
+        return {"filters": config.filters}
+    return {} if builder.name in ("parquet", "arrow") or (builder.name == "json" and not config.field) else None
 
 
 def _import_datasets() -> Any:

@@ -13,10 +13,12 @@ from tokprep.output.folder import Folder
 from tokprep.sinks.bare import is_token_file, open_token_file
 from tokprep.sinks.stored import has_ids
 from tokprep.sources import token_documents
+from tokprep.sources.token_tables import in_table, is_table
+from tokprep.storage.choosing import Wanted
 from tokprep.storage.found import vanished
 from tokprep.storage.listing import Paths, clean_paths, list_paths
 from tokprep.storage.local import check_unchanged, is_output, local_input
-from tokprep.storage.names import common_folder
+from tokprep.storage.names import common_folder, split_name
 from tokprep.tokenization.resolved import Facts
 
 
@@ -26,7 +28,7 @@ class Tokens:
 
     path: Paths
     dtype: str | None = None
-    split: str = "train"
+    split: str | None = "train"
 
     def __post_init__(self) -> None:
         self.path = self._paths = clean_paths(self.path)
@@ -40,7 +42,7 @@ class Tokens:
     def listing(self) -> Listing:
         folders = {str(folder.path): folder for folder in self.folders()}
         inputs: list[Input] = []
-        passed_over, roots = [], []
+        passed_over, roots, other_splits, warnings = [], [], list[str](), list[str]()
         for path in self._paths:
             if folder := folders.get(path):
                 if not has_ids(folder):
@@ -50,20 +52,27 @@ class Tokens:
                 if folder.manifest.config["packer"]["_target_"] == "tokprep.packers.BestFit":
                     log.warning(f"{path} was packed by best_fit. Its documents that fill over a row come in pieces.")
                 roots.append(path + "/")
-                for shard in folder.shards(self.split):
+                for shard in folder.shards(self.split or "train"):
                     file = local_input(os.path.join(path, shard.file))
                     inputs.append(replace(file, splittable=shard.offset is not None, detail=path))
                 continue
             is_prefix = not os.path.exists(path) and os.path.exists(path + ".bin")  # as Megatron names its files
-            listing = list_paths([path + ".bin" * is_prefix], is_token_file, into_outputs=True)
+            listing = list_paths(
+                [path + ".bin" * is_prefix], Wanted([is_token_file, is_table], self.split), into_outputs=True
+            )
             roots += [file.path.removesuffix(file.name) for file in listing.inputs]
-            inputs += [replace(file, splittable=True) for file in listing.inputs]
+            inputs += [replace(file, splittable=not split_name(file.name)[2]) for file in listing.inputs]
             indexes = (".idx", ".index", ".metadata", ".csv.gz")
             passed_over += [name for name in listing.passed_over if not name.endswith(indexes)]
-            open_token_file(Path(listing.inputs[0].path), self.dtype)  # so that a missing dtype shows at once
+            other_splits, warnings = other_splits + listing.other_splits, warnings + listing.warnings
+            if not is_table(listing.inputs[0].name):
+                open_token_file(Path(listing.inputs[0].path), self.dtype)  # so that a missing dtype shows at once
         root = common_folder(roots)
         return Listing(
-            inputs=[replace(file, name=file.path.removeprefix(root)) for file in inputs], passed_over=passed_over
+            inputs=[replace(file, name=file.path.removeprefix(root)) for file in inputs],
+            passed_over=passed_over,
+            other_splits=other_splits,
+            warnings=warnings,
         )
 
     def read_ids(self, unit: Unit, tokenizer: Facts, *, file_by_file: bool) -> Iterator[Records]:
@@ -73,6 +82,8 @@ class Tokens:
         """
         if unit.input.detail:
             found = token_documents.in_output(unit, tokenizer, rejoin=not file_by_file)
+        elif is_table(unit.input.name):
+            found = in_table(unit, tokenizer.size)
         else:
             found = token_documents.in_bare_file(unit, tokenizer, self.dtype)
         try:

@@ -15,6 +15,7 @@ from tokprep.output.raw import RawShards
 from tokprep.packers import Packing
 from tokprep.sinks import Layout
 from tokprep.sources import Files, Mix, Tokens
+from tokprep.spec.kinds import Kinds
 from tokprep.spec.partitioning import ByFile, ByPart
 from tokprep.spec.spec import Spec, ingredients, shuffle_of
 from tokprep.storage import credentials
@@ -45,8 +46,13 @@ class ResolvedSource:
         return getattr(self.stage, "on_error", "fail") == "skip"
 
     @property
-    def size_limit(self) -> int | None:
-        return getattr(self.stage, "max_document_bytes", None)
+    def replaces(self) -> bool:
+        return getattr(self.stage, "on_error", "fail") == "replace"
+
+    @property
+    def damage_rules(self) -> str:
+        """The settings that may change from one start to the next, and that decide what is damage."""
+        return f"{getattr(self.stage, 'max_document_bytes', None)} {self.replaces}"
 
 
 @dataclass(frozen=True)
@@ -138,6 +144,10 @@ class ResolvedJob:
             for source in self.sources
             for file in self.plan.inputs[source.first : source.stop]
         ]
+
+    @cached_property
+    def kinds(self) -> Kinds:
+        return Kinds(self.plan.inputs)
 
     def _reader(self, stage: Source | Tokens) -> Callable[[Unit], Iterator[Records]]:
         if isinstance(stage, Files):  # a part that lists nothing needs this job's secrets too, and not another's

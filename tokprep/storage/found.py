@@ -14,6 +14,8 @@ class Found:
     inputs: list[Input]
     passed_over: list[str]
     named_outright: bool = False
+    is_folder: bool = False
+    has_the_split: bool = False  # its inputs are those of `source.split`
     commit: str | None = None
 
 

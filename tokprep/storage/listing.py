@@ -1,7 +1,7 @@
 """Turning `source.path` into a list of data files."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import xxhash
 from msgspec.structs import replace
@@ -10,8 +10,9 @@ from tokprep.errors import TokprepError, few
 from tokprep.inputs import Input, Listing
 from tokprep.settings import absolute
 from tokprep.storage import credentials, local
+from tokprep.storage.choosing import OF_THE_SPLIT, Wanted, choose, mixed_splits, no_such_split
 from tokprep.storage.found import Found
-from tokprep.storage.names import common_folder, is_metadata, natural_key
+from tokprep.storage.names import archive_type, common_folder, natural_key
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -30,37 +31,51 @@ def clean_paths(path: Paths | None, taken: dict[str, str] | None = None) -> list
     return paths
 
 
-def list_paths(
-    paths: Sequence[str], is_data: Callable[[str], bool], split: str = "train", *, into_outputs: bool = False
-) -> Listing:
+def list_paths(paths: Sequence[str], wanted: Wanted, *, into_outputs: bool = False) -> Listing:
     """Entries keep their order; the files within an entry are in natural order.
 
     Outputs of tokprep are passed over, except by a glob with `into_outputs`.
     """
     credentials.use(paths)
+    split = wanted.split or "train"
     found = [_find_remote(str(path)) if "://" in path else local.find(path, split, into_outputs) for path in paths]
-    root = common_folder([entry.root for entry in found])
-    inputs: dict[str, Input] = {}
-    passed_over = [path for entry in found for path in entry.passed_over]
+    root, inputs = common_folder([entry.root for entry in found]), dict[str, Input]()
+    listing = Listing(inputs=[], passed_over=[path for entry in found for path in entry.passed_over])
+    unsorted: list[str] = []  # the files that are read whatever their split
     for path, entry in zip(paths, found, strict=True):
-        chosen = entry.inputs
-        if not entry.named_outright:
-            chosen = [file for file in chosen if not is_metadata(os.path.basename(file.path))]
-            # Files of no known format are data only where nothing else is, as in a folder of Markdown.
-            chosen = [file for file in chosen if is_data(file.path)] or chosen
-            passed_over += sorted({file.path for file in entry.inputs} - {file.path for file in chosen})
-        if not chosen:
-            others = f" Passed over: {few(passed_over)}." if passed_over else ""
+        if not (chosen := entry.inputs if entry.named_outright else _choose(entry, wanted, listing)):
+            others = f" Passed over: {few(listing.passed_over)}." if listing.passed_over else ""
             raise TokprepError(f"source.path={path} holds no data files.{others} Check the path, or name a file.")
         for file in sorted(chosen, key=lambda file: (natural_key(file.path), file.path)):
             if file.path in inputs:
-                passed_over.append(f"{file.path} (named twice)")
+                listing.passed_over.append(f"{file.path} (named twice)")
             name = file.path.removeprefix(root).rpartition("://")[2]
-            name = name.partition("?")[0] if file.is_remote else name
-            inputs.setdefault(file.path, Input(path=file.path, size=file.size, stamp=file.stamp, name=name.lstrip("/")))
+            name = (name.partition("?")[0] if file.is_remote else name).lstrip("/")
+            detail = OF_THE_SPLIT if entry.has_the_split and archive_type(name) else ""
+            inputs.setdefault(
+                file.path, Input(path=file.path, size=file.size, stamp=file.stamp, name=name, detail=detail)
+            )
+            unsorted += [name] * (not entry.is_folder or (len(found) > 1 and not entry.has_the_split))
+    listing.inputs = list(inputs.values())
+    has_archives = any(archive_type(file.name) for file in listing.inputs)  # those are asked when they are read
+    if split != "train" and not (has_archives or any(entry.has_the_split for entry in found)):
+        raise no_such_split(split, few(paths, 3))
+    if wanted.split and (warning := mixed_splits(unsorted)):
+        listing.warnings.append(warning)
     commits = [entry.commit for entry in found]
-    commit = ",".join(map(str, commits)) if all(commits) else None
-    return Listing(inputs=list(inputs.values()), passed_over=passed_over, commit=commit)
+    listing.commit = ",".join(map(str, commits)) if all(commits) else None
+    return listing
+
+
+def _choose(entry: Found, wanted: Wanted, listing: Listing) -> list[Input]:
+    files = {file.path.removeprefix(entry.root): file for file in entry.inputs}
+    sizes = {name: file.size for name, file in files.items()}
+    choice = choose(sizes, wanted, entry.root, by_split=entry.is_folder and not entry.has_the_split)
+    entry.has_the_split |= choice.has_the_split
+    listing.other_splits += [files[name].path for name in choice.other_splits]
+    listing.passed_over += sorted(files[name].path for name in files.keys() - {*choice.names, *choice.other_splits})
+    listing.warnings += choice.warnings
+    return [files[name] for name in choice.names]
 
 
 def _find_remote(url: str) -> Found:

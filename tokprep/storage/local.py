@@ -36,7 +36,7 @@ def find(path: str, split: str, into_outputs: bool) -> Found:
     if os.path.isdir(path):
         if is_output(path):
             raise TokprepError(f"source.path={path} is an output of tokprep. To read its tokens, set source=tokens.")
-        matches = [path]
+        matches, found.is_folder = [path], True
     else:
         found.root = fixed_folder(path)
         while os.path.isdir(deeper := found.root + path.removeprefix(found.root).partition("/")[0]):
@@ -49,7 +49,7 @@ def find(path: str, split: str, into_outputs: bool) -> Found:
     found.passed_over += outputs
     for match in matches:
         if not match.startswith(outputs):
-            files |= dict.fromkeys(_walk(match, split, found.passed_over, ()) if os.path.isdir(match) else [match])
+            files |= dict.fromkeys(_walk(match, split, found, ()) if os.path.isdir(match) else [match])
     found.inputs = [local_input(file) for file in files]
     found.passed_over = sorted(set(found.passed_over))
     return found
@@ -63,20 +63,21 @@ def _enclosing_outputs(paths: list[str], root: str) -> tuple[str, ...]:
     return tuple(folder + "/" for folder in folders if is_output(folder))
 
 
-def _walk(folder: str, split: str, passed_over: list[str], ancestors: tuple[str, ...]) -> Iterator[str]:
+def _walk(folder: str, split: str, found: Found, ancestors: tuple[str, ...]) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in ancestors or is_output(folder):
-        passed_over.append(folder + "/")
+        found.passed_over.append(folder + "/")
         return
     entries = list(os.scandir(folder))
     has_splits = any(entry.name == "dataset_dict.json" for entry in entries)  # `DatasetDict.save_to_disk`
     if has_splits and not os.path.isdir(os.path.join(folder, split)):
         splits = few(sorted(entry.name for entry in entries if entry.is_dir()))
         raise TokprepError(f"{folder} has no split named {split}. Set source.split to one of: {splits}.")
+    found.has_the_split |= has_splits
     for entry in entries:
         if is_hidden(entry.name) or (has_splits and entry.name != split):
-            passed_over.append(entry.path + "/" * entry.is_dir())
+            found.passed_over.append(entry.path + "/" * entry.is_dir())
         elif entry.is_dir():
-            yield from _walk(entry.path, split, passed_over, (*ancestors, real))
+            yield from _walk(entry.path, split, found, (*ancestors, real))
         else:
             yield entry.path

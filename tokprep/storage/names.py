@@ -12,6 +12,11 @@ FORMATS = {
     ".csv": "csv",
     ".tsv": "tsv",
 }
+LESSER_FORMATS = {".md": "text", ".markdown": "text", ".wet": "wet"}
+"""In a folder, these and archives count only where it has none of the others."""
+
+LINK_MARK = " (a link)"
+_ARCHIVES = {".zip": "zip"} | dict.fromkeys((".tar", ".tgz", ".txz", ".tbz2", ".tzst"), "tar")
 _COMPRESSIONS = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
 _NOT_DATA = re.compile(
     r"(?i)(readme|licen[cs]e|copying|notice|citation|changelog|checksums?|(md5|sha\d*)(sums?)?)(\.(txt|md|rst|cff))?"
@@ -49,12 +54,32 @@ def format_of(name: str) -> str | None:
     return FORMATS.get(extension) or ("json" if compressed and not extension else None)
 
 
+def lesser_format_of(name: str) -> str | None:
+    return LESSER_FORMATS.get(split_name(name)[1])
+
+
+def archive_type(name: str) -> str | None:
+    return _ARCHIVES.get(split_name(name)[1])
+
+
+def kind_of(name: str) -> str:
+    """
+    >>> [kind_of(name) for name in ("a.JSONL.gz", "b.tar.xz", "c.d/e")]
+    ['jsonl', 'tar', 'unnamed']
+    """
+    return split_name(name)[1].removeprefix(".") or "unnamed"
+
+
+def without_compression(name: str) -> str:
+    return name.rpartition(".")[0] if split_name(name)[2] else name
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "__pycache__")
 
 
 def is_metadata(name: str) -> bool:
-    return is_hidden(name) or bool(_NOT_DATA.fullmatch(name))
+    return is_hidden(name) or name.endswith(LINK_MARK) or bool(_NOT_DATA.fullmatch(name))
 
 
 def common_folder(paths: list[str]) -> str:

@@ -22,7 +22,7 @@ from tokprep.inputs import Input
 from tokprep.pipeline.reads import BEGINNING, Position, Read
 from tokprep.pipeline.workers.cache import Chunk
 from tokprep.pipeline.workers.encode import ChunkEncoder
-from tokprep.pipeline.workers.read import ChunkInfo
+from tokprep.pipeline.workers.read import ChunkInfo, Remarks
 from tokprep.runtime.store import SLOT_BYTES, Store
 from tokprep.schema import Column, Schema
 from tokprep.spec.resolved import ResolvedSource
@@ -47,7 +47,7 @@ class Block(msgspec.Struct):
     size: int
     end: Position
     ends_in_error: bool = False
-    size_limit: int | None = None  # `max_document_bytes`, if that may have decided what is damaged
+    damage_rules: str | None = None  # the settings that decide what is damage, if it has met any
     receipt: str | None = None
     unsynced_on: str | None = None  # it is sound only on this machine, and only until that is restarted
     is_last: bool = False  # of its call
@@ -111,12 +111,12 @@ class BlockWriter:
             held.append(chunk)
             room -= len(chunk.batch.ids) * self.schema.token_type.itemsize + chunk.batch.table.nbytes
             enough_tokens -= len(chunk.batch.ids)
-            is_error = stops_at_damage and bool(chunk.info.causes)
+            is_error = stops_at_damage and bool(chunk.info.remarks.causes)
             if room <= 0 or enough_tokens <= 0 or chunk.info.end == read.end or is_error:
                 block = self._write(held)
                 block.ends_in_error = is_error
-                if any(one.info.causes for one in held):
-                    block.size_limit = self.sources[read.source].size_limit
+                if any(one.info.remarks.tell_of_damage for one in held):
+                    block.damage_rules = self.sources[read.source].damage_rules
                 if self.is_durable:
                     block.receipt, block.unsynced_on = None if is_error else self._name(read, position), _this_boot()
                     self._write_receipt(block)
@@ -167,7 +167,7 @@ class BlockWriter:
         with suppress(FileNotFoundError, msgspec.DecodeError):
             block = msgspec.msgpack.decode(self._receipt_path(self._name(read, start)).read_bytes(), type=Block)
             is_sound = block.unsynced_on in (None, _this_boot()) and self.store.has(block.number, block.size)
-            if is_sound and block.size_limit in (None, self.sources[read.source].size_limit):
+            if is_sound and block.damage_rules in (None, self.sources[read.source].damage_rules):
                 return block
         return None
 
@@ -190,7 +190,7 @@ def _infos(chunks: list[Chunk]) -> list[ChunkInfo]:
     """Chunks of one unit count as one, as the job's own process spends as long on a small table as on a large one."""
     infos: list[ChunkInfo] = []
     for batch, info in chunks:
-        before = infos.pop() if infos and infos[-1].end[1] else ChunkInfo(0, {}, 0, BEGINNING)
-        causes = before.causes | {before.entries + place: cause for place, cause in info.causes.items()}
-        infos.append(replace(info, entries=before.entries + len(batch), causes=causes))
+        before = infos.pop() if infos and infos[-1].end[1] else ChunkInfo(0, Remarks(), 0, BEGINNING)
+        remarks = before.remarks + info.remarks.moved(before.entries)
+        infos.append(replace(info, entries=before.entries + len(batch), remarks=remarks))
     return infos

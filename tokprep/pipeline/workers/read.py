@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from tokprep.inputs import Input, Records
+from tokprep.inputs import REPLACED, Input, Note, Records
 from tokprep.pipeline.reads import Position, Read
 from tokprep.spec.resolved import ResolvedSource
 from tokprep.tables import ENTRY, Array, Status, count_up
@@ -19,13 +19,31 @@ CHUNK_BYTES = 4 << 20
 CHUNK_ENTRIES = 50_000
 _SMALL_FILE_BYTES = 256 << 10
 
-Causes = dict[int, tuple[str, str]]
-"""By damaged entry: what its number counts, and what is wrong with it."""
+
+class Remarks(msgspec.Struct):
+    """What the readers say of a table's entries, by place. Each comes after the noun that the entry's number counts."""
+
+    causes: dict[int, tuple[str, str]] = {}  # of damage
+    notes: list[tuple[int, str, Note]] = []  # in order
+
+    def moved(self, by: int) -> "Remarks":
+        """Those that would come before the first entry are left out."""
+        return Remarks(
+            {place + by: cause for place, cause in self.causes.items() if place + by >= 0},
+            [(place + by, noun, note) for place, noun, note in self.notes if place + by >= 0],
+        )
+
+    def __add__(self, later: "Remarks") -> "Remarks":
+        return Remarks(self.causes | later.causes, self.notes + later.notes)
+
+    @property
+    def tell_of_damage(self) -> bool:
+        return bool(self.causes) or any(note == REPLACED for _, _, note in self.notes)
 
 
 class ChunkInfo(msgspec.Struct):
     entries: int
-    causes: Causes
+    remarks: Remarks
     reached_bytes: int  # of its read's input
     end: Position
 
@@ -53,7 +71,7 @@ def read_texts(
             while first < len(records.texts):
                 first = chunk.add(records, read.units[place], unit.start, ordinal, first, chunk_bytes)
                 # Damage that ends the job is handed on at once, as what follows it may take long to read.
-                if chunk.is_full(chunk_bytes) or (chunk.causes and not source.skips_damage):
+                if chunk.is_full(chunk_bytes) or (chunk.remarks.causes and not source.skips_damage):
                     reached = done_bytes + min(max(records.position - unit.start, 0), unit.size)
                     yield chunk.finish(reached, (place, ordinal + first))
                     chunk = _Chunk()
@@ -71,7 +89,8 @@ class _Chunk:
     texts: list[bytes] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
     statuses: dict[int, Status] = field(default_factory=dict)
-    causes: Causes = field(default_factory=dict)
+    remarks: Remarks = field(default_factory=Remarks)
+    noted: set[Note] = field(default_factory=set)
     runs: list[tuple[int, int, int, int, int]] = field(default_factory=list)
     carries_on: list[int] = field(default_factory=list)
     size: int = 0
@@ -92,7 +111,13 @@ class _Chunk:
             if first <= place < stop:
                 self.statuses[shift + place] = status
                 if status == Status.DAMAGED:
-                    self.causes[shift + place] = records.noun, cause
+                    self.remarks.causes[shift + place] = records.noun, cause
+        for place, note in sorted(records.notes):
+            if first <= place < stop and (
+                note == REPLACED or note not in self.noted
+            ):  # of the others, the first counts
+                self.noted.add(note)
+                self.remarks.notes.append((shift + place, records.noun, note))
         if first and numbers[first] == numbers[first - 1]:
             self.carries_on.append(len(self.texts))
         self.runs.append((*unit_id, unit_start * records.from_unit_start, ordinal + first, len(texts)))
@@ -116,4 +141,4 @@ class _Chunk:
         table["text_bytes"] = np.fromiter(map(len, self.texts), np.int64, total)
         table["status"] = np.where(table["text_bytes"], Status.KEPT, Status.EMPTY)
         table["status"][list(self.statuses)] = list(self.statuses.values())
-        return Texts(self.texts, table, ChunkInfo(total, self.causes, reached_bytes, end))
+        return Texts(self.texts, table, ChunkInfo(total, self.remarks, reached_bytes, end))

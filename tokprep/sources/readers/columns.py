@@ -1,13 +1,14 @@
 """Parquet and Arrow. Only the columns that are needed are fetched and decoded."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import IO, Any
 
 import pyarrow as pa
 
-from tokprep.errors import first_line
-from tokprep.inputs import Damage, Records, Unit
-from tokprep.sources.fields import AUTO_KEYS, Collector, Fields
+from tokprep.errors import TokprepError, first_line
+from tokprep.inputs import Damage, Note, Records, Unit
+from tokprep.sources.fields import AUTO_KEYS, Fields
+from tokprep.sources.readers.collector import Collector
 from tokprep.sources.readers.decoded_size import in_blocks
 from tokprep.sources.readers.parquet_batches import MOST_ROWS, decode
 from tokprep.sources.readers.row_groups import RowGroup, open_parquet
@@ -54,25 +55,52 @@ def _read_batch(batch: Any, done: int, fields: Fields) -> Iterator[Records]:
 
 def _to_records(batch: Any, done: int, fields: Fields) -> Records:
     numbers = range(done + 1, done + 1 + batch.num_rows)
-    plain = not fields.condition and (fields.text_key == "auto" or fields.text_key in batch.schema.names)
-    if plain and (texts := _plain_texts(batch.column(0), fields)) is not None:
-        fields.key_found = batch.schema.names[0]
-        return Records(texts, numbers, noun="row")
-    collector = Collector(fields, "row")
-    for number, row in zip(numbers, _python_rows(batch), strict=True):
-        if row is None:
-            collector.skip(number, Status.DAMAGED, "the row has a string that is not valid UTF-8")
+    plain = fields.plain_keys and (fields.keys == ["auto"] or fields.keys[0] in batch.schema.names)
+    if plain and not fields.filters and (texts := _plain_texts(batch.column(0), fields)) is not None:
+        return Records(texts, numbers, noun="row", notes=[(0, Note("field", batch.schema.names[0]))])
+    collector, passing = Collector(fields, "row"), _passing(batch, fields.filters)
+    for place, row in enumerate(_python_rows(batch)):
+        if place in passing:
+            collector.add(numbers[place], row)
         else:
-            collector.add(number, row)
+            collector.skip(numbers[place], Status.FILTERED)
     return collector.take()
 
 
-def _python_rows(batch: Any) -> list[dict[str, Any] | None]:
+def _passing(batch: Any, filters: list[Any]) -> Container[int]:
+    """The rows that a data set card's filters keep."""
+    if not filters:
+        return range(batch.num_rows)
+    from pyarrow.parquet import filters_to_expression
+
+    numbered = pa.Table.from_batches([batch]).append_column("\0place", pa.array(range(batch.num_rows)))
+    try:
+        return set(numbered.filter(filters_to_expression(filters))["\0place"].to_pylist())
+    except (pa.ArrowException, ValueError) as error:
+        raise TokprepError(
+            f"The filters of the data set's card cannot be applied: {first_line(error)}. "
+            "Read its files with source.path=hf://datasets/... and source.where."
+        ) from None
+
+
+def _python_rows(batch: Any) -> list[dict[str, Any]]:
+    """The strings of a row that has invalid UTF-8 come as bytes."""
     try:
         return batch.to_pylist()
     except UnicodeDecodeError:
-        rows = (batch.slice(place, 1) for place in range(batch.num_rows))
-        return [None] if batch.num_rows == 1 else [_python_rows(row)[0] for row in rows]
+        if batch.num_rows == 1:
+            return [{name: batch[name].cast(_with_bytes(batch[name].type))[0].as_py() for name in batch.schema.names}]
+        return [_python_rows(batch.slice(place, 1))[0] for place in range(batch.num_rows)]
+
+
+def _with_bytes(kind: Any) -> Any:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_with_bytes(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return pa.large_list(_with_bytes(kind.value_type))
+    if pa.types.is_dictionary(kind):
+        return _with_bytes(kind.value_type)
+    return pa.large_binary() if kind in (pa.string(), pa.large_string(), pa.string_view()) else kind
 
 
 def _plain_texts(column: Any, fields: Fields) -> list[bytes] | None:
@@ -94,20 +122,21 @@ def _wanted_columns(names: list[str], fields: Fields) -> list[str]:
     compared = [field.partition(".")[0] for field in fields.condition.fields] if fields.condition else []
     if absent := [name for name in compared if name not in names]:
         raise Damage(f"source.where needs a column named {absent[0]}, but there are only {', '.join(names)}")
-    return list(dict.fromkeys(columns + compared))
+    tests = [test for item in fields.filters for test in ([item] if isinstance(item[0], str) else item)]
+    return list(dict.fromkeys(columns + compared + [name for name, *_ in tests if name in names]))
 
 
 def _wanted_leaves(parquet: Any, fields: Fields) -> list[str]:
     """Within a nested column too, leave out what is neither the text nor compared."""
     paths = [parquet.schema.column(index).path for index in range(len(parquet.schema))]
-    text_names = {*AUTO_KEYS, fields.text_key.rpartition(".")[2].lower()}
+    text_names = {*AUTO_KEYS, *(key.rpartition(".")[2].lower() for key in fields.keys)}
     leaves: list[str] = []
     for name in _wanted_columns(parquet.schema_arrow.names, fields):
         below = [path for path in paths if path.startswith(name + ".")]
         texts = [
             path for path in below if [p for p in path.lower().split(".") if p not in _LIST_LEVELS][-1] in text_names
         ]
-        leaves += texts if texts and not fields.condition else [name]
+        leaves += texts if texts and not (fields.condition or fields.filters) else [name]
     return leaves
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokprep.sources.readers.streams import BLOCK_BYTES
+from tokprep.storage.streams import BLOCK_BYTES
 from tokprep.tables import Array
 
 _VALUE_BYTES = 8  # what any value counts for, beside its content

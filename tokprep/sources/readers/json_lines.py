@@ -10,10 +10,12 @@ from typing import Any
 
 import msgspec
 
-from tokprep.inputs import Records
-from tokprep.sources.fields import Collector, Fields, Unreadable
+from tokprep.inputs import Note, Records
+from tokprep.sources.fields import Fields, Unreadable
+from tokprep.sources.readers.collector import Collector
+from tokprep.sources.readers.json_layouts import MAY_WRAP, explain_layout
 from tokprep.sources.readers.nesting import any_too_deep, is_too_deep, room_to_recurse
-from tokprep.sources.readers.streams import BOM, ByteStream, lines
+from tokprep.storage.streams import BOM, ByteStream, lines
 from tokprep.tables import Status
 
 _decode_any = msgspec.json.Decoder().decode
@@ -30,18 +32,18 @@ def read(stream: ByteStream, fields: Fields, end: bytes) -> Iterator[Records]:
         numbers = range(done + 1, done + 1 + (1 if found is None else len(found)))
         done += len(numbers)
         if found is None:
-            yield Records([b""], numbers, {0: (Status.DAMAGED, fields.too_long)}, noun="line")
-        elif (texts := plain_texts(found, fields)) is not None:
-            yield Records(texts, numbers, noun="line")
+            yield Records([b""], numbers, {0: (Status.DAMAGED, fields.too_long + MAY_WRAP * (done == 1))}, noun="line")
+        elif records := plain_records(found, numbers, fields, "line"):
+            yield records
         else:
-            collector = Collector(fields, "line")
+            collector = Collector(fields, "line", explain_layout)
             with room_to_recurse():
                 for number, line in zip(numbers, found, strict=True):
                     add(collector, number, line.removesuffix(end))
             yield collector.take()
 
 
-def plain_texts(records: list[bytes], fields: Fields) -> list[bytes] | None:
+def plain_records(records: list[bytes], numbers: range, fields: Fields, noun: str) -> Records | None:
     """The texts, if all records have a plain string under one key. Then no other field is even built.
 
     Arrow's parser is quicker with text beyond ASCII, but it takes some broken JSON for sound, such as `nul`.
@@ -49,8 +51,8 @@ def plain_texts(records: list[bytes], fields: Fields) -> list[bytes] | None:
     for place, key in enumerate(fields.plain_keys):
         with suppress(ValueError, RecursionError):
             texts = list(map(str.encode, map(_text_of, map(_decoder(fields.plain_keys[: place + 1]), records))))
-            fields.key_found = key
-            return None if any_too_deep(records, texts) else texts
+            found = Records(texts, numbers, noun=noun, notes=[(0, Note("field", key))])
+            return None if any_too_deep(records, texts) else found
     return None
 
 
@@ -96,7 +98,8 @@ def _parse(data: bytes) -> list[Any]:
     except RecursionError:
         raise Unreadable(_TOO_DEEP) from None
     except json.JSONDecodeError as error:
-        raise Unreadable(f"broken JSON ({error.msg.removesuffix(' at')} at column {error.colno})") from None
+        advice = "; it has NUL bytes, so for UTF-16, set e.g. source.encoding=utf-16-le" * (b"\0" in data)
+        raise Unreadable(f"broken JSON ({error.msg.removesuffix(' at')} at column {error.colno}){advice}") from None
     if len(values) > 1 and not all(isinstance(value, dict) for value in values):
         raise Unreadable("broken JSON (there is more after the first value)")
     return values

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from tokprep.sources.readers.decoded_size import dictionary_bytes
-from tokprep.sources.readers.streams import BLOCK_BYTES
+from tokprep.storage.streams import BLOCK_BYTES
 
 MOST_ROWS = 4096
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from tokprep.inputs import Damage, Records
-from tokprep.sources.fields import Collector, Fields
-from tokprep.sources.readers.streams import BOM, ByteStream, lines
+from tokprep.sources.fields import Fields
+from tokprep.sources.readers.collector import Collector
+from tokprep.storage.streams import BOM, ByteStream, lines, never_within
 from tokprep.tables import Status
 
 
@@ -13,13 +14,13 @@ def read_file(stream: ByteStream, fields: Fields) -> Iterator[Records]:
     for block in stream:
         text += block
         if len(text) > fields.max_bytes:
-            raise Damage(f"{fields.too_long}, or set source.document_per to line or paragraph")
+            raise Damage(f"{fields.too_long}, or set source.document_per to line or paragraph, or source.separator")
     collector, line = Collector(fields, "line"), 1
     try:
         text.decode()
     except UnicodeDecodeError as error:
         line += text.count(b"\n", 0, error.start)
-    collector.add(line, _record(bytes(text), fields))
+    collector.add(line, bytes(text))
     yield collector.take()
 
 
@@ -30,7 +31,7 @@ def read_lines(stream: ByteStream, fields: Fields, end: bytes) -> Iterator[Recor
             collector.skip(number := number + 1, Status.DAMAGED, fields.too_long)
         for line in found or ():
             text = line.removesuffix(end).removesuffix(b"\r").removeprefix(BOM)
-            collector.add(number := number + 1, _record(text if text.strip() else b"", fields))
+            collector.add(number := number + 1, text if text.strip() else b"")
         yield collector.take()
 
 
@@ -42,7 +43,7 @@ def read_paragraphs(stream: ByteStream, fields: Fields, end: bytes) -> Iterator[
 
     def close() -> None:
         if paragraph:
-            collector.add(first, _record(end.join(paragraph).removesuffix(b"\r"), fields))
+            collector.add(first, end.join(paragraph).removesuffix(b"\r"))
             paragraph.clear()
 
     for found in lines(stream, fields.max_bytes, end):
@@ -63,7 +64,11 @@ def read_paragraphs(stream: ByteStream, fields: Fields, end: bytes) -> Iterator[
     yield collector.take()
 
 
-def _record(text: bytes, fields: Fields) -> dict[str, bytes]:
-    """Plain text has no fields, so it is taken whatever key the files beside it need."""
-    fields.key_found = "none (plain text)"
-    return {"text" if fields.text_key == "auto" else fields.text_key: text}
+def read_separated(stream: ByteStream, fields: Fields, separator: bytes) -> Iterator[Records]:
+    collector, number = Collector(fields, "document"), 0
+    for found in lines(never_within(stream, separator), fields.max_bytes, separator):
+        if found is None:
+            collector.skip(number := number + 1, Status.DAMAGED, fields.too_long)
+        for text in (piece.removesuffix(separator) for piece in found or ()):
+            collector.add(number := number + 1, text if text.strip() else b"")
+        yield collector.take()

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from tokprep.errors import first_line
 from tokprep.inputs import Damage, Input, Unit
-from tokprep.sources.readers.streams import BLOCK_BYTES
+from tokprep.storage.streams import BLOCK_BYTES
 
 _MOST_SLICES = 4  # each slice of a row group decodes the rows before it again
 # Shuffles and mixes go back and forth between files, and a footer takes as long to parse as it has row groups.

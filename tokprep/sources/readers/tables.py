@@ -1,46 +1,61 @@
 """CSV and TSV."""
 
 import csv
+import re
 import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from tokprep.inputs import Damage, Records
-from tokprep.sources.fields import Collector, Fields, Unreadable
-from tokprep.sources.readers.streams import BLOCK_BYTES, ByteStream, line_end, lines, peek
+from tokprep.sources.fields import Fields, Unreadable
+from tokprep.sources.options import ReadOptions
+from tokprep.sources.readers.collector import Collector
+from tokprep.sources.readers.headers import doubt_about, find_header, number_columns
+from tokprep.storage.streams import BLOCK_BYTES, ByteStream, lines, peek
 from tokprep.tables import Status
 
 _HEADER_WITHIN_LINES = 30
+_ESCAPES = "; if a backslash escapes quotes, set 'source.escape=\\'"
+_SWALLOWED = (
+    "A quoted cell runs over lines that look like rows of their own. If quotes are text, set source.quoted=false"
+)
 
 
-def read(stream: ByteStream, fields: Fields, *, tabs_first: bool, quoted: bool) -> Iterator[Records]:
+def read(stream: ByteStream, options: ReadOptions, *, tabs_first: bool) -> Iterator[Records]:
     csv.field_size_limit(sys.maxsize)  # `_Lines` keeps the limit, in bytes
+    fields = options.fields
     source, collector = _Lines(stream, fields), Collector(fields, "line")
     if not any(line.strip() for line in source.opening):
         return
-    header_line, delimiter, header = _find_header(source.opening, fields, "\t,;" if tabs_first else ",;\t")
+    delimiters = ("\t,;" if tabs_first else ",;\t") if options.delimiter == "auto" else options.delimiter
+    found = (find_header if options.header else number_columns)(source.opening, fields, delimiters)
+    header_line, delimiter, header = found
     for number in range(1, header_line + 1):
         if next(source).strip(f"{delimiter} \r\n") and number < header_line:
             collector.skip(number, Status.HEADER)
+    doubt = doubt_about(found, has_title=bool(collector.size), fields=fields)
     # Where the header has a space after each delimiter, such a space is not part of the text.
-    spaced = source.opening[header_line - 1].count(f"{delimiter} ") >= len(header) - 1 > 0
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(source, delimiter=delimiter, strict=True, quoting=quoting, skipinitialspace=spaced)
+    spaced = bool(header_line) and source.opening[header_line - 1].count(f"{delimiter} ") >= len(header) - 1 > 0
+    quoting: Any = csv.QUOTE_MINIMAL if options.quoted else csv.QUOTE_NONE
+    dialect = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": spaced, "escapechar": options.escape}
+    reader = csv.reader(_escaped(source, options.escape, delimiter), strict=True, **dialect)
     try:
         while True:
             number = source.begin_record()
             try:
                 if (cells := next(reader, None)) is None:
                     break
-                _add(collector, number, cells, header)
+                _add(collector, number, cells, header, is_named=options.header)
+                if doubt or (delimiter == "\t" and source.looks_like_rows(len(header))):
+                    collector.warn(doubt or _SWALLOWED)
+                    doubt = None
             except Unreadable as error:
                 collector.skip(number, Status.DAMAGED, str(error))
             except csv.Error as error:
-                collector.skip(
-                    number, Status.DAMAGED, f"broken quoting ({error}); if quotes are text, set source.quoted=false"
-                )
+                advice = _ESCAPES * source.holds(b'\\"') + "; if quotes are text, set source.quoted=false"
+                collector.skip(number, Status.DAMAGED, f"broken quoting ({error}){advice}")
                 source.give_back()  # a quote that is never closed has swallowed sound records
             if collector.size >= BLOCK_BYTES or source.overflowed:
                 yield collector.take()
@@ -50,46 +65,28 @@ def read(stream: ByteStream, fields: Fields, *, tabs_first: bool, quoted: bool) 
     yield collector.take()
 
 
-def _add(collector: Collector, number: int, cells: list[str], header: list[str]) -> None:
+def _add(collector: Collector, number: int, cells: list[str], header: list[str], *, is_named: bool) -> None:
     if not cells or (len(cells) == 1 < len(header) and not cells[0].strip()):
         collector.skip(number, Status.BLANK)
     elif not any(cells):
         collector.skip(number, Status.EMPTY)
     elif len(cells) < len(header) or any(cells[len(header) :]):
-        raise Unreadable(f"it has {len(cells)} cells where the header has {len(header)}; is a quote missing?")
-    elif len(header) > 1 and [cell.strip(" \ufeff") for cell in cells[: len(header)]] == header:  # files were joined
+        first = "header" if is_named else "first row"
+        raise Unreadable(f"it has {len(cells)} cells where the {first} has {len(header)}; is a quote missing?")
+    elif (
+        is_named and len(header) > 1 and [cell.strip(" \ufeff") for cell in cells[: len(header)]] == header
+    ):  # files were joined
         collector.skip(number, Status.HEADER)
     else:
         collector.add(number, dict(zip(header, cells, strict=False)))
 
 
-def _find_header(opening: list[str], fields: Fields, delimiters: str) -> tuple[int, str, list[str]]:
-    """The first line that names the text column. Whatever is above it is a title."""
-    candidates, widest = [], list[str]()
-    for number, line in enumerate(opening, 1):
-        for delimiter in delimiters:
-            with suppress(csv.Error):
-                cells = [
-                    cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                ]
-                while cells and not cells[-1]:
-                    cells.pop()
-                if columns := fields.text_columns(cells):
-                    candidates.append((number, delimiter, cells, columns))
-                if not widest or (len(widest) == 1 and len(cells) > 1):
-                    widest = cells
-        if any(len(cells) > 1 for _, _, cells, _ in candidates):
-            break
-    if not candidates:
-        raise Damage(fields.missing(widest))
-    number, delimiter, cells, columns = candidates[0]
-    if len(cells) == 1:  # it is a title if a fuller header follows at once, and its own delimiter shows in its row
-        nearby = [found for found in candidates if found[0] <= number + 2 and len(found[2]) > 1]
-        same_line = [found for found in candidates if found[0] == number and found[1] in opening[number - 1]]
-        number, delimiter, cells, columns = (nearby or same_line or candidates)[0]
-    if cells.count(columns[0]) > 1:
-        raise Damage(f"two columns are named {columns[0]}; rename the one that is not the text")
-    return number, delimiter, cells
+def _escaped(source: "_Lines", escape: str | None, delimiter: str) -> Iterator[str]:
+    """Python drops an escape character wherever it stands. Before an ordinary character it is text, as in a path."""
+    if not escape:
+        return source
+    pattern = re.compile(f'({re.escape(escape)}[{re.escape(escape + delimiter)}"\r\n])|{re.escape(escape)}')
+    return map(partial(pattern.sub, lambda match: match[1] or 2 * escape), source)
 
 
 class _Lines:
@@ -98,7 +95,8 @@ class _Lines:
     def __init__(self, stream: ByteStream, fields: Fields) -> None:
         self._fields = fields
         head, stream = peek(stream, BLOCK_BYTES)
-        self._end = line_end(head[: head.find(b"\r") + 2])  # by the first line, as cells may have line feeds
+        # The first line's end is that of all rows. Excel on a Mac ends them with CR, and puts LF into cells.
+        self._end = b"\r" if re.match(rb"[^\r\n]*\r[^\n]", head) else b"\n"
         self._blocks = lines(stream, fields.max_bytes, self._end)
         self._waiting: deque[bytes | None] = deque()
         self._record: list[bytes] = []
@@ -116,6 +114,15 @@ class _Lines:
     def begin_record(self) -> int:
         self._record, self._size, self.overflowed = [], 0, False
         return self._number + 1
+
+    def holds(self, text: bytes) -> bool:
+        return any(text in line for line in self._record)
+
+    def looks_like_rows(self, cells: int) -> bool:
+        """Whether each of the record's several lines has the tabs of a row."""
+        return len(self._record) > 1 < cells and all(
+            line.count(b"\t") == cells - 1 for line in self._record if line.strip()
+        )
 
     def give_back(self) -> None:
         self._waiting.extendleft(reversed(self._record[1:]))

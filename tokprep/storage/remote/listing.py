@@ -52,7 +52,7 @@ def _select(url: str, candidates: Iterable[Input]) -> Found:
         _WILDCARDS.get(part, part.replace("[!", "[^")) if place % 2 else re.escape(part)
         for place, part in enumerate(parts)
     )
-    found = Found(fixed_folder(url.rstrip("/") + "/"), [], [])
+    found = Found(fixed_folder(url.rstrip("/") + "/"), [], [], is_folder=len(parts) == 1)
     for file in files:
         if re.fullmatch(f"{regex}(?:/.*)?", file.path):
             if any(map(is_hidden, file.path.removeprefix(found.root).split("/"))):

@@ -14,6 +14,7 @@ from tokprep.errors import first_line
 from tokprep.inputs import Damage
 
 BLOCK_BYTES = 1 << 20
+HEAD_BYTES = 16 << 10  # by which a file is recognised
 BOM = codecs.BOM_UTF8
 ByteStream = Iterator[bytes]
 
@@ -129,6 +130,39 @@ def _members(file: IO[bytes], name: str) -> ByteStream:
         data = decompressor.unused_data
 
 
+class _AsFile(io.RawIOBase):
+    """It can go forwards at will, and back by a little: enough to look at the head of something."""
+
+    def __init__(self, stream: ByteStream) -> None:
+        self._stream, self._held, self._held_at, self._position = stream, b"", 0, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + self._position * (whence == io.SEEK_CUR)
+        assert whence != io.SEEK_END and self._position >= self._held_at
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        assert size >= 0
+        while (
+            self._held_at + len(self._held) < self._position + size and (block := next(self._stream, None)) is not None
+        ):
+            done = min(max(self._position - self._held_at - _STEP_BYTES, 0), len(self._held))
+            self._held, self._held_at = self._held[done:] + block, self._held_at + done
+        found = self._held[(start := self._position - self._held_at) : start + size]
+        self._position += len(found)
+        return found
+
+
+def as_file(stream: ByteStream) -> IO[bytes]:
+    return _AsFile(stream)  # type: ignore[return-value]
+
+
 def transcoded(stream: ByteStream, encoding: str) -> ByteStream:
     for text in codecs.iterdecode(stream, encoding, "tokprep.spoil"):
         yield text.encode(errors="surrogateescape")
@@ -145,9 +179,38 @@ def peek(stream: ByteStream, size: int) -> tuple[bytes, ByteStream]:
     return first[:size], chain([first], stream)
 
 
-def line_end(head: bytes) -> bytes:
-    """Old Macs, and Excel on new ones, end lines with a carriage return alone."""
-    return b"\r" if b"\n" not in head and b"\r" in head[:-1] else b"\n"
+def line_end(stream: ByteStream, limit: int) -> tuple[bytes, ByteStream]:
+    r"""A line feed, unless the file has none: old Macs, and Excel on new ones, end lines with a carriage return.
+
+    >>> [line_end(iter([b"a\rb", rest]), limit=9)[0] for rest in (b"\n", b"c")]
+    [b'\n', b'\r']
+    """
+    held: list[bytes] = []
+    try:
+        for block in stream:
+            held.append(block)
+            if b"\n" in block or (limit := limit - len(block)) < 0:
+                break
+    except Damage as damage:
+        stream = _raising(damage)
+    has_only_returns = any(b"\r" in block for block in held) and b"\n" not in held[-1]
+    return b"\r" if has_only_returns else b"\n", chain(held, stream)
+
+
+def _raising(damage: Damage) -> ByteStream:
+    yield from ()
+    raise damage
+
+
+def never_within(stream: ByteStream, separator: bytes) -> ByteStream:
+    """The same bytes, in blocks that cut no separator in two."""
+    carried = b""
+    for block in stream:
+        block = carried + block
+        stop = len(block) - min(len(block.split(separator)[-1]), len(separator) - 1)
+        yield block[:stop]
+        carried = block[stop:]
+    yield carried
 
 
 def lines(stream: ByteStream, limit: int, end: bytes = b"\n") -> Iterator[list[bytes] | None]:

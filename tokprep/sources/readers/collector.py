@@ -1,0 +1,58 @@
+"""Gathering records one by one, where no faster way applies."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokprep.inputs import Note, Records
+from tokprep.sources.fields import JOINED, Fields, NoField, Unreadable
+from tokprep.tables import Status
+
+
+class Collector:
+    def __init__(self, fields: Fields, noun: str, explain: Callable[[Any], str | None] = lambda record: None) -> None:
+        """`explain` may know a better cause for a record that lacks the field."""
+        self._fields, self._noun, self._explain = fields, noun, explain
+        self._reset()
+
+    def add(self, number: int, record: Any, hint: str = "") -> None:
+        notes: list[Note] = []
+        try:
+            found = self._fields.documents(record, notes)
+            if not (self._knows_field or isinstance(found, Status)):
+                self._knows_field = True
+                notes += self._fields.used(record)
+        except Unreadable as error:
+            cause = (self._explain(record) if isinstance(error, NoField) else None) or error
+            return self.skip(number, Status.DAMAGED, f"{cause}{hint}")
+        except RecursionError:
+            return self.skip(number, Status.DAMAGED, f"the record is nested too deeply{hint}")
+        if isinstance(found, Status):
+            return self.skip(number, found)
+        self._notes += [(len(self._texts), note) for note in notes if note is not JOINED or number == 1]
+        self._texts += found
+        self._numbers += [number] * len(found)
+        self.size += sum(map(len, found)) + 1
+        return None
+
+    def warn(self, text: str) -> None:
+        """About the last record."""
+        self._notes.append((len(self._texts) - 1, Note("warning", text)))
+
+    def skip(self, number: int, status: Status, cause: str = "") -> None:
+        self._skips[len(self._texts)] = status, cause
+        self._texts.append(b"")
+        self._numbers.append(number)
+        self.size += 100
+
+    def take(self) -> Records:
+        records = Records(self._texts, self._numbers, self._skips, noun=self._noun, notes=self._notes)
+        self._reset()
+        return records
+
+    def _reset(self) -> None:
+        self._texts: list[bytes] = []
+        self._numbers: list[int] = []
+        self._skips: dict[int, tuple[Status, str]] = {}
+        self._notes: list[tuple[int, Note]] = []
+        self._knows_field: bool = False
+        self.size: int = 0

@@ -1,0 +1,54 @@
+"""WET, in which Common Crawl gives the text of web pages."""
+
+from collections.abc import Iterator
+
+from warcio.archiveiterator import WARCIterator
+from warcio.exceptions import ArchiveLoadFailed
+
+from tokprep.errors import first_line
+from tokprep.inputs import Damage, Records
+from tokprep.sources.fields import Fields
+from tokprep.sources.readers.collector import Collector
+from tokprep.storage.streams import BLOCK_BYTES, ByteStream, as_file
+from tokprep.tables import Status
+
+_MOST_HEADER_BYTES = 4 * BLOCK_BYTES
+
+
+def read(stream: ByteStream, fields: Fields) -> Iterator[Records]:
+    """A `conversion` record is a document. It has the fields text, url and language, for `source.where`."""
+    collector, received, allowed = Collector(fields, "record"), 0, _MOST_HEADER_BYTES
+
+    def bounded() -> ByteStream:
+        nonlocal received
+        for block in stream:
+            if received > allowed:  # warcio would hold a header of any length
+                raise Damage("a WARC header has no end, so the rest is lost")
+            received += len(block)
+            yield block
+
+    pages = WARCIterator(as_file(bounded()), no_record_parse=True)
+    pages.INC_RECORD = ""  # it would print the file's bytes
+    try:
+        for number, page in enumerate(pages, 1):
+            allowed = received + (page.length or 0) + _MOST_HEADER_BYTES
+            is_wanted = page.rec_type == "conversion" and (page.length or 0) <= fields.max_bytes
+            text = page.raw_stream.read() if is_wanted and page.length else b""
+            if page.length is not None:
+                pages.read_to_end()
+            if page.length is None or page.raw_stream.limit or pages.err_count:
+                raise Damage("the record is cut off, or has the wrong Content-Length, so the rest is lost")
+            if is_wanted:
+                header = page.rec_headers.get_header
+                named = {"url": header("WARC-Target-URI"), "language": header("WARC-Identified-Content-Language")}
+                collector.add(number, named | {"text": text})
+            elif page.rec_type == "conversion":
+                collector.skip(number, Status.DAMAGED, fields.too_long)
+            else:
+                collector.skip(number, Status.BLANK if page.rec_type == "warcinfo" else Status.NULL)
+            if collector.size >= BLOCK_BYTES or not is_wanted:
+                yield collector.take()
+    except (Damage, ArchiveLoadFailed) as error:
+        yield collector.take()
+        raise (error if isinstance(error, Damage) else Damage(f"this is no WET record ({first_line(error)})")) from None
+    yield collector.take()
