@@ -74,7 +74,7 @@ def make_workers_instant(lengths):
                 if "key" in table.dtype.names:
                     table["key"] = table["hash"]
                 end = (place, (chunk + 1) * count) if chunk + 1 < chunks else (place + 1, 0)
-                info = msgspec.msgpack.encode([read.ChunkInfo(count, {}, (place + 1) * size, end)])
+                info = msgspec.msgpack.encode([read.ChunkInfo(count, read.Remarks(), (place + 1) * size, end)])
                 parts, block_bytes = [as_bytes(table).data, memoryview(info)], table.nbytes + len(info)
                 stored = self.store.put(parts, block_bytes, is_durable=False)
                 yield blocks.Block(stored, 0, count, block_bytes, end, is_last=end == asked.end)

@@ -12,6 +12,7 @@ class Collector:
     def __init__(self, fields: Fields, noun: str, explain: Callable[[Any], str | None] = lambda record: None) -> None:
         """`explain` may know a better cause for a record that lacks the field."""
         self._fields, self._noun, self._explain = fields, noun, explain
+        self._knows_field, self.size = False, 0
         self._reset()
 
     def add(self, number: int, record: Any, hint: str = "") -> None:
@@ -54,5 +55,4 @@ class Collector:
         self._numbers: list[int] = []
         self._skips: dict[int, tuple[Status, str]] = {}
         self._notes: list[tuple[int, Note]] = []
-        self._knows_field: bool = False
-        self.size: int = 0
+        self._knows_field, self.size = False, 0
