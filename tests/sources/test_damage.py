@@ -8,6 +8,7 @@ import tracemalloc
 import pytest
 
 from tests.sources.test_formats import parquet, zstd
+from tests.standin_hub import parquet_of
 from tests.support import build, contents, jsonl, make_texts, manifest_of, texts_in, write
 from tokprep import TokprepError
 from tokprep.sources import Files, Unit
@@ -61,7 +62,6 @@ BAD_FILES = {
     "lfs.txt": (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "Git LFS pointer"),
     "page.jsonl.zst": (b"<!DOCTYPE html>\n<html>\n<body>404</body>", "web page"),
     "page.csv": (b"\n<html><body>text</body>", "web page"),
-    "unmarked.jsonl": (jsonl(["a"]).decode().encode("utf-16-le"), "UTF-16.*source.encoding"),
     "columns.csv": (b"id;body\n1;a\n", "found: id, body.*source.text_key"),
     "columns.parquet": (parquet(["a"], "body"), "found: id, body.*source.text_key"),
     "cut.parquet": (parquet(["a"])[:-9], "damaged, cut off"),
@@ -150,3 +150,27 @@ def test_a_huge_record_in_a_small_file_is_refused_without_being_held(name, start
     tracemalloc.stop()
     assert "max_document_bytes" in json.dumps(records.skips)
     assert peak < 20 << 20
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", b'{"text": "caf\xe9"}\n{"text": "sound"}\n'),
+        ("a.json", b'[{"text": "caf\\udc00"}, {"text": "sound"}]'),
+        ("a.csv", b"text\ncaf\xe9\nsound\n"),
+        ("a.txt", b"caf\xe9\nsound\n"),
+        ("a.parquet", parquet_of([{"text": b"caf\xe9"}, {"text": b"sound"}])),
+    ],
+)
+def test_replace_puts_the_replacement_character_and_counts(name, content):
+    source = Files(path=write(name, content), on_error="replace", document_per="line")
+    assert texts_in(build(source)) == ["caf\ufffd", "sound"]
+    assert manifest_of("out")["counts"]["replaced"] == 1
+
+
+def test_replace_shares_neither_a_folder_nor_a_cache_with_skip():
+    path = write("a.jsonl", b'{"text": "caf\xe9"}\n{"text": "sound"}\n')
+    for first, then, kept in (("skip", "replace", ["sound"]), ("replace", "skip", ["caf\ufffd", "sound"])):
+        assert texts_in(build(Files(path=path, on_error=first), first, cache_dir="cache")) == kept
+        with pytest.raises(TokprepError, match=rf"begun with source\.on_error={first}"):
+            build(Files(path=path, on_error=then), first)

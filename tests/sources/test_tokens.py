@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.standin_hub import parquet_of
 from tests.support import EOS, build, byte_ids, ids_in, make_texts, manifest_of, origins_in, write
 from tokprep import TokprepError, sinks
 from tokprep.packers import Pad
@@ -72,3 +73,20 @@ def test_ids_of_another_tokenizer_are_refused():
     np.save("real.npy", np.array([1, 300]))
     with pytest.raises(TokprepError, match=r"tokenizer\.name"):
         build(Tokens(path="real.npy"))
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
+def test_input_ids_of_other_tools_without_their_padding(name):
+    records = [{"input_ids": [1, 2, 256], "attention_mask": [1, 1, 1]}, {"input_ids": [3, 0], "attention_mask": [1, 0]}]
+    path = write(f"d/{name}", parquet_of(records) if name.endswith("parquet") else records)
+    assert ids_in(build(Tokens(path=path.parent))) == [1, 2, 256, 3]
+    assert manifest_of("out")["documents"] == 2
+
+
+@pytest.mark.parametrize(
+    ("record", "said"),
+    [({"input_ids": [257]}, "tokenizer has only 257"), ({"input_ids": [0.5]}, "whole numbers"), ("a", "source=files")],
+)
+def test_records_that_are_no_ids_are_refused(record, said):
+    with pytest.raises(TokprepError, match=rf"a\.jsonl, line 2: .*{said}"):
+        build(Tokens(path=write("a.jsonl", [{"input_ids": [1]}, record])))

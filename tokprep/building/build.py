@@ -11,7 +11,7 @@ from tokprep.building.part import run_part
 from tokprep.building.repair import missing_shards
 from tokprep.building.reproduce import check_reproduced
 from tokprep.building.result import Result
-from tokprep.errors import TokprepError, few, log
+from tokprep.errors import TokprepError, few, log, visible
 from tokprep.hashing import checksum
 from tokprep.output.folder import Folder
 from tokprep.output.journal import Journal, damaged, journals, unfinished_parts
@@ -71,6 +71,8 @@ def parts_with_work(job: ResolvedJob) -> list[int]:
 
 def announce(job: ResolvedJob) -> None:
     spec, encoder = job.spec, job.encoder
+    for warning in (warning for source in job.plan.sources for warning in source.warnings):
+        log.warning(visible(warning))
     if reads_text(spec):
         if encoder.resolved.facts.warning:
             log.warning(encoder.resolved.facts.warning)

@@ -2,18 +2,33 @@
 
 import argparse
 import gc
+import logging
 import os
 import signal
 import sys
 from typing import NoReturn
 
 from tokprep.cli.conf import CONF, IS_INSTALLED
-from tokprep.errors import TokprepError
+from tokprep.errors import TokprepError, log
 from tokprep.runtime import memory
 
 
 class _Stopped(KeyboardInterrupt):
     pass
+
+
+class _NotAgainSoon(logging.Filter):
+    """A job gives some warnings as it starts and again as it ends. In a short one, once is enough."""
+
+    def __init__(self) -> None:
+        self._shown: dict[str, float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING:
+            return True
+        if is_due := record.created > self._shown.get(record.getMessage(), 0) + 60:
+            self._shown[record.getMessage()] = record.created
+        return is_due
 
 
 def main() -> NoReturn:
@@ -22,6 +37,7 @@ def main() -> NoReturn:
     if not IS_INSTALLED:  # a cluster's tasks have to find this checkout, installed or not
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CONF.parent), os.environ.get("PYTHONPATH")]))
     memory.tune()
+    log.addFilter(_NotAgainSoon())
     signal.signal(signal.SIGTERM, _stop)
     try:
         _run_hydra()

@@ -78,7 +78,12 @@ class Fields:
     def missing(self, names: Collection[str]) -> str:
         wanted = " or ".join(AUTO_KEYS) if self.keys == ["auto"] else " and ".join(self.keys)
         found = few(name[:40] for name in names) or "no fields"
-        return f"no field named {wanted} (found: {found}); set source.text_key to the one that holds the text"
+        advice = (
+            "for ids, set source=tokens"
+            if "input_ids" in names
+            else "set source.text_key to the one that holds the text"
+        )
+        return f"no field named {wanted} (found: {found}); {advice}"
 
     def documents(self, record: Any, notes: list[Note]) -> list[bytes] | Status:
         """

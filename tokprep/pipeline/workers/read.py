@@ -112,7 +112,7 @@ class _Chunk:
                 self.statuses[shift + place] = status
                 if status == Status.DAMAGED:
                     self.remarks.causes[shift + place] = records.noun, cause
-        for place, note in sorted(records.notes):
+        for place, note in sorted(records.notes, key=lambda pair: pair[0]):
             if first <= place < stop and (
                 note == REPLACED or note not in self.noted
             ):  # of the others, the first counts

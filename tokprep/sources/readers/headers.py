@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tokprep.inputs import Damage
 from tokprep.sources.fields import Fields
 
-_RARE_DELIMITERS = "|:^~\x01 "
+_RARE_DELIMITERS = "|:^~\x01"
 _NO_HEADER = "If the table has no header, set source.header=false, and source.text_key to the column's number, from 1"
 
 
@@ -78,7 +78,7 @@ def _first_row(opening: list[str], delimiter: str) -> list[str]:
 
 
 def _why_not_found(first_line: str, names: list[str], fields: Fields) -> str:
-    for delimiter in _RARE_DELIMITERS if len(names) == 1 else ():
+    for delimiter in _RARE_DELIMITERS + " " * (len(names) == 1):
         if fields.text_columns(_first_row([first_line], delimiter)):
             return f"its columns seem to be parted by {delimiter!r}; set {shlex.quote(f'source.delimiter={delimiter}')}"
     return f"{fields.missing(names)}. {_NO_HEADER}"

@@ -23,10 +23,9 @@ def spans_lines(head: bytes) -> bool:
     first, rest = first.rstrip(), rest.lstrip()
     if first.startswith(b"["):
         return first.endswith((b"[", b",")) or not rest.startswith(b"{")
-    opens_list = (
-        first.startswith(b"{") and first.endswith((b"[", b"{")) and first != b"{" and rest.startswith((b"{", b'"'))
-    )
-    return opens_list or (first == b"{" and rest.startswith(b'"'))
+    if first == b"{" or first.endswith(b","):
+        return first.startswith(b"{") and rest.startswith(b'"')
+    return first.startswith(b"{") and first.endswith((b"[", b"{")) and rest.startswith((b"{", b'"'))
 
 
 def read(stream: ByteStream, fields: Fields, records_at: str | None = None) -> Iterator[Records]:
