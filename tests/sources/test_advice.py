@@ -146,6 +146,7 @@ def test_a_table_without_a_header(name, content, arguments, said, meant):
             ["source.text_key=[a,b]", "source.join= "],
             ["1 2", "3"],
         ),
+        ("a.csv", b"1;Calm, flat\n2;Fog\n", NO_HEADER, ["Calm, flat", "Fog"]),
         ("a.csv", b"x,y,z\n", ["source.header=false", "source.text_key=[3,1]"], ["z\nx"]),
         ("a.json", WRAPPED, ["source.records=data", "source.max_document_bytes=40"], TIDES),
     ],
@@ -162,6 +163,7 @@ def test_explicit_keys(name, content, arguments, meant):
         ("a.json", WRAPPED, ["source.max_document_bytes=40"], "set source.records"),
         ("a.json", WRAPPED, ["source.records=rows"], r"no list at source.records=rows \(found: version, data\)"),
         ("a.parquet", parquet_of([{"input_ids": [1]}]), [], "set source=tokens"),
+        ("a.csv", b"1;Calm, flat\n2;Fog, thick\n", NO_HEADER, "',' or ';'; set source.delimiter"),
         ("a.csv", b"text\na\n", ["source.delimiter=ab"], "not one character"),
         ("a.csv", b"a\n", ["source.header=false", "source.text_key=body"], "columns have numbers"),
         ("a.txt", b"a", ["source.separator=x", "source.document_per=line"], "Drop one"),
@@ -171,6 +173,12 @@ def test_explicit_keys(name, content, arguments, meant):
 def test_refusals(name, content, arguments, said):
     documents, message = typed(f"source.path={write(name, content)}", *arguments)
     assert documents is None and re.search(said, message), message
+
+
+def test_a_separator_that_never_occurs():
+    write("a.txt", b"A\r\n---\r\nB")
+    assert "whole file became one document" in typed("source.path=a.txt", "source.separator=\\n---\\n")[1]
+    assert typed("source.path=a.txt", "source.separator=\\r\\n---\\r\\n") == (["A", "B"], "")
 
 
 def test_the_summary_and_the_plan_say_what_is_read_and_warn_once():

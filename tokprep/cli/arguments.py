@@ -17,7 +17,12 @@ _TEXT_KEYS = _PATH_KEYS | {
     *("lang", "label", "model_id", "name", "config", "data_dir", "split", "revision", "text_key", "where", "records"),
     *("encoding", "eos_token", "extra_tokens", "partition", "account"),
 }
-_LITERAL_KEYS = {"join", "separator", "delimiter", "escape"}  # one text each, commas and all, in which \n and \t count
+_LITERAL_KEYS = {
+    "join",
+    "separator",
+    "delimiter",
+    "escape",
+}  # one text each, commas and all, in which \n, \r and \t count
 _TEXT_KEYS |= _LITERAL_KEYS
 _LIST_KEYS = {"path", "extra_tokens", "text_key"}
 _FLAGS_WITH_VALUE = {
@@ -79,7 +84,7 @@ def _values(key: str, typed: str, sweeping: bool) -> str:
         return typed
     if key in _LITERAL_KEYS:
         text = typed[1:-1] if _QUOTED.fullmatch(typed) else typed
-        return typed if typed == "null" else _quote(text.replace("\\n", "\n").replace("\\t", "\t"))
+        return typed if typed == "null" else _quote(text.replace("\\n", "\n").replace("\\t", "\t").replace("\\r", "\r"))
     items = _split(typed)
     # A comma belongs to a path if that exists, or if neither -m nor the existence of the halves says otherwise.
     if key in _PATH_KEYS and (_exists(typed) or not (sweeping or all(map(_exists, items)))):

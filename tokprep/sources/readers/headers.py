@@ -2,13 +2,15 @@
 
 import csv
 import shlex
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from tokprep.inputs import Damage
 from tokprep.sources.fields import Fields
 
-_RARE_DELIMITERS = "|:^~\x01"
+_HEADLESS_ROWS = 10
+_RARE_DELIMITERS = "|:^~\x01,;\t"
 _NO_HEADER = "If the table has no header, set source.header=false, and source.text_key to the column's number, from 1"
 
 
@@ -48,10 +50,14 @@ def find_header(opening: list[str], fields: Fields, delimiters: str) -> Header:
 
 
 def number_columns(opening: list[str], fields: Fields, delimiters: str) -> Header:
-    """The first row tells how many there are."""
-    rows = {delimiter: _first_row(opening, delimiter) for delimiter in delimiters}
-    delimiter = next((delimiter for delimiter in delimiters if len(rows[delimiter]) > 1), delimiters[0])
-    names = [str(number) for number in range(1, len(rows[delimiter]) + 1)]
+    """The delimiter is the one that gives the first rows equally many cells."""
+    widths = {one: [len(row) for row in _rows(opening, one)] or [0] for one in delimiters}
+    parting = [one for one in delimiters if widths[one][0] > 1]
+    steady = [one for one in parting if len(set(widths[one][:_HEADLESS_ROWS])) == 1]
+    if len(steady) > 1 and steady[0] != "\t":
+        raise Damage(f"its columns may be parted by {' or '.join(map(repr, steady))}; set source.delimiter")
+    delimiter = (steady or parting or delimiters)[0]
+    names = [str(number) for number in range(1, widths[delimiter][0] + 1)]
     if names == ["1"] and fields.keys == ["auto"]:
         names = ["text"]
     if not fields.text_columns(names):
@@ -71,14 +77,14 @@ def doubt_about(header: Header, *, has_title: bool, fields: Fields) -> str | Non
     return None
 
 
-def _first_row(opening: list[str], delimiter: str) -> list[str]:
+def _rows(lines: list[str], delimiter: str) -> Iterator[list[str]]:
     with suppress(csv.Error):
-        return next(filter(None, csv.reader(opening, delimiter=delimiter)), [])
-    return []
+        yield from filter(None, csv.reader(lines, delimiter=delimiter))
 
 
 def _why_not_found(first_line: str, names: list[str], fields: Fields) -> str:
     for delimiter in _RARE_DELIMITERS + " " * (len(names) == 1):
-        if fields.text_columns(_first_row([first_line], delimiter)):
-            return f"its columns seem to be parted by {delimiter!r}; set {shlex.quote(f'source.delimiter={delimiter}')}"
+        if fields.text_columns(next(_rows([first_line], delimiter), [])):
+            setting = "source.delimiter=" + delimiter.replace("\t", "\\t")
+            return f"its columns seem to be parted by {delimiter!r}; set {shlex.quote(setting)}"
     return f"{fields.missing(names)}. {_NO_HEADER}"

@@ -8,6 +8,8 @@ from tokprep.sources.readers.collector import Collector
 from tokprep.storage.streams import BOM, ByteStream, lines, never_within
 from tokprep.tables import Status
 
+_ONE_DOCUMENT = "The whole file became one document. Check source.separator; where lines end in \\r\\n, type them so"
+
 
 def read_file(stream: ByteStream, fields: Fields) -> Iterator[Records]:
     text = bytearray()
@@ -71,4 +73,8 @@ def read_separated(stream: ByteStream, fields: Fields, separator: bytes) -> Iter
             collector.skip(number := number + 1, Status.DAMAGED, fields.too_long)
         for text in (piece.removesuffix(separator) for piece in found or ()):
             collector.add(number := number + 1, text if text.strip() else b"")
+        if number > 1 or found is None:
+            yield collector.take()
+    if number == 1 and collector.size:
+        collector.warn(_ONE_DOCUMENT)
         yield collector.take()

@@ -72,7 +72,8 @@ def _add(collector: Collector, number: int, cells: list[str], header: list[str],
         collector.skip(number, Status.EMPTY)
     elif len(cells) < len(header) or any(cells[len(header) :]):
         first = "header" if is_named else "first row"
-        raise Unreadable(f"it has {len(cells)} cells where the {first} has {len(header)}; is a quote missing?")
+        advice = "is a quote missing?" if is_named else "is a quote missing, or source.delimiter another?"
+        raise Unreadable(f"it has {len(cells)} cells where the {first} has {len(header)}; {advice}")
     elif (
         is_named and len(header) > 1 and [cell.strip(" \ufeff") for cell in cells[: len(header)]] == header
     ):  # files were joined
