@@ -46,6 +46,7 @@ def clear(folder: Path) -> None:
     lock.check_none_runs(folder, lock.names(folder))
     shards = [*(manifest.shards if manifest else ()), *(one for path in journals for one in recorded_shards(path))]
     names = [*(name for shard in shards for name in shard.files), *_indexed_files(folder)]
+    names += manifest.other_files if manifest else ()
     paths = [inside(folder, name) for name in names]
     if paths:
         log.info(f"Removing the earlier output in {folder}.")

@@ -1,6 +1,7 @@
 """`collect_dir`: the data files of several outputs in one folder, as hard links where possible, or else as copies."""
 
 import os
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -17,15 +18,14 @@ _RECORD = f"{WORK}/collected.json"
 
 
 def collect(folder: Path, manifest: Manifest, destination: Path) -> None:
+    indexes = {shard.index for shard in manifest.shards}
+    files = {name: file for shard in manifest.shards for name, file in shard.files.items() if name not in indexes}
+    files |= {name: file for name, file in manifest.other_files.items() if name.partition("/")[0] in manifest.splits}
     wanted: dict[Path, tuple[Path, File]] = {}
-    for shard in manifest.shards:
+    for name, file in files.items():
         # Every output has a train_000000, so such names get their folder's in front.
-        is_generic = not manifest.mirrors_inputs and shard.file.startswith((f"{shard.split}_", f"{shard.split}."))
-        for name in shard.files.keys() - {shard.index}:
-            wanted[destination / (f"{folder.name}_{name}" if is_generic else name)] = (
-                inside(folder, name),
-                shard.files[name],
-            )
+        is_generic = not manifest.mirrors_inputs and re.match("(train|val)[_./]", name)
+        wanted[destination / (f"{folder.name}_{name}" if is_generic else name)] = inside(folder, name), file
     record: dict[str, File] = {}
     with suppress(OSError, msgspec.DecodeError):
         record = msgspec.json.decode((folder / _RECORD).read_bytes(), type=dict[str, File])

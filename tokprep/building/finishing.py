@@ -24,6 +24,9 @@ def finish(job: ResolvedJob, journals: list[Journal]) -> Manifest:
     manifest = _manifest(job, journals)
     with folder_lock(job.folder):
         others = write_extras(job)
+        for name, content in job.spec.sink.index_files(manifest).items():
+            durable.write(job.folder, name, content)
+            others.append(job.folder / name)
         if manifest.skipped["damaged"]:
             others.append(write_damage_list(job.folder, journals))
         manifest.other_files = {

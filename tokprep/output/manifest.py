@@ -39,6 +39,11 @@ class Shard(msgspec.Struct, kw_only=True):
     files: dict[str, File]  # the two above, and any that the format adds
     counts: dict[str, int] = {}
 
+    @property
+    def size(self) -> int:
+        """Of the data file."""
+        return self.files[self.file].size
+
 
 class Split(msgspec.Struct, kw_only=True):
     tokens: int

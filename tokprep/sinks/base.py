@@ -32,6 +32,7 @@ class Sink:
     describes_itself: ClassVar[bool] = False  # so that `open_file` needs no manifest
     encodes_ids: ClassVar[bool] = False  # so that `decode_ids` has to read them back
     is_read_by_glob: ClassVar[bool] = True  # so that any file with its suffix would be taken for a shard
+    is_read_from_buckets: ClassVar[bool] = False  # so that its recipe holds for a URL too
 
     def __post_init__(self) -> None:
         self.shard_tokens = optional_count("sink.shard_tokens", self.shard_tokens)
@@ -61,6 +62,10 @@ class Sink:
     def write(self, shard: RawShard) -> None:
         """Make the shard's files. This runs in a worker, and again after a crash."""
         raise NotImplementedError
+
+    def index_files(self, manifest: Manifest) -> dict[str, bytes]:
+        """Files that list all shards, by name. They are written just before the manifest."""
+        return {}
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
         """The lines to give the trainer."""

@@ -33,4 +33,5 @@ class Layout:
     header_bytes: int = 0  # room to leave for `RawShard.keep_ids`
     separator_first: bool = False
     stems: Mapping[str, str] | None = None  # by split, for a format that has one file for each
+    split_folders: bool = False  # whether each split's shards are in a folder of its name
     per_file_suffix: str = ""

@@ -48,7 +48,8 @@ class ByPart:
         """A shard's name, without its extension."""
         if self.layout.stems:
             return self.layout.stems[shard.split]
-        return f"{shard.split}{f'_{partition.part:04d}' * (self.parts > 1)}_{shard.number:06d}"
+        folder = f"{shard.split}/" * self.layout.split_folders
+        return f"{folder}{shard.split}{f'_{partition.part:04d}' * (self.parts > 1)}_{shard.number:06d}"
 
     def _shares(self, inputs: list[Input], source: PlannedSource) -> list[Share]:
         share = whole(inputs, source.first, source.stop, 1 if self.by_key else self.parts)

@@ -1,0 +1,3 @@
+_target_: tokprep.sinks.Litdata
+shard_tokens: 16Mi
+dtype: auto

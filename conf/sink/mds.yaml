@@ -1,0 +1,3 @@
+_target_: tokprep.sinks.Mds
+shard_tokens: 16Mi
+dtype: auto

@@ -1,0 +1,40 @@
+"""What the formats share that trainers stream from buckets: a folder for each split, with an index.json in it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tokprep.errors import TokprepError
+from tokprep.output.manifest import Manifest, Shard
+from tokprep.sinks.base import Sink
+from tokprep.sinks.layout import Layout, Request
+
+_MOST_BYTES = 3 << 30  # offsets have 32 bits, and a header needs room too
+
+
+@dataclass(kw_only=True)
+class Streamed(Sink):
+    shard_tokens: int | None = 1 << 24  # readers fetch and shuffle whole shards, and expect about 64 MiB
+
+    id_types = ("int32", "uint16")
+    is_read_by_glob = False
+    is_read_from_buckets = True
+
+    def layout(self, request: Request) -> Layout:
+        layout = super().layout(request)
+        if not 0 < (layout.shard_tokens or 0) * layout.dtype.itemsize <= _MOST_BYTES:
+            raise TokprepError(
+                f"A shard of sink={self.format} holds at most 3 GiB. Set sink.shard_tokens=16Mi per_file=false."
+            )
+        return replace(layout, split_folders=True)
+
+    def index_files(self, manifest: Manifest) -> dict[str, bytes]:
+        by_split = {split: [shard for shard in manifest.shards if shard.split == split] for split in manifest.splits}
+        return {
+            f"{split}/index.json": json.dumps(self._index(manifest, shards), sort_keys=True).encode()
+            for split, shards in by_split.items()
+        }
+
+    def _index(self, manifest: Manifest, shards: Sequence[Shard]) -> Any:
+        raise NotImplementedError
