@@ -25,7 +25,8 @@ def find(url: str) -> Found:
         found.commit = location.revision
         return found
     if url.startswith("s3://"):
-        return _select(url, s3.objects(re.split(r"[*?[]", url)[0]))
+        fixed = re.split(r"[*?[]", url)[0]
+        return _select(url, [one] if fixed == url and (one := s3.one_object(url)) else s3.objects(fixed))
     if url.startswith(("https://", "http://")):
         file = retrying(lambda: _look_at(url), url, first_contact=True)
         return Found(url.partition("?")[0].rpartition("/")[0] + "/", [file], [], named_outright=True)
