@@ -65,10 +65,29 @@ class StandinHub:
         """An empty HF_HOME keeps real tokens and caches out of the test."""
         return {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "HF_TOKEN": "", "HF_HUB_DISABLE_XET": "1"}
 
-    def commit(self, name, files, configs=None):
-        """`configs` maps each config's name to the pattern of its training files."""
+    def be_the_hub(self, monkeypatch, home):
+        """For this process, whose clients may have read the environment already."""
+        import datasets
+        from huggingface_hub import HfFileSystem, constants
+
+        for key, value in self.env(home).items():
+            monkeypatch.setenv(key, value)
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, self.url)
+        settings = {"ENDPOINT": self.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_DISABLE_XET": True}
+        for key, value in (settings | {"HF_HUB_CACHE": f"{home}/hub", "HF_TOKEN_PATH": f"{home}/token"}).items():
+            monkeypatch.setattr(constants, key, value)
+        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", self.url)
+        monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", f"{home}/datasets")
+        monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
+        HfFileSystem.clear_instance_cache()
+
+    def commit(self, name, files, configs=None, **card):
+        """`configs` maps each config's name to the pattern of its training files. Each also gets `card`."""
         if configs:
-            entries = [{"config_name": c, "data_files": [{"split": "train", "path": p}]} for c, p in configs.items()]
+            entries = [
+                {"config_name": config, "data_files": [{"split": "train", "path": pattern}], **card}
+                for config, pattern in configs.items()
+            ]
             files = files | {"README.md": f"---\nconfigs: {json.dumps(entries)}\n---\n".encode()}
         sha = hashlib.sha1(repr([name, *((path, _oid(data)) for path, data in files.items())]).encode()).hexdigest()
         self.commits[name, sha], self.heads[name] = files, sha

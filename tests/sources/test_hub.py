@@ -12,11 +12,19 @@ from pathlib import Path
 import pytest
 
 from tests.standin_hub import TOKEN, Fault, parquet_of
-from tests.support import auto_ids, byte_ids, cli, flat, ids_in, jsonl, make_texts, manifest_of, texts_in
+from tests.support import auto_ids, build, byte_ids, cli, flat, ids_in, jsonl, make_texts, manifest_of, texts_in, write
 from tokprep import TokprepError
+from tokprep.sources import Files, Hub
 from tokprep.sources.languages import config_for
 
 BYTES = ("tokenizer=bytes", "output_dir=out")
+
+
+@pytest.fixture
+def here(hub, monkeypatch, tmp_path):
+    """The stand-in, as the Hub of this very process."""
+    hub.be_the_hub(monkeypatch, tmp_path / "hf")
+    return hub
 
 
 def moscar(hub, records_by_config):
@@ -132,6 +140,45 @@ def test_what_the_readers_cannot_take_streams_through_datasets(hub, online):
     hub.commit("a/b", {"train.zip": archive.getvalue()})
     cli("source=hub", "source.name=a/b", *BYTES, env=online)
     assert texts_in("out") == ["a", "b"]
+
+
+@pytest.mark.parametrize(("separator", "card"), [(",", {}), ("|", {"sep": "|"}), (",", {"skipinitialspace": True})])
+def test_a_csv_gives_the_same_documents_as_from_disk(here, separator, card):
+    """The last card has an option that only `datasets` knows."""
+    texts = ["NA", "null", "None", "nan", "007", "plain"]
+    table = "".join(f"{number}{separator}{text}\n" for number, text in enumerate(["text", *texts])).encode()
+    here.commit("a/b", {"train.csv": table}, {"default": "*.csv"}, **card)
+    from_disk = build(Files(path=write("train.csv", table), delimiter=separator), "local")
+    assert texts_in(build(Hub(name="a/b"))) == texts_in(from_disk) == texts
+
+
+@pytest.mark.parametrize(
+    "filters",
+    [
+        [["score", ">=", 3], ["lang", "in", ["fr", "zh"]]],
+        [[["score", "<", 1]], [["lang", "==", "fr"], ["score", "!=", 4]]],
+    ],
+)
+def test_a_cards_filters_apply_as_in_datasets(here, filters):
+    import datasets
+
+    scores, languages = [0, 1, None, 3, 4], ["en", "fr", "zh"]
+    records = [
+        {"text": text, "score": scores[n % 5], "lang": languages[n % 3]} for n, text in enumerate(make_texts(60))
+    ]
+    files = {"train.parquet": parquet_of(records, row_group_size=7)}
+    here.commit("a/b", files, {"default": "*.parquet"}, filters=filters)
+    expected = [record["text"] for record in datasets.load_dataset("a/b", split="train", streaming=True)]
+    assert texts_in(build(Hub(name="a/b"))) == expected
+    assert 0 < len(expected) < 30
+
+
+@pytest.mark.parametrize("folder", ["", "/data"])
+def test_an_hf_folder_gives_only_its_split(here, folder):
+    splits = ["train", "validation", "test"]
+    here.commit("a/b", {f"data/{split}-00000-of-00001.parquet": parquet_of([split]) for split in splits})
+    assert texts_in(build(f"hf://datasets/a/b{folder}")) == ["train"]
+    assert texts_in(build(Files(path=f"hf://datasets/a/b{folder}", split="validation"), "other")) == ["validation"]
 
 
 def test_hf_urls_with_globs_are_pinned(hub, online):
