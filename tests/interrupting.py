@@ -12,22 +12,23 @@ from tokprep.building.opening import open_folder
 from tokprep.pipeline.workers.encode import ChunkEncoder
 
 
-def crashes(run, at_step, *, workers_too=False):
+def crashes(run, at_step, *, workers_too=False, durable=((os, "fsync"), (os, "replace"))):
     """Run in a child that is killed just before its n-th durable step. Says whether it came to that."""
     if not (child := os.fork()):
         steps, owner = RawValue("i", 0), os.getpid()
 
         def deadly(function):
-            def step(*arguments):
+            def step(*arguments, **keywords):
                 if workers_too or os.getpid() == owner:
                     steps.value += 1
                     if steps.value == at_step and owner in (os.getpid(), os.getppid()):
                         os.kill(owner, signal.SIGKILL)
-                return function(*arguments)
+                return function(*arguments, **keywords)
 
             return step
 
-        os.fsync, os.replace = deadly(os.fsync), deadly(os.replace)
+        for holder, name in durable:
+            setattr(holder, name, deadly(getattr(holder, name)))
         try:
             run()
             os._exit(0)

@@ -28,6 +28,10 @@ class Input(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def is_cut_as_remote(self) -> bool:
         return "://" in (self.copy_of or self.path)
 
+    def cut_like(self, original: str) -> "Input":
+        """Have a copy fall into the units of its original, of which local and remote ones differ."""
+        return msgspec.structs.replace(self, copy_of=original * (("://" in original) != self.is_remote))
+
 
 class Listing(msgspec.Struct, kw_only=True):
     inputs: list[Input]

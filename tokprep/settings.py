@@ -46,7 +46,13 @@ def check_flags(group: str, stage: Any) -> None:
             raise TokprepError(f"{group}{field.name}={value} is not an option. Choose true or false.")
 
 
-def absolute(path: str | os.PathLike[str]) -> str:
+def absolute(path: str | os.PathLike[str], key: str = "This path") -> str:
+    """A URL would make a local folder named after its scheme. `Path` leaves only one of its slashes."""
+    if re.match(r"[a-z][a-z0-9+]*://|(s3|gs):/", text := os.fspath(path)):
+        raise TokprepError(
+            f"{key} has to be on a local disk, and {text} is a URL. Name a local one, and copy the files to or from "
+            "there. Only output_dir, reproduce and source.path take a URL, as a string."
+        )
     return os.path.abspath(os.path.expanduser(path))
 
 

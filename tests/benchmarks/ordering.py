@@ -11,6 +11,7 @@ import numpy as np
 
 from tokprep import Job
 from tokprep.building import assigning
+from tokprep.building.destination import Destination
 from tokprep.building.opening import open_as_planned, open_folder
 from tokprep.building.part import run_part
 from tokprep.hashing import scramble
@@ -92,7 +93,7 @@ def make_workers_instant(lengths):
 def _replay(job):
     resolved = open_folder(job, job.folder)
     started, cpu = time.perf_counter(), time.process_time()
-    run_part(resolved, 0)
+    run_part(resolved, 0, Destination(job.folder))
     seconds, cpu = time.perf_counter() - started, time.process_time() - cpu
     tokens = sum(Journal(resolved.plan.partitions[0].work_folder(job.folder)).checkpoint.budgets["train"].taken)
     return {"tokens": tokens, "seconds": seconds, "cpu_seconds": cpu}

@@ -3,7 +3,6 @@
 import zipfile
 from collections.abc import Iterator
 from itertools import accumulate, islice
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -12,10 +11,10 @@ import numpy as np
 from tokprep.actions.unfinished import progress, unfinished_plan
 from tokprep.errors import TokprepError, few
 from tokprep.output import index
+from tokprep.output.files import Location, files_at
 from tokprep.output.folder import Folder
 from tokprep.output.manifest import Shard
-from tokprep.sinks.stored import has_ids, read_ids, sink_of
-from tokprep.storage.durable import inside
+from tokprep.sinks.stored import has_ids, read_ids, stored_texts
 from tokprep.tables import PADDING, Array
 from tokprep.tokenization.decoder import Decoder
 
@@ -26,10 +25,12 @@ _TOTALS = ("format", "dtype", "tokens", "documents", "seq_len", "splits", "skipp
 Span = tuple[Shard, int, int]
 
 
-def inspect(path: Path, split: str, row: int | None, seq_len: int | None, trust_remote_code: bool) -> dict[str, Any]:
+def inspect(
+    path: Location, split: str, row: int | None, seq_len: int | None, trust_remote_code: bool
+) -> dict[str, Any]:
     """Rows are as stored, or `seq_len` long if that is given. An output that has no rows shows documents."""
-    if plan := unfinished_plan(path):
-        return progress(path, plan)
+    if plan := unfinished_plan(files := files_at(path)):
+        return progress(files, plan)
     folder = Folder.open(path)
     manifest, shards = folder.manifest, folder.shards(split)
     width = (seq_len if has_ids(folder) else None) or manifest.row_tokens or manifest.seq_len
@@ -88,9 +89,9 @@ def _row(
         segments += [_segment(folder, *parts, decoder) for parts in zip(found, lengths.tolist(), runs, strict=True)]
     row = {"row": number, "file": few(shard.file for shard, _, _ in spans), "segments": segments}
     shard, first, _ = spans[0]
-    if texts := sink_of(folder).stored_texts(inside(folder.path, shard.file)):
+    if not decoder:
         place = first // width if width else index.first_ending_after(folder.segments(shard).map(), first)
-        row["text"] = next(islice(texts, place, None))
+        row["text"] = next(islice(stored_texts(folder, shard), place, None), None)
     return row
 
 

@@ -7,7 +7,8 @@ from tokprep.building.planning import plan_job
 from tokprep.building.sampling import Measurement, Sampler
 from tokprep.errors import TokprepError
 from tokprep.inputs import Input
-from tokprep.job import Job
+from tokprep.job import Job, location_of
+from tokprep.output.files import files_at
 from tokprep.output.index import SEGMENT
 from tokprep.output.manifest import MANIFEST
 from tokprep.output.plan import PLAN
@@ -22,9 +23,10 @@ def plan(job: Job) -> dict[str, Any]:
     with Sampler(resolved) as sampler:
         sources = [_source(resolved, number, sampler.measure(number)) for number in range(len(resolved.sources))]
     encodes = reads_text(job)
-    state = "finished" if (job.folder / MANIFEST).exists() else "unfinished" if (job.folder / PLAN).exists() else "new"
+    output = files_at(location_of(job))
+    state = "finished" if output.size(MANIFEST) else "unfinished" if output.size(PLAN) else "new"
     return {
-        "folder": str(job.folder),
+        "folder": str(output.location),
         "folder_state": state,
         "files": len(resolved.plan.inputs),
         "input_bytes": sum(file.size for file in resolved.plan.inputs),

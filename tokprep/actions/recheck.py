@@ -43,8 +43,9 @@ def recheck(folder: Folder, workers: int, trust_remote_code: bool) -> tuple[str,
         return "not tried, as it needs stored ids and a tokenizer that may be run", []
     groups: dict[tuple[int, int], list[Wanted]] = {}
     for shard in _spread(manifest.shards, _SHARDS):
-        for key, wanted in _choose(folder, shard):
-            groups.setdefault(key, []).append(wanted)
+        with folder.on_disk(shard) as local:
+            for key, wanted in _choose(local, shard):
+                groups.setdefault(key, []).append(wanted)
     if not groups:
         return "not tried, as no local text file of the source is there in its old size", []
     tokenizer = manifest.tokenizer

@@ -1,31 +1,36 @@
 """How far an unfinished output has come, from its plan and journals."""
 
-from pathlib import Path
 from typing import Any
 
 from tokprep.ordering.shuffles import SHUFFLES
+from tokprep.output.files import OutputFiles
 from tokprep.output.journal import JOURNAL, Journal, journals, recorded_shards, unfinished_parts
 from tokprep.output.manifest import MANIFEST, Shard
-from tokprep.output.plan import Partition, Plan
+from tokprep.output.plan import PLAN, Partition, Plan
 from tokprep.units import Units
 
 
-def unfinished_plan(folder: Path) -> Plan | None:
-    return None if (folder / MANIFEST).exists() else Plan.load(folder)
+def unfinished_plan(files: OutputFiles) -> Plan | None:
+    if files.size(MANIFEST) is not None:
+        return None
+    with files.on_disk([PLAN]) as copy:
+        return Plan.load(copy)
 
 
-def shards_so_far(folder: Path, plan: Plan) -> list[Shard]:
-    paths = (path for partition in plan.partitions for path in partition.work_folder(folder).glob(f"{JOURNAL}*"))
-    shards = {shard.file: shard for path in paths for shard in recorded_shards(path)}.values()  # tasks have their own
-    return [shard for shard in shards if (folder / shard.file).exists()]
+def shards_so_far(files: OutputFiles, plan: Plan) -> list[Shard]:
+    with files.journals_on_disk() as copy:
+        paths = (path for partition in plan.partitions for path in partition.work_folder(copy).glob(f"{JOURNAL}*"))
+        shards = {shard.file: shard for path in paths for shard in recorded_shards(path)}  # tasks have their own
+    return [shard for name, shard in shards.items() if files.size(name) is not None]
 
 
-def progress(folder: Path, plan: Plan) -> dict[str, Any]:
-    found = journals(folder, plan)
-    shards = [shard for shard in shards_so_far(folder, plan) if shard.split == "train"]
+def progress(files: OutputFiles, plan: Plan) -> dict[str, Any]:
+    with files.journals_on_disk() as copy:
+        found, missing_parts = journals(copy, plan), unfinished_parts(copy, plan)
+    shards = [shard for shard in shards_so_far(files, plan) if shard.split == "train"]
     pairs = list(zip(plan.partitions, found, strict=True))
     return {
-        "folder": str(folder),
+        "folder": str(files.location),
         "finished": False,
         "fraction": round(sum(_fraction(plan, *pair) for pair in pairs) / len(pairs), 4),
         "shards": len(shards),
@@ -33,7 +38,7 @@ def progress(folder: Path, plan: Plan) -> dict[str, Any]:
         "documents": sum(shard.documents for shard in shards),
         "damaged": sum(consumed.damaged for one in found if one.checkpoint for consumed in one.checkpoint.consumed),
         "parts": plan.config["parts"],
-        "missing_parts": unfinished_parts(folder, plan),
+        "missing_parts": missing_parts,
     }
 
 

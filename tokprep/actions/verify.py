@@ -1,6 +1,5 @@
 """`action=verify`: is an output still what was written? It needs nothing but the folder."""
 
-import os
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -15,13 +14,13 @@ from tokprep.arrays import npy_header
 from tokprep.errors import TokprepError, first_line
 from tokprep.hashing import checksum
 from tokprep.output import index
+from tokprep.output.files import Location, OutputFiles, files_at
 from tokprep.output.folder import Folder
-from tokprep.output.manifest import MANIFEST, File, Manifest, Shard
+from tokprep.output.manifest import MANIFEST, File, Shard
 from tokprep.runtime.backlog import Backlog
 from tokprep.runtime.pool import Pool
 from tokprep.sinks.stored import has_ids, id_blocks, sink_of
 from tokprep.storage.durable import inside
-from tokprep.storage.names import is_hidden
 from tokprep.tables import PADDING
 
 Problem = tuple[str, str]
@@ -30,24 +29,25 @@ Problem = tuple[str, str]
 _SHARD_NAME = re.compile(r"(train|val)_\d+")
 
 
-def verify(path: Path, workers: int, trust_remote_code: bool) -> dict[str, Any]:
-    if plan := unfinished_plan(path):
-        files = {name: file for shard in shards_so_far(path, plan) for name, file in shard.files.items()}
-        problems = _in_workers(workers, partial(_check_files, path), ({name: file} for name, file in files.items()))
+def verify(path: Location, workers: int, trust_remote_code: bool) -> dict[str, Any]:
+    if plan := unfinished_plan(found := files_at(path)):
+        files = {name: file for shard in shards_so_far(found, plan) for name, file in shard.files.items()}
+        problems = _in_workers(workers, partial(_check_files, found), ({name: file} for name, file in files.items()))
         return _findings(path, len(files), [*problems, (MANIFEST, "is missing: the output is unfinished")], "not tried")
     folder = Folder.open(path)
     manifest = folder.manifest
-    if not manifest.is_sealed((path / MANIFEST).read_bytes()):
-        return _findings(path, 1, [(MANIFEST, "is not as it was written")], "not tried")
+    with folder.files.on_disk([MANIFEST]) as copy:
+        if not manifest.is_sealed((copy / MANIFEST).read_bytes()):
+            return _findings(path, 1, [(MANIFEST, "is not as it was written")], "not tried")
     problems = _in_workers(workers, partial(_check_shard, folder), manifest.shards)
-    problems += _check_files(path, manifest.other_files) + _strays(path, manifest, sink_of(folder).is_read_by_glob)
+    problems += _check_files(folder.files, manifest.other_files) + _strays(folder)
     sample = "not tried, as files are bad"
     if not problems:
         sample, problems = recheck(folder, workers, trust_remote_code)
     return _findings(path, len(manifest.files) + 1, problems, sample)
 
 
-def _findings(path: Path, files: int, problems: list[Problem], sample: str) -> dict[str, Any]:
+def _findings(path: Location, files: int, problems: list[Problem], sample: str) -> dict[str, Any]:
     listed = [{"file": name, "problem": problem} for name, problem in problems]
     return {"folder": str(path), "sound": not problems, "files": files, "sample": sample, "problems": listed}
 
@@ -61,31 +61,33 @@ def _in_workers(workers: int, check: Callable[[Any], list[Problem]], items: Iter
         return [problem for _, (problems,) in [*found, *backlog.finished(wait=True)] for problem in problems]
 
 
-def _check_files(folder: Path, files: dict[str, File]) -> list[Problem]:
-    problems = []
-    for name, expected in files.items():
-        try:
-            if not (path := inside(folder, name)).is_file():
-                problems.append((name, "is missing"))
-            elif (size := path.stat().st_size) != expected.size:
-                problems.append((name, f"has {size:,} bytes, and should have {expected.size:,}"))
-            elif checksum(path) != expected.xxh3:
-                problems.append((name, "has the wrong checksum"))
-        except TokprepError:
-            problems.append((name, "leads out of the folder"))
-        except OSError as error:
-            problems.append((name, f"cannot be read ({error.strerror})"))
-    return problems
+def _check_files(output: OutputFiles, files: dict[str, File]) -> list[Problem]:
+    with output.on_disk(files) as copy:
+        return [(name, problem) for name, file in files.items() if (problem := _check_file(copy, name, file))]
 
 
-def _check_shard(folder: Folder, shard: Shard) -> list[Problem]:
-    problems = _check_files(folder.path, shard.files)
-    for name, check in ((shard.index, _check_index), (shard.file, _check_header), (shard.file, _check_ids)):
-        try:
-            if not problems and (problem := check(folder, shard)):
-                problems.append((name, problem))
-        except Exception as error:  # whatever a library makes of a bad file
-            problems.append((name, f"cannot be read ({first_line(error)})"))
+def _check_file(folder: Path, name: str, expected: File) -> str | None:
+    try:
+        if not (path := inside(folder, name)).is_file():
+            return "is missing"
+        if (size := path.stat().st_size) != expected.size:
+            return f"has {size:,} bytes, and should have {expected.size:,}"
+        return None if checksum(path) == expected.xxh3 else "has the wrong checksum"
+    except TokprepError:
+        return "leads out of the folder"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+
+
+def _check_shard(output: Folder, shard: Shard) -> list[Problem]:
+    with output.on_disk(shard) as folder:
+        problems = _check_files(folder.files, shard.files)
+        for name, check in ((shard.index, _check_index), (shard.file, _check_header), (shard.file, _check_ids)):
+            try:
+                if not problems and (problem := check(folder, shard)):
+                    problems.append((name, problem))
+            except Exception as error:  # whatever a library makes of a bad file
+                problems.append((name, f"cannot be read ({first_line(error)})"))
     return problems
 
 
@@ -105,9 +107,9 @@ def _check_index(folder: Folder, shard: Shard) -> str | None:
 
 def _check_header(folder: Folder, shard: Shard) -> str | None:
     """Open the file as a trainer would, without the manifest."""
-    if not (sink := sink_of(folder)).describes_itself:
+    if not (sink := sink_of(folder)).describes_itself or (ids := folder.ids(shard)) is None:
         return None
-    if not (file := sink.open_file(inside(folder.path, shard.file))):
+    if not (file := sink.open_file(ids.path)):
         return "has no header or index that its trainer would know"
     width = np.dtype(folder.manifest.dtype).itemsize
     if (file.ids.offset, len(file.ids), file.ids.dtype.itemsize) != (shard.offset, shard.length, width):
@@ -128,14 +130,12 @@ def _check_ids(folder: Folder, shard: Shard) -> str | None:
     return None if count == shard.length else f"has {count:,} ids, and should have {shard.length:,}"
 
 
-def _strays(folder: Path, manifest: Manifest, by_suffix: bool) -> list[Problem]:
+def _strays(folder: Folder) -> list[Problem]:
     """Files that a trainer's glob would take for shards."""
-    suffixes = tuple({Path(shard.file).suffix for shard in manifest.shards}) if by_suffix else ()
-    listed, strays = manifest.files, []
-    for place, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not is_hidden(name))
-        for name in sorted(names):
-            relative = str(Path(place, name).relative_to(folder))
-            if relative not in listed and not is_hidden(name) and (name.endswith(suffixes) or _SHARD_NAME.match(name)):
-                strays.append((relative, "looks like a shard, but is not in the manifest"))
-    return strays
+    shards = folder.manifest.shards if sink_of(folder).is_read_by_glob else []
+    suffixes = tuple({Path(shard.file).suffix for shard in shards})
+    return [
+        (name, "looks like a shard, but is not in the manifest")
+        for name in sorted(set(folder.files.names()).difference(folder.manifest.files))
+        if name.endswith(suffixes) or _SHARD_NAME.match(Path(name).name)
+    ]

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tokprep.building import changes
 from tokprep.building.collect import collect
+from tokprep.building.destination import Destination
 from tokprep.building.finishing import finish
-from tokprep.building.opening import open_folder
 from tokprep.building.part import run_part
 from tokprep.building.repair import missing_shards
 from tokprep.building.reproduce import check_reproduced
@@ -14,8 +14,8 @@ from tokprep.building.result import Result
 from tokprep.errors import TokprepError, few, log, visible
 from tokprep.hashing import checksum
 from tokprep.output.folder import Folder
-from tokprep.output.journal import Journal, damaged, journals, unfinished_parts
-from tokprep.output.manifest import MANIFEST, SKIPPED, Manifest
+from tokprep.output.journal import Journal, damaged, journals
+from tokprep.output.manifest import MANIFEST, Manifest
 from tokprep.output.plan import PLAN
 from tokprep.settings import absolute
 from tokprep.spec.identity import check_same
@@ -23,41 +23,45 @@ from tokprep.spec.resolved import ResolvedJob
 from tokprep.spec.spec import Spec, reads_text
 from tokprep.storage.durable import WORK, inside
 
+_LARGEST_CHECKED_BYTES = 64 << 20  # at every start; a longer list of records goes by its size
 
-def build(spec: Spec, folder: Path, *, runs_parts: bool = True) -> Result:
+
+def build(spec: Spec, destination: Destination, *, runs_parts: bool = True) -> Result:
     """Without `runs_parts`, do only what is left once others have run them."""
-    was_finished = True
-    if not (manifest := finished_copy(spec, folder)):
-        job = open_folder(spec, folder)
+    folder, location, was_finished = destination.folder, destination.location, True
+    if not (manifest := finished_copy(spec, destination)):
+        job = destination.open(spec)
         manifest = Manifest.load(folder)
-        if not manifest or _files_to_remake(folder, manifest):
+        if not manifest or _files_to_remake(destination, manifest):
             was_finished = False
-            for place, part in enumerate(parts_with_work(job) if runs_parts else ()):
+            for place, part in enumerate(parts_with_work(job, destination) if runs_parts else ()):
                 if not place:
                     announce(job)
-                run_part(job, part)
+                run_part(job, part, destination)
             # Only the last part to end reads all journals.
-            waiting = unfinished_parts(folder, job.plan) if spec.part is not None and not manifest else []
-            if waiting := waiting or _parts_not_done(job, None):
-                return Result(folder=folder, tokens=None, documents=None, missing_parts=tuple(waiting))
+            waiting = destination.unfinished_parts(job.plan) if spec.part is not None else []
+            if waiting := (waiting if not manifest else []) or _parts_not_done(job, destination, None):
+                return Result(folder=location, tokens=None, documents=None, missing_parts=tuple(waiting))
             if spec.parts > 1 and not all(changes.look_unchanged(job.plan, part) for part in range(spec.parts)):
                 changes.updated_plan(job, finished=True)  # an input may have changed between one part and the next
             for leftover in (*folder.glob(f"{WORK}/store-*"), *folder.glob(f"{WORK}/spill-*"), folder / WORK / "tasks"):
                 shutil.rmtree(leftover, ignore_errors=True)
-            manifest = finish(job, journals(folder, job.plan))
+            with destination.finishing():
+                manifest = finish(job, journals(folder, job.plan))
     if spec.collect_dir:
         collect(folder, manifest, Path(absolute(spec.collect_dir)))
     if spec.reproduce:
-        check_reproduced(manifest, Folder.open(absolute(spec.reproduce)))
-    return Result(folder=folder, tokens=manifest.tokens, documents=manifest.documents, was_finished=was_finished)
+        check_reproduced(manifest, Folder.open(spec.reproduce))
+    return Result(folder=location, tokens=manifest.tokens, documents=manifest.documents, was_finished=was_finished)
 
 
-def finished_copy(spec: Spec, folder: Path) -> Manifest | None:
+def finished_copy(spec: Spec, destination: Destination) -> Manifest | None:
     """The manifest of a finished output that was copied without its hidden folder."""
+    folder = destination.folder
     if spec.overwrite or (folder / PLAN).exists() or not (manifest := Manifest.load(folder)):
         return None
     check_same(spec, folder, manifest)
-    if lost := _files_to_remake(folder, manifest):
+    if lost := _files_to_remake(destination, manifest):
         raise TokprepError(
             f"{folder} has lost all or part of {few(lost, 3)}, and has no journal. "
             "Copy it again, or build it again with overwrite=true."
@@ -65,8 +69,8 @@ def finished_copy(spec: Spec, folder: Path) -> Manifest | None:
     return manifest
 
 
-def parts_with_work(job: ResolvedJob) -> list[int]:
-    return _parts_not_done(job, job.spec.part)
+def parts_with_work(job: ResolvedJob, destination: Destination) -> list[int]:
+    return _parts_not_done(job, destination, job.spec.part)
 
 
 def announce(job: ResolvedJob) -> None:
@@ -86,29 +90,31 @@ def announce(job: ResolvedJob) -> None:
         log.info(f"sink={spec.sink.format} gets whole documents, which its trainer cuts: seq_len is only printed.")
 
 
-def _parts_not_done(job: ResolvedJob, only: int | None) -> list[int]:
+def _parts_not_done(job: ResolvedJob, destination: Destination, only: int | None) -> list[int]:
     parts, was_finished = set(), (job.folder / MANIFEST).exists()
     for partition in (partition for partition in job.plan.partitions if only in (None, partition.part)):
         journal = Journal(partition.work_folder(job.folder))
         if was_finished and not journal.finished:
             raise damaged(journal.path)
-        if not journal.finished or missing_shards(job.folder, journal):
+        if not journal.finished or missing_shards(destination, journal):
             parts.add(partition.part)
     return sorted(parts)
 
 
-def _files_to_remake(folder: Path, manifest: Manifest) -> list[str]:
+def _files_to_remake(destination: Destination, manifest: Manifest) -> list[str]:
     """A shard of the wrong size is not replaced unasked, nor passed off as finished. The small files are replaced."""
-    paths = {name: inside(folder, name) for name in manifest.files}
+    sizes = {name: destination.size(name) for name in manifest.files}
     for name, file in (item for shard in manifest.shards for item in shard.files.items()):
-        if paths[name].exists() and paths[name].stat().st_size != file.size:
+        if sizes[name] not in (None, file.size):
             raise TokprepError(
-                f"{paths[name]} has the wrong size. Delete it and run this command, which makes it again."
+                f"{destination.location}/{name} has the wrong size. "
+                "Delete it and run this command, which makes it again."
             )
-    lost = [name for name, path in paths.items() if not path.exists()]
+    lost = [name for name, size in sizes.items() if size is None]
     for name, file in manifest.other_files.items():
-        path = paths[name]
-        if path.exists() and (path.stat().st_size != file.size or (name != SKIPPED and checksum(path) != file.xxh3)):
-            log.info(f"{path} is not as it was written.")
+        path = inside(destination.folder, name)
+        is_checked = path.exists() and file.size <= _LARGEST_CHECKED_BYTES
+        if sizes[name] not in (None, file.size) or (is_checked and checksum(path) != file.xxh3):
+            log.info(f"{destination.location}/{name} is not as it was written.")
             lost.append(name)
     return lost

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -13,6 +13,7 @@ from tokprep.output.journal import JOURNAL, recorded_shards
 from tokprep.output.manifest import CONFIG, MANIFEST, SKIPPED, TOKENIZER, Manifest, TooNew
 from tokprep.output.plan import PLAN
 from tokprep.sinks.base import built_in
+from tokprep.storage.bucket import Bucket
 from tokprep.storage.durable import WORK, inside
 from tokprep.tokenization.resolved import Resolved
 
@@ -31,29 +32,40 @@ def load_if_sound(load: Callable[[Path], Stored | None], folder: Path) -> Stored
 
 
 def check_nothing_in_the_way(folder: Path) -> None:
-    names = sorted(path.name for path in folder.iterdir()) if folder.exists() else []
+    names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    if not (folder / WORK).exists():  # or else another part has just begun
+        check_names_are_free(folder, names)
+
+
+def check_names_are_free(output: Path | Bucket, names: Iterable[str]) -> None:
     found = [name for name in names if name in (MANIFEST, CONFIG, SKIPPED, TOKENIZER) or _SHARD_NAME.fullmatch(name)]
-    if found and not (folder / WORK).exists():  # or else another part has just begun
-        raise TokprepError(f"{folder} holds {few(found, 3)}, which tokprep did not write. Choose another output_dir.")
+    if found:
+        raise TokprepError(
+            f"{output} holds {few(sorted(found), 3)}, which tokprep did not write. Choose another output_dir."
+        )
+
+
+def written_files(folder: Path) -> list[str]:
+    """Whatever tokprep may have put outside the hidden folder, but for the manifest."""
+    manifest, saved = load_if_sound(Manifest.load, folder), Resolved.open_if_sound(inside(folder, TOKENIZER))
+    shards = (shard for path in folder.glob(f"{WORK}/*/{JOURNAL}*") for shard in recorded_shards(path))
+    names = [*(manifest.files if manifest else ()), *(name for shard in shards for name in shard.files)]
+    names += [str(path.relative_to(folder)) for path in (saved.paths if saved else ())]
+    return [*names, *_indexed_files(folder), CONFIG, SKIPPED]
 
 
 def clear(folder: Path) -> None:
     """The caller holds the folder's lock. The lists of what to remove go last, in case this is interrupted."""
-    has_plan, manifest = (folder / PLAN).exists(), load_if_sound(Manifest.load, folder)
-    journals = list(folder.glob(f"{WORK}/*/{JOURNAL}*"))
-    if not (has_plan or manifest or journals):
+    has_lists = (folder / PLAN).exists() or any(folder.glob(f"{WORK}/*/{JOURNAL}*"))
+    if not has_lists and load_if_sound(Manifest.load, folder) is None:
         return
     lock.check_none_runs(folder, lock.names(folder))
-    shards = [*(manifest.shards if manifest else ()), *(one for path in journals for one in recorded_shards(path))]
-    names = [*(name for shard in shards for name in shard.files), *_indexed_files(folder)]
-    names += manifest.other_files if manifest else ()
-    paths = [inside(folder, name) for name in names]
-    if paths:
+    paths = [inside(folder, name) for name in written_files(folder)]
+    if any(folder.glob("index/*")):
         log.info(f"Removing the earlier output in {folder}.")
-    if has_plan or journals:
+    if has_lists:
         (folder / MANIFEST).unlink(missing_ok=True)  # it means "complete"
-    saved = Resolved.open_if_sound(inside(folder, TOKENIZER))
-    for path in [*paths, folder / CONFIG, folder / SKIPPED, *(saved.paths if saved else ())]:
+    for path in paths:
         path.unlink(missing_ok=True)
         for parent in path.relative_to(folder).parents[:-1]:
             with suppress(OSError):  # it holds something else

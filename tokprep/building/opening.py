@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from tokprep.tokenization.resolved import Resolved
 _STORE_WORTH_KEEPING_BYTES = 256 << 20
 
 
-def open_folder(spec: Spec, folder: Path) -> ResolvedJob:
+def open_folder(spec: Spec, folder: Path, *, before_clearing: Callable[[], None] = lambda: None) -> ResolvedJob:
     stored = load_if_sound(Plan.load, folder) if spec.overwrite else Plan.load(folder)
     if stored and not spec.overwrite:
         try:
@@ -43,6 +44,7 @@ def open_folder(spec: Spec, folder: Path) -> ResolvedJob:
         check_nothing_in_the_way(folder)
     with folder_lock(folder):
         if (current := load_if_sound(Plan.load, folder)) == stored or current is None:
+            before_clearing()
             clear(folder)
             job.plan.save(folder)
             write_extras(job)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tokprep.building.assigning import withdraw
+from tokprep.building.destination import Destination
 from tokprep.building.repair import repair
 from tokprep.errors import log
 from tokprep.output import lock
@@ -17,10 +18,11 @@ from tokprep.runtime.progress import Progress
 from tokprep.spec.resolved import ResolvedJob
 
 
-def run_part(job: ResolvedJob, part: int, *, defers: bool = False) -> None:
+def run_part(job: ResolvedJob, part: int, destination: Destination, *, defers: bool = False) -> None:
     """With `defers`, only order the documents, and leave it to other tasks to write the shards."""
     name, label = lock.part_name(part), job.folder.name + f", part {part}" * (job.spec.parts > 1)
     with (
+        destination.running(job, part) as uploader,
         lock.Lock(job.folder, name) as held,
         open_machine(job, part, name) as machine,
         Progress(label, shares_terminal=job.spec.resources.jobs > 1) as progress,
@@ -28,9 +30,12 @@ def run_part(job: ResolvedJob, part: int, *, defers: bool = False) -> None:
         lock.check_none_runs(job.folder, lock.names(job.folder, "write-"))
         if not defers:
             withdraw(job.folder, "write")  # a task that is still queued must not do again what is done here
-        stages, publisher = Stages(job, machine), Publisher(job.folder, machine, job.stem, held.check)
+        stages, publisher = Stages(job, machine), Publisher(job.folder, machine, job.stem, held.check, uploader)
         targets = {one.number: _recovered(job, one) for one in job.plan.partitions if one.part == part}
-        repair(job, stages, targets.values())
+        if uploader:
+            for _, journal, raw in targets.values():
+                uploader.take_over(journal, raw)
+        repair(job, stages, targets.values(), destination, uploader)
         shown = _PartProgress(job, progress, targets)
 
         def unfinished() -> Iterator[OpenPartition]:

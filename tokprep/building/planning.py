@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from tokprep.errors import TokprepError
-from tokprep.inputs import Listing
+from tokprep.inputs import Input, Listing
 from tokprep.output.folder import Folder
 from tokprep.output.manifest import FORMAT_VERSION
 from tokprep.output.plan import Plan, PlannedSource
-from tokprep.settings import absolute
-from tokprep.sources import Files
+from tokprep.sources import Files, Tokens
 from tokprep.spec.encoding import choose_tokenizer, make_encoder, make_layout, report_tokenizer
 from tokprep.spec.identity import config_of, identity_of
 from tokprep.spec.resolved import ResolvedJob
@@ -37,6 +36,8 @@ def plan_job(spec: Spec, folder: Path) -> ResolvedJob:
             raise TokprepError(f"The source has no inputs. Check its settings: {plan.config['source']}.")
         if len(original) == len(inputs) and isinstance(ingredient.source, Files):
             inputs = Files.cut_like(inputs, original)
+        elif len(original) == len(inputs) and isinstance(ingredient.source, Tokens):
+            inputs = list(map(Input.cut_like, inputs, original))
         first, stop = len(plan.inputs), len(plan.inputs) + len(inputs)
         told = {key: getattr(listing, key) for key in ("commit", "passed_over", "other_splits", "warnings")}
         plan.sources.append(PlannedSource(name=name, first=first, stop=stop, **told))
@@ -50,7 +51,7 @@ def _original_paths(spec: Spec) -> dict[str, list[str]]:
     """By source, where the inputs of the output to reproduce were. Remote ones are cut differently."""
     if not spec.reproduce:
         return {}
-    manifest = Folder.open(absolute(spec.reproduce)).manifest
+    manifest = Folder.open(spec.reproduce).manifest
     return {
         one.name: [file.copy_of or file.path for file in manifest.inputs[slice(*one.inputs)]]
         for one in manifest.sources

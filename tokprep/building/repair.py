@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 
+from tokprep.building.destination import Destination
 from tokprep.errors import TokprepError, log
 from tokprep.output.checkpoint import Checkpoint
 from tokprep.output.journal import Formatted, Journal, ShardId
@@ -12,27 +13,30 @@ from tokprep.pipeline import flow
 from tokprep.pipeline.publish import Target, put_in_place
 from tokprep.pipeline.stages import Stages
 from tokprep.pipeline.steps import OpenPartition, Steps
+from tokprep.pipeline.upload import Uploader
 from tokprep.spec.resolved import ResolvedJob
 from tokprep.storage.durable import inside
 
 
-def missing_shards(output: Path, journal: Journal) -> list[ShardId]:
+def missing_shards(destination: Destination, journal: Journal) -> list[ShardId]:
     return [
         key
         for key, formatted in sorted(journal.formatted.items())
         if not all(
-            inside(output, name).exists() or (draft and inside(journal.folder, draft).exists())
+            destination.size(name) is not None or (draft and inside(journal.folder, draft).exists())
             for name, draft in ((name, formatted.drafts.get(name)) for name in formatted.shard.files)
         )
     ]
 
 
-def repair(job: ResolvedJob, stages: Stages, targets: Iterable[Target]) -> None:
+def repair(
+    job: ResolvedJob, stages: Stages, targets: Iterable[Target], destination: Destination, uploader: Uploader | None
+) -> None:
     replays: dict[OpenPartition, tuple[Journal, set[ShardId]]] = {}
 
     def partitions() -> Iterator[OpenPartition]:
         for partition, journal, _ in targets:
-            for number, wanted in enumerate(_runs(missing_shards(job.folder, journal), job.shuffle.reads_everything)):
+            for number, wanted in enumerate(_runs(missing_shards(destination, journal), job.shuffle.reads_everything)):
                 shutil.rmtree(folder := journal.folder / f"repair-{number}", ignore_errors=True)
                 folder.mkdir()
                 only = {split: {number for other, number in wanted if other == split} for split, _ in wanted}
@@ -50,6 +54,8 @@ def repair(job: ResolvedJob, stages: Stages, targets: Iterable[Target]) -> None:
                 )
                 _replace_record(job.folder, journal, made)
                 put_in_place(job.folder, partition.raw, made)
+                if uploader:
+                    uploader.replace(journal, made)
                 log.info(f"Made {made.shard.file} again.")
                 wanted.remove(made.id)
             if step.selection.is_last:

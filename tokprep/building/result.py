@@ -6,7 +6,7 @@ from pathlib import Path
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    folder: Path
+    folder: Path | str  # a string is the URL of a bucket
     tokens: int | None  # of the training split; None until all parts are finished
     documents: int | None
     missing_parts: tuple[int, ...] = ()

@@ -14,6 +14,7 @@ from pathlib import Path
 from tokprep.building import assigning
 from tokprep.building.assigning import ToEncode, ToWrite
 from tokprep.building.build import parts_with_work
+from tokprep.building.destination import Destination
 from tokprep.building.opening import open_as_planned
 from tokprep.building.part import run_part
 from tokprep.errors import TokprepError, log
@@ -37,8 +38,8 @@ def encode(spec: Spec, folder: Path, task: int) -> None:
 def order(spec: Spec, folder: Path, task: int) -> None:
     job = open_as_planned(spec, folder)
     assigning.withdraw(folder, "write")
-    for part in parts_with_work(job):
-        run_part(job, part, defers=True)
+    for part in parts_with_work(job, destination := Destination(folder)):
+        run_part(job, part, destination, defers=True)
     assigning.assign_writing(job, spec.resources.tasks)
 
 

@@ -11,13 +11,14 @@ from tokprep.actions.verify import verify
 from tokprep.cli.summary import aligned, print_json, shown
 from tokprep.cli.views import Findings, inspect_lines, inspect_text, plan_lines, verdict
 from tokprep.errors import TokprepError, few, log, visible
-from tokprep.job import Job
+from tokprep.job import Job, location_of
+from tokprep.output.files import files_at
 from tokprep.output.manifest import MANIFEST
 from tokprep.settings import absolute, optional_count
 
 
 def run_action(job: Job, config: DictConfig, in_sweep: bool) -> Findings:
-    trust = job.tokenizer.trust_remote_code
+    output, trust = location_of(job), job.tokenizer.trust_remote_code
     if config.action == "plan":
         findings = plan(job)
         text = None if in_sweep else aligned(plan_lines(findings))
@@ -27,22 +28,22 @@ def run_action(job: Job, config: DictConfig, in_sweep: bool) -> Findings:
             log.warning(visible(warning))
     elif config.action == "inspect":
         row = optional_count("row", config.row, minimum=0)
-        findings = inspect(job.folder, str(config.split), row, job.seq_len, trust)
+        findings = inspect(output, str(config.split), row, job.seq_len, trust)
         text = inspect_text(findings, whole_rows=row is not None)
         if config.report:
-            write_page(Path(absolute(config.report)), findings, inspect_lines(findings))
+            write_page(Path(absolute(config.report, "report")), findings, inspect_lines(findings))
             log.info(f"Wrote {config.report}.")
     else:
-        findings = verify(job.folder, job.resources.worker_count, trust)
+        findings = verify(output, job.resources.worker_count, trust)
         text = verdict(findings)
     if config.json and not in_sweep:
         print_json(findings)
     elif text and not config.json:
         print(text, flush=True)
     if problems := findings.get("problems"):
-        unfinished = not (job.folder / MANIFEST).exists()
+        unfinished = files_at(output).size(MANIFEST) is None
         remedy = "Delete the bad files and run the build command, which makes missing shards again."
         remedy = "Run the build command to finish it." if unfinished and len(problems) == 1 else remedy
         state = "is unfinished" if unfinished else f"has bad files: {few(problem['file'] for problem in problems)}"
-        raise TokprepError(f"{shown(job.folder)} {state}. {remedy}")
+        raise TokprepError(f"{shown(output)} {state}. {remedy}")
     return findings

@@ -12,7 +12,7 @@ import msgspec
 from tokprep.cli import slurm
 from tokprep.cli.task import Outcome, read_outcome
 from tokprep.errors import TokprepError, first_line, log
-from tokprep.job import Job
+from tokprep.job import Job, location_of
 from tokprep.storage.durable import WORK
 
 _SUBMITTED = f"{WORK}/submitted.json"
@@ -118,7 +118,7 @@ def _remember(tasks: list[tuple[SweepJob, Task, str]]) -> None:
     """A task that waits in the queue holds no lock, so its SLURM id is kept with its output."""
     by_folder: dict[Path, dict[str, int | None]] = {}
     for job, task, job_id in tasks:
-        if job.job:
+        if job.job and isinstance(location_of(job.job), Path):  # in a bucket, only leases tell of other tasks
             by_folder.setdefault(job.job.folder, {})[job_id] = task.part
     for folder, added in by_folder.items():
         (folder / _SUBMITTED).write_bytes(msgspec.json.encode(_submitted(folder) | added))

@@ -1,13 +1,14 @@
 """What a person reads when a build ends."""
 
 import json
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tokprep.building import Result
 from tokprep.errors import few, log, visible
-from tokprep.job import Job
+from tokprep.job import Job, location_of
 from tokprep.output.folder import Folder
 from tokprep.output.manifest import SKIPPED, Kind, Manifest
 
@@ -36,10 +37,16 @@ def summarize(job: Job, result: Result, seconds: float) -> str:
     if job.reproduce:
         lines.append(("reproduce", f"the ids match those of {job.reproduce}"))
     lines.append(("output", shown(result.folder)))
-    lines += [
-        ("" if place else "to read it", line) for place, line in enumerate(job.sink.recipe(manifest, result.folder))
-    ]
+    lines += [("" if place else "to read it", line) for place, line in enumerate(_recipe(job, manifest))]
     return ("Already finished." if result.was_finished else f"Finished in {seconds:.1f} s.") + "\n" + aligned(lines)
+
+
+def _recipe(job: Job, manifest: Manifest) -> list[str]:
+    location: Any = location_of(job)
+    if isinstance(location, Path) or job.sink.is_read_from_buckets:
+        return job.sink.recipe(manifest, location)
+    copy = Path("outputs", location.name).absolute()
+    return [shlex.join(["aws", "s3", "sync", location.url, str(copy)]), *job.sink.recipe(manifest, copy)]
 
 
 def contents(manifest: Manifest) -> list[Line]:
@@ -111,8 +118,8 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def shown(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+def shown(path: object) -> str:
+    return str(path).removeprefix(f"{Path.cwd()}/")
 
 
 def aligned(rows: Iterable[Sequence[object]]) -> str:

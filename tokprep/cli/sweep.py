@@ -17,7 +17,6 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from tokprep.building import Result
 from tokprep.building.assigning import assign_encoding
 from tokprep.building.build import announce, build, finished_copy, parts_with_work
-from tokprep.building.opening import open_folder
 from tokprep.cli import summary
 from tokprep.cli.config import PHASE_KEY, make_job
 from tokprep.cli.launch import SweepJob, Task, launch, queued_parts
@@ -25,7 +24,7 @@ from tokprep.cli.task import describe_failure, show_messages
 from tokprep.describing import describe
 from tokprep.errors import TokprepError, explained, few, log
 from tokprep.hashing import fingerprint
-from tokprep.job import Job
+from tokprep.job import Job, destination_of, location_of
 from tokprep.output import lock
 from tokprep.spec.resolved import ResolvedJob
 from tokprep.spec.spec import reads_text
@@ -97,7 +96,7 @@ def _check_folders_differ(builds: list[SweepJob]) -> None:
         if other is not entry and (None in (entry.job.part, other.job.part) or entry.job.part == other.job.part):
             key = entry.name.partition("=")[0]
             raise TokprepError(
-                f"The jobs {other.name} and {entry.name} would share the folder {entry.job.folder}. "
+                f"The jobs {other.name} and {entry.name} would share the folder {location_of(entry.job)}. "
                 f"Leave output_dir out, or put what varies into it, as in 'output_dir=out/${{{key}}}'."
             )
 
@@ -107,14 +106,15 @@ def _prepare(entry: SweepJob, launcher: Any) -> None:
     assert entry.job
     entry.phases, folder = [], entry.job.folder
     try:
-        if finished_copy(entry.job, folder):
-            return
-        if (busy := _busy_parts(launcher, folder)) and entry.job.overwrite:
-            raise lock.Busy(
-                f"Tasks are running or queued for {folder}. Wait for them or cancel them, then overwrite it."
-            )
-        job = open_folder(entry.job, folder)
-        parts = parts_with_work(job)
+        with destination_of(entry.job).in_use() as destination:
+            if finished_copy(entry.job, destination):
+                return
+            if (busy := _busy_parts(launcher, folder)) and entry.job.overwrite:
+                raise lock.Busy(
+                    f"Tasks are running or queued for {folder}. Wait for them or cancel them, then overwrite it."
+                )
+            job = destination.open(entry.job)
+            parts = parts_with_work(job, destination)
         if busy and (None in busy or entry.job.resources.tasks > 1):
             busy = set(parts)
         if running := [part for part in parts if part in busy]:
@@ -161,7 +161,8 @@ def _shared_cache(builds: list[SweepJob]) -> Iterator[None]:
     for first, *others in (group for group in groups.values() if len(group) > 1):
         assert first.job
         name = ".tokprep-sweep-" + fingerprint([str(entry.job and entry.job.folder) for entry in (first, *others)])[:12]
-        folders.append((first.job.resources.scratch_folder or first.job.folder.parent) / name)
+        beside = location.parent if isinstance(location := location_of(first.job), Path) else Path("outputs").absolute()
+        folders.append((first.job.resources.scratch_folder or beside) / name)
         for entry in (first, *others):
             entry.phases = [[Task([f"cache_dir={QuotedString(str(folders[-1]), Quote.single).with_quotes()}"])]]
     try:
@@ -173,7 +174,8 @@ def _shared_cache(builds: list[SweepJob]) -> Iterator[None]:
 
 def _conclude(job: Job) -> Result:
     """The last part to finish writes the manifest. This covers the case that it was killed just then."""
-    result = build(replace(job, overwrite=False), job.folder, runs_parts=False)
+    with destination_of(job).in_use() as destination:
+        result = build(replace(job, overwrite=False), destination, runs_parts=False)
     if result.missing_parts and job.part is None:
         raise TokprepError(
             f"Part {few(result.missing_parts, 20)} is still running or queued. Run the same command when it has ended."
@@ -201,5 +203,5 @@ def _print_table(entries: list[SweepJob], *, as_json: bool) -> None:
 
 _BUILD_COLUMNS: dict[str, Any] = {
     "tokens": lambda found: "" if found.get("tokens") is None else f"{found['tokens']:,}",
-    "output": lambda found: summary.shown(Path(found["folder"])),
+    "output": lambda found: summary.shown(found["folder"]),
 }

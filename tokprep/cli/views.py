@@ -1,7 +1,6 @@
 """What plan, inspect and verify found, as text for a terminal."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from tokprep.cli.summary import Line, aligned, contents, left_out, plural, shown, what_is_read
@@ -74,7 +73,7 @@ def plan_lines(found: Findings) -> list[Line]:
         lines += left_out(source["passed_over"], source["other_splits"])
         if source["damage"]:
             lines.append(("damage", source["damage"]))
-    output = f"{shown(Path(found['folder']))} ({found['folder_state']})"
+    output = f"{shown(found['folder'])} ({found['folder_state']})"
     return [*lines, ("example", sources[0]["example"]), ("output", output)]
 
 
@@ -143,4 +142,4 @@ def verdict(found: Findings) -> str:
         ("files", f"{found['files']:,}: sizes, checksums, headers, indexes and ids are right"),
         ("sample", found["sample"]),
     ]
-    return f"{shown(Path(found['folder']))} is sound.\n{aligned(lines)}"
+    return f"{shown(found['folder'])} is sound.\n{aligned(lines)}"

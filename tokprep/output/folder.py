@@ -1,5 +1,7 @@
-"""A finished output folder, opened for reading. Nothing in it is ever run as code."""
+"""A finished output, opened for reading. Nothing in it is ever run as code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,29 +10,35 @@ import numpy as np
 from tokprep.arrays import FileArray
 from tokprep.errors import TokprepError, few
 from tokprep.output import index
+from tokprep.output.files import Location, OutputFiles, files_at
 from tokprep.output.journal import unfinished_parts
-from tokprep.output.manifest import TOKENIZER, Manifest, Shard
+from tokprep.output.manifest import MANIFEST, Manifest, Shard
 from tokprep.output.plan import Plan
-from tokprep.settings import absolute
-from tokprep.storage.durable import inside
+from tokprep.storage.bucket import Bucket
 from tokprep.tokenization.resolved import Resolved
 
 
 @dataclass(frozen=True)
 class Folder:
-    path: Path
+    files: OutputFiles
     manifest: Manifest
 
     @classmethod
-    def open(cls, path: str | Path) -> "Folder":
-        path = Path(absolute(path))
-        if manifest := Manifest.load(path):
-            return cls(path, manifest)
-        if plan := Plan.load(path):
-            parts = f" (missing parts: {few(unfinished_parts(path, plan), 20)})" if plan.config["parts"] > 1 else ""
-            raise TokprepError(f"{path} is unfinished{parts}. Run the command that builds it again.")
-        problem = "has no manifest.json, so it is no output of tokprep" if path.exists() else "does not exist"
-        raise TokprepError(f"{path} {problem}. Check the path.")
+    def open(cls, location: Location) -> "Folder":
+        files = files_at(location)
+        with files.on_disk([MANIFEST]) as copy:
+            if manifest := Manifest.load(copy):
+                return cls(files, manifest)
+        with files.journals_on_disk() as copy:
+            if plan := Plan.load(copy):
+                parts = f" (missing parts: {few(unfinished_parts(copy, plan), 20)})" * (plan.config["parts"] > 1)
+                raise TokprepError(f"{files.location} is unfinished{parts}. Run the command that builds it again.")
+        problem = "has no manifest.json, so it is no output of tokprep" if files.exists() else "does not exist"
+        raise TokprepError(f"{files.location} {problem}. Check the path.")
+
+    @property
+    def path(self) -> Path | Bucket:
+        return self.files.location
 
     def shards(self, split: str) -> list[Shard]:
         """A split's shards, once their files are known to have the right sizes."""
@@ -38,23 +46,26 @@ class Folder:
             raise TokprepError(f"{self.path} has no split named {split}. It has: {few(self.manifest.splits)}.")
         shards = [shard for shard in self.manifest.shards if shard.split == split]
         for name, file in (item for shard in shards for item in shard.files.items()):
-            path = inside(self.path, name)
-            if not path.exists() or path.stat().st_size != file.size:
-                state = "truncated or has the wrong size" if path.exists() else "missing"
-                raise TokprepError(f"{path} is {state}. Delete it and run the build command, which makes it again.")
+            if (size := self.files.size(name)) != file.size:
+                state = "missing" if size is None else "truncated or has the wrong size"
+                raise TokprepError(
+                    f"{self.path}/{name} is {state}. Delete it and run the build command, which makes it again."
+                )
         return shards
 
     def ids(self, shard: Shard) -> FileArray | None:
         """None if the format does not store them as they are."""
         dtype = np.dtype(self.manifest.dtype).newbyteorder("<")
-        return (
-            None
-            if shard.offset is None
-            else FileArray(inside(self.path, shard.file), dtype, shard.offset, shard.length)
-        )
+        return None if shard.offset is None else self.files.array(shard.file, dtype, shard.offset, shard.length)
 
     def segments(self, shard: Shard) -> FileArray:
-        return FileArray(inside(self.path, shard.index), index.SEGMENT, index.HEADER_BYTES, shard.segments)
+        return self.files.array(shard.index, index.SEGMENT, index.HEADER_BYTES, shard.segments)
+
+    @contextmanager
+    def on_disk(self, shard: Shard) -> Iterator["Folder"]:
+        """For reading one shard many times over."""
+        with self.files.on_disk(shard.files) as copy:
+            yield Folder(OutputFiles(copy), self.manifest)
 
     def tokenizer(self) -> Resolved:
-        return Resolved.open(inside(self.path, TOKENIZER))
+        return self.files.tokenizer()

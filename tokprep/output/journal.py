@@ -122,7 +122,7 @@ def unfinished_parts(folder: Path, plan: Plan) -> list[int]:
     """This looks at the last bytes of one journal for each unfinished part, so it costs little in any job."""
     parts: set[int] = set()
     for partition in reversed(plan.partitions):
-        if partition.part not in parts and not _ends_finished(partition.work_folder(folder) / JOURNAL):
+        if partition.part not in parts and not ends_finished(partition.work_folder(folder) / JOURNAL):
             parts.add(partition.part)
     return sorted(parts)
 
@@ -140,7 +140,7 @@ def damaged(path: Path) -> TokprepError:
     return TokprepError(f"{path} is damaged. Start again with overwrite=true.")
 
 
-def _ends_finished(path: Path) -> bool:
+def ends_finished(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
         file.seek(-len(_LAST_LINE), os.SEEK_END)
         return file.read() == _LAST_LINE

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokprep.errors import TokprepError
-from tokprep.output.checkpoint import Extent
-from tokprep.output.journal import Formatted, Journal, damaged
+from tokprep.output.checkpoint import Checkpoint, Extent
+from tokprep.output.journal import Finished, Formatted, Journal, Line, damaged
 from tokprep.output.plan import Partition
 from tokprep.output.raw import RawShards
 from tokprep.pipeline import deferred
 from tokprep.pipeline.machine import Machine
 from tokprep.pipeline.steps import Steps
+from tokprep.pipeline.upload import Uploader
 from tokprep.runtime.backlog import Backlog
 from tokprep.runtime.pool import Call
 from tokprep.storage import durable
@@ -31,12 +32,18 @@ class Publisher:
     """Keeps shards on their way, in order, while the job's process goes on to the next."""
 
     def __init__(
-        self, output: Path, machine: Machine, stem: Callable[[Partition, Extent], str], check_lock: Callable[[], None]
+        self,
+        output: Path,
+        machine: Machine,
+        stem: Callable[[Partition, Extent], str],
+        check_lock: Callable[[], None],
+        uploader: Uploader | None = None,
     ) -> None:
         self._output, self._machine, self._stem, self._check_lock = output, machine, stem, check_lock
-        # An entry with no extent, and so with no call, stands for the end of a partition.
-        self._gathering = Backlog[tuple[Target, Extent | None]](machine.pool)
-        self._formatting = Backlog[Target](machine.pool)
+        self._uploader = uploader
+        # Checkpoints and the ends of partitions wait in line with the shards.
+        self._gathering = Backlog[tuple[Target, Extent | Checkpoint | Finished]](machine.pool)
+        self._formatting = Backlog[tuple[Target, Extent | Checkpoint | Finished]](machine.pool)
         self._has_failed = False
 
     def publish(self, steps: Steps, targets: dict[int, Target]) -> None:
@@ -48,7 +55,7 @@ class Publisher:
                     self._check_lock()
                     target.journal.append(step.checkpoint)
                     if not step.partition.defers:
-                        self.add(target, step.checkpoint.closed, are_last=step.selection.is_last)
+                        self.add(target, step.checkpoint.closed, step.checkpoint, are_last=step.selection.is_last)
                 self.advance()
         except TokprepError:
             with suppress(TokprepError, OSError):
@@ -56,7 +63,7 @@ class Publisher:
             raise
         self.advance(wait=True)
 
-    def add(self, target: Target, closed: Iterable[Extent], *, are_last: bool) -> None:
+    def add(self, target: Target, closed: Iterable[Extent], by: Checkpoint | None = None, *, are_last: bool) -> None:
         pool, gatherer = self._machine.pool, self._machine.gatherer
         for extent in closed:
             slices = deferred.waiting(target.raw, extent)
@@ -64,22 +71,29 @@ class Publisher:
                 (target, extent), [pool.call(gatherer.write_deferred, target.raw, one) for one in slices]
             )
             self.advance()
+        if by and self._uploader:
+            self._gathering.add((target, by), self._uploader.save_work(pool, target.raw, by))
         if are_last:
-            self._gathering.add((target, None))
+            self._gathering.add((target, Finished()))
 
     def advance(self, *, wait: bool = False) -> None:
         """Publish the shards that are ready. If many are waiting, this waits too: raw shards take disk space."""
         if self._has_failed:  # what follows may not pass for finished
             return
         self._has_failed = True
-        for (target, extent), _ in self._gathering.finished(wait=wait):
-            self._formatting.add(target, [self._format(target, extent)] if extent else [])
-        for target, results in self._formatting.finished(wait=wait):
+        for (target, entry), _ in self._gathering.finished(wait=wait):
+            self._formatting.add((target, entry), [self._format(target, entry)] if isinstance(entry, Extent) else [])
+        for (target, entry), results in self._formatting.finished(wait=wait):
             self._check_lock()
-            if results:
-                self._commit(target, *results)
-            else:
+            line: Line = results[0] if isinstance(entry, Extent) else entry
+            if isinstance(line, Formatted):
+                self._commit(target, line)
+            elif isinstance(line, Finished):
                 target.journal.finish()
+            if self._uploader:
+                self._uploader.add(target.journal, line)
+        if self._uploader:
+            self._uploader.advance(wait=wait)
         self._has_failed = False
 
     def _format(self, target: Target, extent: Extent) -> Call:

@@ -100,6 +100,11 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
 
     def _add(self, path: str, split: str, dtype: str | None) -> int | None:
         """Take in a folder or some bare files, and give the row length that they were made for."""
+        if "://" in path:
+            raise TokprepError(
+                f"TokenDataset maps local files, and {path} is a URL. Copy it to a disk first, as with `aws s3 sync`; "
+                "or build with sink=mds or sink=litdata, whose readers stream from buckets."
+            )
         if is_output(path) or os.path.exists(os.path.join(path, "manifest.json")):
             folder = Folder.open(path)
             for shard in folder.shards(split):

@@ -21,8 +21,18 @@ def has_ids(folder: Folder) -> bool:
 
 
 def id_blocks(folder: Folder, shard: Shard) -> Iterator[Array]:
-    ids = folder.ids(shard)
-    return sink_of(folder).decode_ids(inside(folder.path, shard.file)) if ids is None else ids.blocks()
+    if (ids := folder.ids(shard)) is not None:
+        yield from ids.blocks()
+        return
+    with folder.files.on_disk([shard.file]) as copy:
+        yield from sink_of(folder).decode_ids(inside(copy, shard.file))
+
+
+def stored_texts(folder: Folder, shard: Shard) -> Iterator[str]:
+    """A text for each row, if that is what the format holds."""
+    if not has_ids(folder):
+        with folder.files.on_disk([shard.file]) as copy:
+            yield from sink_of(folder).stored_texts(inside(copy, shard.file)) or ()
 
 
 def read_ids(folder: Folder, shard: Shard, start: int, stop: int) -> Array:

@@ -43,9 +43,7 @@ class Files(FileSource):
 
     @staticmethod
     def cut_like(inputs: list[Input], originals: list[str]) -> list[Input]:
-        """Have copies fall into the units of their originals, of which local and remote ones differ."""
-        pairs = zip(inputs, originals, strict=True)
-        return _marked([replace(file, copy_of=path * (("://" in path) != file.is_remote)) for file, path in pairs])
+        return _marked(list(map(Input.cut_like, inputs, originals)))
 
     def read(self, unit: Unit) -> Iterator[Records]:
         return read_unit(unit, self._options)

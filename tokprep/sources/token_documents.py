@@ -1,5 +1,6 @@
 """Whole documents out of token files, for `source=tokens`. A document belongs to the unit in which it starts."""
 
+import os
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import pairwise
@@ -17,6 +18,7 @@ from tokprep.output.manifest import Shard
 from tokprep.sinks.bare import check_id_type, open_token_file
 from tokprep.sinks.stored import id_blocks, read_ids
 from tokprep.sinks.token_file import TokenFile
+from tokprep.storage.found import changed
 from tokprep.tables import ENTRY, PADDING, Array, Status
 from tokprep.tokenization.resolved import Facts
 
@@ -138,8 +140,12 @@ def _folder(path: str, stamp: int) -> tuple[Folder, dict[str, int]]:
 
 def _open_output(file: Input) -> tuple[Folder, list[Shard]]:
     """The folder; the shard before this input's, or that one again if there is none; that one; and the later ones."""
-    folder, places = _folder(file.detail, Path(file.detail).stat().st_mtime_ns)
-    place = places[file.path.removeprefix(file.detail + "/")]
+    # A bucket is opened once by each process, which then reads those versions of its objects or fails.
+    folder, places = _folder(file.detail, os.getpid() if file.is_remote else os.stat(file.detail).st_mtime_ns)
+    place = places.get(name := file.path.removeprefix(file.detail + "/"))
+    if place is None or (file.is_remote and folder.manifest.shards[place].files[name].xxh3 != file.stamp):
+        _folder.cache_clear()
+        raise changed(file)
     return folder, [folder.manifest.shards[max(place - 1, 0)], *folder.manifest.shards[place:]]
 
 

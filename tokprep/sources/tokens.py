@@ -1,5 +1,6 @@
 """Documents that are ids already: outputs of tokprep, and token files from elsewhere."""
 
+import glob
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,13 +32,16 @@ class Tokens:
     split: str | None = "train"
 
     def __post_init__(self) -> None:
-        self.path = self._paths = clean_paths(self.path)
-        if remote := [path for path in self._paths if "://" in path]:
-            raise TokprepError(f"source=tokens reads local files only. Download {remote[0]} first.")
+        self.path = self._paths = [path.rstrip("/") if "://" in path else path for path in clean_paths(self.path)]
+        for path in (path for path in self._paths if "://" in path):
+            if not path.startswith("s3://") or is_token_file(path) or is_table(path) or glob.has_magic(path):
+                raise TokprepError(
+                    f"Of URLs, source=tokens takes only an output folder of tokprep at s3://. Download {path} first."
+                )
 
     def folders(self) -> list[Folder]:
         """The outputs of tokprep among the paths, which know their tokenizer."""
-        return [Folder.open(path) for path in self._paths if is_output(path)]
+        return [Folder.open(path) for path in self._paths if is_output(path) or "://" in path]
 
     def listing(self) -> Listing:
         folders = {str(folder.path): folder for folder in self.folders()}
@@ -53,7 +57,8 @@ class Tokens:
                     log.warning(f"{path} was packed by best_fit. Its documents that fill over a row come in pieces.")
                 roots.append(path + "/")
                 for shard in folder.shards(self.split or "train"):
-                    file = local_input(os.path.join(path, shard.file))
+                    name, stored = f"{path}/{shard.file}", shard.files[shard.file]
+                    file = Input(path=name, size=stored.size, stamp=stored.xxh3) if "://" in path else local_input(name)
                     inputs.append(replace(file, splittable=shard.offset is not None, detail=path))
                 continue
             is_prefix = not os.path.exists(path) and os.path.exists(path + ".bin")  # as Megatron names its files
@@ -88,7 +93,8 @@ class Tokens:
             found = token_documents.in_bare_file(unit, tokenizer, self.dtype)
         try:
             for records in found:
-                check_unchanged(unit.input, os.stat(unit.input.path))
+                if not unit.input.is_remote:
+                    check_unchanged(unit.input, os.stat(unit.input.path))
                 yield records
         except FileNotFoundError:
             raise vanished(unit.input) from None

@@ -8,7 +8,6 @@ from tokprep.describing import describe
 from tokprep.errors import TokprepError
 from tokprep.output.folder import Folder
 from tokprep.output.manifest import TokenizerReport
-from tokprep.settings import absolute
 from tokprep.sinks import Layout, Request
 from tokprep.sources import Tokens
 from tokprep.spec.identity import label_of
@@ -23,7 +22,7 @@ def choose_tokenizer(spec: Spec) -> tuple[str, Resolved]:
     """The configured tokenizer; or the one saved with the output to reproduce, or with the tokens to read."""
     sources = [item.source for item in ingredients(spec).values()]
     folders = [folder for source in sources if isinstance(source, Tokens) for folder in source.folders()]
-    original = Folder.open(absolute(spec.reproduce)) if spec.reproduce else None
+    original = Folder.open(spec.reproduce) if spec.reproduce else None
     if original and _same_tokenizer(spec, original):
         name, resolved = original.manifest.tokenizer.name, _saved(spec.tokenizer, original)
     elif folders and spec.tokenizer.name == DEFAULT_NAME and not reads_text(spec):

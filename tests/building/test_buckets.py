@@ -1,0 +1,306 @@
+"""Outputs in a bucket. What is expected of each is what the same job writes into a folder."""
+
+import json
+import os
+import shutil
+import time
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+import boto3
+import pytest
+from botocore.client import BaseClient
+
+from tests.interrupting import count_encoding, crashes
+from tests.standin_s3 import standin_s3
+from tests.support import build, cli, contents, ids_in, job, jsonl, make_texts, needs, write
+from tokprep import TokenDataset, TokprepError
+from tokprep.actions.inspect import inspect
+from tokprep.actions.verify import verify
+from tokprep.output import files, lease, lock
+from tokprep.packers import BestFit
+from tokprep.pipeline.upload import Uploader
+from tokprep.runtime import Resources
+from tokprep.sinks import Litdata, Megatron, Parquet
+from tokprep.sources import Files, Tokens
+from tokprep.storage import bucket as buckets
+
+TEXTS = make_texts(100)
+SMALL = {"shard_tokens": 4000}
+REQUESTS = [(BaseClient, "_make_api_call")]
+
+
+@pytest.fixture(scope="module")
+def service():
+    with standin_s3() as running:
+        yield running
+
+
+class Remote:
+    """A new bucket, seen through boto3 alone."""
+
+    def __init__(self):
+        self.client, self.name = boto3.client("s3"), uuid.uuid4().hex
+        self.client.create_bucket(Bucket=self.name)
+        self.url = f"s3://{self.name}/run"
+
+    def names(self):
+        listed = self.client.list_objects_v2(Bucket=self.name, Prefix="run/").get("Contents", ())
+        return [item["Key"].removeprefix("run/") for item in listed]
+
+    def contents(self):
+        names = (name for name in self.names() if not name.startswith(".tokprep/"))
+        return {name: self.client.get_object(**self.at(name))["Body"].read() for name in names}
+
+    def uploads(self):
+        return [upload["Key"] for upload in self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", ())]
+
+    def at(self, name):
+        return {"Bucket": self.name, "Key": f"run/{name}"}
+
+
+@pytest.fixture
+def remote(service, monkeypatch):
+    settings = {"ACCESS_KEY_ID": "made-up", "SECRET_ACCESS_KEY": "made-up", "DEFAULT_REGION": "us-east-1"}
+    for key, value in (settings | {"ENDPOINT_URL": service[0]}).items():
+        monkeypatch.setenv(f"AWS_{key}", value)
+    service[1].value = 0
+    write("a.jsonl", TEXTS)
+    return Remote()
+
+
+@pytest.fixture
+def short_leases(monkeypatch):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.2)
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.1)
+
+
+def lose_the_machine():
+    shutil.rmtree("outputs", ignore_errors=True)
+
+
+def stop_after_shards(monkeypatch, count):
+    """The job fails once so many shards are in the bucket, and journalled there."""
+    add = Uploader.add
+
+    def adding(self, journal, line):
+        add(self, journal, line)
+        self.advance(wait=True)
+        if any(extent.number == count - 1 for extent in getattr(line, "closed", ())):
+            raise TokprepError("stopped")
+
+    monkeypatch.setattr(Uploader, "add", adding)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"shuffle": "global", "packer": BestFit(), "seq_len": 128, "val_fraction": 0.2, **SMALL},
+        {"sink": Megatron(shard_tokens=8000), "parts": 2},
+        {"sink": Parquet(), "per_file": True},
+    ],
+)
+def test_the_objects_are_a_local_builds_files(remote, settings):
+    source = Files(path=["a.jsonl", write("b.jsonl", b"{oops\n" + jsonl(make_texts(30, 1)))], on_error="skip")
+    assert build(source, remote.url + "/", **settings) == remote.url
+    assert remote.contents() == contents(build(source, **settings))
+    assert not [name for name in remote.names() if "@" in name or "lease" in name]
+    assert not os.listdir("outputs")
+    assert job(source, remote.url, **settings).run().was_finished
+
+
+def test_requests_that_fail_or_lose_their_reply_are_tried_again(remote, service, monkeypatch):
+    monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
+    service[1].value = 3
+    build("a.jsonl", remote.url, **SMALL)
+    service[1].value = 0
+    assert remote.contents() == contents(build("a.jsonl", **SMALL))
+
+
+def test_the_disk_holds_few_shards_and_the_manifest_comes_last(remote, monkeypatch):
+    upload, log = buckets.Bucket.upload, Path("log").absolute()
+
+    def slowly(self, name, path):
+        time.sleep(0.02)
+        held = [name for _, _, names in os.walk("outputs") for name in names if name.endswith((".npy", ".ids"))]
+        with log.open("a") as file:
+            file.write(f"{name} {len(held)}\n")
+        upload(self, name, path)
+
+    monkeypatch.setattr(buckets.Bucket, "upload", slowly)
+    build("a.jsonl", remote.url, shard_tokens=400)
+    names, held = zip(*map(str.split, log.read_text().splitlines()), strict=True)
+    assert names[-1] == "manifest.json"
+    assert sum(name.endswith(".npy") for name in names) > 40
+    assert max(map(int, held)) <= 14
+
+
+def test_an_empty_machine_goes_on_after_a_kill_at_any_request(remote, short_leases):
+    source = Files(path=write("b.jsonl", jsonl(TEXTS[:9]) + b"{oops\n" + jsonl(TEXTS[9:])), on_error="skip")
+    settings = {"shard_tokens": 5000, "val_fraction": 0.3, "shuffle": "window", "shuffle_window": 20}
+    expected, step = contents(build(source, **settings)), 4
+    while crashes(job(source, remote.url, **settings).run, step, workers_too=True, durable=REQUESTS):
+        lose_the_machine()
+        build(source, remote.url, **settings)
+        assert remote.contents() == expected, step
+        remote, step = Remote(), step + 17
+    assert step > 50
+
+
+def test_uploaded_shards_are_not_made_again(remote, monkeypatch):
+    write("a.jsonl", make_texts(2000))
+    settings, encoded = {"shard_tokens": 60_000}, count_encoding(monkeypatch)
+    with monkeypatch.context() as patch, pytest.raises(TokprepError, match="stopped"):
+        stop_after_shards(patch, 4)
+        build("a.jsonl", remote.url, **settings)
+    assert inspect(remote.url, "train", None, None, False)["tokens"] == 240_000
+    assert [one["file"] for one in verify(remote.url, 2, False)["problems"]] == ["manifest.json"]
+    with pytest.raises(TokprepError, match=f"{remote.url} is unfinished"):
+        build(Tokens(path=remote.url))
+    remote.client.put_object(**remote.at("train_000000.npy"), Body=(mark := b"?" * 120_128))
+    encoded()
+    lose_the_machine()
+    build("a.jsonl", remote.url, **settings)
+    assert encoded() < 1000
+    assert remote.contents() == contents(build("a.jsonl", **settings)) | {"train_000000.npy": mark}
+
+
+def test_a_second_writer_is_refused_while_the_first_lives(remote, monkeypatch):
+    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.05)
+    with lease.Lease(buckets.Bucket(remote.url), lock.part_name(0), "another"):
+        with pytest.raises(TokprepError, match=f"Another job .* is writing {remote.url}"):
+            build("a.jsonl", remote.url)
+        assert not remote.contents()
+    build("a.jsonl", remote.url)
+    with lease.Lease(buckets.Bucket(remote.url), lock.part_name(0), "another"):
+        with pytest.raises(TokprepError, match="Another job"):
+            build("a.jsonl", remote.url, overwrite=True)
+        assert "manifest.json" in remote.names()
+
+
+def test_a_writer_that_was_replaced_commits_nothing(remote, short_leases, monkeypatch):
+    add = Uploader.add
+
+    def stalling(self, journal, line):
+        remote.client.put_object(**remote.at(lease.LEASES + lock.part_name(0)), Body=b"another host 1")
+        time.sleep(0.2)
+        add(self, journal, line)
+
+    monkeypatch.setattr(Uploader, "add", stalling)
+    with pytest.raises(TokprepError, match="Another job has taken over"):
+        build("a.jsonl", remote.url, **SMALL)
+    assert not [name for name in remote.names() if "journal@" in name or name.endswith(("journal", "manifest.json"))]
+
+
+def test_overwrite_removes_only_what_tokprep_wrote(remote, monkeypatch):
+    build("a.jsonl", remote.url, **SMALL)
+    with pytest.raises(TokprepError, match=f"{remote.url} .*overwrite=true"):
+        build("a.jsonl", remote.url, sink=Megatron())
+    upload = buckets.Bucket.upload
+
+    def breaking_off(self, name, path):
+        if name != "train_000001.bin":
+            return upload(self, name, path)
+        boto3.client("s3").create_multipart_upload(**remote.at(name))
+        raise TokprepError("stopped")
+
+    with monkeypatch.context() as patch, pytest.raises(TokprepError, match="stopped"):
+        patch.setattr(buckets.Bucket, "upload", breaking_off)
+        build("a.jsonl", remote.url, sink=Megatron(shard_tokens=4000), overwrite=True)
+    remote.client.put_object(**remote.at("notes/train.txt"), Body=b"mine")
+    remote.client.create_multipart_upload(**remote.at("video.mp4"))
+    assert len(remote.uploads()) == 2
+    build("a.jsonl", remote.url, overwrite=True)
+    assert remote.contents() == contents(build("a.jsonl")) | {"notes/train.txt": b"mine"}
+    assert remote.uploads() == ["run/video.mp4"]
+
+
+def test_a_strangers_shard_is_never_replaced(remote):
+    remote.client.put_object(**remote.at("train_000001.npy"), Body=b"mine")
+    with pytest.raises(TokprepError, match=f"{remote.url} holds train_000001.npy, which tokprep did not write"):
+        build("a.jsonl", remote.url, overwrite=True)
+    assert remote.names() == ["train_000001.npy"]
+
+
+def test_a_shard_of_several_parts_of_an_upload(remote, monkeypatch):
+    monkeypatch.setattr(buckets, "_PART_BYTES", 5 << 20)
+    write("a.jsonl", ["river " * 100_000] * 5)
+    build("a.jsonl", remote.url)
+    assert remote.client.head_object(**remote.at("train_000000.npy"))["ETag"].endswith('-2"')
+    assert remote.contents() == contents(build("a.jsonl"))
+
+
+def test_parts_on_machines_of_their_own(remote):
+    settings = {"parts": 2, "source": ["a.jsonl", write("b.jsonl", make_texts(90, 1))], **SMALL}
+    assert job(out=remote.url, part=1, **settings).run().missing_parts == (0,)
+    assert not job(out=remote.url, part=0, **settings).run().missing_parts
+    assert remote.contents() == contents(build(**settings))
+
+
+def test_verify_finds_bad_objects_and_the_build_makes_them_again(remote):
+    build("a.jsonl", remote.url, **SMALL)
+    expected = remote.contents()
+    assert verify(remote.url, 2, False) | {"folder": ""} == verify(build("a.jsonl", **SMALL), 2, False) | {"folder": ""}
+    remote.client.put_object(**remote.at("train_000001.npy"), Body=expected["train_000000.npy"])
+    remote.client.put_object(**remote.at("train_000099.npy"), Body=b"stray")
+    remote.client.delete_object(**remote.at("config.yaml"))
+    bad = [problem["file"] for problem in verify(remote.url, 2, False)["problems"]]
+    assert bad == ["train_000001.npy", "config.yaml", "train_000099.npy"]
+    for name in bad:
+        remote.client.delete_object(**remote.at(name))
+    build("a.jsonl", remote.url, **SMALL)
+    assert remote.contents() == expected
+
+
+@pytest.mark.parametrize("settings", [SMALL, {"sink": Parquet(shard_tokens=6400), "seq_len": 64}])
+def test_an_output_is_read_from_its_bucket(remote, monkeypatch, settings):
+    monkeypatch.setattr(files, "_BLOCK_BYTES", 3001)
+    build("a.jsonl", remote.url, **settings)
+    local = build("a.jsonl", **settings)
+    seen, expected = (inspect(where, "train", None, None, False) for where in (remote.url, local))
+    assert seen == expected | {"folder": remote.url}
+    assert ids_in(build(Tokens(path=remote.url + "/"), "again")) == ids_in(build(Tokens(path=local), "expected"))
+
+
+def test_commands(remote):
+    common = ["source.path=a.jsonl", "tokenizer=bytes", "shuffle=window", f"output_dir={remote.url}"]
+    assert f"aws s3 sync {remote.url} " in cli(*common).stdout
+    assert f"{remote.url} (finished)" in cli(*common, "action=plan").stdout
+    assert f"{remote.url} is sound" in cli(f"output_dir={remote.url}", "action=verify").stdout
+    assert f"the ids match those of {remote.url}" in cli(f"reproduce={remote.url}", "output_dir=again").stdout
+    swept = cli(*common[:-1], f"output_dir={remote.url}/${{seed}}", "seed=1,2", "resources=parallel", "json=true")
+    assert [one["folder"] for one in json.loads(swept.stdout)] == [f"{remote.url}/1", f"{remote.url}/2"]
+    assert {"1/manifest.json", "2/manifest.json"} < set(remote.names())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_litdata_streams_from_the_bucket(remote, tmp_path):
+    litdata = needs("litdata")
+    build("a.jsonl", remote.url, sink=Litdata(shard_tokens=6400), seq_len=64)
+    loader = litdata.TokensLoader(block_size=64)
+    data = litdata.StreamingDataset(f"{remote.url}/train", cache_dir=str(tmp_path / "cache"), item_loader=loader)
+    assert [token for row in data for token in row.tolist()] == ids_in(build("a.jsonl", seq_len=64))
+
+
+def test_where_a_url_cannot_work_the_way_round_is_named(remote):
+    plain = job("a.jsonl")
+    for settings, advice in [
+        ({"output_dir": "gs://bucket/run"}, "set AWS_ENDPOINT_URL"),
+        ({"output_dir": Path(remote.url)}, "as a string"),
+        ({"output_dir": "s3://absent/run"}, "Create the bucket"),
+        ({"cache_dir": remote.url}, "cache_dir has to be on a local disk"),
+        ({"collect_dir": remote.url}, "collect_dir has to be on a local disk"),
+        ({"output_dir": remote.url, "collect_dir": "all"}, "copy the objects"),
+        ({"output_dir": remote.url, "resources": Resources(tasks=4)}, "Set parts=4"),
+        ({"output_dir": remote.url, "source": Files(path=f"s3://{remote.name}")}, "lie within each other"),
+    ]:
+        with pytest.raises(TokprepError, match=advice):
+            replace(plain, **settings).run()
+    with pytest.raises(TokprepError, match="scratch has to be on a local disk"):
+        replace(plain, resources=Resources(scratch=remote.url))
+    with pytest.raises(TokprepError, match="aws s3 sync"):
+        TokenDataset(remote.url)
+    with pytest.raises(TokprepError, match="Download s3://.*bin first"):
+        Tokens(path=f"{remote.url}/train.bin")
+    assert {"a.jsonl", "outputs"} >= set(os.listdir())

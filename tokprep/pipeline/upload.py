@@ -1,0 +1,141 @@
+"""Sending a part's shards to a bucket, with what another machine would need to go on after them.
+
+A shard is claimed, uploaded, and then recorded in the bucket's journal. That gets a checkpoint only after all shards
+which it has closed, and after the work files to which it refers. So whatever the bucket holds can be resumed.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from tokprep.errors import TokprepError
+from tokprep.output.checkpoint import Checkpoint
+from tokprep.output.journal import JOURNAL, Finished, Formatted, Journal, Line, recorded_shards
+from tokprep.output.mirror import Mirror, pieces, place_of, save_pieces
+from tokprep.output.raw import RawShards
+from tokprep.output.work_files import work_files
+from tokprep.runtime.backlog import Backlog
+from tokprep.runtime.pool import Call, Pool
+from tokprep.storage.bucket import Bucket
+
+
+class Uploader:
+    def __init__(self, mirror: Mirror, pool: Pool, check_lease: Callable[[], None]) -> None:
+        """The pool is not the job's own, whose workers should not wait for the network."""
+        self._mirror, self._bucket, self._pool, self._check_lease = mirror, mirror.bucket, pool, check_lease
+        self._backlog, self._deleting = Backlog[tuple[Journal, Line]](pool), Backlog[None](pool)
+        self._saved: dict[Path, int] = {}  # how much the bucket has of each work file, or is getting
+        self._unrecorded: list[Line] = []
+
+    def take_over(self, journal: Journal, raw: RawShards) -> None:
+        """Remove whatever an earlier start had put into the bucket after its last checkpoint there."""
+        mirror, claims = self._mirror, list(journal.folder.glob(f"{JOURNAL}.*"))
+        recorded = {name for shard in journal.shards for name in shard.files}
+        if claimed := {name for claim in claims for shard in recorded_shards(claim) for name in shard.files}:
+            self._bucket.abort_uploads(claimed.__contains__)
+            self._bucket.delete(mirror.forget(claimed - recorded))
+        saved = work_files(raw, journal.checkpoint) if journal.checkpoint and not journal.finished else {}
+        self._saved |= saved | {journal.path: journal.path.stat().st_size if journal.path.exists() else 0}
+        stale = [
+            name
+            for name in mirror.work_objects(journal.folder)
+            if place_of(name)[1] >= self._saved.get(mirror.folder / place_of(name)[0], 0)
+        ]
+        self._bucket.delete(mirror.forget([*stale, *map(mirror.name_of, claims)]))
+
+    def save_work(self, workers: Pool, raw: RawShards, checkpoint: Checkpoint) -> list[Call]:
+        """These calls have to end before any later shard is formatted, which takes its raw files away."""
+        sizes: dict[str, int] = {}
+        for path, size in work_files(raw, checkpoint).items() if _is_recorded(checkpoint) else ():
+            sizes |= pieces(self._mirror.name_of(path), self._saved.get(path, 0), size)
+            self._saved[path] = size
+        self._mirror.note(sizes)
+        return [workers.call(save_pieces, self._bucket, self._mirror.folder, sizes)] if sizes else []
+
+    def add(self, journal: Journal, line: Line) -> None:
+        """Each line of the local journal comes here, a checkpoint after its shards. Those are in the local folder."""
+        calls = []
+        if isinstance(line, Formatted):
+            for name in line.shard.files.keys() & self._mirror.sizes.keys():
+                raise TokprepError(
+                    f"{self._bucket / name} is in the way, and tokprep did not write it. "
+                    "Move it, and run the command again."
+                )
+            claim = self._claim(journal, line)
+            self._mirror.note({claim: 0})
+            calls = [self._pool.call(_upload, self._bucket, self._mirror.folder, line, claim)]
+        self._backlog.add((journal, line), calls)
+        self.advance()
+
+    def advance(self, *, wait: bool = False) -> None:
+        for (journal, line), _ in self._backlog.finished(wait=wait):
+            self._unrecorded.append(line)
+            if isinstance(line, Formatted):
+                self._mirror.note({name: file.size for name, file in line.shard.files.items()})
+            elif isinstance(line, Finished):
+                self._finish(journal)
+            elif _is_recorded(line):
+                self._record(journal)
+        for _ in self._deleting.finished(wait=wait):
+            pass
+
+    def replace(self, journal: Journal, made: Formatted) -> None:
+        """Upload a shard that was made again. The journal may have got other checksums for it."""
+        self._check_lease()
+        self._pool.next(self._pool.call(_upload, self._bucket, self._mirror.folder, made, None))
+        self._mirror.note({name: file.size for name, file in made.shard.files.items()})
+        if journal.finished:
+            self._bucket.upload(self._mirror.name_of(journal.path), journal.path)
+        else:
+            self._append(journal, [Formatted(number=made.number, shard=made.shard, drafts={})])
+
+    def _record(self, journal: Journal) -> None:
+        lines, self._unrecorded = self._unrecorded, []
+        self._append(journal, lines)
+        done = [line for line in lines if isinstance(line, Formatted)]
+        raw_names = tuple(self._mirror.name_of(journal.folder / "{}-{}.".format(*line.id)) for line in done)
+        spent = [name for name in self._mirror.work_objects(journal.folder) if name.startswith(raw_names)]
+        self._delete([*spent, *(self._claim(journal, line) for line in done)])
+
+    def _append(self, journal: Journal, lines: list[Line]) -> None:
+        content, at = b"".join(map(_encode, lines)), self._saved[journal.path]
+        self._check_lease()
+        self._bucket.write(name := f"{self._mirror.name_of(journal.path)}@{at}", content)
+        self._mirror.note({name: len(content)})
+        self._saved[journal.path] += len(content)
+
+    def _finish(self, journal: Journal) -> None:
+        """What is left of the work folder goes up whole, and takes the place of all pieces."""
+        self._unrecorded, before = [], self._mirror.work_objects(journal.folder)
+        paths = {self._mirror.name_of(path): path for path in sorted(journal.folder.iterdir(), key=journal.path.__eq__)}
+        self._check_lease()
+        for name, path in paths.items():
+            self._bucket.upload(name, path)
+            self._mirror.note({name: path.stat().st_size})
+        self._delete([name for name in before if name not in paths])
+
+    def _delete(self, names: list[str]) -> None:
+        self._deleting.add(None, [self._pool.call(self._bucket.delete, self._mirror.forget(names))])
+
+    def _claim(self, journal: Journal, formatted: Formatted) -> str:
+        """It is named like a journal, so that `overwrite` finds it."""
+        return "{}.{}-{}".format(self._mirror.name_of(journal.path), *formatted.id)
+
+
+def _is_recorded(checkpoint: Checkpoint) -> bool:
+    """The others go with the next one. The last is followed at once by the whole journal."""
+    return bool(checkpoint.closed and not checkpoint.report)
+
+
+def _encode(line: Line) -> bytes:
+    return msgspec.json.encode(line) + b"\n"
+
+
+def _upload(bucket: Bucket, folder: Path, formatted: Formatted, claim: str | None) -> None:
+    """The data file comes last, so that it never lacks its index."""
+    if claim:
+        bucket.write(claim, _encode(formatted))
+    for name in reversed(formatted.shard.files):
+        bucket.upload(name, folder / name)
+        (folder / name).unlink()
