@@ -9,7 +9,7 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-action: build  # or plan, inspect, verify
+action: build  # or plan, inspect, verify, search
 lang: null
 seq_len: null
 max_tokens: ${oc.select:source.suggests.max_tokens,null}
@@ -32,7 +32,9 @@ collect_dir: null
 overwrite: false
 reproduce: null
 
-# For plan, inspect and verify
+# For plan, inspect, verify and search
+text: null
+hits: 20  # how many to show
 row: null
 split: train
 report: null

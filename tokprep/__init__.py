@@ -10,19 +10,21 @@ from typing import TYPE_CHECKING, Any
 from tokprep.release import VERSION
 
 if TYPE_CHECKING:
+    from tokprep.actions.search import search
     from tokprep.errors import TokprepError
     from tokprep.job import Job
     from tokprep.reading.dataset import TokenDataset
     from tokprep.reading.sampler import TokenSampler
 
 __version__ = VERSION
-__all__ = ["Job", "TokenDataset", "TokenSampler", "TokprepError"]
+__all__ = ["Job", "TokenDataset", "TokenSampler", "TokprepError", "search"]
 
 _MODULES = {
     "Job": "tokprep.job",
     "TokenDataset": "tokprep.reading.dataset",
     "TokenSampler": "tokprep.reading.sampler",
     "TokprepError": "tokprep.errors",
+    "search": "tokprep.actions.search",
 }
 
 

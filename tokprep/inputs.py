@@ -74,6 +74,7 @@ class Records:
     from_unit_start: bool = False  # whether `numbers` count from the unit's start and not from the input's
     noun: str = "record"  # what `numbers` count, for messages
     notes: list[tuple[int, Note]] = field(default_factory=list)  # with a place in `texts`
+    kept: list[bytes] | None = None  # for `source.keep`: a line of JSON for each text, or nothing for a skipped one
 
 
 class Source(Protocol):

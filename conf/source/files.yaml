@@ -3,6 +3,7 @@ path: ???  # a file, folder, glob or URL, or a list of them
 text_key: auto
 join: "\n"
 where: null
+keep: []  # fields to store with each document
 on_error: fail  # or skip, replace
 max_document_bytes: 64Mi
 format: auto  # or json, parquet, arrow, csv, tsv, text, wet

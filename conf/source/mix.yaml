@@ -5,5 +5,6 @@ sources: null  # by name: preset (default: files), its keys, lang, weight, max_e
 text_key: null
 join: "\n"
 where: null
+keep: null
 on_error: null
 max_document_bytes: null

@@ -2,3 +2,4 @@ _target_: tokprep.sources.Tokens
 path: ???  # an output folder, or token files
 dtype: null  # of files that have neither a header nor an index
 split: train
+keep: []  # of the fields that an output has kept

@@ -10,6 +10,8 @@ from itertools import product
 from pathlib import Path
 
 import experiments
+import finding
+import nested
 import numpy as np
 from corpus import Corpus
 from measuring import figures, in_turn, on_one_core, peer, report_ratio, run, tokprep
@@ -102,6 +104,15 @@ class Benchmark:
     def case_shapes(self):
         self.against_bare("2 million documents of 100 characters", self.corpus.tiny_documents())
         self.against_bare("20,000 files", self.corpus.small_files())
+
+    def case_nested(self):
+        nested.compare_all(self, GPT2)
+
+    def case_keep(self):
+        finding.compare_keeping(self, GPT2)
+
+    def case_search(self):
+        finding.compare_search(self, GPT2)
 
     def case_memory(self):
         self.resolved(GPT2)

@@ -301,6 +301,6 @@ def test_where_a_url_cannot_work_the_way_round_is_named(remote):
         replace(plain, resources=Resources(scratch=remote.url))
     with pytest.raises(TokprepError, match="aws s3 sync"):
         TokenDataset(remote.url)
-    with pytest.raises(TokprepError, match="Download s3://.*bin first"):
+    with pytest.raises(TokprepError, match=r"Download s3://.*bin first"):
         Tokens(path=f"{remote.url}/train.bin")
     assert {"a.jsonl", "outputs"} >= set(os.listdir())

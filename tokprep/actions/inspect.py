@@ -14,6 +14,7 @@ from tokprep.output import index
 from tokprep.output.files import Location, files_at
 from tokprep.output.folder import Folder
 from tokprep.output.manifest import Shard
+from tokprep.output.origins import Origin, origins_of
 from tokprep.sinks.stored import has_ids, read_ids, stored_texts
 from tokprep.tables import PADDING, Array
 from tokprep.tokenization.decoder import Decoder
@@ -86,7 +87,9 @@ def _row(
         runs = (
             np.split(read_ids(folder, shard, first, last), np.cumsum(lengths)[:-1]) if decoder else [None] * len(found)
         )
-        segments += [_segment(folder, *parts, decoder) for parts in zip(found, lengths.tolist(), runs, strict=True)]
+        place = index.first_ending_after(folder.segments(shard).map(), first)
+        columns = origins_of(folder, shard, place, place + len(found)), found["position"].tolist(), lengths.tolist()
+        segments += [_segment(*parts, decoder) for parts in zip(*columns, runs, strict=True)]
     row = {"row": number, "file": few(shard.file for shard, _, _ in spans), "segments": segments}
     shard, first, _ = spans[0]
     if not decoder:
@@ -117,15 +120,16 @@ def _spans(shards: list[Shard], start: int, stop: int) -> Iterator[Span]:
             yield shard, max(start - begin, 0), min(stop, end) - begin
 
 
-def _segment(folder: Folder, entry: Array, tokens: int, ids: Array | None, decoder: Decoder | None) -> dict[str, Any]:
-    if entry["input"] == PADDING:
-        return {"tokens": tokens, "origin": "padding", "position": 0, "text": None, "ids": None}
-    path = folder.manifest.inputs[entry["input"]].path
-    name = index.origin if folder.manifest.engine == "none" else index.exact_origin
+def _segment(
+    origin: Origin | None, position: int, tokens: int, ids: Array | None, decoder: Decoder | None
+) -> dict[str, Any]:
+    if not origin:
+        return {"tokens": tokens, "origin": "padding", "kept": {}, "position": 0, "text": None, "ids": None}
     return {
         "tokens": tokens,
-        "origin": name(path, int(entry["record"]), int(entry["after_byte"])),
-        "position": int(entry["position"]),
+        "origin": str(origin),
+        "kept": origin.kept,
+        "position": position,
         "text": decoder.decode([ids.tolist()])[0] if decoder and ids is not None else None,
         "ids": None if ids is None else ids.tolist(),
     }

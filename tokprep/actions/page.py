@@ -8,6 +8,7 @@ from typing import Any
 
 from tokprep.errors import TokprepError, visible
 from tokprep.figures import short
+from tokprep.output.kept import field_lines
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
@@ -49,6 +50,7 @@ def _row(row: dict[str, Any], noun: str) -> str:
     for segment in row["segments"]:
         carried_on = f", from its token {segment['position']:,}" if segment["position"] else ""
         about = _text(f"{segment['tokens']:,} tokens: {segment['origin']}{carried_on}")
+        about += "".join(f"<br>{_text(field)}" for field in field_lines(segment["kept"]))
         parts.append(f'<div class="segment"><small>{about}</small>{_passage(segment["text"])}</div>')
     return "".join(parts) + _passage(row.get("text")) + "</section>"
 

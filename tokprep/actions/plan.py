@@ -110,7 +110,8 @@ def _estimates(resolved: ResolvedJob, sources: list[dict[str, Any]]) -> dict[str
     ids = [split * per_token("ids") for split in (tokens, held_out) if split]
     shards = sum(job.parts * math.ceil(split / job.parts / (layout.shard_tokens or split)) for split in ids)
     id_bytes = job.sink.bytes_per_id(layout, resolved.plan.tokenizer.size, per_token("text_bytes"))
-    disk_bytes = sum(ids) * id_bytes + (tokens + held_out) * per_token("documents") * SEGMENT.itemsize
+    index_bytes = per_token("documents") * SEGMENT.itemsize + per_token("kept_bytes")
+    disk_bytes = sum(ids) * id_bytes + (tokens + held_out) * index_bytes
     used = [(tokens + held_out) * source["share"] for source in sources]
     if resolved.shuffle.reads_everything:  # and again for each epoch that it begins
         sizes_of_epochs = [source["totals"]["tokens"] for source in sources]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tokprep.errors import TokprepError, few, log
-from tokprep.output import lock
+from tokprep.output import kept, lock
 from tokprep.output.journal import JOURNAL, recorded_shards
 from tokprep.output.manifest import CONFIG, MANIFEST, SKIPPED, TOKENIZER, Manifest, TooNew
 from tokprep.output.plan import PLAN
@@ -81,4 +81,5 @@ def _indexed_files(folder: Path) -> list[str]:
     """Shards that a damaged journal no longer lists. Only tokprep puts an index beside a name like train_000000."""
     stems = [path.stem for path in folder.glob("index/*.segments") if re.fullmatch(r"(train|val)(_\d+)*", path.stem)]
     suffixes = {suffix for sink in built_in() for suffix in sink.suffixes}
-    return [name for stem in stems for name in (*(stem + suffix for suffix in suffixes), f"index/{stem}.segments")]
+    indexes = [f"index/{stem}.{suffix}" for stem in stems for suffix in (kept.LINES, kept.ENDS, "segments")]
+    return [stem + suffix for stem in stems for suffix in suffixes] + indexes

@@ -10,6 +10,7 @@ import msgspec
 
 from tokprep.errors import TokprepError, writing_to
 from tokprep.hashing import checksum
+from tokprep.output import kept
 from tokprep.output.manifest import File, Manifest
 from tokprep.storage.durable import WORK, inside
 
@@ -18,7 +19,7 @@ _RECORD = f"{WORK}/collected.json"
 
 
 def collect(folder: Path, manifest: Manifest, destination: Path) -> None:
-    indexes = {shard.index for shard in manifest.shards}
+    indexes = {name for shard in manifest.shards for name in (shard.index, *kept.file_names(shard.index))}
     files = {name: file for shard in manifest.shards for name, file in shard.files.items() if name not in indexes}
     files |= {name: file for name, file in manifest.other_files.items() if name.partition("/")[0] in manifest.splits}
     wanted: dict[Path, tuple[Path, File]] = {}

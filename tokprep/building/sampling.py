@@ -100,6 +100,7 @@ class Sampler:
         texts = [text for records in counted or found for text in records.texts if text]
         totals, example = _encode(self._encoder, self._packing, texts, is_tokenized=source.is_tokenized)
         totals["seconds"] += reading
+        totals["kept_bytes"] = sum(len(line) + 8 for one in counted for line in one.kept or () if line)  # and its end
         totals["records"] = sum(len(set(records.numbers or range(len(records.texts)))) for records in counted)
         rates = {key: float(total) / input_bytes for key, total in totals.items()} if input_bytes else None
         notes = {note: unit.input.path for records in found for _, note in records.notes}

@@ -1,15 +1,17 @@
-"""Running plan, inspect and verify."""
+"""Running plan, inspect, verify and search."""
 
 from pathlib import Path
 
+import msgspec
 from omegaconf import DictConfig
 
 from tokprep.actions.inspect import inspect
 from tokprep.actions.page import write_page
 from tokprep.actions.plan import plan
+from tokprep.actions.search import search
 from tokprep.actions.verify import verify
 from tokprep.cli.summary import aligned, print_json, shown
-from tokprep.cli.views import Findings, inspect_lines, inspect_text, plan_lines, verdict
+from tokprep.cli.views import Findings, inspect_lines, inspect_text, plan_lines, search_text, verdict
 from tokprep.errors import TokprepError, few, log, visible
 from tokprep.job import Job, location_of
 from tokprep.output.files import files_at
@@ -33,6 +35,12 @@ def run_action(job: Job, config: DictConfig, in_sweep: bool) -> Findings:
         if config.report:
             write_page(Path(absolute(config.report, "report")), findings, inspect_lines(findings))
             log.info(f"Wrote {config.report}.")
+    elif config.action == "search":
+        settings = {"hits": config.hits, "seq_len": job.seq_len, "workers": job.resources.worker_count}
+        findings = msgspec.to_builtins(search(output, config.text, **settings, trust_remote_code=trust))
+        text = search_text(findings)
+        for warning in findings["warnings"]:
+            log.warning(warning)
     else:
         findings = verify(output, job.resources.worker_count, trust)
         text = verdict(findings)

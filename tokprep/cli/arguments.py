@@ -15,7 +15,7 @@ from tokprep.storage import credentials
 _PATH_KEYS = {"path", "output_dir", "cache_dir", "collect_dir", "reproduce", "report", "scratch"}
 _TEXT_KEYS = _PATH_KEYS | {
     *("lang", "label", "model_id", "name", "config", "data_dir", "split", "revision", "text_key", "where", "records"),
-    *("encoding", "eos_token", "extra_tokens", "partition", "account"),
+    *("keep", "encoding", "eos_token", "extra_tokens", "partition", "account"),
 }
 _LITERAL_KEYS = {
     "join",
@@ -24,7 +24,7 @@ _LITERAL_KEYS = {
     "escape",
 }  # one text each, commas and all, in which \n, \r and \t count
 _TEXT_KEYS |= _LITERAL_KEYS
-_LIST_KEYS = {"path", "extra_tokens", "text_key"}
+_LIST_KEYS = {"path", "extra_tokens", "text_key", "keep"}
 _FLAGS_WITH_VALUE = {
     "-c",
     "--cfg",
@@ -66,6 +66,9 @@ def rewrite(arguments: list[str]) -> list[str]:
     if not keys & {"source", "experiment", "reproduce"}:
         rewritten += ["source=files"] * ("source.path" in keys) + ["source=hub"] * ("source.name" in keys)
     for key, value in overrides:
+        if key == "text":
+            rewritten.append(f"text={_verbatim(value)}")
+            continue
         # The saved config decides which stages there are, so Hydra cannot know their keys.
         unknown = "reproduce" in keys and key.startswith(("source.", "sink.", "packer."))
         # Hydra refuses new keys in a mapping, and the sources of a mix are just that.
@@ -90,6 +93,12 @@ def _values(key: str, typed: str, sweeping: bool) -> str:
     if key in _PATH_KEYS and (_exists(typed) or not (sweeping or all(map(_exists, items)))):
         items = [typed]
     return ",".join(_value(key, item) for item in items)
+
+
+def _verbatim(typed: str) -> str:
+    """A text to search for is never a list, a number or an interpolation, and has no secrets to mask."""
+    text = typed[1:-1] if _QUOTED.fullmatch(typed) else typed
+    return QuotedString(re.sub(r"(\\*)\$\{", r"\1\1\\${", text), Quote.single).with_quotes()
 
 
 def _exists(path: str) -> bool:

@@ -82,7 +82,7 @@ class _Formatter(logging.Formatter):
 
 
 def _act(config: DictConfig, overrides: list[str], in_sweep: bool) -> Any:
-    check_choice("action", config.action, ("build", "plan", "inspect", "verify"))
+    check_choice("action", config.action, ("build", "plan", "inspect", "verify", "search"))
     job = make_job(config, overrides)
     if PHASE_KEY in config:
         phase, task = config[PHASE_KEY].split("/")

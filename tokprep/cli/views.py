@@ -1,4 +1,4 @@
-"""What plan, inspect and verify found, as text for a terminal."""
+"""What plan, inspect, verify and search found, as text for a terminal."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ from tokprep.cli.summary import Line, aligned, contents, left_out, plural, shown
 from tokprep.errors import few, visible
 from tokprep.figures import duration, short
 from tokprep.output.folder import Folder
+from tokprep.output.kept import field_lines
 from tokprep.output.manifest import Kind
 
 Findings = dict[str, Any]
@@ -127,12 +128,25 @@ def _rows(found: Findings, *, whole: bool) -> list[str]:
             carried_on = f", from its token {segment['position']:,}" if segment["position"] else ""
             lines += [
                 visible(f"  {plural(segment['tokens'], 'token')}: {segment['origin']}{carried_on}"),
+                *(line for field in field_lines(segment["kept"]) for line in passage(f"· {field}")),
                 *passage(segment["text"]),
             ]
         if hidden := len(row["segments"]) - len(segments):
             lines.append(f"  and {hidden} more; row={row['row']} shows all")
         lines += passage(row.get("text"))
     return lines
+
+
+def search_text(found: Findings) -> str:
+    lines = [f"{plural(found['count'], 'hit')} in {shown(found['folder'])}"]
+    for hit in found["hits"]:
+        place = f"{hit['split']} {found['row_noun']} {hit['row']}, in {hit['file']}"
+        lines += ["", visible(f"{place}: {hit['origin']}" if hit["origin"] else place)]
+        lines += [f"    · {visible(field)}" for field in field_lines(hit["kept"])]
+        lines.append(visible(f"    {hit['before']}«{found['text']}»{hit['after']}"))
+    if hidden := found["count"] - len(found["hits"]):
+        lines.append(f"\nand {hidden:,} more; hits={found['count']} shows all")
+    return "\n".join(lines)
 
 
 def verdict(found: Findings) -> str:

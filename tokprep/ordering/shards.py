@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tokprep import tables
 from tokprep.ordering.stream import UNLIMITED
 from tokprep.output.checkpoint import Extent, ShardsState
+from tokprep.output.kept import line_sizes
 from tokprep.sinks import Layout
 from tokprep.tables import Array
 
@@ -84,10 +85,17 @@ class ShardCutter:
         while len(table):
             starts, shard = tables.offsets(table), self._state.open_shard
             count = min(int(starts.searchsorted(SLICE_BYTES / self._layout.dtype.itemsize)), len(table))
+            line_ends = line_sizes(table[:count]).cumsum()
+            count = min(int(line_ends.searchsorted(SLICE_BYTES)) + 1, count)
             if self._is_wanted:
                 yield Slice(shard, table[:count])
             ids, table = int(starts[count]), table[count:]
-            self._state.open_shard = replace(shard, length=shard.length + ids, segments=shard.segments + count)
+            self._state.open_shard = replace(
+                shard,
+                length=shard.length + ids,
+                segments=shard.segments + count,
+                kept_bytes=shard.kept_bytes + int(line_ends[count - 1]),
+            )
             self._state.written += ids
 
     def _close_shard(self) -> None:

@@ -59,6 +59,7 @@ class Extent(msgspec.Struct, frozen=True):
     number: int = 0
     length: int = 0
     segments: int = 0
+    kept_bytes: int = 0
 
 
 class ShardsState(msgspec.Struct):

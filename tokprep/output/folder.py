@@ -9,7 +9,7 @@ import numpy as np
 
 from tokprep.arrays import FileArray
 from tokprep.errors import TokprepError, few
-from tokprep.output import index
+from tokprep.output import index, kept
 from tokprep.output.files import Location, OutputFiles, files_at
 from tokprep.output.journal import unfinished_parts
 from tokprep.output.manifest import MANIFEST, Manifest, Shard
@@ -66,6 +66,15 @@ class Folder:
         """For reading one shard many times over."""
         with self.files.on_disk(shard.files) as copy:
             yield Folder(OutputFiles(copy), self.manifest)
+
+    def kept_fields(self, shard: Shard) -> kept.KeptFields | None:
+        lines, ends = kept.file_names(shard.index)
+        if lines not in shard.files:
+            return None
+        return kept.KeptFields(
+            self.files.array(lines, kept.LINE_TYPE, 0, shard.files[lines].size),
+            self.files.array(ends, kept.END_TYPE, 0, shard.segments),
+        )
 
     def tokenizer(self) -> Resolved:
         return self.files.tokenizer()

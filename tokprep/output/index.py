@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -103,6 +104,16 @@ def exact_origin(path: str, record: int, after_byte: int, noun: str = "record") 
         noun = f"{name}, {noun}"
     if not after_byte or not os.path.isfile(path):
         return origin(path, record, after_byte, noun)
+    return origin(path, record + lines_before(path, after_byte), 0, noun)
+
+
+def lines_before(path: str, after_byte: int) -> int:
+    """Those that begin before a byte, and so belong to earlier units."""
+    return _lines_before(path, after_byte, os.stat(path).st_mtime_ns)
+
+
+@lru_cache(4096)
+def _lines_before(path: str, after_byte: int, stamp: int) -> int:
     with open(path, "rb") as file:
         blocks = (file.read(min(1 << 20, after_byte - 1 - start)) for start in range(0, after_byte - 1, 1 << 20))
-        return origin(path, record + 1 + sum(block.count(b"\n") for block in blocks), 0, noun)
+        return 1 + sum(block.count(b"\n") for block in blocks)

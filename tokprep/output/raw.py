@@ -11,7 +11,7 @@ import numpy as np
 from tokprep.arrays import FileArray
 from tokprep.batch import Batch
 from tokprep.errors import TokprepError
-from tokprep.output import index
+from tokprep.output import index, kept
 from tokprep.output.checkpoint import Extent
 from tokprep.schema import Column
 from tokprep.storage import durable
@@ -26,6 +26,7 @@ class RawShards:
     dtype: np.dtype[Any]
     header_bytes: int  # room before the ids
     columns: Sequence[Column]
+    keeps_fields: bool = False
 
     def path(self, extent: Extent, suffix: str) -> Path:
         return self.folder / f"{extent.split}-{extent.number}.{suffix}"
@@ -37,10 +38,15 @@ class RawShards:
         }
         for column in self.columns:
             shapes[column.name] = np.dtype(column.dtype), 0, extent.length if column.per_token else extent.segments
+        if self.keeps_fields:
+            shapes[kept.LINES] = kept.LINE_TYPE, 0, extent.kept_bytes
+            shapes[kept.ENDS] = kept.END_TYPE, 0, extent.segments
         return {name: FileArray(self.path(extent, name), *shape) for name, shape in shapes.items()}
 
-    def write(self, after: Extent, batch: Batch) -> None:
+    def write(self, after: Extent, batch: Batch, kept_lines: Sequence[bytes] = ()) -> None:
         values = {"ids": batch.ids, "segments": index.segments_of(batch, after.length), **batch.columns}
+        values[kept.LINES] = np.frombuffer(b"".join(kept_lines), kept.LINE_TYPE)
+        values[kept.ENDS] = after.kept_bytes + np.fromiter(map(len, kept_lines), np.int64).cumsum()
         for name, before in self.arrays(after).items():
             content = as_bytes(np.asarray(values[name] if name in values else batch.table[name], before.dtype))
             with open(os.open(before.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:

@@ -18,7 +18,7 @@ from tokprep.storage import durable
 def save(raw: RawShards, slice_: Slice) -> None:
     after, folder = slice_.after, raw.path(slice_.after, "slices")
     folder.mkdir(exist_ok=True)
-    path = folder / f"{after.length}-{after.segments}-{slice_.table['length'].sum()}.npy"
+    path = folder / f"{after.length}-{after.segments}-{after.kept_bytes}-{slice_.table['length'].sum()}.npy"
     np.save(path, slice_.table)
     durable.sync_existing([path, folder])
 
@@ -61,5 +61,5 @@ def cut_back(raw: RawShards, open_shards: Iterable[Extent]) -> None:
 def _place(path: Path) -> tuple[Extent, int]:
     """What precedes a slice, and where it ends."""
     split, number = path.parent.stem.split("-")
-    length, segments, tokens = map(int, path.stem.split("-"))
-    return Extent(split, int(number), length, segments), length + tokens
+    length, segments, kept_bytes, tokens = map(int, path.stem.split("-"))
+    return Extent(split, int(number), length, segments, kept_bytes), length + tokens

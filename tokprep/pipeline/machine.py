@@ -14,6 +14,7 @@ from tokprep.pipeline.workers.cache import Cache
 from tokprep.pipeline.workers.encode import ChunkEncoder
 from tokprep.pipeline.workers.format import Formatter
 from tokprep.pipeline.workers.gather import Gatherer
+from tokprep.pipeline.workers.kept import KEPT_REFERENCE
 from tokprep.pipeline.workers.pack import WindowPacker
 from tokprep.release import VERSION
 from tokprep.runtime.pool import Pool
@@ -59,7 +60,7 @@ def open_machine(job: ResolvedJob, part: int, name: str) -> Iterator[Machine]:
     store = Store(spill, output_place(folder), resources.worker_count)
     # A user's packer may make any id that the sink holds.
     id_type = job.layout.dtype if job.packing.needs_ids else job.encoder.id_type
-    schema = job.transforms.schema(id_type).plus(REFERENCE)
+    schema = job.transforms.schema(id_type).plus(REFERENCE).plus(KEPT_REFERENCE if job.keeps_fields else ())
     encoder = ChunkEncoder(job.sources, inputs, job.encoder, job.transforms, schema, _cache(job))
     is_global = job.shuffle.reads_everything
     writer = BlockWriter(encoder, job.sources, inputs, store, schema, is_global or folder.exists(), is_global)

@@ -130,7 +130,7 @@ class Prefetcher:
 def _tables_in(block: Block, store: Store, schema: Schema) -> Iterator[tuple[Array, ChunkInfo]]:
     """All that this process reads of a block. A worker cannot know the block's number while it writes the table."""
     table_at, table_bytes = block.tokens * schema.token_type.itemsize, block.entries * schema.table_type.itemsize
-    content = store.read(block.number, table_at, block.size)
+    content = store.read(block.number, table_at, block.size - block.kept_bytes)
     table, first = content[:table_bytes].copy().view(schema.table_type), 0
     table["block"] = block.number
     for info in msgspec.msgpack.decode(content[table_bytes:].data, type=list[ChunkInfo]):

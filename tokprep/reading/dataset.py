@@ -4,7 +4,7 @@ import operator
 import os
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import Dataset
-from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from tokprep.arrays import FileArray
 from tokprep.errors import TokprepError, explained
 from tokprep.output import index
 from tokprep.output.folder import Folder
+from tokprep.output.manifest import Shard
+from tokprep.output.origins import origins_of
+from tokprep.reading.rows import Item, Row
 from tokprep.settings import count
 from tokprep.sinks.bare import check_id_type, is_token_file, open_token_file
 from tokprep.storage.choosing import Wanted
@@ -26,8 +28,6 @@ from tokprep.storage.local import is_output
 from tokprep.tables import PADDING, Array
 
 MOST_OPEN_FILES = 64
-
-Item = MutableMapping[str, torch.Tensor]
 
 
 class TokenDataset(Dataset[dict[str, torch.Tensor]]):
@@ -50,7 +50,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
     ) -> None:
         self._labels, self._position_ids = labels, position_ids
         self._ids: list[FileArray] = []
-        self._indexes: list[FileArray | None] = []  # None for a bare file
+        self._shards: list[tuple[Folder, Shard] | None] = []  # None for a bare file
         self._open: OrderedDict[tuple[int, bool], Array] = OrderedDict()
         with explained():
             packed = [self._add(entry, split, dtype) for entry in clean_paths(path)]
@@ -69,11 +69,8 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
 
     def __getitems__(self, rows: Sequence[int]) -> list[Item]:
         """A DataLoader calls this with a whole batch."""
-        width, total = self.seq_len, len(self)
-        if not -total <= min(rows) <= max(rows) < total:
-            raise IndexError(f"row {max(rows, key=abs)} is outside a data set of {total} rows")
+        width, starts = self.seq_len, self._first_tokens(rows)
         ids = np.empty((len(rows), width), np.int64)
-        starts = [operator.index(row) % total * width for row in rows]
         mapped, begin, end = ids[0], 0, 0
         for place, start in enumerate(starts):
             if not begin <= start < end:
@@ -93,10 +90,26 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
             if positions is not None:
                 arrays["position_ids"] = positions.reshape(ids.shape)
         batch = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        return [_Row(batch, place) for place in range(len(rows))]
+        return [Row(batch, place) for place in range(len(rows))]
+
+    def origins(self, row: int) -> list[dict[str, Any]]:
+        """For each segment of a row: its `input`, its `record`, and the fields of `source.keep`.
+
+        Padding has None for both, and a bare file for `record`.
+        """
+        (start,) = self._first_tokens([row])
+        with explained():
+            found = [origin for span in self._spans(start) for origin in self._origins(*span)]
+        return [found[place] for place in self._segments_at(start)[2]]
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_open": OrderedDict()}
+
+    def _first_tokens(self, rows: Sequence[int]) -> list[int]:
+        total = len(self)
+        if not -total <= min(rows) <= max(rows) < total:
+            raise IndexError(f"row {max(rows, key=abs)} is outside a data set of {total} rows")
+        return [operator.index(row) % total * self.seq_len for row in rows]
 
     def _add(self, path: str, split: str, dtype: str | None) -> int | None:
         """Take in a folder or some bare files, and give the row length that they were made for."""
@@ -113,7 +126,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
                         f"{path} is {folder.manifest.format}, which cannot be mapped. Open it with `datasets`."
                     )
                 self._ids.append(ids)
-                self._indexes.append(folder.segments(shard))
+                self._shards.append((folder, shard))
             return folder.manifest.row_tokens or folder.manifest.seq_len
         prefix = [f"{path}.bin"] if os.path.isfile(f"{path}.bin") and not os.path.exists(path) else None
         for name in prefix or [
@@ -126,7 +139,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
                     f"{name} has no index of documents, which position_ids needs. Open its output folder."
                 )
             self._ids.append(file.ids)
-            self._indexes.append(None)
+            self._shards.append(None)
         return None
 
     def _map(self, file: int, of_index: bool = False) -> Array:
@@ -137,8 +150,8 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
         return mapped
 
     def _segments(self, file: int) -> Array:
-        if (stored := self._indexes[file]) is not None:
-            return stored.map()
+        if stored := self._shards[file]:
+            return Folder.segments(*stored).map()
         ids = self._ids[file]
         ends = open_token_file(ids.path, ids.dtype.name).ends if self._position_ids else None
         segments = np.zeros(1 if ends is None else len(ends), index.SEGMENT)
@@ -154,53 +167,21 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
             yield file, start - self._starts[file], end - self._starts[file]
             start = end
 
-    def _boundaries(self, start: int) -> index.Boundaries:
+    def _origins(self, file: int, start: int, stop: int) -> list[dict[str, Any]]:
+        first, last = (index.first_ending_after(self._map(file, True), token) for token in (start, stop - 1))
+        if not (stored := self._shards[file]):
+            return [{"input": str(self._ids[file].path), "record": None} for _ in range(first, last + 1)]
+        origins = origins_of(*stored, first, last + 1)
+        return [origin.flat() if origin else {"input": None, "record": None} for origin in origins]
+
+    def _segments_at(self, start: int) -> tuple[Array, Array, Array]:
+        """A row's segments in the index, their lengths, and those of them that open a segment of the row."""
         found = [index.overlapping(self._map(file, True), first, stop) for file, first, stop in self._spans(start)]
         segments, lengths = found[0] if len(found) == 1 else map(np.concatenate, zip(*found, strict=True))
         # A shard's edge parts a document in the index, but not in the row.
         opens = np.flatnonzero(np.append(True, ~index.continues(segments[:-1], lengths[:-1], segments[1:])))
+        return segments, lengths, opens
+
+    def _boundaries(self, start: int) -> index.Boundaries:
+        segments, lengths, opens = self._segments_at(start)
         return index.Boundaries(np.add.reduceat(lengths, opens), segments["input"][opens] == PADDING)
-
-
-class _Row(Item):
-    """A row of a batch that is already stacked. Until somebody looks into it, it makes no tensors of its own."""
-
-    __slots__ = ("batch", "own", "place")
-
-    def __init__(self, batch: dict[str, torch.Tensor], place: int) -> None:
-        self.batch, self.place = batch, place
-        self.own: dict[str, torch.Tensor] | None = None
-
-    def _opened(self) -> dict[str, torch.Tensor]:
-        if self.own is None:
-            self.own = {name: tensor[self.place] for name, tensor in self.batch.items()}
-        return self.own
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        return self._opened()[name]
-
-    def __setitem__(self, name: str, value: torch.Tensor) -> None:
-        self._opened()[name] = value
-
-    def __delitem__(self, name: str) -> None:
-        del self._opened()[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._opened())
-
-    def __len__(self) -> int:
-        return len(self._opened())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (self._opened(),)
-
-
-def _collate_rows(rows: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
-    batch = rows[0].batch
-    places = [row.place for row in rows if type(row) is _Row and row.own is None and row.batch is batch]
-    if len(places) == len(rows) and places == list(range(len(batch["input_ids"]))):
-        return batch
-    return collate([dict(row) for row in rows], collate_fn_map=collate_fn_map)
-
-
-default_collate_fn_map[_Row] = _collate_rows  # the extension point that `default_collate` documents

@@ -3,9 +3,13 @@
 import csv
 import gzip
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from tokprep.errors import TokprepError, visible
@@ -35,6 +39,7 @@ class Olmo(Sink):
 
     def write(self, shard: RawShard) -> None:
         shard.keep_ids(".npy")
+        kept: Iterator[dict[str, Any]] = iter(shard.kept or repeat({}))
         with (
             shard.create(".csv.gz").open("wb") as file,
             gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed,
@@ -46,16 +51,17 @@ class Olmo(Sink):
                 paths = {
                     number: visible(shard.inputs[number].path) for number in np.unique(block["input"][real]).tolist()
                 }
-                columns = (column[real].tolist() for column in (starts, ends, *(block[key] for key in _ORIGIN)))
+                columns = (column.tolist() for column in (starts, ends, *(block[key] for key in _ORIGIN)))
                 csv.writer(text).writerows(
                     (
                         start,
                         end,
-                        f"doc-{number}-{after}-{record}",
+                        _id_among(fields) or f"doc-{number}-{after}-{record}",
                         paths[number] + f"#byte={after}" * bool(after),
                         record,
                     )
-                    for start, end, number, after, record in zip(*columns, strict=True)
+                    for start, end, number, after, record, fields in zip(*columns, kept, strict=False)
+                    if number != PADDING
                 )
 
     @classmethod
@@ -78,3 +84,16 @@ class Olmo(Sink):
             f"eos_token_id={tokenizer.eos_id}, pad_token_id={tokenizer.pad_id}))",
             *padding_note(manifest),
         ]
+
+
+def _id_among(fields: dict[str, Any]) -> str | None:
+    """The kept field named id, or else the first. A spreadsheet must not take it for a formula.
+
+    >>> [_id_among(fields) for fields in ({"url": "u", "id": -7}, {"url": "=1+1"}, {"id": None})]
+    ['-7', "'=1+1", None]
+    """
+    if not fields or (value := fields.get("id", next(iter(fields.values())))) is None:
+        return None
+    if isinstance(value, str):
+        return "'" * value.startswith(("=", "+", "-", "@")) + visible(value)
+    return visible(msgspec.json.encode(value).decode())

@@ -11,6 +11,7 @@ from tokprep.arrays import BLOCK_ITEMS, FileArray
 from tokprep.batch import cut_into_lists
 from tokprep.inputs import Input
 from tokprep.output import index
+from tokprep.output.kept import KeptFields
 from tokprep.output.manifest import FORMAT_VERSION
 from tokprep.sinks.layout import Layout
 from tokprep.tables import PADDING, Array
@@ -50,6 +51,7 @@ class RawShard:
     ids: FileArray
     segments: FileArray
     columns: Mapping[str, FileArray] = field(default_factory=dict)  # with a value for each id, or for each segment
+    kept: KeptFields | None = None
     layout: Layout
     stem: str
     pads: bool

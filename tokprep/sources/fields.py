@@ -10,6 +10,7 @@ from typing import Any
 from tokprep.errors import TokprepError, few
 from tokprep.inputs import REPLACED, Note
 from tokprep.settings import FREE, check_choice, count
+from tokprep.sources.keep import Keep, field_names
 from tokprep.sources.where import Condition, Incomparable
 from tokprep.tables import Status
 
@@ -27,6 +28,7 @@ class TextSource:
     text_key: str | Sequence[str] = "auto"
     join: str | None = "\n"
     where: str | None = None
+    keep: Sequence[str] = ()
     on_error: str = field(default="fail", metadata=FREE)
     max_document_bytes: int = field(default=64 << 20, metadata=FREE)
 
@@ -39,7 +41,9 @@ class TextSource:
         self.max_document_bytes = count("source.max_document_bytes", self.max_document_bytes)
         if isinstance(self.where, list):
             self.where = " and ".join(f"({condition})" for condition in self.where)
+        self.keep = field_names(self.keep)
         self.fields = Fields(self.text_key, self.join, self.where, self.max_document_bytes, self.on_error == "replace")
+        self.fields.keep = Keep(self.keep) if self.keep else None
 
 
 class Unreadable(Exception):
@@ -59,7 +63,8 @@ class Fields:
         self.join = None if join is None else str(join).encode()
         self.condition = Condition(str(where)) if where else None
         self.filters: list[Any] = []  # of a data set's card, as pyarrow takes them
-        self._paths = [[] if key == "auto" else key.split(".") for key in self.keys]
+        self.keep: Keep | None = None
+        self.paths = [[] if key == "auto" else key.split(".") for key in self.keys]
         self.too_long = f"the record is over {max_bytes:,} bytes; to take it, raise source.max_document_bytes"
 
     @cached_property
@@ -71,7 +76,7 @@ class Fields:
         """Those of a table's columns that may hold the text, the best first. None, unless each key has one."""
         found = [
             _matching(AUTO_KEYS, names) if key == "auto" else _matching([key], names) or _matching(path[:1], names)
-            for key, path in zip(self.keys, self._paths, strict=True)
+            for key, path in zip(self.keys, self.paths, strict=True)
         ]
         return [name for some in found for name in some] if all(found) else []
 
@@ -107,17 +112,25 @@ class Fields:
 
     def used(self, record: Any) -> Iterator[Note]:
         """Where a record has its text."""
-        for path in self._paths if isinstance(record, dict) else ():
+        for path in self.paths if isinstance(record, dict) else ():
             with suppress(NoField):
                 yield Note("field", self._trail(record, path).removeprefix("."))
+
+    def next_keys(self, names: Collection[str], path: list[str]) -> tuple[list[str], list[str]]:
+        """The keys to follow, of which the first with a value counts, and what is left of the path."""
+        if path and (whole := _matching([".".join(path)], names)):  # a key may itself have dots
+            return whole, []
+        if not (keys := _matching(path[:1] or AUTO_KEYS, names)):
+            raise NoField(self.missing(names))
+        return keys, path[1:]
 
     def _all_texts(self, record: Any, notes: list[Note]) -> list[str | bytes]:
         if isinstance(record, bytes):  # plain text has no fields, so it is taken whatever key other files need
             return [record]
         if len(self.keys) == 1 or not isinstance(record, dict):
-            return list(self._texts(record, self._paths[0]))
+            return list(self._texts(record, self.paths[0]))
         texts, absent = list[str | bytes](), []
-        for key, path in zip(self.keys, self._paths, strict=True):
+        for key, path in zip(self.keys, self.paths, strict=True):
             try:
                 texts += list(self._texts(record, path))
             except NoField:
@@ -160,13 +173,7 @@ class Fields:
             raise Unreadable(f"found {value!r:.40} where the text should be; check source.text_key")
 
     def _step(self, record: dict[str, Any], path: list[str]) -> tuple[str, list[str]]:
-        """The key to follow, and what is left of the path."""
-        if path and (whole := _matching([".".join(path)], record)):  # a key may itself have dots
-            keys, path = whole, []
-        else:
-            keys, path = _matching(path[:1] or AUTO_KEYS, record), path[1:]
-        if not keys:
-            raise NoField(self.missing(record))
+        keys, path = self.next_keys(record, path)
         return next((key for key in keys if record[key] is not None), keys[0]), path
 
     def _trail(self, value: Any, path: list[str]) -> str:

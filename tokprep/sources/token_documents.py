@@ -1,11 +1,12 @@
 """Whole documents out of token files, for `source=tokens`. A document belongs to the unit in which it starts."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from tokprep.arrays import BLOCK_ITEMS
@@ -14,6 +15,7 @@ from tokprep.errors import TokprepError
 from tokprep.inputs import Input, Records, Unit
 from tokprep.output import index
 from tokprep.output.folder import Folder
+from tokprep.output.kept import KeptFields
 from tokprep.output.manifest import Shard
 from tokprep.sinks.bare import check_id_type, open_token_file
 from tokprep.sinks.stored import id_blocks, read_ids
@@ -40,7 +42,7 @@ def in_bare_file(unit: Unit, tokenizer: Facts, dtype: str | None) -> Iterator[Re
         yield records
 
 
-def in_output(unit: Unit, tokenizer: Facts, *, rejoin: bool) -> Iterator[Records]:
+def in_output(unit: Unit, tokenizer: Facts, *, rejoin: bool, keep: Sequence[str] = ()) -> Iterator[Records]:
     folder, shards = _open_output(unit.input)
     shard, *later = shards[1:]
     segments = folder.segments(shard).map()
@@ -67,13 +69,21 @@ def in_output(unit: Unit, tokenizer: Facts, *, rejoin: bool) -> Iterator[Records
         return np.concatenate([stored[begin:end], tail]) if end > shard.length else stored[begin:end]
 
     moved = folder.manifest.tokenizer.eos_id if folder.manifest.tokenizer.eos_first else None
-    numbers = first + opens + 1
+    numbers, kept = first + opens + 1, folder.kept_fields(shard) if keep else None
     for records in _records(unit, tokenizer, read, edges, shard.length, 0, moved):
         places = np.array(records.numbers) - 1
         for place in np.flatnonzero(is_padding[places]).tolist():
             records.texts[place], records.skips[place] = b"", (Status.BLANK, "")
         records.numbers = numbers[places].tolist()
+        records.kept = _kept_lines(kept, records.numbers, keep) if kept else None
         yield records
+
+
+def _kept_lines(kept: KeptFields, numbers: Sequence[int], names: Sequence[str]) -> list[bytes]:
+    """`numbers` count segments from 1."""
+    stored = kept[numbers[0] - 1 : numbers[-1]]
+    chosen = (stored[number - numbers[0]] for number in numbers)
+    return [msgspec.json.encode({name: one[name] for name in names if name in one}) + b"\n" for one in chosen]
 
 
 def _records(

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from tokprep.output.folder import Folder
 from tokprep.sinks.bare import is_token_file, open_token_file
 from tokprep.sinks.stored import has_ids
 from tokprep.sources import token_documents
+from tokprep.sources.keep import field_names, not_carried_on
 from tokprep.sources.token_tables import in_table, is_table
 from tokprep.storage.choosing import Wanted
 from tokprep.storage.found import vanished
@@ -30,9 +31,11 @@ class Tokens:
     path: Paths
     dtype: str | None = None
     split: str | None = "train"
+    keep: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.path = self._paths = [path.rstrip("/") if "://" in path else path for path in clean_paths(self.path)]
+        self.keep = field_names(self.keep)
         for path in (path for path in self._paths if "://" in path):
             if not path.startswith("s3://") or is_token_file(path) or is_table(path) or glob.has_magic(path):
                 raise TokprepError(
@@ -48,6 +51,7 @@ class Tokens:
         inputs: list[Input] = []
         passed_over, roots, other_splits, warnings = [], [], list[str](), list[str]()
         for path in self._paths:
+            warnings += not_carried_on(self.keep, path, folders.get(path))
             if folder := folders.get(path):
                 if not has_ids(folder):
                     raise TokprepError(
@@ -86,7 +90,7 @@ class Tokens:
         A document that runs into the next shard is joined again, unless `file_by_file`.
         """
         if unit.input.detail:
-            found = token_documents.in_output(unit, tokenizer, rejoin=not file_by_file)
+            found = token_documents.in_output(unit, tokenizer, rejoin=not file_by_file, keep=self.keep)
         elif is_table(unit.input.name):
             found = in_table(unit, tokenizer.size)
         else:

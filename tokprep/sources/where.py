@@ -4,11 +4,12 @@ import ast
 import operator
 import re
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, NamedTuple
 
 from tokprep.errors import TokprepError
-
-Test = Callable[[Any], bool]
+from tokprep.tables import Array
 
 _OPERATORS: dict[type[ast.cmpop], Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq,
@@ -27,6 +28,42 @@ _LONGEST = 10_000
 
 class Incomparable(Exception):
     pass
+
+
+@dataclass(slots=True)
+class Comparison:
+    path: list[str]
+    compare: Callable[[Any, Any], bool]
+    expected: Any
+
+    def of_one(self, value: Any) -> bool:
+        for key in self.path:
+            value = value.get(key) if isinstance(value, dict) else None
+        return self.holds_for(value)
+
+    def holds_for(self, value: Any) -> bool:
+        example = self.expected[0] if isinstance(self.expected, list) else self.expected
+        if value is None and example is not None:
+            return False
+        try:
+            if isinstance(value, str) and isinstance(example, int | float):  # every cell of a CSV file is a string
+                if not value.strip():
+                    return False
+                value = _WORDS[value.lower()] if isinstance(example, bool) else float(value)
+            elif isinstance(example, str) and not isinstance(value, str):
+                value = str(value)
+            return self.compare(value, self.expected)
+        except (TypeError, ValueError, KeyError):
+            found = f"{'.'.join(self.path)}={value!r:.40}"
+            raise Incomparable(f"source.where cannot compare {found} with {self.expected!r}") from None
+
+
+Masks = Callable[[Comparison], Array]
+
+
+class _Test(NamedTuple):
+    of_one: Callable[[Any], bool]
+    of_many: Callable[[Masks], Array]
 
 
 class Condition:
@@ -51,22 +88,31 @@ class Condition:
             ) from None
 
     def __call__(self, record: Any) -> bool:
-        return self._test(record)
+        return self._test.of_one(record)
 
-    def _compile(self, node: ast.expr) -> Test:
+    def of_many(self, masks: Masks) -> Array:
+        """Which of some records pass, given which of them pass each comparison."""
+        return self._test.of_many(masks)
+
+    def _compile(self, node: ast.expr) -> _Test:
         match node:
             case ast.BoolOp(op, values):
-                tests, combine = [self._compile(value) for value in values], all if isinstance(op, ast.And) else any
-                return lambda record: combine(test(record) for test in tests)
+                tests = [self._compile(value) for value in values]
+                combine, merge = (all, operator.and_) if isinstance(op, ast.And) else (any, operator.or_)
+                return _Test(
+                    lambda record: combine(test.of_one(record) for test in tests),
+                    lambda masks: reduce(merge, (test.of_many(masks) for test in tests)),
+                )
             case ast.UnaryOp(ast.Not(), operand):
                 test = self._compile(operand)
-                return lambda record: not test(record)
+                return _Test(lambda record: not test.of_one(record), lambda masks: ~test.of_many(masks))
             case ast.Compare(left, [op], [right]) if type(op) in _OPERATORS:
                 path, expected = _path(left), _literal(right)
                 if isinstance(op, ast.In | ast.NotIn) != isinstance(expected, list):
                     raise ValueError
                 self.fields.append(".".join(path))
-                return lambda record: _compare(path, record, _OPERATORS[type(op)], expected)
+                comparison = Comparison(path, _OPERATORS[type(op)], expected)
+                return _Test(comparison.of_one, lambda masks: masks(comparison))
         raise ValueError
 
 
@@ -90,21 +136,3 @@ def _literal(node: ast.expr) -> Any:
         case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
             return -number
     raise ValueError
-
-
-def _compare(path: list[str], value: Any, compare: Callable[[Any, Any], bool], expected: Any) -> bool:
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    example = expected[0] if isinstance(expected, list) else expected
-    if value is None and example is not None:
-        return False
-    try:
-        if isinstance(value, str) and isinstance(example, int | float):  # every cell of a CSV file is a string
-            if not value.strip():
-                return False
-            value = _WORDS[value.lower()] if isinstance(example, bool) else float(value)
-        elif isinstance(example, str) and not isinstance(value, str):
-            value = str(value)
-        return compare(value, expected)
-    except (TypeError, ValueError, KeyError):
-        raise Incomparable(f"source.where cannot compare {'.'.join(path)}={value!r:.40} with {expected!r}") from None

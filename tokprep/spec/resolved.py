@@ -15,6 +15,7 @@ from tokprep.output.raw import RawShards
 from tokprep.packers import Packing
 from tokprep.sinks import Layout
 from tokprep.sources import Files, Mix, Tokens
+from tokprep.sources.fields import TextSource
 from tokprep.spec.kinds import Kinds
 from tokprep.spec.partitioning import ByFile, ByPart
 from tokprep.spec.spec import Spec, ingredients, shuffle_of
@@ -112,6 +113,10 @@ class ResolvedJob:
         return ["train", "val"] if self.spec.val_fraction else ["train"]
 
     @property
+    def keeps_fields(self) -> bool:
+        return any(isinstance(one.stage, TextSource | Tokens) and one.stage.keep for one in self.sources)
+
+    @property
     def stops_early(self) -> bool:
         """Whether it may end before it has read all of its inputs."""
         spec = self.spec
@@ -130,7 +135,7 @@ class ResolvedJob:
 
     def raw_shards(self, work_folder: Path) -> RawShards:
         columns = [column for column in self.transforms.schema(self.layout.dtype).columns if column.for_sink]
-        return RawShards(work_folder, self.layout.dtype, self.layout.header_bytes, columns)
+        return RawShards(work_folder, self.layout.dtype, self.layout.header_bytes, columns, self.keeps_fields)
 
     def stem(self, partition: Partition, shard: Extent) -> str:
         return self.partitioning.stem(self.plan, partition, shard)

@@ -1,7 +1,8 @@
 """Putting chunks into the store, where their ids stay until a shard needs them.
 
-A block is the tokens of some chunks, then their table, then their `ChunkInfo`s. A durable block has a receipt, a
-small file named after the stretch that it holds of its read. So no task, and no later start, encodes that again.
+A block is the tokens of some chunks, then their table, then their `ChunkInfo`s, then any kept fields. A durable block
+has a receipt, a small file named after the stretch that it holds of its read. So no task, and no later start, encodes
+that again.
 """
 
 import socket
@@ -22,6 +23,7 @@ from tokprep.inputs import Input
 from tokprep.pipeline.reads import BEGINNING, Position, Read
 from tokprep.pipeline.workers.cache import Chunk
 from tokprep.pipeline.workers.encode import ChunkEncoder
+from tokprep.pipeline.workers.kept import lay_out
 from tokprep.pipeline.workers.read import ChunkInfo, Remarks
 from tokprep.runtime.store import SLOT_BYTES, Store
 from tokprep.schema import Column, Schema
@@ -51,6 +53,7 @@ class Block(msgspec.Struct):
     receipt: str | None = None
     unsynced_on: str | None = None  # it is sound only on this machine, and only until that is restarted
     is_last: bool = False  # of its call
+    kept_bytes: int = 0  # at its end, which the job's own process does not read
 
 
 @dataclass
@@ -110,6 +113,7 @@ class BlockWriter:
         for chunk in self.encoder.chunks(read, position, enough_tokens):
             held.append(chunk)
             room -= len(chunk.batch.ids) * self.schema.token_type.itemsize + chunk.batch.table.nbytes
+            room -= sum(map(len, chunk.info.kept.values()))
             enough_tokens -= len(chunk.batch.ids)
             is_error = stops_at_damage and bool(chunk.info.remarks.causes)
             if room <= 0 or enough_tokens <= 0 or chunk.info.end == read.end or is_error:
@@ -140,9 +144,17 @@ class BlockWriter:
         size, starts = sum(map(len, tokens)) + table.nbytes + len(infos), tables.offsets(table)
         table["start"] = starts[:-1]
         runs = self._by_key(tokens, table) if self.sorts_by_key else tokens
-        parts = (part for some in (runs, [as_bytes(table).data, memoryview(infos)]) for part in some)
-        number = self.store.put(parts, size, is_durable=self.is_durable)
-        return Block(number, int(starts[-1]), len(table), size, chunks[-1].info.end)
+        kept = self._kept(chunks, table, size)
+        parts = (part for some in (runs, [as_bytes(table).data, memoryview(infos), memoryview(kept)]) for part in some)
+        number = self.store.put(parts, size := size + len(kept), is_durable=self.is_durable)
+        return Block(number, int(starts[-1]), len(table), size, chunks[-1].info.end, kept_bytes=len(kept))
+
+    def _kept(self, chunks: list[Chunk], table: Array, at: int) -> bytes:
+        if not (kept := {entry: line for chunk in chunks for entry, line in chunk.info.kept.items()}):
+            return b""
+        lines = [kept.get(entry, b"") for entry in table[["input", "piece", "ordinal"]].tolist()]
+        order = np.argsort(table["key"], kind="stable") if self.sorts_by_key else np.arange(len(table))
+        return lay_out(table, lines, at, order)
 
     def _by_key(self, tokens: list[memoryview], table: Array) -> Iterator[memoryview]:
         """Each document's tokens in the order of the keys. The table keeps its order, and gets the new starts."""
@@ -192,5 +204,5 @@ def _infos(chunks: list[Chunk]) -> list[ChunkInfo]:
     for batch, info in chunks:
         before = infos.pop() if infos and infos[-1].end[1] else ChunkInfo(0, Remarks(), 0, BEGINNING)
         remarks = before.remarks + info.remarks.moved(before.entries)
-        infos.append(replace(info, entries=before.entries + len(batch), remarks=remarks))
+        infos.append(replace(info, entries=before.entries + len(batch), remarks=remarks, kept={}))
     return infos

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tokprep.arrays import FileArray, npy_header
 from tokprep.hashing import checksum, checksums
-from tokprep.output import index
+from tokprep.output import index, kept
 from tokprep.output.checkpoint import Extent
 from tokprep.output.journal import Formatted
 from tokprep.output.manifest import File, Shard
@@ -30,13 +30,18 @@ class Formatter:
         """It may be repeated after a crash at any point."""
         deferred.clear(raw, extent)
         extent = replace(extent, segments=_finish_index(raw.path(extent, "segments"), extent))
+        if raw.keeps_fields:
+            extent = replace(extent, kept_bytes=int(raw.arrays(extent)[kept.ENDS][-1:][0]))
         raw.cut_back(extent)
         arrays = raw.arrays(extent)
         ids, segments = arrays.pop("ids"), arrays.pop("segments")
-        shard = self.new_shard(ids=ids, segments=segments, columns=arrays, stem=stem)
+        fields = kept.KeptFields(arrays.pop(kept.LINES), arrays.pop(kept.ENDS)) if raw.keeps_fields else None
+        shard = self.new_shard(ids=ids, segments=segments, columns=arrays, kept=fields, stem=stem)
         self.sink.write(shard)
         index_name = f"index/{stem}.segments"
         drafts = shard.drafts | {index_name: segments.path}
+        if fields:
+            drafts.update(zip(kept.file_names(index_name), (fields.lines.path, fields.ends.path), strict=True))
         padding = documents = 0
         for block, starts, ends in shard.spans():
             is_padding = block["input"] == PADDING

@@ -11,6 +11,7 @@ from tokprep.batch import Batch
 from tokprep.ordering.shards import Slice
 from tokprep.output.raw import RawShards
 from tokprep.pipeline import deferred
+from tokprep.pipeline.workers.kept import kept_lines
 from tokprep.runtime.store import NO_BLOCK, Store
 from tokprep.schema import Schema
 from tokprep.tables import Array
@@ -23,7 +24,8 @@ class Gatherer:
     pad_id: int
 
     def write(self, raw: RawShards, slice_: Slice) -> None:
-        raw.write(slice_.after, self.gather(slice_.table))
+        lines = kept_lines(self.store, slice_.table) if raw.keeps_fields else []
+        raw.write(slice_.after, self.gather(slice_.table), lines)
 
     def write_deferred(self, raw: RawShards, path: Path) -> None:
         self.write(raw, deferred.load(path))

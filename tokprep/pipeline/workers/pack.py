@@ -9,6 +9,7 @@ from tokprep.batch import Batch
 from tokprep.errors import TokprepError
 from tokprep.packers import ByLength, Packing
 from tokprep.pipeline.workers.gather import Gatherer
+from tokprep.pipeline.workers.kept import stay_behind
 from tokprep.runtime.store import SLOT_BYTES, Store
 from tokprep.schema import Schema
 from tokprep.tables import Array
@@ -68,5 +69,6 @@ class WindowPacker:
         tokens = tables.as_bytes(self.schema.tokens_of(batch))
         block = self.store.put([tokens.data], len(tokens), is_durable=is_durable)
         table = tables.convert(batch.table, self.schema.table_type).copy()
+        stay_behind(table)
         table["block"], table["start"] = block, batch.offsets[:-1] - table["position"]
         return table, block

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 
 import msgspec
 import numpy as np
@@ -41,11 +41,16 @@ class Remarks(msgspec.Struct):
         return bool(self.causes) or any(note == REPLACED for _, _, note in self.notes)
 
 
+EntryId = tuple[int, int, int]
+"""An input, a piece of it, and an ordinal in that."""
+
+
 class ChunkInfo(msgspec.Struct):
     entries: int
     remarks: Remarks
     reached_bytes: int  # of its read's input
     end: Position
+    kept: dict[EntryId, bytes] = {}  # lines of JSON, until the chunk is stored
 
 
 @dataclass
@@ -93,6 +98,7 @@ class _Chunk:
     noted: set[Note] = field(default_factory=set)
     runs: list[tuple[int, int, int, int, int]] = field(default_factory=list)
     carries_on: list[int] = field(default_factory=list)
+    kept: dict[EntryId, bytes] = field(default_factory=dict)
     size: int = 0
 
     def is_full(self, chunk_bytes: int) -> bool:
@@ -101,8 +107,9 @@ class _Chunk:
     def add(self, records: Records, unit_id: UnitId, unit_start: int, ordinal: int, first: int, limit: int) -> int:
         """Take texts from `first` on until the chunk is full, and give the place of the first that is left."""
         texts = records.texts[first : first + CHUNK_ENTRIES - len(self.texts)]
-        if (size := sum(map(len, texts))) > limit - self.size:
-            sizes = list(accumulate(map(len, texts)))
+        lines = records.kept[first : first + len(texts)] if records.kept else []
+        if (size := sum(map(len, texts)) + sum(map(len, lines))) > limit - self.size:
+            sizes = list(accumulate(len(text) + len(line) for text, line in zip_longest(texts, lines, fillvalue=b"")))
             del texts[bisect_left(sizes, limit - self.size) + 1 :]
             size = sizes[len(texts) - 1]
         stop, shift = first + len(texts), len(self.texts) - first
@@ -121,6 +128,7 @@ class _Chunk:
         if first and numbers[first] == numbers[first - 1]:
             self.carries_on.append(len(self.texts))
         self.runs.append((*unit_id, unit_start * records.from_unit_start, ordinal + first, len(texts)))
+        self.kept.update(((*unit_id, number), line) for number, line in enumerate(lines[: len(texts)], ordinal + first))
         self.texts += texts
         self.numbers += numbers[first:stop]
         self.size += size
@@ -141,4 +149,4 @@ class _Chunk:
         table["text_bytes"] = np.fromiter(map(len, self.texts), np.int64, total)
         table["status"] = np.where(table["text_bytes"], Status.KEPT, Status.EMPTY)
         table["status"][list(self.statuses)] = list(self.statuses.values())
-        return Texts(self.texts, table, ChunkInfo(total, self.remarks, reached_bytes, end))
+        return Texts(self.texts, table, ChunkInfo(total, self.remarks, reached_bytes, end, self.kept))

@@ -11,17 +11,19 @@ from tokprep.tables import Status
 class Collector:
     def __init__(self, fields: Fields, noun: str, explain: Callable[[Any], str | None] = lambda record: None) -> None:
         """`explain` may know a better cause for a record that lacks the field."""
-        self._fields, self._noun, self._explain = fields, noun, explain
+        self.fields, self._noun, self._explain = fields, noun, explain
         self._knows_field, self.size = False, 0
         self._reset()
 
     def add(self, number: int, record: Any, hint: str = "") -> None:
         notes: list[Note] = []
         try:
-            found = self._fields.documents(record, notes)
+            found = self.fields.documents(record, notes)
             if not (self._knows_field or isinstance(found, Status)):
                 self._knows_field = True
-                notes += self._fields.used(record)
+                notes += self.fields.used(record)
+            keep = self.fields.keep
+            line = keep.line(record, notes) if keep and not isinstance(found, Status) else b""
         except Unreadable as error:
             cause = (self._explain(record) if isinstance(error, NoField) else None) or error
             return self.skip(number, Status.DAMAGED, f"{cause}{hint}")
@@ -32,7 +34,8 @@ class Collector:
         self._notes += [(len(self._texts), note) for note in notes if note is not JOINED or number == 1]
         self._texts += found
         self._numbers += [number] * len(found)
-        self.size += sum(map(len, found)) + 1
+        self._kept += [line] * len(found)
+        self.size += sum(map(len, found)) + len(line) + 1
         return None
 
     def warn(self, text: str) -> None:
@@ -43,16 +46,19 @@ class Collector:
         self._skips[len(self._texts)] = status, cause
         self._texts.append(b"")
         self._numbers.append(number)
+        self._kept.append(b"")
         self.size += 100
 
     def take(self) -> Records:
         records = Records(self._texts, self._numbers, self._skips, noun=self._noun, notes=self._notes)
+        records.kept = self._kept if self.fields.keep else None
         self._reset()
         return records
 
     def _reset(self) -> None:
         self._texts: list[bytes] = []
         self._numbers: list[int] = []
+        self._kept: list[bytes] = []
         self._skips: dict[int, tuple[Status, str]] = {}
         self._notes: list[tuple[int, Note]] = []
         self._knows_field, self.size = False, 0

@@ -1,18 +1,19 @@
 """Parquet and Arrow. Only the columns that are needed are fetched and decoded."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 
-from tokprep.errors import TokprepError, first_line
+from tokprep.errors import TokprepError, few, first_line
 from tokprep.inputs import Damage, Note, Records, Unit
 from tokprep.sources.fields import AUTO_KEYS, Fields
 from tokprep.sources.readers.collector import Collector
 from tokprep.sources.readers.decoded_size import in_blocks
 from tokprep.sources.readers.parquet_batches import MOST_ROWS, decode
 from tokprep.sources.readers.row_groups import RowGroup, open_parquet
-from tokprep.tables import Status
+from tokprep.tables import Array, Status
 
 _LIST_LEVELS = {"list", "element", "item", "array", "bag", "array_element"}
 
@@ -57,25 +58,40 @@ def _to_records(batch: Any, done: int, fields: Fields) -> Records:
     numbers = range(done + 1, done + 1 + batch.num_rows)
     plain = fields.plain_keys and (fields.keys == ["auto"] or fields.keys[0] in batch.schema.names)
     if plain and not fields.filters and (texts := _plain_texts(batch.column(0), fields)) is not None:
-        return Records(texts, numbers, noun="row", notes=[(0, Note("field", batch.schema.names[0]))])
-    collector, passing = Collector(fields, "row"), _passing(batch, fields.filters)
-    for place, row in enumerate(_python_rows(batch)):
-        if place in passing:
-            collector.add(numbers[place], row)
+        records = Records(texts, numbers, noun="row", notes=[(0, Note("field", batch.schema.names[0]))])
+        return _with_kept(records, batch, done, fields)
+    from tokprep.sources.readers.column_texts import by_column  # pyarrow.compute is slow to import
+
+    passing = _passing(batch, fields.filters)
+    found = by_column(batch, numbers, passing, fields)
+    return _with_kept(found, batch, done, fields) if found else _by_row(batch, numbers, passing, fields)
+
+
+def _with_kept(records: Records, batch: Any, done: int, fields: Fields) -> Records:
+    if not fields.keep:
+        return records
+    return fields.keep.add_to(records, _python_rows(batch.select(_kept_columns(batch.schema.names, fields))), done + 1)
+
+
+def _by_row(batch: Any, numbers: range, passing: Array, fields: Fields) -> Records:
+    collector = Collector(fields, "row")
+    for number, passes, row in zip(numbers, passing, _python_rows(batch), strict=True):
+        if passes:
+            collector.add(number, row)
         else:
-            collector.skip(numbers[place], Status.FILTERED)
+            collector.skip(number, Status.FILTERED)
     return collector.take()
 
 
-def _passing(batch: Any, filters: list[Any]) -> Container[int]:
+def _passing(batch: Any, filters: list[Any]) -> Array:
     """The rows that a data set card's filters keep."""
     if not filters:
-        return range(batch.num_rows)
+        return np.ones(batch.num_rows, bool)
     from pyarrow.parquet import filters_to_expression
 
     numbered = pa.Table.from_batches([batch]).append_column("\0place", pa.array(range(batch.num_rows)))
     try:
-        return set(numbered.filter(filters_to_expression(filters))["\0place"].to_pylist())
+        return np.isin(np.arange(batch.num_rows), numbered.filter(filters_to_expression(filters))["\0place"])
     except (pa.ArrowException, ValueError) as error:
         raise TokprepError(
             f"The filters of the data set's card cannot be applied: {first_line(error)}. "
@@ -91,6 +107,11 @@ def _python_rows(batch: Any) -> list[dict[str, Any]]:
         if batch.num_rows == 1:
             return [{name: batch[name].cast(_with_bytes(batch[name].type))[0].as_py() for name in batch.schema.names}]
         return [_python_rows(batch.slice(place, 1))[0] for place in range(batch.num_rows)]
+    except OverflowError:
+        raise TokprepError(
+            f"One of the columns {few(batch.schema.names)} has a date outside the years 1 to 9999. "
+            "Take it out of source.keep and source.where."
+        ) from None
 
 
 def _with_bytes(kind: Any) -> Any:
@@ -119,24 +140,34 @@ def _wanted_columns(names: list[str], fields: Fields) -> list[str]:
     """The best text column comes first."""
     if not (columns := fields.text_columns(names)):
         raise Damage(fields.missing(names))
+    return list(dict.fromkeys(columns + _other_columns(names, fields)))
+
+
+def _other_columns(names: list[str], fields: Fields) -> list[str]:
+    """Those that are needed for something else than their text."""
     compared = [field.partition(".")[0] for field in fields.condition.fields] if fields.condition else []
     if absent := [name for name in compared if name not in names]:
         raise Damage(f"source.where needs a column named {absent[0]}, but there are only {', '.join(names)}")
     tests = [test for item in fields.filters for test in ([item] if isinstance(item[0], str) else item)]
-    return list(dict.fromkeys(columns + compared + [name for name, *_ in tests if name in names]))
+    return compared + [name for name, *_ in tests if name in names] + _kept_columns(names, fields)
+
+
+def _kept_columns(names: list[str], fields: Fields) -> list[str]:
+    return [name for name in fields.keep.top_keys if name in names] if fields.keep else []
 
 
 def _wanted_leaves(parquet: Any, fields: Fields) -> list[str]:
-    """Within a nested column too, leave out what is neither the text nor compared."""
+    """Within a nested column too, leave out what is not the text, unless it has another use."""
+    names = parquet.schema_arrow.names
     paths = [parquet.schema.column(index).path for index in range(len(parquet.schema))]
     text_names = {*AUTO_KEYS, *(key.rpartition(".")[2].lower() for key in fields.keys)}
     leaves: list[str] = []
-    for name in _wanted_columns(parquet.schema_arrow.names, fields):
+    for name in _wanted_columns(names, fields):
         below = [path for path in paths if path.startswith(name + ".")]
         texts = [
             path for path in below if [p for p in path.lower().split(".") if p not in _LIST_LEVELS][-1] in text_names
         ]
-        leaves += texts if texts and not (fields.condition or fields.filters) else [name]
+        leaves += texts if texts and name not in _other_columns(names, fields) else [name]
     return leaves
 
 

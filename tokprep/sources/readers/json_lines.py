@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -21,6 +21,7 @@ from tokprep.tables import Status
 _decode_any = msgspec.json.Decoder().decode
 # Python's own parser takes NaN, raw tabs in strings and lone surrogates, which matter only if they are in the text.
 _decode_leniently = json.JSONDecoder(strict=False, parse_int=float).raw_decode
+_decode_for_keeping = json.JSONDecoder(strict=False, parse_int=lambda digits: _whole_number(digits)).raw_decode
 _GAP = re.compile(r"[ \t\r\n\ufeff]*")
 _TOO_DEEP = "the record is nested too deeply"
 _text_of = attrgetter("text")
@@ -52,7 +53,11 @@ def plain_records(records: list[bytes], numbers: range, fields: Fields, noun: st
         with suppress(ValueError, RecursionError):
             texts = list(map(str.encode, map(_text_of, map(_decoder(fields.plain_keys[: place + 1]), records))))
             found = Records(texts, numbers, noun=noun, notes=[(0, Note("field", key))])
-            return None if any_too_deep(records, texts) else found
+            if any_too_deep(records, texts):
+                return None
+            if fields.keep:
+                fields.keep.add_to(found, list(map(_decoder_of_some(fields.keep.top_keys), records)), numbers.start)
+            return found
     return None
 
 
@@ -64,9 +69,20 @@ def _decoder(keys: tuple[str, ...]) -> Callable[[bytes], Any]:
     return msgspec.json.Decoder(msgspec.defstruct("Record", members, rename=names, gc=False)).decode
 
 
+@cache
+def _decoder_of_some(keys: tuple[str, ...]) -> Callable[[bytes], Any]:
+    return msgspec.json.Decoder(TypedDict("Some", dict.fromkeys(keys, Any), total=False)).decode  # type: ignore[operator]
+
+
+def _whole_number(digits: str) -> int | float:
+    with suppress(ValueError):  # Python limits their length
+        return int(digits)
+    return float(digits)
+
+
 def add(collector: Collector, number: int, data: bytes, hint: str = "") -> None:
     try:
-        records = _parse(data)
+        records = _parse(data, _decode_for_keeping if collector.fields.keep else _decode_leniently)
     except Unreadable as error:
         collector.skip(number, Status.DAMAGED, f"{error}{hint}")
         return
@@ -79,7 +95,7 @@ def add(collector: Collector, number: int, data: bytes, hint: str = "") -> None:
             collector.skip(number, Status.DAMAGED, f"found {record!r:.40} where a JSON object should be{hint}")
 
 
-def _parse(data: bytes) -> list[Any]:
+def _parse(data: bytes, decode_leniently: Callable[[str, int], tuple[Any, int]]) -> list[Any]:
     """The values in a line: usually one, but `cat` of files without a last newline puts two there."""
     if is_too_deep(data):
         raise Unreadable(_TOO_DEEP)
@@ -93,7 +109,7 @@ def _parse(data: bytes) -> list[Any]:
     try:
         position = 0
         while (position := _GAP.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-            value, position = _decode_leniently(text, position)
+            value, position = decode_leniently(text, position)
             values.append(value)
     except RecursionError:
         raise Unreadable(_TOO_DEEP) from None

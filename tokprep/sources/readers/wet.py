@@ -13,10 +13,11 @@ from tokprep.storage.streams import BLOCK_BYTES, ByteStream, as_file
 from tokprep.tables import Status
 
 _MOST_HEADER_BYTES = 4 * BLOCK_BYTES
+_HEADERS = {"id": "Record-ID", "url": "Target-URI", "date": "Date", "language": "Identified-Content-Language"}
 
 
 def read(stream: ByteStream, fields: Fields) -> Iterator[Records]:
-    """A `conversion` record is a document. It has the fields text, url and language, for `source.where`."""
+    """A `conversion` record is a document. It has the fields text, id, url, date and language."""
     collector, received, allowed = Collector(fields, "record"), 0, _MOST_HEADER_BYTES
 
     def bounded() -> ByteStream:
@@ -39,8 +40,7 @@ def read(stream: ByteStream, fields: Fields) -> Iterator[Records]:
             if page.length is None or page.raw_stream.limit or pages.err_count:
                 raise Damage("the record is cut off, or has the wrong Content-Length, so the rest is lost")
             if is_wanted:
-                header = page.rec_headers.get_header
-                named = {"url": header("WARC-Target-URI"), "language": header("WARC-Identified-Content-Language")}
+                named = {name: page.rec_headers.get_header(f"WARC-{header}") for name, header in _HEADERS.items()}
                 collector.add(number, named | {"text": text})
             elif page.rec_type == "conversion":
                 collector.skip(number, Status.DAMAGED, fields.too_long)
