@@ -2,6 +2,7 @@ defaults:
   - _self_
   - source: sample
   - tokenizer: gpt2
+  - transform: []
   - packer: concat
   - sink: npy
   - resources: local
@@ -10,6 +11,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 action: build  # or plan, inspect, verify, search
+transform: {}  # filled by the group, as in 'transform=[length,dedup]'
 lang: null
 seq_len: null
 max_tokens: ${oc.select:source.suggests.max_tokens,null}
@@ -60,6 +62,7 @@ hydra:
       tokprep source=files source.path=data/ tokenizer.name=EleutherAI/pythia-70m sink=megatron max_tokens=10B
       tokprep source=files source.path=data/ seq_len=512,1024,2048 packer=best_fit -m
       tokprep source=fineweb_edu shuffle=global packer=best_fit seq_len=4096 resources=slurm resources.tasks=32
+      tokprep source.path=data/ 'transform=[length,dedup,decontaminate]' transform.decontaminate.path=benchmarks/
       tokprep action=plan tokenizer=gpt2,olmo2 lang=fr,zh -m
       tokprep action=verify output_dir=outputs/NAME
 

@@ -1,7 +1,7 @@
 """Turn text corpora into the token files that language models train on.
 
-The public interface is `__all__` here and in `tokprep.sources`, `tokprep.tokenization`, `tokprep.packers`,
-`tokprep.sinks` and `tokprep.runtime`. Everything else may change.
+The public interface is `__all__` here and in `tokprep.sources`, `tokprep.tokenization`, `tokprep.transforms`,
+`tokprep.packers`, `tokprep.sinks` and `tokprep.runtime`. Everything else may change.
 """
 
 from importlib import import_module

@@ -40,6 +40,17 @@ def describe(value: Any, *, identity: bool = False) -> Any:
     return _describe(value, identity, ())
 
 
+def describe_callable(function: Any, *, identity: bool = False) -> dict[str, Any]:
+    """Like `describe`, but a function that can be imported is its own `_target_`, with the keywords bound to it."""
+    named, keywords = function, {}
+    if isinstance(function, partial) and not function.args:
+        named, keywords = function.func, function.keywords
+    if not inspect.isfunction(named) or "<" in named.__qualname__:
+        return describe(function, identity=identity)
+    defaults = {_CONTENT: _hash(named, ())} if identity else {}
+    return {"_target_": f"{named.__module__}.{named.__qualname__}", **describe(keywords, identity=identity), **defaults}
+
+
 def without_contents(described: Any) -> Any:
     """A description, flat or nested, as format 1 has it."""
     if isinstance(described, dict):
@@ -63,6 +74,8 @@ def _describe(value: Any, identity: bool, outer: tuple[int, ...]) -> Any:
         return {str(key): _describe(item, identity, outer) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_describe(item, identity, outer) for item in value]
+    if hasattr(type(value), "_describe_"):
+        return value._describe_(identity)
     return _describe_object(value, identity, outer)
 
 

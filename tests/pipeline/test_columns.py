@@ -15,21 +15,25 @@ from tokprep.schema import Column
 from tokprep.sinks import Npy
 from tokprep.spec.resolved import ResolvedJob
 from tokprep.tables import PADDING, Status
+from tokprep.transforms.base import Transform
 from tokprep.transforms.builtin import SeparatorFirst
 
 TEXTS = make_texts(200)
 
 
 @dataclass
-class Shouting:
+class Shouting(Transform):
     """Leaves out the texts with a river, and notes how many words the others had."""
 
-    columns = (Column("words", "<u2", for_sink=True),)
+    name, columns = "shouting", (Column("words", "<u2", for_sink=True),)
 
-    def on_texts(self, texts, table, source):
-        table["status"][[b"river" in text for text in texts]] = Status.FILTERED
-        table["words"] = [text.count(b" ") for text in texts]
-        return [text.upper() for text in texts]
+    def apply(self, documents):
+        documents.remove(np.flatnonzero([b"river" in text for text in documents.texts]))
+        documents.fill("words", [text.count(b" ") for text in documents.texts])
+        documents.set_texts(np.arange(len(documents)), [text.upper() for text in documents.texts])
+
+    def explain(self, match):
+        return "a river", None
 
 
 @dataclass
@@ -56,9 +60,7 @@ def _with_transforms(monkeypatch):
     built_in = ResolvedJob.transforms.func
 
     def transforms(self):
-        return replace(
-            built_in(self), of_texts=[Shouting()], of_ids=[*built_in(self).of_ids, Vowels(), SeparatorFirst(256)]
-        )
+        return replace(built_in(self), of_ids=[*built_in(self).of_ids, Vowels(), SeparatorFirst(256)])
 
     (patched := cached_property(transforms)).__set_name__(ResolvedJob, "transforms")
     monkeypatch.setattr(ResolvedJob, "transforms", patched)
@@ -82,6 +84,7 @@ def test_columns_survive_the_cache_shuffles_packers_and_tasks(shuffle, packer, t
             seq_len=32,
             shuffle=shuffle,
             cache_dir="cache",
+            transform=[Shouting()],
         )
         folder, seen = run_as_tasks(one, tasks) if tasks > 1 else one.run().folder, Counter()
         for shard in manifest_of(folder)["shards"]:
@@ -103,4 +106,4 @@ def test_columns_survive_the_cache_shuffles_packers_and_tasks(shuffle, packer, t
                 start = end
         manifest = manifest_of(folder)
         assert seen.total() + manifest["dropped"]["short_row"] == sum(len(text) + 1 for text in kept.values())
-        assert manifest["skipped"]["filtered"] == len(TEXTS) - len(kept)
+        assert manifest["skipped"]["filtered"] + manifest["sources"][0]["removed"]["shouting"] == len(TEXTS) - len(kept)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tokprep.actions.removed import removed_examples
 from tokprep.actions.unfinished import progress, unfinished_plan
 from tokprep.errors import TokprepError, few
 from tokprep.output import index
@@ -42,6 +43,7 @@ def inspect(
     decoder = Decoder(folder.tokenizer(), trust_remote_code) if has_ids(folder) else None
     try:
         rows = [_row(folder, shards, number, width, decoder) for number in numbers if total]
+        removed = removed_examples(folder) if row is None else []
     except (IndexError, ValueError, OverflowError, zipfile.BadZipFile):
         raise TokprepError(f"{path} is damaged. Find the bad file with action=verify.") from None
     return {
@@ -51,6 +53,7 @@ def inspect(
         "histogram": _histogram(folder, shards),
         "row_noun": "row" if width else "document",
         "rows": rows,
+        "removed": removed,
     }
 
 

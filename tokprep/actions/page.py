@@ -36,6 +36,7 @@ def write_page(path: Path, findings: dict[str, Any], lines: Sequence[tuple[str, 
             body.append(_bars(names, [100 * source["share"] for source in sources], "source", "% of tokens"))
         body.append(f"<h2>Decoded {findings['row_noun']}s</h2>")
         body += [_row(row, findings["row_noun"]) for row in findings["rows"]]
+        body += ["<h2>Removed documents</h2>", *map(_removed, findings["removed"])] * bool(findings["removed"])
     head = (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
@@ -49,10 +50,18 @@ def _row(row: dict[str, Any], noun: str) -> str:
     parts = [f"<section><h3>{noun.capitalize()} {row['row']:,} <small>in {_text(row['file'])}</small></h3>"]
     for segment in row["segments"]:
         carried_on = f", from its token {segment['position']:,}" if segment["position"] else ""
-        about = _text(f"{segment['tokens']:,} tokens: {segment['origin']}{carried_on}")
-        about += "".join(f"<br>{_text(field)}" for field in field_lines(segment["kept"]))
-        parts.append(f'<div class="segment"><small>{about}</small>{_passage(segment["text"])}</div>')
+        parts.append(_document(f"{segment['tokens']:,} tokens: {segment['origin']}{carried_on}", segment))
     return "".join(parts) + _passage(row.get("text")) + "</section>"
+
+
+def _removed(example: dict[str, Any]) -> str:
+    matched = f", {example['matched']}" * bool(example["matched"])
+    return _document(f"{example['transform']}: {example['origin']}: {example['reason']}{matched}", example)
+
+
+def _document(heading: str, found: dict[str, Any]) -> str:
+    about = "<br>".join(map(_text, [heading, *field_lines(found["kept"])]))
+    return f'<div class="segment"><small>{about}</small>{_passage(found["text"])}</div>'
 
 
 def _passage(text: str | None) -> str:

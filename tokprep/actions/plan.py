@@ -12,10 +12,12 @@ from tokprep.output.files import files_at
 from tokprep.output.index import SEGMENT
 from tokprep.output.manifest import MANIFEST
 from tokprep.output.plan import PLAN
+from tokprep.pipeline.cleaner import REMOVED
 from tokprep.pipeline.workers.blocks import REFERENCE
 from tokprep.spec.kinds import grouped
 from tokprep.spec.resolved import ResolvedJob
 from tokprep.spec.spec import Spec, reads_text
+from tokprep.transforms.duplicates import ByKeys
 
 
 def plan(job: Job) -> dict[str, Any]:
@@ -55,6 +57,7 @@ def _source(resolved: ResolvedJob, number: int, found: Measurement) -> dict[str,
     def told(kind: str) -> list[tuple[str, str]]:
         return [(note.text, place) for note, place in found.notes.items() if note.kind == kind]
 
+    of_transforms = [warning for link in resolved.transforms.of_source(number) for warning in link.transform.warnings]
     inputs = resolved.plan.inputs[source.first : source.stop]
     size = sum(file.size for file in inputs)
     totals = found.rates and {key: rate * size for key, rate in found.rates.items()}
@@ -67,13 +70,23 @@ def _source(resolved: ResolvedJob, number: int, found: Measurement) -> dict[str,
         "passed_over": [*planned.passed_over, *(f"{at}: {names}" for names, at in told("passed_over"))],
         "other_splits": [*planned.other_splits, *(f"{at}: {names}" for names, at in told("other_splits"))],
         "field": ", ".join(sorted(name for name, _ in told("field"))) or None,
-        "warnings": [*planned.warnings, *(f"{at}: {text}." for text, at in told("warning"))],
+        "warnings": [*planned.warnings, *(f"{at}: {text}." for text, at in told("warning")), *of_transforms],
         "share": source.fraction,
         "max_epochs": source.max_epochs,
         "totals": totals,
         "tokens": totals and round(totals["tokens"] * (1 - resolved.spec.val_fraction)),
+        "removed": _removed(resolved, number, found),
         "example": found.example,
         "damage": found.damage,
+    }
+
+
+def _removed(resolved: ResolvedJob, source: int, found: Measurement) -> dict[str, float | None]:
+    """The share of the documents that each transform removes, where a sample can tell."""
+    rates = found.rates if found.rates and found.rates["read"] else None
+    return {
+        name: None if isinstance(transform, ByKeys) or not rates else round(rates[REMOVED + name] / rates["read"], 6)
+        for _, name, transform, _ in resolved.transforms.of_source(source)
     }
 
 

@@ -110,7 +110,7 @@ def _reads(
     )
     for number, (source, state, rate) in enumerate(zip(job.sources, start.sources, rates, strict=True)):
         tokens = min(job.tokens_wanted(partition, number), mix_tokens * source.fraction)
-        wanted = tokens / rate["tokens"] * _MARGIN + job.shuffle.extra_documents / rate["records"]
+        wanted = tokens / rate["tokens"] * _MARGIN + job.extra_documents(number) / rate["records"]
         cursor, last_epoch = state.stream.reader.cursor, math.ceil(min(source.max_epochs, state.epoch + _MOST_EPOCHS))
         for epoch in range(state.epoch, last_epoch):
             if (left := wanted - epoch * ends[number]) <= 0 and epoch:

@@ -10,7 +10,7 @@ from typing import TypeVar
 from tokprep.errors import TokprepError, few, log
 from tokprep.output import kept, lock
 from tokprep.output.journal import JOURNAL, recorded_shards
-from tokprep.output.manifest import CONFIG, MANIFEST, SKIPPED, TOKENIZER, Manifest, TooNew
+from tokprep.output.manifest import CONFIG, MANIFEST, REMOVED, SKIPPED, TOKENIZER, Manifest, TooNew
 from tokprep.output.plan import PLAN
 from tokprep.sinks.base import built_in
 from tokprep.storage.bucket import Bucket
@@ -38,8 +38,8 @@ def check_nothing_in_the_way(folder: Path) -> None:
 
 
 def check_names_are_free(output: Path | Bucket, names: Iterable[str]) -> None:
-    found = [name for name in names if name in (MANIFEST, CONFIG, SKIPPED, TOKENIZER) or _SHARD_NAME.fullmatch(name)]
-    if found:
+    ours = MANIFEST, CONFIG, SKIPPED, REMOVED, TOKENIZER
+    if found := [name for name in names if name in ours or _SHARD_NAME.fullmatch(name)]:
         raise TokprepError(
             f"{output} holds {few(sorted(found), 3)}, which tokprep did not write. Choose another output_dir."
         )
@@ -51,7 +51,7 @@ def written_files(folder: Path) -> list[str]:
     shards = (shard for path in folder.glob(f"{WORK}/*/{JOURNAL}*") for shard in recorded_shards(path))
     names = [*(manifest.files if manifest else ()), *(name for shard in shards for name in shard.files)]
     names += [str(path.relative_to(folder)) for path in (saved.paths if saved else ())]
-    return [*names, *_indexed_files(folder), CONFIG, SKIPPED]
+    return [*names, *_indexed_files(folder), CONFIG, SKIPPED, REMOVED]
 
 
 def clear(folder: Path) -> None:

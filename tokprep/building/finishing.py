@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from importlib.metadata import version
 
 from tokprep.building.extras import write_damage_list, write_extras
+from tokprep.building.removals import write_removed_list
 from tokprep.errors import TokprepError, few, visible
 from tokprep.hashing import checksum
 from tokprep.output.checkpoint import Checkpoint, Report
 from tokprep.output.journal import Journal
 from tokprep.output.lock import folder_lock
 from tokprep.output.manifest import MANIFEST, File, InputFile, Manifest, Shard, SourceReport, Split
+from tokprep.pipeline.cleaner import CHANGED, REMOVED
 from tokprep.pipeline.reader import SKIPS
 from tokprep.release import VERSION
 from tokprep.spec.resolved import ResolvedJob
@@ -29,6 +31,8 @@ def finish(job: ResolvedJob, journals: list[Journal]) -> Manifest:
             others.append(job.folder / name)
         if manifest.skipped["damaged"]:
             others.append(write_damage_list(job.folder, journals))
+        if any(count for source in manifest.sources for count in source.removed.values()):
+            others.append(write_removed_list(job, journals))
         manifest.other_files = {
             str(path.relative_to(job.folder)): File(path.stat().st_size, checksum(path)) for path in others
         }
@@ -120,6 +124,9 @@ def _source(job: ResolvedJob, number: int, ends: list[tuple[Checkpoint, Report]]
         skipped={name: counts[name] for name in SKIPS.values()},
         passed_over=planned.passed_over,
     )
+    names = [link.name for link in job.transforms.of_source(number)]
+    source.removed = {name: counts[REMOVED + name] for name in names}
+    source.changed = {name: count for name in names if (count := counts[CHANGED + name])}
     if job.plan.format_version > 1:
         notes = _notes(ends, number)
         source.kinds, source.fields = job.kinds.report(*source.inputs, counts), list(notes["field"])
@@ -143,6 +150,7 @@ def _notes(ends: list[tuple[Checkpoint, Report]], source: int) -> dict[str, dict
 def _doubts(job: ResolvedJob, ends: list[tuple[Checkpoint, Report]]) -> Iterator[str]:
     if reads_text(job.spec) and (warning := job.encoder.resolved.facts.warning):
         yield warning
+    yield from job.transforms.warnings
     for number, source in enumerate(job.plan.sources):
         yield from source.warnings
         yield from (f"{place}: {text}." for text, place in _notes(ends, number)["warning"].items())
@@ -180,8 +188,10 @@ def _nothing_written(
     if lost := dropped.get("by_packer"):
         return TokprepError(f"No tokens were written: the packer left out {lost:,}. Check it, or set packer=concat.")
     records = sum(source.read["records"] for source in sources)
-    fates = ", ".join(f"{count:,} {name}" for name, count in skipped.items() if count)
+    removed = sum((Counter(source.removed) for source in sources), Counter[str]())
+    counts = skipped | {REMOVED + name: count for name, count in removed.items()}
+    fates = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
     return TokprepError(
         f"No tokens were written: {records:,} records were read{f' ({fates})' if fates else ''}. "
-        "Check source.path, source.text_key, source.where and val_fraction."
+        f"Check {'the transforms, ' * bool(removed)}source.path, source.text_key, source.where and val_fraction."
     )

@@ -17,6 +17,7 @@ from tokprep.output.lease import LEASES, Lease
 from tokprep.output.manifest import MANIFEST
 from tokprep.output.mirror import Mirror
 from tokprep.output.plan import PLAN, Plan
+from tokprep.output.work_files import OWNERS
 from tokprep.pipeline.upload import Uploader
 from tokprep.runtime.pool import Pool
 from tokprep.spec.resolved import ResolvedJob
@@ -57,9 +58,8 @@ class InBucket(Destination):
             return open_folder(spec, self.folder)
         with self._lease("folder", wait=True):
             self._mirror.pull_shared()
-            self._mirror.pull_work(
-                {(self.folder / name).parent for name in self._work_objects()} - {self.folder / WORK}
-            )
+            folders = {(self.folder / name).parent for name in self._work_objects()}
+            self._mirror.pull_work(folders - {self.folder / WORK, self.folder / WORK / OWNERS})
             job = open_folder(spec, self.folder, before_clearing=lambda: self._clear(spec))
             if PLAN in self._mirror.unpushed():
                 self._check_none_runs()
@@ -74,6 +74,7 @@ class InBucket(Destination):
             if not self._mirror.has_same_plan():
                 raise lock.Busy(f"Another job has changed the plan of {self._bucket}. Run this command again.")
             self._pull_work(job.plan, part)
+            self._mirror.pull_work([self.folder / WORK / OWNERS])
             yield Uploader(self._mirror, pool, lease.check)
 
     def unfinished_parts(self, plan: Plan) -> list[int]:

@@ -33,8 +33,7 @@ def run_part(job: ResolvedJob, part: int, destination: Destination, *, defers: b
         stages, publisher = Stages(job, machine), Publisher(job.folder, machine, job.stem, held.check, uploader)
         targets = {one.number: _recovered(job, one) for one in job.plan.partitions if one.part == part}
         if uploader:
-            for _, journal, raw in targets.values():
-                uploader.take_over(journal, raw)
+            uploader.take_over((journal, raw) for _, journal, raw in targets.values())
         repair(job, stages, targets.values(), destination, uploader)
         shown = _PartProgress(job, progress, targets)
 

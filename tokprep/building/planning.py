@@ -44,6 +44,7 @@ def plan_job(spec: Spec, folder: Path) -> ResolvedJob:
         plan.inputs += inputs
     job = ResolvedJob(spec, folder, encoder, layout, plan)
     plan.partitions = job.partitioning.partitions(plan)
+    _ = job.transforms  # one that cannot work is refused before anything is written
     return job
 
 

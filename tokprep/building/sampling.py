@@ -11,17 +11,20 @@ from tokprep.batch import Batch
 from tokprep.inputs import Note, Records, Unit
 from tokprep.output.index import exact_origin
 from tokprep.packers import Packing
+from tokprep.pipeline.cleaner import REMOVED
 from tokprep.runtime.pool import Pool
 from tokprep.spec.kinds import grouped
 from tokprep.spec.resolved import ResolvedJob, ResolvedSource
 from tokprep.tables import ENTRY, Array, Status
 from tokprep.tokenization.decoder import Decoder
 from tokprep.tokenization.encoder import Encoder
+from tokprep.transforms.documents import Codec
 from tokprep.units import Units, whole
 
 _PLACES = {False: 16, True: 4}  # by whether the source is remote
 _BYTES_AT_A_PLACE = 3 << 20
 _SLICES, _SLICE_BYTES = 24, 2048  # of each place, for an engine that is slow
+_SLOW_BYTES = 256 << 10  # of whole documents, where transforms need those
 _EXAMPLE_TOKENS = 48
 
 
@@ -31,6 +34,8 @@ class Measurement:
 
     rates: dict[str, float] | None
     """For each byte of input: tokens, padded ids, documents, records, text bytes and CPU seconds.
+    Those are of what the transforms keep. For each of them, it also has the documents removed, of
+    those `read`.
 
     None if the source does not tell its position.
     """
@@ -48,6 +53,7 @@ class Sampler:
             job.encoder,
             job.packing,
         )
+        self._transforms = job.transforms
         self._pool = Pool(job.spec.resources.worker_count, self._measure_place)
 
     def __enter__(self) -> "Sampler":
@@ -81,7 +87,7 @@ class Sampler:
         return Measurement(
             rates={key: mean(key, list(known)) for key in next(iter(known.values()))} if known else None,
             documents_per_byte={
-                kind: mean("documents", [place for place in known if is_of_kind[place]])
+                kind: mean("read", [place for place in known if is_of_kind[place]])
                 for kind, is_of_kind in kinds.items()
             },
             notes={note: place for one in reversed(found) for note, place in one.notes.items()},
@@ -99,12 +105,32 @@ class Sampler:
         reading = (time.process_time() - started) * len(counted) / max(len(found), 1)
         texts = [text for records in counted or found for text in records.texts if text]
         totals, example = _encode(self._encoder, self._packing, texts, is_tokenized=source.is_tokenized)
+        totals["read"] = totals["documents"]
+        if self._transforms.of_source(number):
+            totals |= self._transformed(number, texts, unit, totals)
         totals["seconds"] += reading
         totals["kept_bytes"] = sum(len(line) + 8 for one in counted for line in one.kept or () if line)  # and its end
         totals["records"] = sum(len(set(records.numbers or range(len(records.texts)))) for records in counted)
         rates = {key: float(total) / input_bytes for key, total in totals.items()} if input_bytes else None
         notes = {note: unit.input.path for records in found for _, note in records.notes}
         return Measurement(rates, notes, example, _first_damage(unit, found))
+
+    def _transformed(self, number: int, texts: list[bytes], unit: Unit, plain: dict[str, float]) -> dict[str, float]:
+        """The totals with the transforms. Duplicates stay in, as a sample holds few of a corpus's pairs."""
+        source, links, size = self._sources[number], self._transforms.of_source(number), sum(map(len, texts))
+        if not texts:
+            return {REMOVED + link.name: 0 for link in links}
+        some = texts[:: size // _SLOW_BYTES + 1] if self._encoder.why_slow and not source.is_tokenized else texts
+        codec, started = Codec(self._encoder, lambda entry: f"a document of {unit.input.path}"), time.process_time()
+        table = self._transforms.on_texts(some, codec, number, is_tokenized=source.is_tokenized).table
+        by_size, by_count, kept = size / sum(map(len, some)), len(texts) / len(some), table[table["length"] > 0]
+        return {
+            "seconds": max((time.process_time() - started) * by_size, plain["seconds"]),
+            "tokens": kept["length"].sum() * by_size,
+            "ids": _packed_size(self._packing, kept["length"]) * by_size,
+            "documents": len(kept) * by_count,
+            "text_bytes": kept["text_bytes"].sum() * by_size,
+        } | {REMOVED + link.name: (table["removed_by"] == link.number).sum() * by_count for link in links}
 
 
 def _first_damage(unit: Unit, found: list[Records]) -> str | None:
@@ -177,7 +203,7 @@ def _clip(text: bytes, start: int) -> bytes:
 
 
 def _packed_size(packing: Packing, lengths: Array) -> int:
-    if not (packing.pads and packing.row_tokens):
+    if not (packing.pads and packing.row_tokens and len(lengths)):
         return int(lengths.sum())
     table = np.zeros(len(lengths), ENTRY)
     table["length"] = lengths

@@ -59,13 +59,15 @@ def _run_hydra() -> None:
     from hydra.errors import HydraException
     from omegaconf.errors import OmegaConfBaseException
 
-    from tokprep.cli.arguments import rewrite
+    from tokprep.cli.arguments import own_transforms, rewrite
+    from tokprep.cli.config import offer_transforms
     from tokprep.cli.mistakes import explain
     from tokprep.cli.task import run_task
 
     if sys.version_info >= (3, 14):  # argparse now checks help texts, and Hydra 1.3 has one that is no string
         argparse.ArgumentParser._check_help = lambda self, action: None
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors arrive here
+    offer_transforms(own_transforms(sys.argv[1:]))
     sys.argv[1:] = rewrite(sys.argv[1:])
     try:
         hydra.main(str(CONF), "config", version_base="1.3")(run_task)()

@@ -16,6 +16,7 @@ _PATH_KEYS = {"path", "output_dir", "cache_dir", "collect_dir", "reproduce", "re
 _TEXT_KEYS = _PATH_KEYS | {
     *("lang", "label", "model_id", "name", "config", "data_dir", "split", "revision", "text_key", "where", "records"),
     *("keep", "encoding", "eos_token", "extra_tokens", "partition", "account"),
+    *("prefix_token", "suffix_token", "middle_token"),
 }
 _LITERAL_KEYS = {
     "join",
@@ -70,11 +71,19 @@ def rewrite(arguments: list[str]) -> list[str]:
             rewritten.append(f"text={_verbatim(value)}")
             continue
         # The saved config decides which stages there are, so Hydra cannot know their keys.
-        unknown = "reproduce" in keys and key.startswith(("source.", "sink.", "packer."))
+        unknown = "reproduce" in keys and key.startswith(("source.", "sink.", "packer.", "transform."))
         # Hydra refuses new keys in a mapping, and the sources of a mix are just that.
-        unknown |= key.startswith("source.sources")
+        unknown |= key.startswith(("source.sources", *(f"transform.{name}." for name in own_transforms(arguments))))
         rewritten.append(f"{'++' * unknown}{key}={_values(key.rpartition('.')[2].lstrip('+~'), value, sweeping)}")
     return flags + rewritten + deletions
+
+
+def own_transforms(arguments: list[str]) -> list[str]:
+    """
+    >>> own_transforms(["transform=[english,dedup]", "transform.english._target_=mine.is_english"])
+    ['english']
+    """
+    return [match[1] for argument in arguments if (match := re.match(r"\+*transform\.([\w-]+)\._target_=", argument))]
 
 
 def _starts_sweep(key: str, value: str) -> bool:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import MissingConfigException
 from hydra.types import RunMode
@@ -41,6 +42,12 @@ def make_job(config: DictConfig, overrides: Sequence[str]) -> Job:
     if missing := [key for key, value in flatten(settings).items() if value == "???"]:
         raise TokprepError(f"{missing[0]} is not set. Add {missing[0]}=... to the command.")
     return build_stage({"_target_": "tokprep.Job"} | {key: settings[key] for key in settings if key not in ACTION_KEYS})
+
+
+def offer_transforms(names: Sequence[str]) -> None:
+    """Make a user's transforms options of the group, so that `transform=[...]` can give them their places."""
+    for name in names:
+        ConfigStore.instance().store(name, {}, group="transform", package=f"transform.{name}")
 
 
 def _typed(overrides: Sequence[str], prefix: str = "") -> set[str]:

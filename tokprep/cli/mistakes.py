@@ -9,9 +9,13 @@ from tokprep.errors import TokprepError, first_line, from_os_error
 
 def explain(error: BaseException) -> TokprepError:
     text = str(error)
-    if options := getattr(error, "options", None):
-        group, _, name = str(getattr(error, "missing_cfg_file", "")).rpartition("/")
-        other = " For any other, use tokenizer.name=NAME." if group == "tokenizer" else ""
+    group, _, name = str(getattr(error, "missing_cfg_file", "")).rpartition("/")
+    options = getattr(error, "options", None)
+    other = " For any other, use tokenizer.name=NAME." if group == "tokenizer" else ""
+    if group == "transform":  # for an item of a list, Hydra names no options
+        options = sorted(path.stem for path in CONF.glob("transform/*.yaml"))
+        other = f" For your own, add transform.{name}._target_=MODULE.FUNCTION."
+    if options:
         return TokprepError(f"{group}={name} is not an option. Choose from: {', '.join(_public(options))}.{other}")
     if match := re.match(r"Could not override '([^']+)'", text):
         return _unknown_key(match[1])
@@ -36,12 +40,14 @@ def _unknown_key(key: str) -> TokprepError:
     homes: dict[str, list[str]] = {}
     for path in sorted(CONF.glob("**/*.yaml")):
         group = "" if path.parent == CONF else f"{path.parent.name}."
+        group += f"{path.stem}." * (group == "transform.")
         keys = yaml.safe_load(path.read_text()) if group != "experiment." else {}
         for name in keys.get(path.parent.name, keys):  # some set Hydra's keys too, and so name their group
             if not name.startswith("_") and name not in ("defaults", "hydra", "suggests"):
                 homes.setdefault(group + name, []).append(path.stem)
     if options := _public(homes.get(key, [])):
-        group = key.partition(".")[0]
+        if (group := key.partition(".")[0]) == "transform":
+            return TokprepError(f"{key} is set, but that transform is not chosen. Add 'transform=[{options[0]}]'.")
         return TokprepError(
             f"This {group} has no key {key}. It belongs to {' or '.join(f'{group}={o}' for o in options)}."
         )

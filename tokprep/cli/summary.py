@@ -10,7 +10,7 @@ from tokprep.building import Result
 from tokprep.errors import few, log, visible
 from tokprep.job import Job, location_of
 from tokprep.output.folder import Folder
-from tokprep.output.manifest import SKIPPED, Kind, Manifest
+from tokprep.output.manifest import REMOVED, SKIPPED, Kind, Manifest, SourceReport
 
 Line = tuple[str, str]
 
@@ -50,7 +50,7 @@ def _recipe(job: Job, manifest: Manifest) -> list[str]:
 
 
 def contents(manifest: Manifest) -> list[Line]:
-    """The totals, and everything that was skipped, dropped or padded."""
+    """The totals, and everything that was skipped, removed, dropped or padded."""
     lines = [("documents", f"{manifest.documents:,}")]
     for source in (source for source in manifest.sources if source.kinds):
         lines.append(
@@ -73,6 +73,8 @@ def contents(manifest: Manifest) -> list[Line]:
         lines.append((f"from {source.name}", f"{source.tokens:,} tokens, {source.share:.1%}, {epochs}"))
     skipped = ", ".join(f"{count:,} {name}" for name, count in manifest.skipped.items() if count) or "nothing"
     lines.append(("skipped", skipped + f" (see {SKIPPED})" * bool(manifest.skipped["damaged"])))
+    for source in manifest.sources:
+        lines += _transformed(source, f" from {source.name}" * (len(manifest.sources) > 1))
     if replaced := manifest.counts.get("replaced"):
         lines.append(("replaced", f"invalid characters in {plural(replaced, 'record')}, by U+FFFD"))
     for source in manifest.sources:
@@ -88,6 +90,19 @@ def contents(manifest: Manifest) -> list[Line]:
         lines.append(("cut", f"{plural(cut, 'row')} with a character cut in two at an edge"))
     if manifest.stopped_by:
         lines.append(("budget", f"{manifest.stopped_by} cut the source short"))
+    return lines
+
+
+def _transformed(source: SourceReport, which: str) -> list[Line]:
+    total, lines = max(source.read["documents"] + sum(source.removed.values()), 1), []
+    for name, counts in (("removed", source.removed), ("changed", source.changed)):
+        told = [
+            f"{count:,} by {transform} ({count / total:.1%})"
+            for transform, count in counts.items()
+            if count or transform not in source.changed
+        ]
+        see = f" (see {REMOVED})" * (name == "removed" and any(counts.values()))
+        lines += [(name + which, ", ".join(told) + see)] * bool(told)
     return lines
 
 

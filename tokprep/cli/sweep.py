@@ -156,7 +156,7 @@ def _shared_cache(builds: list[SweepJob]) -> Iterator[None]:
     for entry in builds:
         job = entry.job
         if job and not job.cache_dir and reads_text(job):
-            groups.setdefault(fingerprint(describe([job.source, job.tokenizer])), []).append(entry)
+            groups.setdefault(fingerprint(describe([job.source, job.tokenizer, job.transform])), []).append(entry)
     folders = []
     for first, *others in (group for group in groups.values() if len(group) > 1):
         assert first.job

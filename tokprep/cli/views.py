@@ -1,6 +1,7 @@
 """What plan, inspect, verify and search found, as text for a terminal."""
 
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 from tokprep.cli.summary import Line, aligned, contents, left_out, plural, shown, what_is_read
@@ -71,11 +72,17 @@ def plan_lines(found: Findings) -> list[Line]:
             supply = f"needs {short(source['needed'])} of about {short(source['tokens'])} tokens"
             verdict = "can be met" if source["met"] else f"cannot be met with max_epochs={source['max_epochs']}"
             lines.append((f"from {source['name']}", f"{source['share']:.0%} {supply}: {verdict}"))
+        if shares := [_share_removed(*pair) for pair in source["removed"].items()]:
+            lines.append(("to remove" + f" from {source['name']}" * (len(sources) > 1), "; ".join(shares)))
         lines += left_out(source["passed_over"], source["other_splits"])
         if source["damage"]:
             lines.append(("damage", source["damage"]))
     output = f"{shown(found['folder'])} ({found['folder_state']})"
     return [*lines, ("example", sources[0]["example"]), ("output", output)]
+
+
+def _share_removed(transform: str, share: float | None) -> str:
+    return f"{transform}: " + ("unknown, and not in the estimates" if share is None else f"about {share:.1%}")
 
 
 def _kinds(source: Findings) -> str:
@@ -99,7 +106,9 @@ def inspect_lines(found: Findings) -> list[Line]:
 
 
 def inspect_text(found: Findings, *, whole_rows: bool) -> str:
-    return "\n".join([aligned(inspect_lines(found)), *_histogram(found), *_rows(found, whole=whole_rows)])
+    return "\n".join(
+        [aligned(inspect_lines(found)), *_histogram(found), *_rows(found, whole=whole_rows), *_removed(found)]
+    )
 
 
 def _histogram(found: Findings) -> list[str]:
@@ -147,6 +156,17 @@ def search_text(found: Findings) -> str:
     if hidden := found["count"] - len(found["hits"]):
         lines.append(f"\nand {hidden:,} more; hits={found['count']} shows all")
     return "\n".join(lines)
+
+
+def _removed(found: Findings) -> list[str]:
+    lines = []
+    for name, examples in groupby(found.get("removed", ()), lambda example: example["transform"]):
+        lines.append(f"\nRemoved by {visible(name)}")
+        for one in examples:
+            lines.append(visible(f"  {one['origin']}: {one['reason']}" + f", {one['matched']}" * bool(one["matched"])))
+            lines += [f"    · {visible(field[:_PREVIEW_CHARACTERS])}" for field in field_lines(one["kept"])]
+            lines += ["    " + visible(one["text"][:_PREVIEW_CHARACTERS])] if one["text"] else []
+    return lines
 
 
 def verdict(found: Findings) -> str:

@@ -10,6 +10,9 @@ UNLIMITED = 1 << 62
 WINDOW_TOKENS = 32_000_000
 """A window also closes when it holds this many. Shuffled orders follow from it, so it may never change."""
 
+CLEANING_WINDOW = 2048, 2_000_000
+"""In documents and in tokens. Which copy of a document stays follows from it, so it may never change either."""
+
 
 class Stream(Protocol):
     """One pass over a source, as a table of its documents.

@@ -19,10 +19,11 @@ class ReaderState(msgspec.Struct, omit_defaults=True):
 
 
 class StreamState(msgspec.Struct, omit_defaults=True):
-    """A shuffle reads again from `reader`, and leaves out as many documents as it had handed on."""
+    """A stage with windows reads again from `reader`, and leaves out as many documents as it had handed on."""
 
     reader: ReaderState = msgspec.field(default_factory=ReaderState)
-    handed_on: int | None = None
+    handed_on: int | None = None  # by the shuffle
+    cleaned: int | None = None  # by the cleaner, when the shuffle's window began
 
 
 class Consumed(msgspec.Struct, omit_defaults=True):
@@ -32,6 +33,8 @@ class Consumed(msgspec.Struct, omit_defaults=True):
     ended: bool = False
     damaged: int = 0  # records that were skipped
     damage_bytes: int = 0  # how much counts of the work file that lists them
+    removed: int = 0  # documents, by transforms
+    removed_bytes: int = 0  # likewise
     notes: dict[str, dict[str, str]] = {}  # what the readers have told, by kind, and where each was first met
     # The two below hold only what is new since the checkpoint before.
     digests: list[tuple[int, int, int]] = []  # by unit; a later one replaces an earlier one
@@ -83,6 +86,7 @@ class Checkpoint(msgspec.Struct, tag="checkpoint", kw_only=True):
     budgets: dict[str, BudgetState]  # by split
     shards: dict[str, ShardsState] = {}
     closed: list[Extent] = []  # since the checkpoint before
+    owners: dict[int, int] = {}  # how many bytes count of each log of owners, by its transform's number
     report: Report | None = None  # only in the last
 
     @classmethod

@@ -95,11 +95,11 @@ class Journal:
             path.unlink()
 
     def finish(self) -> None:
-        """Clear away the raw shards. The lists of damage stay, so that skipped.log can be made again."""
+        """Clear away the raw shards. The lists stay, so that skipped.log and removed.log can be made again."""
         for path in self.folder.iterdir():
             if path.is_dir():
                 shutil.rmtree(path)
-            elif path != self.path and path.suffix != ".gz":
+            elif path != self.path and path.suffix not in (".gz", ".list"):
                 path.unlink()
         self.append(Finished())
 

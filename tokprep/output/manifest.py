@@ -14,6 +14,7 @@ FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 CONFIG = "config.yaml"
 SKIPPED = "skipped.log"
+REMOVED = "removed.log"  # JSON Lines, under a name that no trainer's glob takes for a shard
 TOKENIZER = "tokenizer"
 _UNSEALED = "0" * 16
 
@@ -76,6 +77,8 @@ class SourceReport(msgspec.Struct, kw_only=True, omit_defaults=True):
     other_splits: list[str] = []
     kinds: dict[str, Kind] = {}  # of file
     fields: list[str] = []  # that held the text
+    removed: dict[str, int] = {}  # documents, by each transform that applies to it
+    changed: dict[str, int] = {}  # of those that were kept
 
 
 class TokenizerReport(msgspec.Struct, kw_only=True):

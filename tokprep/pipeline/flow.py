@@ -25,8 +25,8 @@ def run(
 
     def documents(partition: OpenPartition, source: int, epoch: int, state: StreamState) -> Stream:
         chunks = stages.prefetch(partition, source, epoch, state)  # workers: read, transform, encode, store
-        stream = stages.read(chunks, partition, source, epoch, state)
-        return stages.shuffle(stream, state)
+        reader = stages.read(chunks, partition, source, epoch, state)
+        return stages.shuffle(stages.clean(reader, source, state), state)
 
     def selector(partition: OpenPartition) -> Selector:
         sources = [stages.repeat(partial(documents, partition, source), partition, source) for source in stages.sources]

@@ -75,16 +75,17 @@ def open_machine(job: ResolvedJob, part: int, name: str) -> Iterator[Machine]:
 def _cache(job: ResolvedJob) -> Cache | None:
     if not job.spec.cache_dir:
         return None
-    encoder, facts, schema = job.encoder, job.encoder.resolved.facts, job.transforms.text_schema(job.encoder.id_type)
+    encoder, facts, schema = job.encoder, job.encoder.resolved.facts, job.transforms.chunk_schema(job.encoder.id_type)
     tokenizer = [facts.hash, facts.eos_id, facts.bos_id, facts.split_special_tokens, facts.extra_tokens, facts.versions]
     framing = [encoder.add_bos, encoder.add_eos, encoder.engine_name, encoder.resolved.correction]
-    common = [VERSION, schema.table_type.descr, tokenizer, framing, describe(job.transforms.of_texts)]
+    common = [VERSION, schema.table_type.descr, tokenizer, framing]
     keys = [
-        fingerprint([common, describe(source.stage) | {"on_error": source.replaces}])
+        fingerprint([common, describe(source.stage) | {"on_error": source.replaces}, transforms])
         if not source.is_tokenized
+        and (transforms := job.transforms.cache_key(number, job.spec.seed)) is not None
         and (source.commit or all(file.stamp for file in job.plan.inputs[source.first : source.stop]))
         else None
-        for source in job.sources
+        for number, source in enumerate(job.sources)
     ]
     return Cache(Path(absolute(job.spec.cache_dir)), keys, job.plan.inputs, schema)
 

@@ -85,7 +85,7 @@ class Prefetcher:
             self._chunks = self._chunks_from(placed, list(_tables_in(block, self._store, self._schema)))
             if block.unsynced_on:
                 self._on_unsynced(block)
-            if block.tokens:
+            if block.tokens or block.kept_bytes:
                 self.blocks.append(block.number)
             else:  # nothing will refer to it, and a strict filter may make many such before a step ends
                 self._store.release(block.number)

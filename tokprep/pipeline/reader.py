@@ -19,7 +19,12 @@ from tokprep.tables import Array, Status
 
 SKIPS = {one: one.name.lower() for one in (Status.NULL, Status.EMPTY, Status.FILTERED, Status.DAMAGED, Status.HEADER)}
 
-Explain = Callable[[Array, str, str], TokprepError]
+
+class StoppedAtDamage(TokprepError):
+    """Unlike other errors, it comes at the same entry in every run."""
+
+
+Explain = Callable[[Array, str, str], StoppedAtDamage]
 """From a damaged entry, what its number counts and its cause, to the error that ends the job."""
 
 
@@ -39,7 +44,7 @@ class Reader:
 
         `lines_run_on` says whether a file's lines can be counted on into a piece that is so many after the last one.
         """
-        self._chunks, self._log, self._kinds, self._max_docs = chunks, log, kinds, max_docs
+        self._chunks, self.log, self._kinds, self._max_docs = chunks, log, kinds, max_docs
         self._explain_damage, self._lines_run_on = explain_damage, lines_run_on
         self._state, self._counts = replace(state), Counter(state.counts)
         self._tokens_before = self._counts["tokens"]
@@ -53,7 +58,7 @@ class Reader:
                 self._halt()
                 return None
             if (chunk := self._chunks.next()) is None:
-                self._log.end()
+                self.log.end()
                 return None
             self._load(*chunk)
         if self._given < len(self._documents):
@@ -72,6 +77,12 @@ class Reader:
     def counts(self) -> Counts:
         self._count()
         return dict(self._counts)
+
+    def take_back(self, documents: Array, counts: Counts) -> Counts:
+        """Count some consumed documents as `counts` says, and no longer as documents. Gives all counts."""
+        self._counts.update(counts)
+        self._counts.subtract({key: count for key, count in _counts_of(documents).items() if key != "records"})
+        return self.counts()
 
     def progress(self) -> tuple[int, float]:
         return self._tokens_before + self._chunks.tokens, self._chunks.fraction
@@ -119,13 +130,13 @@ class Reader:
         table, state, self._counted = self._table[first:stop], self._state, stop
         self._counts.update(_counts_of(table) | self._kinds.count(table["input"][table["status"] == Status.KEPT]))
         for place, noun, note in self._notes[bisect_left(self._notes, (first,)) : bisect_left(self._notes, (stop,))]:
-            self._log.add_note(self._table[place], noun, note)
+            self.log.add_note(self._table[place], noun, note)
             if note == REPLACED:
                 self._counts["replaced"] += 1
         if self._causes:
             damaged = np.flatnonzero(table["status"] == Status.DAMAGED)
             causes = [self._causes[first + place] for place in damaged.tolist()]
-            self._log.add_damage(table[damaged], causes, self._counts["damaged"])
+            self.log.add_damage(table[damaged], causes, self._counts["damaged"])
         digests = dict(units.digests(table))
         if state.cursor and (unit_id := state.cursor[:2]) in digests:
             digests[unit_id] = (digests[unit_id] + state.digest) % 2**64
@@ -133,7 +144,7 @@ class Reader:
         state.cursor = int(last["input"]), int(last["piece"]), int(last["ordinal"]) + 1
         state.digest, state.base = digests[state.cursor[:2]], self._base
         state.record, state.after_byte = int(last["record"]), int(last["after_byte"])
-        self._log.add(state.cursor, digests)
+        self.log.add(state.cursor, digests)
 
     def _halt(self) -> None:
         if self._explain_damage and self._stop < self._limit:

@@ -3,31 +3,36 @@
 import math
 import uuid
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from tokprep.errors import TokprepError, visible
 from tokprep.ordering.budget import Budget
 from tokprep.ordering.epochs import Epochs
 from tokprep.ordering.mixer import Mixer
+from tokprep.ordering.owners import Owners
 from tokprep.ordering.selector import Selector
 from tokprep.ordering.shards import SLICE_BYTES, ShardCutter
 from tokprep.ordering.sorting import Sorter
 from tokprep.ordering.stream import Stream
-from tokprep.output import damage
 from tokprep.output.checkpoint import Checkpoint, Consumed, StreamState
 from tokprep.output.index import locate
+from tokprep.output.journal import journals
 from tokprep.output.plan import Partition
+from tokprep.output.work_files import owners_log
 from tokprep.pipeline import deferred
+from tokprep.pipeline.cleaner import Cleaner
 from tokprep.pipeline.consumed import ConsumedLog
 from tokprep.pipeline.machine import Machine
 from tokprep.pipeline.prefetch import Demand, Limits, Prefetcher
-from tokprep.pipeline.reader import Reader
+from tokprep.pipeline.reader import Reader, StoppedAtDamage
 from tokprep.pipeline.reads import reads_from
 from tokprep.pipeline.steps import OpenPartition
 from tokprep.sources import Mix
 from tokprep.spec.resolved import ResolvedJob
+from tokprep.storage.durable import WORK
 from tokprep.tables import Array
+from tokprep.transforms.duplicates import ByKeys
 
 STEP_BYTES = 12 << 20
 SORT_IN_MEMORY = 500_000  # documents, which the sources of a mix share
@@ -63,14 +68,14 @@ class Stages:
                     pool.next(call)
                 deferred.clear(raw, shard)
         logs = [
-            ConsumedLog(consumed, job.plan.inputs, None if only else damage.list_path(folder, source))
+            ConsumedLog(consumed, job.plan.inputs, None if only else folder, source)
             for source, consumed in enumerate(start.consumed)
         ]
         cutters = {
             split: ShardCutter(job.layout, partition.limits(split)[1], state, only.get(split, ()) if only else None)
             for split, state in start.shards.items()
         }
-        return OpenPartition(partition, start, raw, logs, cutters, defers)
+        return OpenPartition(partition, start, raw, logs, cutters, self._owners, defers)
 
     def prefetch(self, partition: OpenPartition, source: int, epoch: int, state: StreamState) -> Prefetcher:
         job, planned, machine = self._job, partition.planned, self.machine
@@ -80,7 +85,7 @@ class Stages:
         demand = Demand(
             tokens=math.inf if everything else job.tokens_wanted(planned, source) - counts.get("tokens", 0),
             records=math.inf if planned.max_docs is None else planned.max_docs - counts.get("records", 0),
-            extra_records=job.shuffle.extra_documents,
+            extra_records=job.extra_documents(source),
         )
         # The sources of a mix, and the partitions that are open at a time, share the workers and the space.
         workers, fraction = len(machine.pool), 1 if everything else job.sources[source].fraction
@@ -99,7 +104,7 @@ class Stages:
             partition.unsynced_blocks.append,
         )
 
-    def read(self, chunks: Prefetcher, partition: OpenPartition, source: int, epoch: int, state: StreamState) -> Stream:
+    def read(self, chunks: Prefetcher, partition: OpenPartition, source: int, epoch: int, state: StreamState) -> Reader:
         job, planned = self._job, partition.planned
         sees_every_entry = not planned.shares[source].key_range
         return Reader(
@@ -113,10 +118,15 @@ class Stages:
             lines_run_on=lambda pieces_on: sees_every_entry and (pieces_on == 1 or not job.shuffle.moves_units),
         )
 
+    def clean(self, reader: Reader, source: int, state: StreamState) -> Stream:
+        if not (links := self._job.transforms.of_source(source)):
+            return reader
+        return Cleaner(reader, state, links, self._owners, self.machine.store)
+
     def shuffle(self, stream: Stream, state: StreamState) -> Stream:
         scratch = self.machine.store.spill / f"sort-{uuid.uuid4().hex}"
         sorter = Sorter(scratch, max(SORT_IN_MEMORY // min(len(self.sources), 32), 1))
-        return self._job.shuffle.apply(stream, state.handed_on, sorter)
+        return self._job.shuffle.apply(stream, state, sorter)
 
     def repeat(self, documents: Callable[[int, StreamState], Stream], partition: OpenPartition, source: int) -> Epochs:
         return Epochs(documents, self._job.sources[source].max_epochs, partition.start.sources[source])
@@ -137,12 +147,28 @@ class Stages:
             step_tokens = min(step_tokens, job.layout.shard_tokens or step_tokens)
         return Selector(mixer, budgets, job.packing, step_tokens, partial(self._check_shortage, planned))
 
-    def _explain_damage(self, entry: Array, noun: str, cause: str) -> TokprepError:
+    @cached_property
+    def _owners(self) -> dict[int, Owners]:
+        """With `per_file`, the partitions are ordered one after another, so the last checkpoint has the longest logs."""
+        job, spill = self._job, self.machine.store.spill
+        keyed = {link.number: link.transform for link in job.transforms.chosen if isinstance(link.transform, ByKeys)}
+        reached = [one.checkpoint.owners for one in journals(job.folder, job.plan) if one.checkpoint] if keyed else []
+        return {
+            number: Owners(
+                owners_log(job.folder / WORK, number),
+                max((sizes[number] for sizes in reached), default=0),
+                transform.shape,
+                spill / f"keys-{number}",
+            )
+            for number, transform in keyed.items()
+        }
+
+    def _explain_damage(self, entry: Array, noun: str, cause: str) -> StoppedAtDamage:
         job = self._job
         # Later pieces of the file may have been consumed, and a mend that moves them would change those.
         out_of_order = job.plan.inputs[entry["input"]].splittable and (job.shuffle.moves_units or job.spec.parts > 1)
         mend = "Mend that, keeping its length in bytes (spaces will do)," if out_of_order else "Mend that,"
-        return TokprepError(
+        return StoppedAtDamage(
             visible(f"{locate(job.plan.inputs, entry, noun)}: {cause}.")
             + f"\n{mend} or set source.on_error=skip to go on without such records; finished shards are kept."
         )

@@ -4,12 +4,13 @@ Each function here is a stage that takes steps and gives them on, in order. None
 down the chain, so that the later stages see to what the workers have finished while an earlier one waits.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from tokprep import tables
 from tokprep.errors import TokprepError
+from tokprep.ordering.owners import Owners
 from tokprep.ordering.selector import Selection, Selector
 from tokprep.ordering.shards import ShardCutter, Slice
 from tokprep.output.checkpoint import Checkpoint
@@ -36,6 +37,7 @@ class OpenPartition:
     raw: RawShards
     logs: list[ConsumedLog]  # by source
     cutters: dict[str, ShardCutter]  # by split
+    owners: Mapping[int, Owners]  # by the number of each transform that compares keys; all partitions share them
     defers: bool  # whether its slices are saved for other machines to gather
     unsynced_blocks: list[Block] = field(default_factory=list)
 
@@ -64,6 +66,7 @@ def select(partition: OpenPartition, selector: Selector, on_progress: Callable[[
         if selection.is_last:
             checkpoint.report = selector.report()
             selection.spent_blocks += selector.close()
+        checkpoint.owners = {number: owners.size for number, owners in partition.owners.items()}
         yield Step(partition, selection, checkpoint, selector.needs_each_step_cut)
 
 
@@ -100,7 +103,8 @@ def sync(steps: Steps, pool: Pool, writer: BlockWriter) -> Steps:
         raw, checkpoint = step.partition.raw, step.checkpoint
         shards = [*checkpoint.closed, *(state.open_shard for state in checkpoint.shards.values())]
         paths = [array.path for shard in shards for array in raw.arrays(shard).values()]
-        lists = [log.damage_list for log in step.partition.logs if log.damage_list]
+        lists = [path for log in step.partition.logs for path in log.lists]
+        lists += [owners.log for owners in step.partition.owners.values()]
         calls = [pool.call(durable.sync_existing, [*paths, *lists, raw.folder])]
         # Saved slices depend on the blocks. Otherwise those only spare work, and can wait for the clock.
         if (blocks := step.partition.unsynced_blocks) and (step.partition.defers or step.selection.is_overdue):

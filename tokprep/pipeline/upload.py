@@ -4,7 +4,7 @@ A shard is claimed, uploaded, and then recorded in the bucket's journal. That ge
 which it has closed, and after the work files to which it refers. So whatever the bucket holds can be resumed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
@@ -14,10 +14,11 @@ from tokprep.output.checkpoint import Checkpoint
 from tokprep.output.journal import JOURNAL, Finished, Formatted, Journal, Line, recorded_shards
 from tokprep.output.mirror import Mirror, pieces, place_of, save_pieces
 from tokprep.output.raw import RawShards
-from tokprep.output.work_files import work_files
+from tokprep.output.work_files import OWNERS, shared_work_files, work_files
 from tokprep.runtime.backlog import Backlog
 from tokprep.runtime.pool import Call, Pool
 from tokprep.storage.bucket import Bucket
+from tokprep.storage.durable import WORK
 
 
 class Uploader:
@@ -28,26 +29,26 @@ class Uploader:
         self._saved: dict[Path, int] = {}  # how much the bucket has of each work file, or is getting
         self._unrecorded: list[Line] = []
 
-    def take_over(self, journal: Journal, raw: RawShards) -> None:
-        """Remove whatever an earlier start had put into the bucket after its last checkpoint there."""
-        mirror, claims = self._mirror, list(journal.folder.glob(f"{JOURNAL}.*"))
-        recorded = {name for shard in journal.shards for name in shard.files}
-        if claimed := {name for claim in claims for shard in recorded_shards(claim) for name in shard.files}:
-            self._bucket.abort_uploads(claimed.__contains__)
-            self._bucket.delete(mirror.forget(claimed - recorded))
-        saved = work_files(raw, journal.checkpoint) if journal.checkpoint and not journal.finished else {}
-        self._saved |= saved | {journal.path: journal.path.stat().st_size if journal.path.exists() else 0}
-        stale = [
-            name
-            for name in mirror.work_objects(journal.folder)
-            if place_of(name)[1] >= self._saved.get(mirror.folder / place_of(name)[0], 0)
-        ]
-        self._bucket.delete(mirror.forget([*stale, *map(mirror.name_of, claims)]))
+    def take_over(self, partitions: Iterable[tuple[Journal, RawShards]]) -> None:
+        """Remove whatever an earlier start had put into the bucket after its last checkpoints there."""
+        mirror, folders, claims = self._mirror, [self._mirror.folder / WORK / OWNERS], list[str]()
+        for journal, raw in partitions:
+            claims += self._settle_claims(journal)
+            folders.append(journal.folder)
+            self._saved[journal.path] = journal.path.stat().st_size if journal.path.exists() else 0
+            if checkpoint := journal.checkpoint:
+                self._saved |= {} if journal.finished else work_files(raw, checkpoint)
+                shared = shared_work_files(raw, checkpoint)
+                self._saved |= {path: max(size, self._saved.get(path, 0)) for path, size in shared.items()}
+        places = {name: place_of(name) for folder in folders for name in mirror.work_objects(folder)}
+        stale = [name for name, (file, at) in places.items() if at >= self._saved.get(mirror.folder / file, 0)]
+        self._bucket.delete(mirror.forget([*stale, *claims]))
 
     def save_work(self, workers: Pool, raw: RawShards, checkpoint: Checkpoint) -> list[Call]:
         """These calls have to end before any later shard is formatted, which takes its raw files away."""
+        files = shared_work_files(raw, checkpoint) if checkpoint.closed or checkpoint.report else {}
         sizes: dict[str, int] = {}
-        for path, size in work_files(raw, checkpoint).items() if _is_recorded(checkpoint) else ():
+        for path, size in (files | work_files(raw, checkpoint) if _is_recorded(checkpoint) else files).items():
             sizes |= pieces(self._mirror.name_of(path), self._saved.get(path, 0), size)
             self._saved[path] = size
         self._mirror.note(sizes)
@@ -89,6 +90,14 @@ class Uploader:
             self._bucket.upload(self._mirror.name_of(journal.path), journal.path)
         else:
             self._append(journal, [Formatted(number=made.number, shard=made.shard, drafts={})])
+
+    def _settle_claims(self, journal: Journal) -> list[str]:
+        """Remove the shards that were claimed but not recorded. Gives the claims."""
+        claims = list(journal.folder.glob(f"{JOURNAL}.*"))
+        if claimed := {name for claim in claims for shard in recorded_shards(claim) for name in shard.files}:
+            self._bucket.abort_uploads(claimed.__contains__)
+            self._bucket.delete(self._mirror.forget(claimed.difference(*(shard.files for shard in journal.shards))))
+        return list(map(self._mirror.name_of, claims))
 
     def _record(self, journal: Journal) -> None:
         lines, self._unrecorded = self._unrecorded, []

@@ -12,7 +12,7 @@ from tokprep.output.manifest import Manifest
 from tokprep.output.plan import Plan
 from tokprep.settings import flatten
 from tokprep.sources import Files, Hub, Mix, Tokens
-from tokprep.spec.spec import Spec, ingredients
+from tokprep.spec.spec import Spec, ingredients, transforms_of
 from tokprep.storage.listing import clean_paths
 from tokprep.storage.names import fixed_folder, split_name
 
@@ -36,6 +36,9 @@ def identity_of(spec: Spec) -> dict[str, Any]:
     identity = flatten({key: value for key, value in describe(spec, identity=True).items() if key != "_target_"})
     if isinstance(spec.source, Mix):
         identity["source.sources"] = list(ingredients(spec))  # their order settles ties
+    if transforms := transforms_of(spec):
+        identity["transform"] = list(transforms)  # their order
+        identity |= {f"transform.{name}.contents": told for name, one in transforms.items() if (told := one.contents())}
     return identity
 
 

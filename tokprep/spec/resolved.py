@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tokprep.inputs import Records, Source, Unit
 from tokprep.ordering.shuffles import Shuffle
+from tokprep.ordering.stream import CLEANING_WINDOW
 from tokprep.output.checkpoint import Extent
 from tokprep.output.plan import Partition, Plan
 from tokprep.output.raw import RawShards
@@ -18,11 +19,12 @@ from tokprep.sources import Files, Mix, Tokens
 from tokprep.sources.fields import TextSource
 from tokprep.spec.kinds import Kinds
 from tokprep.spec.partitioning import ByFile, ByPart
-from tokprep.spec.spec import Spec, ingredients, shuffle_of
+from tokprep.spec.spec import Spec, ingredients, shuffle_of, transforms_of
 from tokprep.storage import credentials
 from tokprep.tokenization.encoder import Encoder
-from tokprep.transforms.base import IdTransform, Transforms
+from tokprep.transforms.base import Context, IdTransform
 from tokprep.transforms.builtin import HoldOut, SeparatorFirst, ShuffleKey
+from tokprep.transforms.chain import Link, Transforms
 from tokprep.units import Units
 
 
@@ -94,7 +96,13 @@ class ResolvedJob:
         of_ids.append(HoldOut(spec.seed, spec.val_fraction))
         if tokenizer.eos_first and tokenizer.eos_id is not None:
             of_ids.append(SeparatorFirst(tokenizer.eos_id))
-        return Transforms(of_texts=[], of_ids=of_ids)
+        chosen = []
+        for number, (name, transform) in enumerate(transforms_of(spec).items(), 1):
+            names = transform.sources
+            sources = frozenset(place for place, one in enumerate(ingredients(spec)) if names is None or one in names)
+            ready = transform.prepared(Context(name, spec.seed, self.encoder.resolved))
+            chosen.append(Link(number, name, ready, sources))
+        return Transforms(chosen, of_ids)
 
     @cached_property
     def packing(self) -> Packing:
@@ -132,6 +140,10 @@ class ResolvedJob:
         held_out = self.spec.val_fraction
         total = max(training / (1 - held_out), (partition.val_tokens or 0) / (held_out or 1))
         return total * self.sources[source].fraction
+
+    def extra_documents(self, source: int) -> int:
+        """How far a source may be read beyond what is asked of it."""
+        return self.shuffle.extra_documents + CLEANING_WINDOW[0] * bool(self.transforms.of_source(source))
 
     def raw_shards(self, work_folder: Path) -> RawShards:
         columns = [column for column in self.transforms.schema(self.layout.dtype).columns if column.for_sink]

@@ -1,6 +1,7 @@
 """A job's settings, and the checks on them."""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tokprep.errors import TokprepError
@@ -11,6 +12,8 @@ from tokprep.settings import FREE, check_choice, check_flags, count, optional_co
 from tokprep.sinks import Npy, Sink
 from tokprep.sources import Ingredient, Mix, Sample, Source, Tokens
 from tokprep.tokenization import Tokenizer
+from tokprep.transforms.base import Transform
+from tokprep.transforms.chain import Given, by_name, check_chain
 
 Location = str | os.PathLike[str]
 
@@ -23,6 +26,7 @@ class Spec:
 
     source: Source | Tokens | Mix = field(default_factory=Sample)
     tokenizer: Tokenizer = field(default_factory=Tokenizer)
+    transform: Mapping[str, Given] | Sequence[Given] = field(default_factory=dict)
     packer: Packer = field(default_factory=Concat)
     sink: Sink = field(default_factory=Npy)
     lang: str | None = None
@@ -62,6 +66,8 @@ class Spec:
         if self.val_tokens and not self.val_fraction:
             self.val_fraction = 0.01
         self._check_combination()
+        self.transform = by_name(self.transform)
+        check_chain(self.transform, list(ingredients(self)) if isinstance(self.source, Mix) else None, self.parts)
 
     def _check_combination(self) -> None:
         is_global = shuffle_of(self).reads_everything
@@ -97,6 +103,10 @@ def ingredients(spec: Spec) -> dict[str, Ingredient]:
     if isinstance(spec.source, Mix):
         return {str(name): ingredient for name, ingredient in spec.source.sources.items()}
     return {"source": Ingredient(source=spec.source)}
+
+
+def transforms_of(spec: Spec) -> dict[str, Transform]:
+    return by_name(spec.transform)
 
 
 def reads_text(spec: Spec) -> bool:

@@ -1,77 +1,86 @@
-"""The two hooks around the tokenizer.
+"""What a transform is.
 
-A transform is a pure function of each document, so that no result depends on where chunks end. It may change a
-document, fill in the columns that it declares, or remove a document by setting its `status`. It never deletes an entry.
+It is a pure function of each document, so that no result depends on where chunks end. It may change a document, fill
+in the columns that it declares, or mark a document as removed. It never deletes an entry.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
-
-import numpy as np
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from tokprep.batch import Batch
-from tokprep.schema import Column, Schema
-from tokprep.tables import Array, Status
+from tokprep.errors import TokprepError
+from tokprep.schema import Column
+from tokprep.tokenization.resolved import Resolved
+from tokprep.transforms.documents import Documents
 from tokprep.units import Share
+
+Place = dict[str, Any]
+"""Where a record is: see `output.removed.place`."""
+
+
+class Context(NamedTuple):
+    """What a job tells its transforms."""
+
+    name: str  # the transform's own
+    seed: int
+    tokenizer: Resolved
+
+
+@dataclass(kw_only=True)
+class Transform:
+    """An option of the group `transform`."""
+
+    sources: Sequence[str] | None = None
+    """The entries of a mix to which it applies; by default, all."""
+
+    name: ClassVar[str]  # unless the config gives it another
+
+    def __post_init__(self) -> None:
+        if self.sources is not None:
+            names = self.sources if isinstance(self.sources, list | tuple) else [self.sources]
+            self.sources = [str(name) for name in names]
+
+    def prepared(self, context: Context) -> Self:
+        """Itself, or a copy that is ready for one job. This runs before the workers are forked."""
+        return self
+
+    @property
+    def columns(self) -> Sequence[Column]:
+        return ()
+
+    @property
+    def warnings(self) -> list[str]:
+        return []
+
+    def contents(self) -> str | None:
+        """A fingerprint of the files on which it depends."""
+        return None
+
+    def apply(self, documents: Documents) -> None:
+        raise NotImplementedError
+
+    def explain(self, match: int) -> tuple[str, Place | None]:
+        """Why it removed a document, and what that matched."""
+        raise NotImplementedError
+
+    def invalid(self, key: str, problem: str) -> TokprepError:
+        return TokprepError(f"transform.{self.name}.{key}={getattr(self, key)} {problem}.")
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a transform's documents come from."""
+    """Where a chunk comes from."""
 
     source: int
     share: Share
     epoch: int
 
 
-class TextTransform(Protocol):
-    @property
-    def columns(self) -> Sequence[Column]: ...
-
-    def on_texts(self, texts: list[bytes], table: Array, source: int) -> list[bytes]:
-        """Give a text for each entry. The table has the hashes of the texts as read. The result may be cached."""
-
-
 class IdTransform(Protocol):
+    """One that a job's other settings ask for. It runs after the cache, and removes an entry by its `status`."""
+
     @property
     def columns(self) -> Sequence[Column]: ...
 
     def on_ids(self, batch: Batch, origin: Origin) -> Batch: ...
-
-
-@dataclass(frozen=True)
-class Transforms:
-    """All that a job has, in the order in which they run."""
-
-    of_texts: Sequence[TextTransform]
-    of_ids: Sequence[IdTransform]
-
-    def text_schema(self, id_type: np.dtype[Any]) -> Schema:
-        """Of a batch as it comes from the tokenizer."""
-        return Schema(id_type).plus(column for transform in self.of_texts for column in transform.columns)
-
-    def schema(self, id_type: np.dtype[Any]) -> Schema:
-        return self.text_schema(id_type).plus(column for transform in self.of_ids for column in transform.columns)
-
-    def on_texts(self, texts: list[bytes], table: Array, source: int) -> list[bytes]:
-        for transform in self.of_texts:
-            texts = transform.on_texts(texts, table, source)
-            table["status"][(table["status"] == Status.KEPT) & ~np.fromiter(map(bool, texts), bool)] = Status.EMPTY
-        return texts
-
-    def on_ids(self, batch: Batch, origin: Origin) -> Batch:
-        for transform in self.of_ids:
-            batch = _without_removed_ids(transform.on_ids(batch, origin))
-        # Each part of a global shuffle reads all units, and its own process should not have to. Its source is tokens,
-        # which have no damaged entries whose places would move.
-        return batch.where(batch.table["status"] != Status.OTHER_PART)
-
-
-def _without_removed_ids(batch: Batch) -> Batch:
-    removed = (batch.table["status"] != Status.KEPT) & (batch.table["length"] > 0)
-    if not removed.any():
-        return batch
-    kept = batch.where(~removed)
-    batch.table["length"][removed] = 0
-    return Batch(kept.ids, batch.table, kept.columns)

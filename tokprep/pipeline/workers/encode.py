@@ -1,14 +1,11 @@
-"""From a read to chunks of ids: read, transform the texts, encode, and transform the ids."""
+"""From a read to chunks of ids: read, transform and encode, and mark the entries."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress
-
-import numpy as np
+from functools import cached_property, partial
 
 from tokprep import tables
 from tokprep.batch import Batch
-from tokprep.errors import TokprepError
 from tokprep.inputs import Input
 from tokprep.output.index import locate
 from tokprep.pipeline.reads import Position, Read
@@ -16,11 +13,12 @@ from tokprep.pipeline.workers import read as reading
 from tokprep.pipeline.workers.cache import Cache, Chunk
 from tokprep.schema import Schema
 from tokprep.spec.resolved import ResolvedSource
-from tokprep.tables import Array, Status
-from tokprep.tokenization.encoder import Encoder, EnginesDisagree
-from tokprep.transforms.base import Origin, Transforms
+from tokprep.tables import Array
+from tokprep.tokenization.encoder import Encoder
+from tokprep.transforms.base import Origin
+from tokprep.transforms.chain import Transforms
+from tokprep.transforms.documents import Codec, Documents
 
-AUDIT_ONE_IN = 2000
 _LEAST_CHUNK_BYTES = 64 << 10
 _GUESS_BYTES_PER_TOKEN = 2  # on the low side, so that little is encoded in vain
 
@@ -56,24 +54,10 @@ class ChunkEncoder:
             yield chunk
 
     def encode(self, source: int, texts: list[bytes], table: Array) -> Batch:
-        table = tables.convert(table, self.transforms.text_schema(self.schema.id_type).table_type)
-        if self.sources[source].is_tokenized:
-            table["length"], table["text_bytes"] = table["text_bytes"] // 4, 0
-            return Batch(np.frombuffer(b"".join(texts), "<u4").astype(self.encoder.id_type), table)
-        texts, is_kept = self.transforms.on_texts(texts, table, source), table["status"] == Status.KEPT
-        kept = np.flatnonzero(is_kept)
-        # The sample goes by the text, so it is the same in every run. A source's first document is always in it.
-        opens_source = (table["input"] == self.sources[source].first) & (table["piece"] + table["ordinal"] == 0)
-        audit = np.flatnonzero(((table["hash"] % AUDIT_ONE_IN == 0) | opens_source)[kept])
-        try:
-            encoded = self.encoder.encode(texts if is_kept.all() else list(compress(texts, is_kept)), audit.tolist())
-        except EnginesDisagree as disagreement:
-            place = locate(self.inputs, table[kept[disagreement.document]])
-            raise TokprepError(
-                f"gigatoken and the reference engine disagree on {place}. "
-                "Build again with tokenizer.engine=reference, and please report that document."
-            ) from None
-        for column in ("length", "special_text"):
-            table[column][kept] = encoded.table[column]
-        table["status"][kept[encoded.table["length"] == 0]] = Status.EMPTY
-        return Batch(encoded.ids, table)
+        table = tables.convert(table, self.transforms.chunk_schema(self.schema.id_type).table_type)
+        documents = Documents(texts, table, self._codec, is_tokenized=self.sources[source].is_tokenized)
+        return self.transforms.apply(documents, source)
+
+    @cached_property
+    def _codec(self) -> Codec:
+        return Codec(self.encoder, partial(locate, self.inputs), [source.first for source in self.sources])

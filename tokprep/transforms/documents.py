@@ -1,0 +1,139 @@
+"""A chunk's documents as a transform sees them. Texts are encoded, or ids decoded, only when somebody asks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tokprep.batch import Batch
+from tokprep.errors import TokprepError
+from tokprep.tables import ENTRY, Array, Status
+from tokprep.tokenization.decoder import Decoder
+from tokprep.tokenization.encoder import Encoder, EnginesDisagree
+
+AUDIT_ONE_IN = 2000
+
+
+@dataclass
+class Codec:
+    """From texts to ids and back."""
+
+    encoder: Encoder
+    locate: Callable[[Array], str]  # from an entry to its origin
+    first_inputs: Sequence[int] = ()  # of the sources
+
+    def encode(self, texts: Sequence[bytes], entries: Array) -> Batch:
+        """Each text is all or part of an entry's document."""
+        # The sample goes by the text, so it is the same in every run. A source's first document is always in it.
+        is_first = np.isin(entries["input"], self.first_inputs) & (entries["piece"] + entries["ordinal"] == 0)
+        audit = np.flatnonzero((entries["hash"] % AUDIT_ONE_IN == 0) | is_first)
+        try:
+            return self.encoder.encode(texts, audit.tolist())
+        except EnginesDisagree as disagreement:
+            raise TokprepError(
+                f"gigatoken and the reference engine disagree on {self.locate(entries[disagreement.document])}. "
+                "Build again with tokenizer.engine=reference, and please report that document."
+            ) from None
+
+    def decode(self, documents: Sequence[Sequence[int]]) -> list[str]:
+        return self._decoder.decode(documents)
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self.encoder.resolved, self.encoder.trust_remote_code)
+
+
+class Documents:
+    """Those of a chunk that no transform has removed so far. A place is a number among these."""
+
+    def __init__(self, contents: list[bytes], table: Array, codec: Codec, *, is_tokenized: bool = False) -> None:
+        """`contents` has a text for each entry, or else its ids as uint32."""
+        self.codec, self._table, self._is_tokenized = codec, table, is_tokenized
+        self.transform = 0  # the number of the one that is running, from 1
+        is_kept = table["status"] == Status.KEPT
+        contents = contents if is_kept.all() else list(compress(contents, is_kept))
+        self._entries = np.flatnonzero(is_kept)
+        self._texts = None if is_tokenized else contents
+        self._lacks_ids = np.full(len(contents), not is_tokenized)
+        self._ids = Batch(np.empty(0, codec.encoder.id_type), np.zeros(len(contents), ENTRY))
+        if is_tokenized:
+            self._ids.table["length"], table["text_bytes"] = table["text_bytes"][is_kept] // 4, 0
+            self._ids = Batch(np.frombuffer(b"".join(contents), "<u4").astype(self._ids.ids.dtype), self._ids.table)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def entries(self, places: Array | int) -> Array:
+        return self._table.take(self._entries.take(places))
+
+    @property
+    def texts(self) -> list[bytes]:
+        if self._texts is None:
+            ids, starts, stops = self.bodies()
+            runs = [ids[start:stop].tolist() for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+            self._texts = [text.encode() for text in self.codec.decode(runs)]
+        return self._texts
+
+    def bodies(self) -> tuple[Array, Array, Array]:
+        """All ids, and where each document's start and end, BOS and EOS aside."""
+        batch, encoder = self._encoded(), self.codec.encoder
+        starts, stops = batch.offsets[:-1], batch.offsets[1:]
+        if not self._is_tokenized:
+            return batch.ids, starts + encoder.add_bos, stops - encoder.add_eos
+        facts, ids = encoder.resolved.facts, batch.ids  # in a mix, they need not be framed as the texts are
+        stops = stops - (ids.take(stops - 1, mode="clip") == facts.eos_id)
+        return ids, np.minimum(starts + (ids.take(starts, mode="clip") == facts.bos_id), stops), stops
+
+    def fill(self, column: str, values: ArrayLike) -> None:
+        self._table[column][self._entries] = values
+
+    def remove(self, places: Array, matches: ArrayLike = 0) -> None:
+        """`matches` are numbers that the transform can explain."""
+        if not len(places):
+            return
+        entries, stays = self._entries[places], np.ones(len(self), bool)
+        self._table["removed_by"][entries], self._table["match"][entries] = self.transform, matches
+        stays[places] = False
+        self._entries, self._lacks_ids = self._entries[stays], self._lacks_ids[stays]
+        self._ids = self._ids.where(stays)
+        self._texts = self._texts and list(compress(self._texts, stays))
+
+    def set_texts(self, places: Array, texts: Sequence[bytes]) -> None:
+        """None may be empty."""
+        for place, text in zip(places.tolist(), texts, strict=True):
+            self.texts[place] = text
+        if not self._is_tokenized:
+            self._table["text_bytes"][self._entries[places]] = list(map(len, texts))
+        self._lacks_ids[places] = True
+        self._mark_changed(places)
+
+    def set_ids(self, places: Array, batch: Batch) -> None:
+        """They come with BOS and EOS. The texts stay as they are."""
+        self._put(places, batch)
+        self._mark_changed(places)
+
+    def batch(self) -> Batch:
+        """The whole chunk. A removed document has an entry without ids."""
+        encoded, table = self._encoded(), self._table
+        for column in ("length", "special_text"):
+            table[column][self._entries] = encoded.table[column]
+        table["status"][self._entries[encoded.table["length"] == 0]] = Status.EMPTY
+        return Batch(encoded.ids, table, encoded.columns)
+
+    def _encoded(self) -> Batch:
+        if len(places := np.flatnonzero(self._lacks_ids)):
+            texts = self.texts if len(places) == len(self) else list(compress(self.texts, self._lacks_ids))
+            self._put(places, self.codec.encode(texts, self.entries(places)))
+        return self._ids
+
+    def _put(self, places: Array, batch: Batch) -> None:
+        order = np.arange(len(self))
+        order[places] = len(self) + np.arange(len(places))
+        self._ids = batch if len(places) == len(self) else Batch.join([self._ids, batch]).take(order)
+        self._lacks_ids[places] = False
+
+    def _mark_changed(self, places: Array) -> None:
+        self._table["changed_by"][self._entries[places]] |= 1 << (self.transform - 1)
