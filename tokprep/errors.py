@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,18 @@ FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS)
 _NO_MEMORY = "Out of memory. Lower resources.workers or give the job more memory, then run the same command to go on."
 
+MASK = "REDACTED"
+# Folders are named after masked URLs, so a change to these words would rename some.
+SECRET_WORDS = "x-amz-|x-goog-|token|sig|key|secret|credential|pass|pwd|auth|expires|policy"
+_SECRET = re.compile(
+    rf"(?i)((?:[?&]|&amp;)(?=[\w-]{{0,60}}?(?:{SECRET_WORDS}))[\w-]{{1,80}}=)(?!{MASK})[^&#\s'\"]+"  # a URL's parameter
+    rf"|(://)(?!{MASK})[^/?#\s]+(?=@)"  # its login
+    r"|(\bBearer |\bSignature=(?=[0-9a-f]{64}))[\w.~+/=-]{8,}"  # a header
+    r"|\bhf_[a-z0-9]{20,}"
+)
+_SECRET_VARIABLES = ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_SHORTEST_SECRET = 16  # a placeholder such as "test" is also an ordinary word
+
 
 class TokprepError(Exception):
     """A failure that the user can act on. The message gives the cause and the remedy."""
@@ -20,13 +33,37 @@ class TokprepError(Exception):
 
 @contextmanager
 def explained() -> Iterator[None]:
-    """Turn the operating system's errors into messages with a remedy."""
+    """Where errors leave. The operating system's get a remedy, and all lose their secrets."""
     try:
         yield
-    except OSError as error:
-        raise from_os_error(error) from error
-    except MemoryError as error:
-        raise TokprepError(_NO_MEMORY) from error
+    except Exception as error:
+        _redact_chain(error, set())
+        if isinstance(error, OSError):
+            raise TokprepError(redacted(str(from_os_error(error)))) from error
+        if isinstance(error, MemoryError):
+            raise TokprepError(_NO_MEMORY) from error
+        raise
+
+
+def redacted(text: str) -> str:
+    """Libraries quote URLs and headers in their errors.
+
+    >>> redacted("301 for url 'https://me:pw@s3.example/a?v=1&X-Amz-Signature=9f3c', as it moved")
+    "301 for url 'https://REDACTED@s3.example/a?v=1&X-Amz-Signature=REDACTED', as it moved"
+    """
+    for name in _SECRET_VARIABLES:
+        if len(secret := os.environ.get(name, "").strip()) >= _SHORTEST_SECRET:
+            text = text.replace(secret, MASK)
+    return _SECRET.sub(rf"\1\2\3{MASK}", text)
+
+
+def _redact_chain(error: BaseException | None, seen: set[int]) -> None:
+    """A traceback also prints the errors that led to this one."""
+    if error is not None and id(error) not in seen:
+        seen.add(id(error))
+        error.args = tuple(redacted(one) if isinstance(one, str) else one for one in error.args)
+        for inner in (error.__cause__, error.__context__, *error.args):
+            _redact_chain(inner if isinstance(inner, BaseException) else None, seen)
 
 
 @contextmanager
@@ -85,4 +122,5 @@ def few(items: Iterable[object], limit: int = 8) -> str:
 
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
-    return visible(next(iter(str(error).strip().splitlines()), type(error).__name__)[:300].rstrip("."))
+    line = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return visible(redacted(line)[:300].rstrip("."))  # half a secret would not be recognised

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 from tokprep.errors import TokprepError
@@ -54,6 +55,11 @@ def absolute(path: str | os.PathLike[str], key: str = "This path") -> str:
             "there. Only output_dir, reproduce and source.path take a URL, as a string."
         )
     return os.path.abspath(os.path.expanduser(path))
+
+
+def cache_root() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("TOKPREP_CACHE") or Path(base, "tokprep")).expanduser().absolute()
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

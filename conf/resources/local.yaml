@@ -1,3 +1,4 @@
 _target_: tokprep.runtime.Resources
 workers: auto
+connections: auto
 scratch: null

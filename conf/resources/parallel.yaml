@@ -7,6 +7,7 @@ resources:
   jobs: 2  # or tasks, at once
   tasks: 1  # over which one job is spread
   workers: auto  # for each job
+  connections: auto  # likewise
   scratch: null
 
 hydra:

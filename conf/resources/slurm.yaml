@@ -13,6 +13,7 @@ resources:
   array_width: 64
   requeues: 20
   workers: auto
+  connections: auto
   scratch: null
 
 hydra:

@@ -9,6 +9,7 @@ import tempfile
 from itertools import product
 from pathlib import Path
 
+import downloads
 import experiments
 import finding
 import nested
@@ -212,6 +213,9 @@ class Benchmark:
         for pattern in (f"{self.corpus.folder}/{name}.jsonl.zst" for name in ("*", "en-*", "fr", "zh")):
             job = Job(source=Files(path=sorted(glob.glob(pattern))), output_dir=self.work / "plan", overwrite=True)
             print(f"plan, {Path(pattern).name}: off by {plan(job)['tokens'] / job.run().tokens - 1:+.1%}", flush=True)
+
+    def case_downloads(self):
+        downloads.run_all(self)
 
     def case_experiments(self):
         if self.options.scripts:

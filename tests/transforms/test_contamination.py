@@ -1,6 +1,7 @@
 """Documents that hold a benchmark's item go, and nothing else does."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -82,7 +83,7 @@ def test_another_benchmark_at_the_same_path_is_another_job_also_for_the_cache():
 def assert_words_are_those_of_a_pattern(texts):
     expected = [re.findall(r"[河水今天か]|[^\W_河水今天か]+", text.casefold()) for text in texts]
     hashes, offsets = words_of([text.encode() for text in texts])
-    assert [stop - start for start, stop in zip(offsets, offsets[1:], strict=False)] == list(map(len, expected))
+    assert [stop - start for start, stop in pairwise(offsets)] == list(map(len, expected))
     pairs = set(zip((word for words in expected for word in words), hashes.tolist(), strict=True))
     assert len(pairs) == len({word for word, _ in pairs}) == len({number for _, number in pairs})
 

@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 from tokprep.building import tasks
 from tokprep.cli import summary
 from tokprep.cli.config import PHASE_KEY, make_job
-from tokprep.errors import TokprepError, explained, first_line, log
+from tokprep.errors import TokprepError, explained, first_line, log, redacted
 from tokprep.settings import check_choice
 from tokprep.storage.places import output_place
 
@@ -65,7 +65,7 @@ def describe_failure(error: Exception) -> str:
         return str(explain(error))
     path = Path("outputs", "logs", f"traceback-{time.time_ns()}.txt")
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(traceback.format_exception(error)))
+    path.write_text(redacted("".join(traceback.format_exception(error))))
     return f"Unexpected {type(error).__name__}: {first_line(error)}. The traceback is in {path}."
 
 

@@ -17,11 +17,12 @@ from tokprep.output.journal import JOURNAL
 from tokprep.output.manifest import TOKENIZER
 from tokprep.output.mirror import Mirror
 from tokprep.output.plan import PLAN
+from tokprep.settings import cache_root
 from tokprep.storage.bucket import Bucket, Stat, locate_output, side_by_side
 from tokprep.storage.durable import WORK, inside
 from tokprep.storage.names import is_hidden
 from tokprep.tables import Array
-from tokprep.tokenization.resolved import Resolved, cache_root, writing_to_cache
+from tokprep.tokenization.resolved import Resolved, writing_to_cache
 
 Location = str | os.PathLike[str] | Bucket
 

@@ -25,6 +25,7 @@ from tokprep.sinks import RawShard
 from tokprep.spec.resolved import ResolvedJob
 from tokprep.storage.durable import WORK
 from tokprep.storage.places import output_place, scratch_place
+from tokprep.storage.remote import links
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Machine:
     packer: WindowPacker
     gatherer: Gatherer
     formatter: Formatter
+    downloads: bool  # ahead of their turn
 
     def remove_store(self) -> None:
         """The workers do it, as freeing a file's pages takes about as long as writing them."""
@@ -63,13 +65,22 @@ def open_machine(job: ResolvedJob, part: int, name: str) -> Iterator[Machine]:
     schema = job.transforms.schema(id_type).plus(REFERENCE).plus(KEPT_REFERENCE if job.keeps_fields else ())
     encoder = ChunkEncoder(job.sources, inputs, job.encoder, job.transforms, schema, _cache(job))
     is_global = job.shuffle.reads_everything
-    writer = BlockWriter(encoder, job.sources, inputs, store, schema, is_global or folder.exists(), is_global)
+    connections = resources.connections_for_a_worker
+    downloads = connections > 1 and any(file.is_remote for file in inputs)
+    new_writer = _fetching_writer(connections) if downloads else BlockWriter
+    writer = new_writer(encoder, job.sources, inputs, store, schema, is_global or folder.exists(), is_global)
     gatherer = Gatherer(store, schema, job.packing.pad_id)
     packer = WindowPacker(job.packing, gatherer, store, schema)
     formatter = _formatter(job)
     methods = writer.blocks, writer.fill, writer.sync, gatherer.write, gatherer.write_deferred
-    with store, Pool(resources.worker_count, *methods, packer.pack, formatter.format) as pool:
-        yield Machine(pool, store, schema, writer, packer, gatherer, formatter)
+    with store, links.sharing(inputs), Pool(resources.worker_count, *methods, packer.pack, formatter.format) as pool:
+        yield Machine(pool, store, schema, writer, packer, gatherer, formatter, downloads)
+
+
+def _fetching_writer(connections: int) -> partial[BlockWriter]:
+    from tokprep.pipeline.workers.fetch import FetchingBlockWriter  # a local job does without the HTTP client
+
+    return partial(FetchingBlockWriter, connections=connections)
 
 
 def _cache(job: ResolvedJob) -> Cache | None:

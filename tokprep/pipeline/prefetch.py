@@ -19,6 +19,7 @@ from tokprep.tables import EMPTY, Array
 
 _GUESS_TOKENS_PER_BYTE, _GUESS_TOKENS_PER_RECORD = 1, 100  # so as to read too little, until the first chunk tells
 _MARGIN, _LEAST_TOKENS = 1.1, 10_000
+_MOST_EARLY_BYTES = 256 << 20  # a longer read hardly feels its first wait, and is better left to whoever is free
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Limits(NamedTuple):
 
     calls: int
     bytes: float  # in blocks that wait for their turn
+    downloads: bool = False  # then about twice the calls are begun, as a worker downloads for those that wait
 
 
 class Prefetcher:
@@ -54,7 +56,8 @@ class Prefetcher:
         on_unsynced: Callable[[Block], None],
     ) -> None:
         self._pool, self._encode, self._store, self._schema = pool, encode, store, schema
-        self._reads, self._input_bytes, self._demand, self._most_calls = reads, input_bytes, demand, limits.calls
+        self._reads, self._input_bytes, self._demand, self._downloads = reads, input_bytes, demand, limits.downloads
+        self._most_calls = 2 * limits.calls - 1 if limits.downloads else limits.calls
         self._on_unsynced = on_unsynced
         self._group = Group(limits.bytes, lambda block: block.size, lambda block: store.release(block.number))
         self._next_read = next(reads, None)
@@ -116,7 +119,8 @@ class Prefetcher:
     def _call(self, placed: Placed) -> Call:
         """A worker stops when it has made enough. Should that be too little, each new call at least doubles it."""
         enough = max(self._tokens_left() * _MARGIN, self.tokens, _LEAST_TOKENS)
-        return self._pool.iterate(self._group, self._encode, placed.read, placed.start, enough)
+        early_bytes = placed.size if self._downloads and placed.size <= _MOST_EARLY_BYTES else 0
+        return self._pool.iterate(self._group, self._encode, placed.read, placed.start, enough, early_bytes=early_bytes)
 
     def _tokens_left(self) -> float:
         per_record = (self.tokens + 1) / self._records if self._records else _GUESS_TOKENS_PER_RECORD

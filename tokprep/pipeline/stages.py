@@ -91,7 +91,7 @@ class Stages:
         workers, fraction = len(machine.pool), 1 if everything else job.sources[source].fraction
         open_at_a_time = min(len(job.plan.partitions) // job.spec.parts or 1, workers + 1)
         most_bytes = math.inf if is_durable else READ_AHEAD_BYTES * workers * fraction / open_at_a_time
-        limits = Limits(math.ceil(2 * workers * fraction) + 1, most_bytes)
+        limits = Limits(math.ceil(2 * workers * fraction) + 1, most_bytes, machine.downloads)
         return Prefetcher(
             machine.pool,
             machine.block_writer.blocks,
@@ -149,7 +149,7 @@ class Stages:
 
     @cached_property
     def _owners(self) -> dict[int, Owners]:
-        """With `per_file`, the partitions are ordered one after another, so the last checkpoint has the longest logs."""
+        """With `per_file`, the partitions are ordered one after another, so the longest logs are the latest."""
         job, spill = self._job, self.machine.store.spill
         keyed = {link.number: link.transform for link in job.transforms.chosen if isinstance(link.transform, ByKeys)}
         reached = [one.checkpoint.owners for one in journals(job.folder, job.plan) if one.checkpoint] if keyed else []

@@ -8,6 +8,7 @@ import math
 import os
 import selectors
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from tokprep.errors import TokprepError
+from tokprep.runtime import network
 from tokprep.runtime.worker import work
 
 Function = Callable[..., Any]
@@ -41,17 +43,22 @@ class Call:
     worker: "_Worker | None" = None
     results: deque[Any] = field(default_factory=deque)
     awaited: bool = False
+    early_bytes: int = 0  # of its input, if it was begun early
     ended: bool = False
     error: BaseException | None = None
 
     @property
-    def may_run(self) -> bool:
-        group = self.group
-        return not group or group.waiting_bytes < group.most_bytes or (self.awaited and not self.results)
+    def only_begins(self) -> bool:
+        return bool(self.early_bytes and self.work)
 
     @property
-    def rank(self) -> tuple[int, bool, int]:
-        return self.group.waiting_bytes if self.group else -1, not self.awaited, self.number
+    def may_run(self) -> bool:
+        has_room = not self.group or self.group.waiting_bytes < self.group.most_bytes
+        return has_room or self.only_begins or (self.awaited and not self.results)
+
+    @property
+    def rank(self) -> tuple[bool, int, bool, int]:
+        return not self.only_begins, self.group.waiting_bytes if self.group else -1, not self.awaited, self.number
 
 
 @dataclass(eq=False)
@@ -99,13 +106,19 @@ class Pool:
         """Have a worker call a plain function. That goes before any generator."""
         return self.iterate(None, function, *arguments)
 
-    def iterate(self, group: Group | None, function: Function, *arguments: Any) -> Call:
-        """Have a worker run a generator, which must not yield None. A result whose `is_last` is true ends it."""
+    def iterate(self, group: Group | None, function: Function, *arguments: Any, early_bytes: int = 0) -> Call:
+        """Have a worker run a generator, which must not yield None. A result whose `is_last` is true ends it.
+
+        With `early_bytes`, the call goes at once to the worker with the fewest of those. There, the function that
+        returns the generator comes before all else, so that it can start downloading them.
+        """
         if not self._workers:
             self._start()
         sent = self._inherited.index(function) if function in self._inherited else function
-        call = Call(next(self._numbers), (sent, arguments), group)
+        call = Call(next(self._numbers), (sent, arguments), group, early_bytes=early_bytes)
         with self._lock:
+            if early_bytes:
+                call.worker = self._least_loaded()
             self._paused.append(call)
             self._assign()
         return call
@@ -159,13 +172,21 @@ class Pool:
             call.group.waiting_bytes -= call.group.size_of(result)
         return result
 
+    def _least_loaded(self) -> _Worker:
+        loads = dict.fromkeys(self._workers, 0)
+        for call in [*self._paused, *(worker.busy_with for worker in self._workers)]:
+            if call and call.worker and call.group:
+                loads[call.worker] += call.early_bytes or sys.maxsize  # it may go on for long
+        return min(loads, key=loads.__getitem__)
+
     def _start(self) -> None:
-        parent = os.getpid()
+        parent, settings = os.getpid(), network.settings_for_workers()
         for number in range(self._size):
             ours, theirs = Pipe()
             if not (process := os.fork()):
                 for pipe in [ours, *(worker.pipe for worker in self._workers)]:
                     pipe.close()
+                os.environ.update(settings)
                 work(theirs, self._inherited, parent, number)
             self._workers.append(_Worker(process, ours))
             theirs.close()
@@ -180,7 +201,7 @@ class Pool:
             if self._idle and not (worker := call.worker or self._idle[-1]).busy_with:
                 self._idle.remove(worker)
                 self._paused.remove(call)
-                message = call.number, call.work, worker.abandoned
+                message = call.number, call.work, call.only_begins, worker.abandoned
                 call.worker, call.work, worker.busy_with, worker.abandoned = worker, None, call, []
                 with suppress(OSError):  # it has died, which the receiver notices
                     worker.pipe.send(message)

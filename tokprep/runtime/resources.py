@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tokprep.settings import absolute, count
 
+_CONNECTIONS_FOR_A_WORKER, _MOST_CONNECTIONS = 8, 512
+
 
 @dataclass(kw_only=True)
 class Resources:
@@ -15,15 +17,24 @@ class Resources:
     jobs: int = 1  # that share this machine
     scratch: str | None = None
     tasks: int = 1  # over which the command line spreads one job
+    connections: int | str = "auto"  # downloads in flight, of all workers together
 
     def __post_init__(self) -> None:
         self.jobs, self.tasks = count("resources.jobs", self.jobs), count("resources.tasks", self.tasks)
         if self.workers != "auto":
             self.workers = count("resources.workers", self.workers)
+        if self.connections != "auto":
+            self.connections = count("resources.connections", self.connections)
 
     @property
     def worker_count(self) -> int:
         return max(usable_cpus() // self.jobs, 1) if self.workers == "auto" else int(self.workers)
+
+    @property
+    def connections_for_a_worker(self) -> int:
+        workers = self.worker_count
+        usual = min(_CONNECTIONS_FOR_A_WORKER * workers, _MOST_CONNECTIONS)
+        return max((usual if self.connections == "auto" else int(self.connections)) // workers, 1)
 
     @property
     def scratch_folder(self) -> Path | None:

@@ -32,7 +32,12 @@ def work(pipe: Connection, inherited: Sequence[Callable[..., Any]], parent: int,
 
 
 def _next_result(
-    generators: dict[int, Iterator[Any]], inherited: Sequence[Any], call: int, work: Any, abandoned: list[int]
+    generators: dict[int, Iterator[Any]],
+    inherited: Sequence[Any],
+    call: int,
+    work: Any,
+    only_begins: bool,
+    abandoned: list[int],
 ) -> tuple[Any, bool, Exception | None]:
     """Gives a result, whether the call has ended, and its error."""
     for other in abandoned:
@@ -43,6 +48,9 @@ def _next_result(
             returned = (inherited[function] if isinstance(function, int) else function)(*arguments)
             if not isinstance(returned, Iterator):
                 return returned, True, None
+            if only_begins:
+                generators[call] = returned
+                return None, False, None
         generator = returned if work else generators.pop(call)
         result = next(generator, None)
         if not (ended := result is None or getattr(result, "is_last", False)):

@@ -12,6 +12,7 @@ from tokprep.sources.fields import TextSource
 from tokprep.sources.options import FileSource, ReadOptions
 from tokprep.sources.readers import may_split, read_unit
 from tokprep.sources.readers.dispatch import ALONE
+from tokprep.sources.readers.ranges import FindRanges, ranges_of
 from tokprep.storage.choosing import Wanted
 from tokprep.storage.listing import Paths, clean_paths, list_paths
 from tokprep.storage.names import archive_type
@@ -47,6 +48,9 @@ class Files(FileSource):
 
     def read(self, unit: Unit) -> Iterator[Records]:
         return read_unit(unit, self._options)
+
+    def _ranges_of(self, unit: Unit) -> FindRanges:
+        return ranges_of(unit, self._options)
 
 
 def _marked(inputs: list[Input]) -> list[Input]:

@@ -6,25 +6,24 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
+from importlib.metadata import version
 from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
 
-from tokprep.describing import describe
 from tokprep.errors import TokprepError, few, first_line
-from tokprep.hashing import fingerprint
 from tokprep.inputs import Input, Listing, Records, Unit
 from tokprep.sources.languages import config_for
 from tokprep.sources.options import FileSource, ReadOptions
 from tokprep.sources.readers import may_split, read_unit
 from tokprep.sources.readers.collector import Collector
+from tokprep.sources.readers.ranges import FindRanges, ranges_of
 from tokprep.storage.names import common_folder, format_of
 
 _STREAMED = "datasets:"  # starts the `detail` of a file that only `datasets` can read; the config's name follows
 _STREAMED_TABLE = "datasets table:"  # likewise, but a cell such as NA stays text
 _RECORDS_AT_ONCE = 1000
-_listings: dict[str, Listing] = {}  # a large data set takes minutes to list, and the jobs of a sweep share that
 
 
 @dataclass(kw_only=True)
@@ -48,18 +47,20 @@ class Hub(FileSource):
             )
 
     def listing(self) -> Listing:
-        from tokprep.storage.remote import hf
+        from tokprep.storage.remote import hf, listings
 
         commit = hf.commit_of(self.name, self.revision)
-        key = fingerprint([commit, describe(self)])
-        if key not in _listings:
-            _listings[key] = self._list_at(commit)
-        return _listings[key]
+        choice = [self.name, commit, self.config, self.lang, self.languages, self.data_dir, self.split]
+        inputs = listings.kept([*choice, version("datasets")], lambda: self._list_at(commit))
+        inputs = [
+            replace(file, splittable=not _is_streamed(file) and may_split(file, self._options)) for file in inputs
+        ]
+        return Listing(inputs=inputs, commit=commit)
 
-    def _list_at(self, commit: str) -> Listing:
+    def _list_at(self, commit: str) -> list[Input]:
         from tokprep.storage.remote import hf
 
-        builder = hf.ask(lambda: self._builder(commit), self.name)
+        builder = hf.ask(lambda: self._builder(commit), self.name, first_contact=True)
         splits = {str(split): files for split, files in builder.config.data_files.items()}
         if self.split not in splits:
             raise TokprepError(
@@ -69,23 +70,25 @@ class Hub(FileSource):
         root = common_folder(paths)
         sizes = {file.path: file.size for file in hf.files_below(hf.Location.parse(root))}
         card, streamed = _card_options(builder), (_STREAMED_TABLE if builder.name == "csv" else _STREAMED)
-        inputs = []
-        for path in paths:
-            file = Input(path=path, size=sizes[path], name=path.removeprefix(root))
-            if card is not None and format_of(path):
-                detail = json.dumps(card, default=str) if card else ""
-                inputs.append(replace(file, splittable=may_split(file, self._options), detail=detail))
-            else:
-                inputs.append(replace(file, detail=streamed + builder.config.name))
-        return Listing(inputs=inputs, commit=commit)
+        as_file = json.dumps(card, default=str) if card else ""
+        return [
+            Input(
+                path=path,
+                size=sizes[path],
+                name=path.removeprefix(root),
+                detail=as_file if card is not None and format_of(path) else streamed + builder.config.name,
+            )
+            for path in paths
+        ]
 
     def read(self, unit: Unit) -> Iterator[Records]:
-        if unit.input.detail.startswith((_STREAMED, _STREAMED_TABLE)):
-            return self._stream(unit.input)
-        return read_unit(unit, self._options_with(json.loads(unit.input.detail or "{}")))
+        return self._stream(unit.input) if _is_streamed(unit.input) else read_unit(unit, self._options_for(unit.input))
 
-    def _options_with(self, card: dict[str, Any]) -> ReadOptions:
-        fields = copy.copy(self.fields)
+    def _ranges_of(self, unit: Unit) -> FindRanges | None:
+        return None if _is_streamed(unit.input) else ranges_of(unit, self._options_for(unit.input))
+
+    def _options_for(self, file: Input) -> ReadOptions:
+        card, fields = json.loads(file.detail or "{}"), copy.copy(self.fields)
         fields.filters = card.get("filters", [])
         delimiter = card.get("delimiter", "auto") if self.delimiter == "auto" else self.delimiter
         return dataclasses.replace(self._options, fields=fields, delimiter=delimiter)
@@ -116,7 +119,7 @@ class Hub(FileSource):
         except FileNotFoundError as error:
             # `datasets` raises this for several causes, and keeps only their text.
             if "gated dataset" in str(error):
-                raise hf.gated(f"hf://datasets/{self.name}") from None
+                raise hf.gated(self.name) from None
             if "LocalEntryNotFoundError" in str(error):
                 raise ConnectionError from None
             raise TokprepError(
@@ -161,6 +164,10 @@ class Hub(FileSource):
             self.name, config, data_files=files, split=self.split, revision=commit, streaming=True, **options
         )
         return iter(stream.decode(False) if stream.features else stream)
+
+
+def _is_streamed(file: Input) -> bool:
+    return file.detail.startswith((_STREAMED, _STREAMED_TABLE))
 
 
 def _card_options(builder: Any) -> dict[str, Any] | None:

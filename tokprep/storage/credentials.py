@@ -11,12 +11,11 @@ import re
 from collections.abc import Iterable
 from itertools import count
 
+from tokprep.errors import MASK, SECRET_WORDS
+
 _IN_USE, _TYPED = "TOKPREP_URL_SECRETS", "TOKPREP_TYPED_URL_SECRETS"
-_MASK = "REDACTED"
 _LOGIN = re.compile(r"(?<=://)[^/?#\s]+(?=@)")
-# Folders are named after masked URLs, so a change to these words would rename some.
-_SECRET_WORDS = "x-amz-|x-goog-|token|sig|key|secret|credential|pass|pwd|auth|expires|policy"
-_PARAMETER = re.compile(rf"(?i)([?&][\w-]*(?:{_SECRET_WORDS})[\w-]*=)[^&#]*")
+_PARAMETER = re.compile(rf"(?i)([?&][\w-]*(?:{SECRET_WORDS})[\w-]*=)[^&#]*")
 
 
 class Masked(str):
@@ -65,7 +64,7 @@ def unmask(url: str) -> str:
 
 
 def _redact(url: str, number: int) -> str:
-    word = _MASK if number == 1 else f"{_MASK}-{number}"
+    word = MASK if number == 1 else f"{MASK}-{number}"
     return _PARAMETER.sub(rf"\1{word}", _LOGIN.sub(word, url, count=1))
 
 

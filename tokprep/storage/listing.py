@@ -38,7 +38,8 @@ def list_paths(paths: Sequence[str], wanted: Wanted, *, into_outputs: bool = Fal
     """
     credentials.use(paths)
     split = wanted.split or "train"
-    found = [_find_remote(str(path)) if "://" in path else local.find(path, split, into_outputs) for path in paths]
+    remote = iter(_find_remotes([str(path) for path in paths if "://" in path]))
+    found = [next(remote) if "://" in path else local.find(path, split, into_outputs) for path in paths]
     root, inputs = common_folder([entry.root for entry in found]), dict[str, Input]()
     listing = Listing(inputs=[], passed_over=[path for entry in found for path in entry.passed_over])
     unsorted: list[str] = []  # the files that are read whatever their split
@@ -76,6 +77,14 @@ def _choose(entry: Found, wanted: Wanted, listing: Listing) -> list[Input]:
     listing.passed_over += sorted(files[name].path for name in files.keys() - {*choice.names, *choice.other_splits})
     listing.warnings += choice.warnings
     return [files[name] for name in choice.names]
+
+
+def _find_remotes(urls: list[str]) -> list[Found]:
+    if len(urls) < 2:
+        return list(map(_find_remote, urls))
+    from tokprep.storage.remote.listing import find_each
+
+    return find_each(urls, _find_remote)
 
 
 def _find_remote(url: str) -> Found:

@@ -1,6 +1,5 @@
 """A tokenizer as `AutoTokenizer` built it, saved in a folder that can be used without importing transformers."""
 
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import msgspec
 
 from tokprep.errors import TokprepError, writing_to
 from tokprep.hashing import checksum
+from tokprep.settings import cache_root
 
 FACTS = "tokprep.json"
 RESOLVER_VERSION = 2
@@ -93,11 +93,6 @@ class Resolved:
     def is_current(self) -> bool:
         """Whether the engines were compared in the versions that are installed now."""
         return self.facts.versions == library_versions()
-
-
-def cache_root() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get("TOKPREP_CACHE") or Path(base, "tokprep")).expanduser().absolute()
 
 
 def writing_to_cache() -> AbstractContextManager[None]:

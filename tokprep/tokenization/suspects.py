@@ -12,7 +12,8 @@ import gigatoken
 import tokenizers
 
 from tokprep.hashing import fingerprint
-from tokprep.tokenization.resolved import RESOLVER_VERSION, cache_root, library_versions
+from tokprep.settings import cache_root
+from tokprep.tokenization.resolved import RESOLVER_VERSION, library_versions
 from tokprep.tokenization.shapes import byte_alphabet
 
 Ranges = list[tuple[int, int]]

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tokprep.errors import TokprepError, few, log
 from tokprep.hashing import checksum, fingerprint
-from tokprep.settings import FREE, absolute, check_choice, check_flags
-from tokprep.tokenization.resolved import RESOLVER_VERSION, Resolved, cache_root, library_versions, writing_to_cache
+from tokprep.settings import FREE, absolute, cache_root, check_choice, check_flags
+from tokprep.tokenization.resolved import RESOLVER_VERSION, Resolved, library_versions, writing_to_cache
 
 DEFAULT_NAME = "openai-community/gpt2"
 _BUNDLED = {"bytes": Path(__file__).parents[1] / "data" / "bytes"}

@@ -40,9 +40,9 @@ def _read(file: IO[bytes], unit: Unit, options: ReadOptions) -> Iterator[Records
 
 def _open(unit: Unit) -> IO[bytes]:
     if unit.input.is_remote:
-        from tokprep.storage.remote.file import RemoteFile
+        from tokprep.storage.remote.ahead import open_unit
 
-        return RemoteFile(unit.input, unit.end)  # type: ignore[return-value]
+        return open_unit(unit)  # type: ignore[return-value]
     try:
         return open(unit.input.path, "rb", HEAD_BYTES)
     except FileNotFoundError:

@@ -1,9 +1,11 @@
 """Opening a Parquet file, and finding the rows that belong to a unit."""
 
+import threading
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import IO, Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,6 +18,8 @@ _MOST_SLICES = 4  # each slice of a row group decodes the rows before it again
 # Shuffles and mixes go back and forth between files, and a footer takes as long to parse as it has row groups.
 _KEPT_FOOTERS, _KEPT_FOOTER_BYTES = 64, 4 << 20
 _footers: dict[Input, "Footer"] = {}  # in the order of their last use
+_alive: WeakValueDictionary[Input, "Footer"] = WeakValueDictionary()  # also those that a download holds
+_lock = threading.Lock()  # downloads read footers in threads
 
 
 class RowGroup(NamedTuple):
@@ -54,7 +58,7 @@ class Footer:
 
 
 def open_parquet(file: IO[bytes], source: Input) -> tuple[Any, Footer]:
-    footer = _footers.pop(source, None)
+    footer = _alive.get(source)
     try:
         parquet = pq.ParquetFile(
             file,
@@ -66,10 +70,16 @@ def open_parquet(file: IO[bytes], source: Input) -> tuple[Any, Footer]:
         footer = footer or Footer(parquet.metadata, source.size)
     except (pa.ArrowException, OSError) as error:
         raise Damage(f"the Parquet file is damaged, cut off or no Parquet at all ({first_line(error)})") from None
-    while len(_footers) >= _KEPT_FOOTERS or _kept_bytes() > _KEPT_FOOTER_BYTES:
-        del _footers[next(iter(_footers))]
-    _footers[source] = footer
+    with _lock:
+        _footers.pop(source, None)
+        while len(_footers) >= _KEPT_FOOTERS or _kept_bytes() > _KEPT_FOOTER_BYTES:
+            del _footers[next(iter(_footers))]
+        _footers[source] = footer = _alive.setdefault(source, footer)
     return parquet, footer
+
+
+def start_of(column_chunk: Any) -> int:
+    return column_chunk.dictionary_page_offset or column_chunk.data_page_offset
 
 
 def _kept_bytes() -> int:
@@ -77,7 +87,4 @@ def _kept_bytes() -> int:
 
 
 def _start_of(group: Any) -> int:
-    if not group.num_columns:
-        return 0
-    column = group.column(0)
-    return column.dictionary_page_offset or column.data_page_offset
+    return start_of(group.column(0)) if group.num_columns else 0

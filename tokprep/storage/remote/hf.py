@@ -1,17 +1,21 @@
 """The Hugging Face Hub: commits, file lists and addresses."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from huggingface_hub import HfApi, RepoFile, errors, hf_hub_url
+import httpx2
+from huggingface_hub import HfApi, RepoFile, constants, errors, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers
 
 from tokprep.errors import TokprepError
 from tokprep.inputs import Input
-from tokprep.storage.remote.retries import Result, causes, retrying, status_of
+from tokprep.storage.remote import listings
+from tokprep.storage.remote.http import is_refusal, same_host
+from tokprep.storage.remote.retries import Passing, Result, causes, retrying
 
+TIMEOUT_SECONDS = 30
 _URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+|[^/@]+(?=@))(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?")
 
 
@@ -37,7 +41,7 @@ class Location(NamedTuple):
 def ask(action: Callable[[], Result], repository: str, *, first_contact: bool = False) -> Result:
     """Call the Hub's client, with retries, and with a way out for each kind of refusal."""
     try:
-        return retrying(action, f"the Hub for {repository}", first_contact=first_contact)
+        return retrying(lambda: _try(action), f"the Hub for {repository}", first_contact=first_contact)
     except Exception as error:
         for cause in causes(error):
             if isinstance(cause, errors.OfflineModeIsEnabled):
@@ -45,8 +49,8 @@ def ask(action: Callable[[], Result], repository: str, *, first_contact: bool = 
                     f"{repository} is on the Hub, but offline mode is on. Unset HF_HUB_OFFLINE, or download the files "
                     "elsewhere and use source=files source.path=FOLDER."
                 ) from None
-            if isinstance(cause, errors.GatedRepoError) or status_of(cause) == 403:
-                raise gated(f"hf://datasets/{repository}@main") from None
+            if isinstance(cause, errors.HfHubHTTPError) and (refused := refusal(cause.response, repository)):
+                raise refused from None
             if isinstance(cause, errors.RevisionNotFoundError):
                 raise TokprepError(f"{repository} has no such revision. Check source.revision.") from None
             if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError):
@@ -57,42 +61,88 @@ def ask(action: Callable[[], Result], repository: str, *, first_contact: bool = 
         raise
 
 
-def gated(url: str) -> TokprepError:
-    name = Location.parse(url).repository
+def refusal(response: httpx2.Response, repository: str) -> TokprepError | None:
+    """What is particular to the Hub, if anything."""
+    status, code = response.status_code, response.headers.get("X-Error-Code")
+    if status == 402:
+        return TokprepError(
+            f"The Hub sends no more of {repository}, as the download allowance is used up (HTTP 402). Log in with "
+            "`hf auth login` if you have not, or raise the account's allowance, or wait; then run the same command."
+        )
+    if status == 401 and "Authorization" in response.request.headers:
+        return TokprepError(
+            "The Hub does not accept your token, which is wrong, revoked or expired. Correct or unset HF_TOKEN if that "
+            "is set, or else run `hf auth login --force`. New tokens are at https://huggingface.co/settings/tokens."
+        )
+    return gated(repository) if code == "GatedRepo" or status == 403 else None
+
+
+def gated(repository: str) -> TokprepError:
     return TokprepError(
-        f"{name} is gated. Accept its terms at https://huggingface.co/datasets/{name}, "
+        f"{repository} is gated. Accept its terms at https://huggingface.co/datasets/{repository}, "
         "then log in with `hf auth login` or set HF_TOKEN."
     )
 
 
+def is_passing(response: httpx2.Response) -> bool:
+    """The Hub decides on access. Its CDN refuses a signature that has run out, and now and then a sound one."""
+    return is_refusal(response) and response.status_code != 402 and not is_the_hub(response.url)
+
+
 def commit_of(repository: str, revision: str | None) -> str:
     def request() -> str:
-        return str(HfApi().dataset_info(repository, revision=revision, timeout=30, expand=["sha"]).sha)
+        return str(HfApi().dataset_info(repository, revision=revision, timeout=TIMEOUT_SECONDS, expand=["sha"]).sha)
 
     return ask(request, repository, first_contact=True)
 
 
-def files_below(folder: Location) -> Iterator[Input]:
-    """A commit never changes, so these inputs need no stamp."""
+def files_below(folder: Location) -> list[Input]:
+    """`folder` is at a commit. That never changes, so these inputs need no stamp."""
 
-    def request() -> list[object]:
-        api, where = HfApi(), folder.path.strip("/") or None
+    def request() -> list[Input]:
+        where = folder.path.strip("/") or None
+        tree = HfApi().list_repo_tree(
+            folder.repository, where, recursive=True, revision=folder.revision, repo_type="dataset"
+        )
         try:
-            return list(
-                api.list_repo_tree(
-                    folder.repository, where, recursive=True, revision=folder.revision, repo_type="dataset"
-                )
-            )
+            files = [entry for entry in tree if isinstance(entry, RepoFile)]
         except errors.EntryNotFoundError:
             return []
+        return [Input(path=str(folder._replace(path=file.path)), size=file.size) for file in files]
 
-    for entry in ask(request, folder.repository):
-        if isinstance(entry, RepoFile):
-            yield Input(path=str(folder._replace(path=entry.path)), size=entry.size)
+    # The client tries each page six times by itself.
+    return listings.kept([constants.ENDPOINT, str(folder)], lambda: ask(request, folder.repository, first_contact=True))
 
 
-def address(url: str) -> tuple[str, dict[str, str]]:
+def address(url: str) -> str:
     repository, revision, path = Location.parse(url)
-    return hf_hub_url(repository, path, repo_type="dataset", revision=revision), build_hf_headers(
-        library_name="tokprep"
-    )
+    return hf_hub_url(repository, path, repo_type="dataset", revision=revision)
+
+
+def headers_for(url: str) -> dict[str, str]:
+    """The token goes to the Hub alone."""
+    return build_hf_headers(library_name="tokprep") if is_the_hub(url) else {}
+
+
+def is_the_hub(url: httpx2.URL | str) -> bool:
+    return same_host(url, constants.ENDPOINT)
+
+
+def _try(action: Callable[[], Result]) -> Result:
+    """The client lists without a timeout, and takes none for that. A program's other calls stay as they are."""
+    hooks = get_session().event_hooks["request"]
+    hooks.append(_set_timeout)
+    try:
+        return action()
+    except Exception as error:
+        for cause in causes(error):
+            if isinstance(cause, errors.HfHubHTTPError) and is_passing(cause.response):
+                raise Passing(cause.response) from None
+        raise
+    finally:
+        hooks.remove(_set_timeout)
+
+
+def _set_timeout(request: httpx2.Request) -> None:
+    timeouts = request.extensions.get("timeout") or httpx2.Timeout(None).as_dict()
+    request.extensions["timeout"] = {phase: seconds or TIMEOUT_SECONDS for phase, seconds in timeouts.items()}

@@ -1,26 +1,31 @@
 """What a URL in `source.path` stands for."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
+from multiprocessing.pool import ThreadPool
 
 from tokprep.errors import TokprepError
 from tokprep.inputs import Input
+from tokprep.storage import credentials
 from tokprep.storage.found import Found
 from tokprep.storage.names import fixed_folder, is_hidden
-from tokprep.storage.remote import hf, s3
-from tokprep.storage.remote.file import address, check_status, send, size_and_stamp
+from tokprep.storage.remote import s3
+from tokprep.storage.remote.http import check_status, send, size_and_stamp
 from tokprep.storage.remote.retries import retrying
 
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+_AT_ONCE = 32
 
 
 def find(url: str) -> Found:
     if url.startswith("hf://"):
+        from tokprep.storage.remote import hf
+
         location = hf.Location.parse(url)
         location = location._replace(revision=hf.commit_of(location.repository, location.revision))
         url = str(location)
-        below = list(hf.files_below(location)) if location.path and not re.search(r"[*?[]", url) else []
+        below = hf.files_below(location) if location.path and not re.search(r"[*?[]", url) else []
         found = _select(url, below or hf.files_below(hf.Location.parse(fixed_folder(url))))
         found.commit = location.revision
         return found
@@ -33,8 +38,18 @@ def find(url: str) -> Found:
     raise TokprepError(f"source.path={url} is not a URL that tokprep reads. Use hf://, https:// or s3://.")
 
 
+def find_each(urls: list[str], find_one: Callable[[str], Found]) -> list[Found]:
+    """Side by side, as each waits for a server. The first error in their order is raised."""
+    with ThreadPool(min(len(urls), _AT_ONCE)) as threads:  # unlike an executor's, they hold up no exit
+        found = list(threads.imap(find_one, urls))
+    threads.join()
+    return found
+
+
 def pin(paths: list[str], revision: str) -> list[str]:
     """Put `source.revision` into the Hub URLs. It is one revision for all, or one for each, parted by commas."""
+    from tokprep.storage.remote import hf
+
     hub_paths = [path for path in paths if path.startswith("hf://")]
     revisions = revision.split(",")
     if len(revisions) not in (1, len(hub_paths)) or not hub_paths:
@@ -65,11 +80,13 @@ def _select(url: str, candidates: Iterable[Input]) -> Found:
 
 def _look_at(url: str) -> Input:
     # A URL that is signed for GET refuses HEAD.
-    with closing(send(address(url)[0], {"Range": "bytes=0-0"})) as response:
+    with closing(send(credentials.unmask(url), {"Range": "bytes=0-0"})) as response:
         if response.status_code == 416:
             return Input(path=url, size=0)
         check_status(response, url)
         size, stamp = size_and_stamp(response)
+        if response.status_code == 206:
+            response.read()  # which keeps the connection
     if size is None:
         raise TokprepError(f"{url} does not tell its size, so a cut-off reply would go unnoticed. Download it first.")
     return Input(path=url, size=size, stamp=stamp)

@@ -8,7 +8,6 @@ from typing import TypeVar
 
 import httpx2
 from huggingface_hub.errors import OfflineModeIsEnabled
-from huggingface_hub.utils import parse_ratelimit_headers
 
 from tokprep.errors import TokprepError, log
 
@@ -22,6 +21,14 @@ FIRST_CONTACT_WAITS_SECONDS = WAITS_SECONDS[:3]
 
 TRY_LATER = (408, 429)
 _LONGEST_WAIT_SECONDS = 3600
+_quiet_until = 0.0
+
+
+class Passing(Exception):
+    """A refusal that is worth another try, whatever its status."""
+
+    def __init__(self, response: httpx2.Response) -> None:
+        self.response = response
 
 
 def retrying(action: Callable[[], Result], what: str, *, first_contact: bool = False) -> Result:
@@ -44,7 +51,7 @@ def retrying(action: Callable[[], Result], what: str, *, first_contact: bool = F
                 ) from None
             wait = max(waits[tries], min(_named_wait(response), _LONGEST_WAIT_SECONDS))
             if wait >= 4:
-                log.info(f"{cause} from {what}. Trying again in {wait:.0f} s.")
+                _announce(f"{cause} from {what}. Trying again in {wait:.0f} s.", wait)
             time.sleep(wait)
             tries += 1
 
@@ -60,10 +67,18 @@ def status_of(error: BaseException) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
+def _announce(message: str, wait: float) -> None:
+    """Once for all of this process's connections."""
+    global _quiet_until
+    if time.monotonic() >= _quiet_until:
+        _quiet_until = time.monotonic() + wait
+        log.info(message)
+
+
 def _may_pass(error: BaseException) -> bool:
     status = status_of(error)
     broken = isinstance(error, httpx2.TransportError | ConnectionError) and not isinstance(error, OfflineModeIsEnabled)
-    return broken or status in TRY_LATER or (status or 0) >= 500
+    return broken or isinstance(error, Passing) or status in TRY_LATER or (status or 0) >= 500
 
 
 def _named_wait(response: httpx2.Response | None) -> float:
@@ -74,5 +89,7 @@ def _named_wait(response: httpx2.Response | None) -> float:
             return int(after) if after.isdigit() else (parsedate_to_datetime(after) - datetime.now(UTC)).total_seconds()
         except (ValueError, TypeError):
             return 0
+    from huggingface_hub.utils import parse_ratelimit_headers  # slow to import
+
     limit = parse_ratelimit_headers(response.headers)  # the Hub's own header, in whole seconds
     return limit.reset_in_seconds + 1 if limit and response.status_code == 429 else 0
