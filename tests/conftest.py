@@ -75,6 +75,19 @@ def hub():
 
 
 @pytest.fixture
+def here(hub, monkeypatch, tmp_path):
+    """The stand-in, as the Hub of this very process."""
+    hub.be_the_hub(monkeypatch, tmp_path / "hf")
+    return hub
+
+
+@pytest.fixture
+def no_long_waits(monkeypatch):
+    for name in ("WAITS_SECONDS", "FIRST_CONTACT_WAITS_SECONDS"):
+        monkeypatch.setattr(f"tokprep.storage.remote.retries.{name}", (0, 0, 0))
+
+
+@pytest.fixture
 def online(hub, tmp_path):
     """The environment in which a command sees the stand-in as the Hub. The clients read it when they are imported."""
     return hub.env(tmp_path / "hf")

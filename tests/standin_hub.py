@@ -1,11 +1,13 @@
 """A read-only stand-in for the Hub's data set API, on loopback, with a CDN, paging and faults on request.
 
-It is written to satisfy the real clients, and was not compared with the real Hub.
+It is written to satisfy the real clients, and was not compared with the real Hub. As is reported of that, a link to the
+CDN holds only for the range with which it was asked for, if there was one.
 """
 
 import hashlib
 import io
 import json
+import math
 import re
 import threading
 import time
@@ -20,16 +22,17 @@ import pyarrow.parquet as pq
 TOKEN = "hf_madeUpForTheStandIn"
 _API = re.compile(r"/api/datasets/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)(?:/(.*))?)?")
 _RESOLVE = re.compile(r"/datasets/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
-_PAGE = 3
 
 
 @dataclass
 class Request:
     path: str
     headers: dict
+    port: int  # the client's, which tells connections apart
     at: float = field(default_factory=time.monotonic)
     status: int = 0
     sent: int = 0
+    in_flight: int = 0  # when it arrived, itself included
 
 
 @dataclass
@@ -41,12 +44,16 @@ class Fault:
     times: int = 1
     after: int = 0
     headers: dict = field(default_factory=dict)
+    stall_seconds: float = 0
 
 
 class StandinHub:
     def __init__(self):
         self.commits, self.heads, self.gated, self.plain_files = {}, {}, set(), {}
         self.requests, self.faults, self.takes_ranges = [], [], True
+        self.page, self.delay_seconds = 3, 0
+        self.resolve_limit, self.resolves, self.window_ends = math.inf, 0, 0  # for each second
+        self.lock, self.in_flight = threading.Lock(), 0
         self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), _Handler) for _ in range(2)]
         self.url, self.cdn = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
 
@@ -93,8 +100,11 @@ class StandinHub:
         self.commits[name, sha], self.heads[name] = files, sha
         return sha
 
+    def asked(self, pattern):
+        return [request for request in self.requests if re.search(pattern, request.path)]
+
     def bytes_sent(self, pattern):
-        return sum(request.sent for request in self.requests if re.search(pattern, request.path))
+        return sum(request.sent for request in self.asked(pattern))
 
 
 def parquet_of(records, **options):
@@ -127,12 +137,21 @@ class _Handler(BaseHTTPRequestHandler):
         self.hub, url = self.server.hub, urlsplit(self.path)
         self.form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length") or 0)).decode())
         self.query = {key: values[0] for key, values in parse_qs(url.query).items()}
-        self.record = Request(unquote(self.path), dict(self.headers))
-        self.hub.requests.append(self.record)
-        fault = self.take_fault()
+        with self.hub.lock:
+            self.hub.in_flight += 1
+            self.record = Request(unquote(self.path), dict(self.headers), self.client_address[1])
+            self.hub.requests.append(self.record)
+            self.record.in_flight, fault = self.hub.in_flight, self.take_fault()
+        time.sleep(self.hub.delay_seconds + (fault.stall_seconds if fault else 0))
+        with self.hub.lock:
+            self.hub.in_flight -= 1
         self.cuts = bool(fault) and not fault.status
         if fault and fault.status:
             self.send(fault.status, {"error": "a fault"}, fault.headers)
+        elif self.headers.get("Authorization", "").startswith("Bearer") and TOKEN not in self.headers["Authorization"]:
+            self.send(401, {"error": "Invalid credentials in Authorization header"})
+        elif url.path.startswith("/cdn/") and self.query.get("range") not in (None, self.headers.get("Range")):
+            self.send(403, {"error": "invalid range"})
         elif url.path.startswith("/cdn/"):
             _, _, owner, name, sha, path = unquote(url.path).split("/", 5)
             self.send_file(self.hub.commits[f"{owner}/{name}", sha][path])
@@ -177,11 +196,13 @@ class _Handler(BaseHTTPRequestHandler):
         rows = [
             e for key, e in entries.items() if key.startswith(prefix) and (recursive or "/" not in key[len(prefix) :])
         ]
-        end = int(self.query.get("cursor", 0)) + _PAGE
+        end = int(self.query.get("cursor", 0)) + self.hub.page
         link = f'<{self.hub.url}{route}?{urlencode(self.query | {"cursor": end})}>; rel="next"'
-        return self.send(200, rows[end - _PAGE : end], {"Link": link} if end < len(rows) else {})
+        return self.send(200, rows[end - self.hub.page : end], {"Link": link} if end < len(rows) else {})
 
     def resolve(self, name, sha, files, path):
+        if self.is_over_the_limit():
+            return self.send(429, {"error": "too many requests"}, {"RateLimit": '"resolvers";r=0;t=1'})
         if name in self.hub.gated and path != "README.md" and self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self.fail(401, "GatedRepo")
         headers = {"X-Repo-Commit": sha}
@@ -190,7 +211,15 @@ class _Handler(BaseHTTPRequestHandler):
         if path.endswith((".md", ".py")):
             return self.send_file(files[path], headers)
         headers |= {"X-Linked-Size": len(files[path]), "X-Linked-Etag": _oid(files[path])}
-        return self.send(302, b"", headers | {"Location": f"{self.hub.cdn}/cdn/{name}/{sha}/{path}?Signature=s3cr3t"})
+        signature = urlencode({"Signature": "s3cr3t", "range": self.headers.get("Range", "")})
+        return self.send(302, b"", headers | {"Location": f"{self.hub.cdn}/cdn/{name}/{sha}/{path}?{signature}"})
+
+    def is_over_the_limit(self):
+        with (hub := self.hub).lock:
+            if self.record.at >= hub.window_ends:
+                hub.resolves, hub.window_ends = 0, self.record.at + 1
+            hub.resolves += 1
+            return hub.resolves > hub.resolve_limit
 
     def send_file(self, data, headers=None):
         headers = (headers or {}) | {"ETag": f'"{_oid(data[:4096] + data[-4096:])}"'}

@@ -5,26 +5,41 @@ import multiprocessing
 import threading
 from contextlib import contextmanager
 
+from werkzeug import Request, Response
+from werkzeug.serving import make_server
+
 _FORK = multiprocessing.get_context("fork")
 
 
 @contextmanager
 def standin_s3():
     """Gives its URL, and a number to set: every so many requests fail, in turn before and after taking effect."""
-    fail_every, (ours, theirs) = _FORK.RawValue("i", 0), _FORK.Pipe()
-    server = _FORK.Process(target=_serve, args=(theirs, fail_every), daemon=True)
-    server.start()
+    fail_every = _FORK.RawValue("i", 0)
+    with serving(lambda: _with_faults(fail_every)) as url:
+        yield url, fail_every
+
+
+@contextmanager
+def serving(make_application):
+    ours, theirs = _FORK.Pipe()
+
+    def serve():
+        logging.getLogger("werkzeug").setLevel(logging.ERROR)
+        server = make_server("127.0.0.1", 0, make_application(), threaded=True)
+        theirs.send(server.port)
+        server.serve_forever()
+
+    process = _FORK.Process(target=serve, daemon=True)
+    process.start()
     try:
-        yield f"http://127.0.0.1:{ours.recv()}", fail_every
+        yield f"http://127.0.0.1:{ours.recv()}"
     finally:
-        server.kill()
-        server.join()
+        process.kill()
+        process.join()
 
 
-def _serve(pipe, fail_every):
+def _with_faults(fail_every):
     from moto.server import create_backend_app
-    from werkzeug import Request, Response
-    from werkzeug.serving import make_server
 
     moto, one_at_a_time, seen = create_backend_app("s3"), threading.Lock(), 0
 
@@ -40,7 +55,4 @@ def _serve(pipe, fail_every):
                 request.get_data()
         return reply if rest else Response(status=503)
 
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = make_server("127.0.0.1", 0, application, threaded=True)
-    pipe.send(server.port)
-    server.serve_forever()
+    return application

@@ -21,6 +21,8 @@ from tokprep.tokenization import Tokenizer
 ROOT = Path(__file__).parents[1]
 EOS = 256
 GPT2 = "openai-community/gpt2"
+FULL = bool(os.environ.get("TOKPREP_FULL_TESTS"))
+"""CI sets it. It then skips nothing, and tries more cases."""
 _WORDS = "the of and river stone été garçon où 河水 今天 naïve 2023 x=1; don't \n \n\n 🙂 Привет"
 
 
@@ -134,4 +136,4 @@ def flat(documents):
 
 def needs(module):
     """A trainer's own package. CI installs them all, and may skip none."""
-    return __import__(module, fromlist=["_"]) if os.environ.get("TOKPREP_FULL_TESTS") else pytest.importorskip(module)
+    return __import__(module, fromlist=["_"]) if FULL else pytest.importorskip(module)

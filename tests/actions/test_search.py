@@ -1,7 +1,6 @@
 """Search finds what a plain search of the source texts finds, however the output has cut them."""
 
 import json
-import os
 import random
 import re
 
@@ -9,7 +8,7 @@ import pytest
 
 import tokprep
 from tests.pipeline.test_user_packers import NextFit
-from tests.support import GPT2, ROOT, build, cli, make_texts, manifest_of, write
+from tests.support import FULL, GPT2, ROOT, build, cli, make_texts, manifest_of, write
 from tokprep import TokprepError
 from tokprep.actions import search, spelled
 from tokprep.actions.inspect import inspect
@@ -31,7 +30,6 @@ LAYOUTS = {
     "megatron": {"sink": Megatron(), "shuffle": "window"},
     "text": {"sink": Text(shard_tokens=999)},
 }
-FULL = bool(os.environ.get("TOKPREP_FULL_TESTS"))
 CASES = [
     (layout, tokenizer)
     for number, layout in enumerate(LAYOUTS)

@@ -133,7 +133,7 @@ def test_the_disk_holds_few_shards_and_the_manifest_comes_last(remote, monkeypat
     names, held = zip(*map(str.split, log.read_text().splitlines()), strict=True)
     assert names[-1] == "manifest.json"
     assert sum(name.endswith(".npy") for name in names) > 40
-    assert max(map(int, held)) <= 14
+    assert max(map(int, held)) <= 20  # the workers, the uploaders, and the queues of both
 
 
 def test_an_empty_machine_goes_on_after_a_kill_at_any_request(remote, short_leases):

@@ -4,7 +4,6 @@ import csv
 import datetime
 import gzip
 import json
-import os
 from itertools import count
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import pytest
 
 from tests.interrupting import count_encoding, crashes, run_as_tasks
 from tests.pipeline.test_user_packers import NextFit
-from tests.support import ROOT, build, contents, job, jsonl, make_texts, manifest_of, origins_in, write
+from tests.support import FULL, ROOT, build, contents, job, jsonl, make_texts, manifest_of, origins_in, write
 from tokprep import TokenDataset, TokprepError
 from tokprep.actions.inspect import inspect
 from tokprep.actions.page import write_page
@@ -37,7 +36,6 @@ RECORDS = [
     {"id": f"doc{number}", "meta": {"url": f"https://é.example/{number}" * (number % 5)}, "text": text}
     for number, text in enumerate(make_texts(60), 1)
 ]
-FULL = bool(os.environ.get("TOKPREP_FULL_TESTS"))
 KEEP = ["id", "meta.url"]
 SHAPES = {
     "plain": {},

@@ -61,7 +61,9 @@ def test_every_option_makes_a_job(path):
     needs = {
         **dict.fromkeys(("files", "tokens", "k2_chunks", "olmo_texts"), "source.path=data"),
         **dict.fromkeys(("oscar", "fineweb2", "oscar_tensors"), "lang=fr"),
-        **{"hub": "source.name=a/b", "mix": "source.sources={a:{path:a}}"},  # noqa: PIE800
+        "hub": "source.name=a/b",
+        "mix": "source.sources={a:{path:a}}",
+        "decontaminate": f"transform.decontaminate.path={ROOT / 'README.md'}",
     }
     job = typed(f"{path.parent.name}={path.stem}", needs.get(path.stem, "seq_len=8"))
     assert job.folder.parent == Path("outputs").absolute()

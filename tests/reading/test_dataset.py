@@ -62,8 +62,7 @@ def test_bare_files():
 @pytest.mark.parametrize("start_method", [None, "fork", "spawn"])
 def test_data_loaders(start_method):
     data = TokenDataset(build(write("a.jsonl", TEXTS), seq_len=50))
-    data[0]
-    assert len(pickle.dumps(data)) < 2000
+    assert data[0]["input_ids"].numpy().astype("<u2").tobytes() not in pickle.dumps(data)
     loader = DataLoader(data, batch_size=8, num_workers=int(bool(start_method)), multiprocessing_context=start_method)
     assert torch.cat([batch["input_ids"] for batch in loader]).tolist() == ROWS
 

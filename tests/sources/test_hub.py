@@ -20,13 +20,6 @@ from tokprep.sources.languages import config_for
 BYTES = ("tokenizer=bytes", "output_dir=out")
 
 
-@pytest.fixture
-def here(hub, monkeypatch, tmp_path):
-    """The stand-in, as the Hub of this very process."""
-    hub.be_the_hub(monkeypatch, tmp_path / "hf")
-    return hub
-
-
 def moscar(hub, records_by_config):
     """mOSCAR's layout of records, under file names that nothing could guess."""
     files, configs = {}, {}
@@ -75,15 +68,15 @@ def test_faults_are_retried_and_no_document_is_lost_or_repeated(hub, online):
     hub.faults += [
         Fault("/api/datasets/a/b(\\?|$)", 503),
         Fault("/tree/", 429, headers={"Retry-After": "1"}),
-        Fault("/cdn/.*train-0", 0, times=3, after=1),
-        Fault("/cdn/.*train-0", 403, after=2),  # the signature has run out
-        Fault("/cdn/.*train-1", 429, after=1, headers={"RateLimit": '"resolvers";r=0;t=1'}),
+        Fault("/cdn/.*train-0", 0, times=3),
+        Fault("/cdn/.*train-0", 403),  # the signature has run out
+        Fault("/cdn/.*train-1", 429, headers={"RateLimit": '"resolvers";r=0;t=1'}),
         Fault("/cdn/.*train-1", 502),
     ]
     cli("source=hub", "source.name=a/b", *BYTES, env=online)
     assert texts_in("out") == texts
     assert not any(fault.times for fault in hub.faults)
-    limited, following = next(p for p in pairwise(r for r in hub.requests if "train-1" in r.path) if p[0].status == 429)
+    limited, following = next(pair for pair in pairwise(hub.asked("train-1")) if pair[0].status == 429)
     assert following.at - limited.at >= 1
 
 
@@ -214,6 +207,15 @@ def test_a_mix_of_a_file_and_a_preset_as_typed(hub, online):
         ("no", ["nno_Latn", "nob_Latn"], "nob_Latn"),
         ("zho_Hant", ["zho_Hant", "zho_Hans"], "zho_Hant"),
         ("nan", ["nan_Latn", "fra_Latn"], "nan_Latn"),
+        ("zh-CN", ["cmn_Hani", "yue_Hani"], "cmn_Hani"),
+        ("zh-TW", ["zho_Hans", "zho_Hant"], "zho_Hant"),
+        ("la", ["lao_Laoo", "lat_Latn"], "lat_Latn"),
+        ("bo", ["bos_Latn", "bod_Tibt"], "bod_Tibt"),
+        ("br", ["brx_Deva", "bre_Latn"], "bre_Latn"),
+        ("gn", ["gui_Latn", "gug_Latn"], "gug_Latn"),
+        ("gn", ["gui_Latn", "grn_Latn"], "grn_Latn"),
+        ("ar", ["ary_Arab", "arb_Latn", "arb_Arab"], "arb_Arab"),
+        ("sr", ["srp_Latn", "srp_Cyrl"], "srp_Cyrl"),
     ],
 )
 def test_language_names(lang, configs, expected):
@@ -222,4 +224,4 @@ def test_language_names(lang, configs, expected):
 
 def test_an_unknown_language_lists_the_nearest():
     with pytest.raises(TokprepError, match="nearest are: fra_Latn"):
-        config_for("fre_Latn", ["zho_Hans", "fra_Latn", "kor_Hang"], "it")
+        config_for("frq_Latn", ["zho_Hans", "fra_Latn", "kor_Hang"], "it")

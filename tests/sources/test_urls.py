@@ -1,4 +1,4 @@
-"""https:// and s3:// paths."""
+"""https:// paths."""
 
 import base64
 import gzip
@@ -13,14 +13,9 @@ from tests.standin_hub import Fault, parquet_of
 from tests.support import build, cli, contents, job, jsonl, make_texts, texts_in
 from tokprep import Job, TokprepError
 from tokprep.sources import Files, Ingredient, Mix
-from tokprep.storage.remote import retries
 
 TEXTS = make_texts(3000)
-
-
-@pytest.fixture(autouse=True)
-def _no_long_waits(monkeypatch):
-    monkeypatch.setattr(retries, "WAITS_SECONDS", (0, 0, 0))
+pytestmark = pytest.mark.usefixtures("no_long_waits")
 
 
 @pytest.mark.parametrize("takes_ranges", [True, False])
@@ -41,7 +36,7 @@ def test_a_large_remote_file_is_fetched_about_once(hub):
 
 def test_a_server_that_stays_down_is_an_error_and_never_skipped_as_damage(hub):
     hub.plain_files["/a.parquet"] = parquet_of(TEXTS)
-    hub.faults.append(Fault("a.parquet", 500, times=4, after=2))
+    hub.faults.append(Fault("a.parquet", 500, times=4, after=1))
     with pytest.raises(TokprepError, match=r"Cannot reach .*HTTP 500"):
         build(Files(path=f"{hub.url}/a.parquet", on_error="skip"))
     assert texts_in(build(f"{hub.url}/a.parquet")) == TEXTS
@@ -129,27 +124,3 @@ def test_a_later_job_with_a_like_url_is_not_taken_for_finished(by_query):
 
 def test_a_masked_url_keeps_the_folder_name_of_the_first_release():
     assert Job(source=Files(path="https://example.org/x.jsonl?author=smith")).folder.name == "x-gpt2-npy-6cfa609f"
-
-
-def test_s3(monkeypatch):
-    import boto3
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    try:
-        settings = {"ACCESS_KEY_ID": "made-up", "SECRET_ACCESS_KEY": "made-up", "DEFAULT_REGION": "us-east-1"}
-        settings["ENDPOINT_URL"] = "http://{}:{}".format(*server.get_host_and_port())
-        for key, value in settings.items():
-            monkeypatch.setenv(f"AWS_{key}", value)
-        client = boto3.client("s3")
-        client.create_bucket(Bucket="corpus")
-        objects = {"d/1 a.jsonl": jsonl(TEXTS[:9]), "d/2.parquet": parquet_of(TEXTS[9:]), "d2/no.jsonl": jsonl(["no"])}
-        for key, body in objects.items():
-            client.put_object(Bucket="corpus", Key=key, Body=body)
-        assert texts_in(build("s3://corpus/d")) == TEXTS
-        assert texts_in(build("s3://corpus/*/1*.jsonl", "glob")) == TEXTS[:9]
-        with pytest.raises(TokprepError, match="Cannot list s3://absent"):
-            build("s3://absent/d", "absent")
-    finally:
-        server.stop()

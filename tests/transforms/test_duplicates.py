@@ -11,7 +11,7 @@ from tests.transforms.planting import CHINESE, ENGLISH, FRENCH, SAMPLE, matches_
 from tokprep import TokprepError
 from tokprep.ordering import keymap
 from tokprep.ordering.owners import Owners
-from tokprep.storage.places import Place
+from tokprep.storage.places import output_place
 from tokprep.tables import ENTRY
 from tokprep.transforms import Dedup, Length, NearDedup
 from tokprep.transforms.minhash import band_keys
@@ -108,6 +108,6 @@ def test_the_map_of_keys_answers_like_a_dict_through_spills_and_merges(tmp_path,
 def test_hashes_that_agree_in_64_bits_only_are_no_copies(tmp_path):
     table = np.zeros(3, ENTRY)
     table["ordinal"] = table["record"] = [1, 2, 3]
-    owners = Owners(tmp_path / "owners/1", 0, (1, 2), Place(tmp_path / "keys", "output_dir"))
+    owners = Owners(tmp_path / "owners/1", 0, (1, 2), output_place(tmp_path / "keys"))
     places, first = owners.claim(table, np.array([[[7, 1]], [[7, 2]], [[7, 1]]], np.uint64))
     assert (places.tolist(), first["record"].tolist()) == ([2], [1])

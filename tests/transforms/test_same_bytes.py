@@ -10,7 +10,19 @@ from hypothesis import strategies as st
 
 from tests.building.test_same_bytes import SIZES
 from tests.interrupting import crashes, run_as_tasks
-from tests.support import build, byte_ids, contents, job, jsonl, make_texts, manifest_of, origins_in, texts_in, write
+from tests.support import (
+    FULL,
+    build,
+    byte_ids,
+    contents,
+    job,
+    jsonl,
+    make_texts,
+    manifest_of,
+    origins_in,
+    texts_in,
+    write,
+)
 from tests.transforms.planting import SENTINELS, mix, removed_in, restyled, where
 from tokprep import TokprepError
 from tokprep.packers import BestFit, Concat
@@ -24,7 +36,6 @@ FILES = {
     "a": [*A[:20], "tiny", *A[5:15], "", *A[20:], *B[10:], "=" * 40, restyled(A[0])],
     "b": [*B[:5], *A[30:], f"So {ITEM}?", *B[5:], *map(restyled, A[22:26]), B[0]],
 }
-SOURCES = {"files": ["a.jsonl", "b.jsonl"], "mix": mix(a={"weight": 2}, b={"max_epochs": 2.5})}
 CHOICES = {
     "source": st.sampled_from(["files", "mix"]),
     "shuffle": st.sampled_from(["none", "window", "global"]),
@@ -45,10 +56,11 @@ def _small_windows_and_tables(_work_in, monkeypatch):
 def settings_of(source, packer, limit, **others):
     transform = [Dedup(), Length(min_chars=10), NearDedup(), Repeats(), Decontaminate(path="items.jsonl")]
     shape = {"packer": packer(), "seq_len": 64, "shuffle_window": 11, "shard_tokens": 1500}
-    return {"source": SOURCES[source], "transform": transform, **shape, **limit, **others}
+    source = ["a.jsonl", "b.jsonl"] if source == "files" else mix(a={"weight": 2}, b={"max_epochs": 2.5})
+    return {"source": source, "transform": transform, **shape, **limit, **others}
 
 
-@settings(max_examples=15)
+@settings(max_examples=30 if FULL else 8)
 @given(chosen=st.fixed_dictionaries(CHOICES))
 def test_each_document_is_written_or_counted(chosen):
     folder = build(**settings_of(**chosen), overwrite=True)
@@ -71,7 +83,7 @@ def test_each_document_is_written_or_counted(chosen):
         assert manifest["sources"][0]["removed"] == by_design
 
 
-@settings(max_examples=12)
+@settings(max_examples=25 if FULL else 4)
 @given(
     chosen=st.fixed_dictionaries(CHOICES | {"per_file": st.sampled_from([False, False, True])}),
     sizes=st.fixed_dictionaries({name: st.sampled_from(values) for name, values in SIZES.items()}),

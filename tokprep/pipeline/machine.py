@@ -1,7 +1,7 @@
 """What a job sets up on one machine: the store, the pool, and the objects whose methods the workers run."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -77,7 +77,7 @@ def open_machine(job: ResolvedJob, part: int, name: str) -> Iterator[Machine]:
         yield Machine(pool, store, schema, writer, packer, gatherer, formatter, downloads)
 
 
-def _fetching_writer(connections: int) -> partial[BlockWriter]:
+def _fetching_writer(connections: int) -> Callable[..., BlockWriter]:
     from tokprep.pipeline.workers.fetch import FetchingBlockWriter  # a local job does without the HTTP client
 
     return partial(FetchingBlockWriter, connections=connections)

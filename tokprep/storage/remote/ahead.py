@@ -107,7 +107,7 @@ class Ahead:
                     return
                 if not download.pieces:
                     download.pieces = submit(self._plan, download)
-                    download.pieces.add_done_callback(lambda plan: plan.cancelled() or self._fill())
+                    download.pieces.add_done_callback(lambda plan: None if plan.cancelled() else self._fill())
                 if (pieces := download.known_pieces) is None:
                     room -= download.unit.size
                 for piece in pieces or ():

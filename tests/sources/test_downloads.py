@@ -1,0 +1,167 @@
+"""Downloading ahead of the workers, within what the Hub allows."""
+
+import gzip
+import os
+import random
+import sys
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from urllib import request
+
+import pytest
+
+from tests.interrupting import crashes
+from tests.standin_hub import TOKEN, Fault, parquet_of
+from tests.support import FULL, build, byte_ids, contents, ids_in, job, jsonl, make_texts, texts_in
+from tokprep import TokprepError
+from tokprep.runtime import Resources
+from tokprep.runtime.pool import Pool
+from tokprep.sources import Hub
+from tokprep.storage.remote import ahead, hf, pieces
+
+pytestmark = pytest.mark.usefixtures("no_long_waits")
+TEXTS = make_texts(6000)
+PIECE_BYTES = 16 << 10
+
+
+@pytest.fixture(autouse=True)
+def _small_pieces_and_units(monkeypatch, tmp_path):
+    monkeypatch.setattr(pieces, "MOST_BYTES", PIECE_BYTES)
+    monkeypatch.setattr(ahead, "_BYTES_FOR_A_CONNECTION", 4 * PIECE_BYTES)
+    monkeypatch.setattr("tokprep.units._REMOTE_STRIDES", (200_000, 200_000))
+    monkeypatch.setattr("tokprep.storage.remote.listings.cache_root", lambda: tmp_path / "cache")
+
+
+def three_kinds(hub):
+    files = {
+        "train-0.parquet": parquet_of(TEXTS[:4000], row_group_size=100, compression="none"),
+        "train-1.jsonl": jsonl(TEXTS[4000:5500]),
+        "train-2.jsonl.gz": gzip.compress(jsonl(TEXTS[5500:])),
+    }
+    hub.commit("a/b", files)
+    return "hf://datasets/a/b/train-*"
+
+
+def with_connections(one, connections, workers=2):
+    return replace(one, resources=Resources(workers=workers, connections=connections))
+
+
+@pytest.mark.parametrize("connections", [1, 8])
+def test_each_file_is_resolved_once_and_connections_are_kept(here, connections):
+    here.delay_seconds = 0.005
+    assert texts_in(with_connections(job(three_kinds(here)), connections).run().folder) == TEXTS
+    assert [len(here.asked(f"/resolve/.*train-{number}")) for number in range(3)] == [1, 1, 1]
+    ranges = here.asked("/cdn/")
+    assert {one.status for one in ranges} == {206}
+    assert len({one.port for one in ranges}) <= max(connections, 2) < len(ranges) / 3
+
+
+def test_one_compressed_file_comes_in_parallel_ranges(hub):
+    hub.plain_files["/a.jsonl.gz"], hub.delay_seconds = gzip.compress(jsonl(TEXTS), 0), 0.03
+    assert texts_in(with_connections(job(f"{hub.url}/a.jsonl.gz"), 6, workers=1).run().folder) == TEXTS
+    assert 4 <= max(one.in_flight for one in hub.requests) <= 6
+    assert hub.bytes_sent("a.jsonl") < 1.1 * len(hub.plain_files["/a.jsonl.gz"])
+
+
+def test_neighbouring_row_groups_share_a_request(hub, monkeypatch):
+    monkeypatch.setattr(pieces, "MOST_BYTES", 1 << 20)
+    hub.plain_files["/a.parquet"] = parquet_of(TEXTS, row_group_size=20, compression="none")
+    assert texts_in(build(f"{hub.url}/a.parquet")) == TEXTS
+    assert len(hub.requests) < 30  # for 300 row groups
+
+
+def test_downloads_stay_only_a_little_ahead_of_a_job_that_stops(hub):
+    noise = random.Random(0).randbytes(4 << 20).hex()
+    content = jsonl(TEXTS[:50]) + b"broken\n" + jsonl(noise[start:][:1000] for start in range(0, 4 << 20, 1000))
+    hub.plain_files["/a.jsonl.gz"] = gzip.compress(content * 4, 1)
+    with pytest.raises(TokprepError, match="line 51"):
+        with_connections(job(f"{hub.url}/a.jsonl.gz"), 8).run()
+    assert hub.bytes_sent("a.jsonl") < len(hub.plain_files["/a.jsonl.gz"]) / 4
+
+
+def test_a_failure_past_the_budget_does_not_matter(here):
+    here.faults.append(Fault("train-[12]", 404, times=99))
+    assert ids_in(build(three_kinds(here), max_tokens=500_000)) == byte_ids(TEXTS)[:500_000]
+
+
+def test_the_limit_on_resolves_is_waited_out(here):
+    here.resolve_limit = 2
+    assert texts_in(build(three_kinds(here))) == TEXTS
+    statuses = [one.status for one in here.asked("/resolve/")]
+    assert statuses.count(302) == 3 < len(statuses)
+
+
+def test_faults_and_kills_change_no_byte(here):
+    settings = {"source": three_kinds(here), "shard_tokens": 200_000, "shuffle": "window"}
+    expected = contents(build(out="expected", **settings))
+    for step in count(12, 7 if FULL else 25):
+        here.faults[:] = [Fault("/cdn/", status, after=step % 5 + 6) for status in (0, 403, 503)]
+        if not crashes(job(**settings).run, step, workers_too=True):
+            break
+    assert step > 12 and contents("out") == expected
+    assert {403, 503} < {one.status for one in here.requests}
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (Fault("/cdn/", 403, times=999), r"Cannot reach hf://.*HTTP 403, 4 tries"),
+        (Fault("/cdn/", 402, times=999), "allowance is used up"),
+        (Fault("/resolve/", 402, times=999), "allowance is used up"),
+        (Fault("/resolve/", 403, times=999), "a/b is gated"),
+    ],
+)
+def test_each_refusal_of_a_download_has_its_own_cause(here, fault, message):
+    here.faults.append(fault)
+    with pytest.raises(TokprepError, match=message):
+        build(three_kinds(here))
+    here.faults.clear()
+    assert texts_in(build(three_kinds(here))) == TEXTS
+
+
+def test_a_bad_token_is_named_and_never_shown(here, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", bad := "hf_thisOneWasRevokedLongAgo")
+    with pytest.raises(TokprepError, match=r"does not accept your token.*unset HF_TOKEN") as raised:
+        build(three_kinds(here))
+    assert bad not in str(raised.value)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    assert texts_in(build(three_kinds(here))) == TEXTS
+
+
+def test_a_listing_that_stalls_is_given_up_and_tried_again(here, monkeypatch):
+    monkeypatch.setattr(hf, "TIMEOUT_SECONDS", 0.3)
+    here.faults.append(Fault("/tree/", 200, stall_seconds=60))
+    assert texts_in(build(three_kinds(here))) == TEXTS
+    assert [one.status for one in here.asked("/tree/")][:2] == [0, 200]
+
+
+def test_a_commits_listing_is_kept_on_disk(here):
+    def paths():
+        here.requests.clear()
+        return [Path(file.path).name for file in Hub(name="a/b").listing().inputs]
+
+    here.commit("a/b", {f"train-{number}.jsonl": jsonl(["a"]) for number in range(7)})
+    assert len(first := paths()) == 7
+    assert paths() == first and len(here.requests) == 1  # which finds the commit
+    for path in Path("cache/listings").iterdir():
+        path.write_bytes(path.read_bytes().replace(b"train-3", b"train-9"))
+    assert paths() == first
+    here.commit("a/b", {"train.jsonl": jsonl(["a"])})
+    assert paths() == ["train.jsonl"]
+
+
+def proxies_without_asking_the_system():
+    return request.getproxies_environment(), os.getpid()
+
+
+def test_on_macos_only_the_jobs_own_process_asks_the_system_for_proxies(monkeypatch):
+    """There, Python asks the system unless the environment names a proxy, or hosts that need none."""
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(request, "getproxies", lambda: {"https": f"http://127.0.0.1:9/{os.getpid()}"})
+    with Pool(1) as pool:
+        proxies, worker = pool.next(pool.call(proxies_without_asking_the_system))
+    assert proxies == {"https": f"http://127.0.0.1:9/{os.getpid()}", "no": "localhost,127.0.0.1"}
+    assert worker != os.getpid() and not request.getproxies_environment()
