@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import time
+import types
 from functools import cache
 from pathlib import Path
 
@@ -23,6 +24,7 @@ EOS = 256
 GPT2 = "openai-community/gpt2"
 FULL = bool(os.environ.get("TOKPREP_FULL_TESTS"))
 """CI sets it. It then skips nothing, and tries more cases."""
+slow = pytest.mark.skipif(not FULL, reason="slow: set TOKPREP_FULL_TESTS=1")
 _WORDS = "the of and river stone été garçon où 河水 今天 naïve 2023 x=1; don't \n \n\n 🙂 Привет"
 
 
@@ -137,3 +139,8 @@ def flat(documents):
 def needs(module):
     """A trainer's own package. CI installs them all, and may skip none."""
     return __import__(module, fromlist=["_"]) if FULL else pytest.importorskip(module)
+
+
+def mosaic_streaming():
+    sys.modules.setdefault("streaming.vision", types.ModuleType("vision"))  # it would need torchvision
+    return needs("streaming")

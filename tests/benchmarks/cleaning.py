@@ -1,4 +1,4 @@
-"""What the transforms cost, and duplicates against datatrove. docs/cleaning.md has the method."""
+"""What the transforms cost, and duplicates against datatrove. docs/benchmarks.md has the method."""
 
 import argparse
 import json

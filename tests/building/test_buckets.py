@@ -14,17 +14,18 @@ from botocore.client import BaseClient
 
 from tests.interrupting import count_encoding, crashes
 from tests.standin_s3 import standin_s3
-from tests.support import build, cli, contents, ids_in, job, jsonl, make_texts, needs, write
-from tokprep import TokenDataset, TokprepError
+from tests.support import FULL, slow, build, cli, contents, ids_in, job, jsonl, make_texts, mosaic_streaming, needs, write
+from tokprep import TokenDataset, TokprepError, search
 from tokprep.actions.inspect import inspect
 from tokprep.actions.verify import verify
 from tokprep.output import files, lease, lock
 from tokprep.packers import BestFit
 from tokprep.pipeline.upload import Uploader
 from tokprep.runtime import Resources
-from tokprep.sinks import Litdata, Megatron, Parquet
+from tokprep.sinks import Litdata, Mds, Megatron, Parquet
 from tokprep.sources import Files, Tokens
 from tokprep.storage import bucket as buckets
+from tokprep.transforms import Dedup
 
 TEXTS = make_texts(100)
 SMALL = {"shard_tokens": 4000}
@@ -136,15 +137,21 @@ def test_the_disk_holds_few_shards_and_the_manifest_comes_last(remote, monkeypat
     assert max(map(int, held)) <= 20  # the workers, the uploaders, and the queues of both
 
 
-def test_an_empty_machine_goes_on_after_a_kill_at_any_request(remote, short_leases):
-    source = Files(path=write("b.jsonl", jsonl(TEXTS[:9]) + b"{oops\n" + jsonl(TEXTS[9:])), on_error="skip")
-    settings = {"shard_tokens": 5000, "val_fraction": 0.3, "shuffle": "window", "shuffle_window": 20}
+@pytest.mark.parametrize("per_file", [False, pytest.param(True, marks=slow)])
+def test_an_empty_machine_goes_on_after_a_kill_at_any_request(remote, short_leases, monkeypatch, per_file):
+    monkeypatch.setattr("tokprep.ordering.stream.CLEANING_WINDOW", (9, 10_000))
+    records = [{"id": number, "text": TEXTS[number * 7 % 70]} for number in range(110)]
+    write("d/1.jsonl", jsonl(records[:9]) + b"{oops\n" + jsonl(records[9:50] + records[70:80]))
+    write("d/2.jsonl", records[50:])
+    source = Files(path="d", on_error="skip", keep=["id"])
+    settings = {"shard_tokens": 4000, "val_fraction": 0.3, "shuffle": "window", "shuffle_window": 20}
+    settings |= {"transform": [Dedup()], "per_file": per_file}
     expected, step = contents(build(source, **settings)), 4
     while crashes(job(source, remote.url, **settings).run, step, workers_too=True, durable=REQUESTS):
         lose_the_machine()
         build(source, remote.url, **settings)
         assert remote.contents() == expected, step
-        remote, step = Remote(), step + 17
+        remote, step = Remote(), step + (11 if FULL else 41)
     assert step > 50
 
 
@@ -239,9 +246,10 @@ def test_parts_on_machines_of_their_own(remote):
 
 
 def test_verify_finds_bad_objects_and_the_build_makes_them_again(remote):
-    build("a.jsonl", remote.url, **SMALL)
+    settings = {"source": write("a.jsonl", [*TEXTS[:30], *TEXTS]), "transform": [Dedup()], **SMALL}
+    build(out=remote.url, **settings)
     expected = remote.contents()
-    assert verify(remote.url, 2, False) | {"folder": ""} == verify(build("a.jsonl", **SMALL), 2, False) | {"folder": ""}
+    assert verify(remote.url, 2, False) | {"folder": ""} == verify(build(**settings), 2, False) | {"folder": ""}
     remote.client.put_object(**remote.at("train_000001.npy"), Body=expected["train_000000.npy"])
     remote.client.put_object(**remote.at("train_000099.npy"), Body=b"stray")
     remote.client.delete_object(**remote.at("config.yaml"))
@@ -249,15 +257,17 @@ def test_verify_finds_bad_objects_and_the_build_makes_them_again(remote):
     assert bad == ["train_000001.npy", "config.yaml", "train_000099.npy"]
     for name in bad:
         remote.client.delete_object(**remote.at(name))
-    build("a.jsonl", remote.url, **SMALL)
+    build(out=remote.url, **settings)
     assert remote.contents() == expected
 
 
 @pytest.mark.parametrize("settings", [SMALL, {"sink": Parquet(shard_tokens=6400), "seq_len": 64}])
 def test_an_output_is_read_from_its_bucket(remote, monkeypatch, settings):
     monkeypatch.setattr(files, "_BLOCK_BYTES", 3001)
-    build("a.jsonl", remote.url, **settings)
-    local = build("a.jsonl", **settings)
+    source = Files(path=write("a.jsonl", [{"id": n, "text": text} for n, text in enumerate(TEXTS * 2)]), keep=["id"])
+    build(source, remote.url, transform=[Dedup()], **settings)
+    local = build(source, transform=[Dedup()], **settings)
+    assert search(remote.url, TEXTS[50]).hits == search(local, TEXTS[50]).hits != []
     seen, expected = (inspect(where, "train", None, None, False) for where in (remote.url, local))
     assert seen == expected | {"folder": remote.url}
     assert ids_in(build(Tokens(path=remote.url + "/"), "again")) == ids_in(build(Tokens(path=local), "expected"))
@@ -281,6 +291,16 @@ def test_litdata_streams_from_the_bucket(remote, tmp_path):
     loader = litdata.TokensLoader(block_size=64)
     data = litdata.StreamingDataset(f"{remote.url}/train", cache_dir=str(tmp_path / "cache"), item_loader=loader)
     assert [token for row in data for token in row.tolist()] == ids_in(build("a.jsonl", seq_len=64))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_mds_streams_from_the_bucket(remote, tmp_path, monkeypatch):
+    monkeypatch.setenv("S3_ENDPOINT_URL", os.environ["AWS_ENDPOINT_URL"])
+    build("a.jsonl", remote.url, sink=Mds(shard_tokens=6400), seq_len=64)
+    place = {"remote": remote.url, "local": str(tmp_path / "cache"), "split": "train"}
+    data = mosaic_streaming().StreamingDataset(**place, batch_size=1)
+    ids = [token for row in range(len(data)) for token in data[row]["tokens"].tolist()]
+    assert ids == ids_in(build("a.jsonl", seq_len=64))
 
 
 def test_where_a_url_cannot_work_the_way_round_is_named(remote):

@@ -1,14 +1,12 @@
 """MDS and litdata, through their own readers."""
 
 import json
-import sys
-import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.support import build, byte_ids, ids_in, make_texts, needs, write
+from tests.support import build, byte_ids, ids_in, make_texts, mosaic_streaming, needs, write
 from tokprep import TokenDataset, TokprepError
 from tokprep.actions.verify import verify
 from tokprep.sinks import Litdata, Mds
@@ -20,12 +18,6 @@ SETTINGS = {"seq_len": 32, "val_fraction": 0.3}
 
 
 @pytest.fixture
-def streaming():
-    sys.modules.setdefault("streaming.vision", types.ModuleType("vision"))  # it would need torchvision
-    return needs("streaming")
-
-
-@pytest.fixture
 def rows():
     """By split, those of the plainest sink."""
     folder = build(write("a.jsonl", TEXTS), "plain", **SETTINGS)
@@ -33,7 +25,8 @@ def rows():
 
 
 @pytest.mark.parametrize("dtype", ["auto", "uint16"])
-def test_mds(streaming, rows, dtype):
+def test_mds(rows, dtype):
+    streaming = mosaic_streaming()
     folder = build("a.jsonl", sink=Mds(shard_tokens=1000, dtype=dtype), **SETTINGS)
     for split, expected in rows.items():
         data = streaming.StreamingDataset(local=str(folder), split=split, batch_size=1)
