@@ -88,7 +88,7 @@ def listing(benchmark, count=28_000):
     sys.path.insert(0, str(HERE.parents[1]))
     from tests.standin_hub import StandinHub, parquet_of
 
-    content, cache = parquet_of(["a"]), benchmark.work / "listing-cache"
+    content, cache = parquet_of(["word " * 20_000]), benchmark.work / "listing-cache"
     names = (f"data/global-{n // 2800:02}/local-{n // 280 % 10}/shard_{n % 280:08}.parquet" for n in range(count))
     shutil.rmtree(cache, ignore_errors=True)
     with StandinHub() as hub:

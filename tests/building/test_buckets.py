@@ -14,7 +14,20 @@ from botocore.client import BaseClient
 
 from tests.interrupting import count_encoding, crashes
 from tests.standin_s3 import standin_s3
-from tests.support import FULL, slow, build, cli, contents, ids_in, job, jsonl, make_texts, mosaic_streaming, needs, write
+from tests.support import (
+    FULL,
+    build,
+    cli,
+    contents,
+    ids_in,
+    job,
+    jsonl,
+    make_texts,
+    mosaic_streaming,
+    needs,
+    slow,
+    write,
+)
 from tokprep import TokenDataset, TokprepError, search
 from tokprep.actions.inspect import inspect
 from tokprep.actions.verify import verify
@@ -151,8 +164,8 @@ def test_an_empty_machine_goes_on_after_a_kill_at_any_request(remote, short_leas
         lose_the_machine()
         build(source, remote.url, **settings)
         assert remote.contents() == expected, step
-        remote, step = Remote(), step + (11 if FULL else 41)
-    assert step > 50
+        remote, step = Remote(), step + (5 if FULL else 19)
+    assert step > 30
 
 
 def test_uploaded_shards_are_not_made_again(remote, monkeypatch):

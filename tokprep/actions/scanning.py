@@ -46,7 +46,7 @@ class Scanner:
     def _scan(self, stretch: Stretch) -> Scanned:
         found = Scanned()
         for block in self.spelled.blocks(stretch.shard, stretch.start, stretch.stop):
-            stops, places = block.offsets[block.runs.edges[1:]], find(block.text, self.needle)
+            stops, places = block.stops, find(block.text, self.needle)
             runs = stops.searchsorted(places, "right")
             is_within = (block.starts[runs] <= places) & (places + len(self.needle) <= stops[runs])
             found.count += int(is_within.sum())
@@ -60,10 +60,10 @@ class Scanner:
     def _match(self, block: Block, before: int, run: int, place: int) -> Match:
         token, end = int(block.offsets.searchsorted(place, "right")) - 1, place + len(self.needle)
         return Match(
-            before + block.start + token,
+            before + block.start + int(block.runs.edges[run] - block.edges[run]) + token,
             place - int(block.offsets[token]),
             block.text[max(place - CONTEXT_BYTES, block.starts[run]) : place].tobytes(),
-            block.text[end : min(end + CONTEXT_BYTES, block.offsets[block.runs.edges[run + 1]])].tobytes(),
+            block.text[end : min(end + CONTEXT_BYTES, block.offsets[block.edges[run + 1]])].tobytes(),
         )
 
     def _pieces(self, block: Block, before: int, documents: Array) -> Iterator[Piece]:
@@ -73,7 +73,7 @@ class Scanner:
         width = self.spelled.folder.manifest.row_tokens or 1
         is_sure = not is_scattered or block.start % width > 0 or int(runs.firsts["end"][0]) - block.start >= width
         for run in np.flatnonzero(opens | closes).tolist():
-            start, stop = int(block.starts[run]), int(block.offsets[runs.edges[run + 1]])
+            start, stop = int(block.starts[run]), int(block.offsets[block.edges[run + 1]])
             tail = block.text[max(stop - size + 1, start) : stop].tobytes() if closes[run] else b""
             yield Piece(
                 documents=int(documents[run]),

@@ -11,6 +11,7 @@ import numpy as np
 
 from tokprep.actions.scanning import Scanned, Scanner, Stretch
 from tokprep.actions.seams import Match, Seams
+from tokprep.actions.sieve import Sieve
 from tokprep.actions.spelled import Spelled
 from tokprep.errors import TokprepError, explained, few
 from tokprep.output import index
@@ -85,7 +86,8 @@ def search(
         if stored != text:
             warnings.append(f"The tokenizer stores that text as '{few([stored])}', so that was searched for.")
         width = (seq_len if has_ids(opened) else None) or manifest.row_tokens or manifest.seq_len
-        scanner, total, found = Scanner(Spelled(opened, speller), stored.encode(), limit), 0, list[Hit]()
+        spelled = Spelled(opened, speller, Sieve(speller.spellings.each, stored.encode()))
+        scanner, total, found = Scanner(spelled, stored.encode(), limit), 0, list[Hit]()
         with Pool(Resources(workers=workers).worker_count, scanner.scan) as pool:
             for split in manifest.splits:
                 shards, seams = opened.shards(split), Seams(scanner.needle, manifest.config["shuffle_window"])

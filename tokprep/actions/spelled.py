@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokprep.actions.sieve import Sieve
 from tokprep.output import index
 from tokprep.output.folder import Folder
 from tokprep.output.manifest import Shard
@@ -28,17 +29,23 @@ class Runs(NamedTuple):
 
 class Block(NamedTuple):
     start: int  # in tokens from the shard's start
-    text: Array  # as bytes, without padding and the EOS and BOS around documents
-    offsets: Array  # where each token starts in `text`
+    text: Array  # as bytes, without padding, the EOS and BOS around documents, and documents that cannot match
+    offsets: Array  # where each token that was spelled starts in `text`
+    edges: Array  # of the runs, among those tokens
     runs: Runs
     starts: Array  # of each run in `text`
     is_open: Array  # for each run, whether its document may go on
+
+    @property
+    def stops(self) -> Array:
+        return self.offsets[self.edges[1:]]
 
 
 @dataclass
 class Spelled:
     folder: Folder
     speller: Speller
+    sieve: Sieve
 
     @property
     def is_scattered(self) -> bool:
@@ -80,12 +87,17 @@ class Spelled:
             ids[fronts[(ids[fronts] == tokenizer.bos_id) | (ids[fronts] == tokenizer.eos_id)]] = silent
         is_ended = (ids[runs.edges[1:] - 1] == tokenizer.eos_id) & (tokenizer.add_eos and not tokenizer.eos_first)
         ids[runs.edges[1:][is_ended] - 1] = silent
-        text, offsets = self.speller.spellings.join(ids)
-        starts = offsets[runs.edges[:-1]]
+        is_open, lengths = ~(is_ended | is_padding), np.diff(runs.edges)
+        is_cut = (runs.firsts["position"] > 0) | (is_open & self.is_scattered)
+        is_cut[-1] |= is_open[-1]
+        is_spelled = is_cut | self.sieve.may_match(ids, runs.edges[:-1])
+        text, offsets = self.speller.spellings.join(ids if is_spelled.all() else ids[np.repeat(is_spelled, lengths)])
+        edges = np.append(0, np.cumsum(lengths * is_spelled))
+        starts = offsets[edges[:-1]]
         if self.speller.adds_space:
-            opening = np.flatnonzero((runs.firsts["position"] <= has_front) & (starts < offsets[runs.edges[1:]]))
+            opening = np.flatnonzero((runs.firsts["position"] <= has_front) & (starts < offsets[edges[1:]]))
             starts[opening] += text[starts[opening]] == ord(" ")
-        return Block(start, text, offsets, runs, starts, ~(is_ended | is_padding))
+        return Block(start, text, offsets, edges, runs, starts, is_open)
 
     def _of_texts(self, texts: Iterator[str], segments: Array, length: int) -> Iterator[Block]:
         """All of a row's text counts as its first token's."""
@@ -98,7 +110,9 @@ class Spelled:
             offsets = np.append(0, np.repeat(np.cumsum([*map(len, rows)]), np.diff(ends[first:stop], prepend=start)))
             runs = self._runs(segments, start, int(ends[stop - 1]), whole_rows=True)
             text = np.frombuffer(b"".join(rows), np.uint8)
-            yield Block(start, text, offsets, runs, offsets[runs.edges[:-1]], runs.lasts["input"] != PADDING)
+            yield Block(
+                start, text, offsets, runs.edges, runs, offsets[runs.edges[:-1]], runs.lasts["input"] != PADDING
+            )
             first = stop
 
 

@@ -5,7 +5,7 @@ import gc
 import sys
 from contextlib import suppress
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def tune() -> None:
@@ -15,3 +15,4 @@ def tune() -> None:
         with suppress(AttributeError):  # another C library
             ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 16 << 20)
             ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)  # or else each thread that downloads would keep as much

@@ -21,7 +21,7 @@ class Spellings:
         """`texts` has each id decoded. That shows its bytes, unless they are only part of a character."""
         import pyarrow as pa
 
-        spellings = [
+        self.each = spellings = [
             _bytes_of(token_of(token), text) if "\ufffd" in text else text.encode() for token, text in enumerate(texts)
         ]
         offsets = np.cumsum([0, *map(len, spellings)], dtype=np.int64)
@@ -33,6 +33,8 @@ class Spellings:
         """The bytes; and where each id's start, and the last one's end."""
         import pyarrow as pa
 
+        if not len(ids):
+            return np.empty(0, np.uint8), np.zeros(1, np.int64)
         places = pa.Array.from_buffers(pa.from_numpy_dtype(ids.dtype), len(ids), [None, pa.py_buffer(ids)])
         _, ends, data = self._table.take(places).buffers()
         offsets = np.frombuffer(ends, np.int64, len(ids) + 1)

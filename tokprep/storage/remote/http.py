@@ -5,6 +5,7 @@ import os
 import threading
 from functools import cache
 
+import httpcore2
 import httpx2
 
 from tokprep.errors import TokprepError, redacted
@@ -60,6 +61,7 @@ def size_and_stamp(response: httpx2.Response) -> tuple[int | None, str]:
 def _client(process: int) -> httpx2.Client:
     """One for each process: a forked worker must not share its parent's connections."""
     logging.getLogger("httpx2").addFilter(_without_secrets)  # it logs each URL, which a program may show
+    httpcore2.HTTP11Connection.READ_NUM_BYTES = 1 << 20  # for each read, a thread has to wait for the GIL
     limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=30)
     return httpx2.Client(timeout=httpx2.Timeout(60, connect=15), limits=limits)
 
