@@ -20,7 +20,7 @@ _PAIR = np.dtype([("key", "<u8"), ("value", "<i8")])
 _PAGE = 128  # pairs that are read to look one up
 _RUNS_IN_A_MERGE = 4
 _MERGED_AT_ONCE = 1 << 18
-_FILTER_BITS_FOR_A_KEY, _MOST_FILTER_BYTES = 12, 256 << 20  # 1% of absent keys pass; more, once a run outgrows that
+_MOST_FILTER_BYTES = 256 << 20
 
 
 class KeyMap:
@@ -84,7 +84,7 @@ class _Run:
     def __init__(self, path: Path, pieces: Iterable[Array], size: int) -> None:
         """`size` is a multiple of a page, or less than one."""
         self._path, self._size, self._page = path, size, min(_PAGE, size)
-        self._filter = np.zeros(min(size * _FILTER_BITS_FOR_A_KEY // 8, _MOST_FILTER_BYTES) // 8 + 1, np.uint64)
+        self._filter = np.zeros(_filter_bytes(size) // 8 + 1, np.uint64)
         fences, written = [], 0
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
@@ -134,6 +134,12 @@ class _Run:
         """Each key sets four bits in one word of the filter."""
         words = (keys >> np.uint64(32)) * np.uint64(len(self._filter)) >> np.uint64(32)
         return words.view(np.int64), _BITS.take(keys.astype(np.uint16)) | _BITS.take((keys >> 12).astype(np.uint16))
+
+
+def _filter_bytes(keys: int) -> int:
+    """Large runs hold nearly all keys and get a look-up no more often, so their filters are the ones to spare."""
+    bits_for_a_key = 12 if keys < 1 << 25 else 8 if keys < 1 << 27 else 6  # about 1%, 3% and 7% of absent keys pass
+    return min(keys * bits_for_a_key // 8, _MOST_FILTER_BYTES)
 
 
 _BITS = np.bitwise_or(*(np.uint64(1) << (np.arange(1 << 16, dtype=np.uint64) >> shift) % 64 for shift in (0, 6)))

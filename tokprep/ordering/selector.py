@@ -15,7 +15,7 @@ from tokprep.tables import Array
 CHECKPOINT_SECONDS = 60
 """A checkpoint follows each shard. Within a long shard, or a long wait for the first, one is taken this often too."""
 
-_STEP_DOCUMENTS = 250_000
+_STEP_DOCUMENTS = 125_000
 
 
 @dataclass

@@ -16,7 +16,7 @@ from tokprep.tables import ENTRY, Array, Status, count_up
 from tokprep.units import UnitId
 
 CHUNK_BYTES = 4 << 20
-CHUNK_ENTRIES = 50_000
+CHUNK_ENTRIES = 25_000
 _SMALL_FILE_BYTES = 256 << 10
 
 
