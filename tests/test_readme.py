@@ -2,11 +2,13 @@ import re
 import shlex
 from pathlib import Path
 
+from tests.chat.talk import conversations, records
 from tests.support import ROOT, cli, make_texts, write
 
 
 def test_the_commands_that_need_no_cluster_or_hub_data_set_work():
     write("data/a.jsonl", make_texts(500))
+    write("chats.jsonl", records(conversations(5)))
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     lines = [line for block in blocks for line in block.splitlines() if line.startswith("python run.py")]
     local = [line for line in lines if not re.search("oscar|fineweb|slurm", line)]

@@ -61,6 +61,8 @@ class Note(NamedTuple):
 
 
 REPLACED = Note("replaced")
+NOT_TRAINED = 1 << 31
+"""A bit of each id that a source of tokens gives."""
 
 
 @dataclass

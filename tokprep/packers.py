@@ -25,8 +25,14 @@ class Packer(Protocol):
         """Lay out one window of documents. This runs in a worker."""
 
 
+@dataclass(kw_only=True)
+class _BuiltIn:
+    overflow: str = "auto"
+    """For a document longer than a row: `split`, `truncate` or `drop`. `auto` splits text and drops conversations."""
+
+
 @dataclass
-class Concat:
+class Concat(_BuiltIn):
     """Documents back to back. Rows end wherever the count says, and the last short row is dropped and counted."""
 
     pads: ClassVar[bool] = False
@@ -35,7 +41,7 @@ class Concat:
         yield documents
 
 
-class ByLength:
+class ByLength(_BuiltIn):
     """A packer that looks at lengths alone. It can arrange a table, so that no id moves until its shard is written."""
 
     pads: ClassVar[bool] = True

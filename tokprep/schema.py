@@ -20,6 +20,10 @@ class Column:
     for_sink: bool = False  # whether it is written beside a raw shard's ids
 
 
+MASK = Column("mask", "u1", per_token=True, for_sink=True)
+"""1 for a token that is trained. Only a job with conversations has it."""
+
+
 @dataclass(frozen=True)
 class Schema:
     id_type: np.dtype[Any]

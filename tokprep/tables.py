@@ -44,6 +44,8 @@ class Status(IntEnum):
     FILTERED = 5
     DAMAGED = 6
     OTHER_PART = 7  # another part of the job keeps and counts it
+    UNTRAINED = 8  # a conversation with nothing to train on
+    TOO_LONG = 9  # for a row
 
 
 def offsets(table: Array) -> Array:

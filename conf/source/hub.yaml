@@ -10,6 +10,8 @@ text_key: auto
 join: "\n"
 where: null
 keep: []  # fields to store with each document
+chat: false  # whether records are conversations
+train_on: assistant  # or last, all
 on_error: fail  # or skip, replace
 max_document_bytes: 64Mi
 format: auto  # or json, parquet, arrow, csv, tsv, text, wet

@@ -6,5 +6,7 @@ text_key: null
 join: "\n"
 where: null
 keep: null
+chat: null
+train_on: null
 on_error: null
 max_document_bytes: null

@@ -6,5 +6,6 @@ add_bos: false
 eos_token: null
 extra_tokens: []
 special_text: text  # or token
+chat_template: null  # a file, or a tokenizer to take it from
 engine: auto  # or reference
 trust_remote_code: false

@@ -9,6 +9,7 @@ import tempfile
 from itertools import product
 from pathlib import Path
 
+import chatting
 import downloads
 import experiments
 import finding
@@ -114,6 +115,9 @@ class Benchmark:
 
     def case_search(self):
         finding.compare_search(self, GPT2)
+
+    def case_chat(self):
+        chatting.compare(self)
 
     def case_memory(self):
         self.resolved(GPT2)

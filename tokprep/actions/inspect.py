@@ -10,6 +10,7 @@ import numpy as np
 
 from tokprep.actions.removed import removed_examples
 from tokprep.actions.unfinished import progress, unfinished_plan
+from tokprep.chat.showing import stretches
 from tokprep.errors import TokprepError, few
 from tokprep.output import index
 from tokprep.output.files import Location, files_at
@@ -92,7 +93,11 @@ def _row(
         )
         place = index.first_ending_after(folder.segments(shard).map(), first)
         columns = origins_of(folder, shard, place, place + len(found)), found["position"].tolist(), lengths.tolist()
-        segments += [_segment(*parts, decoder) for parts in zip(*columns, runs, strict=True)]
+        made = [_segment(*parts, decoder) for parts in zip(*columns, runs, strict=True)]
+        if decoder and (mask := folder.mask(shard)) is not None:
+            for segment, flags in zip(made, np.split(mask[first:last], np.cumsum(lengths)[:-1]), strict=True):
+                segment["stretches"] = segment["ids"] and stretches(np.array(segment["ids"]), flags, decoder)
+        segments += made
     row = {"row": number, "file": few(shard.file for shard, _, _ in spans), "segments": segments}
     shard, first, _ = spans[0]
     if not decoder:

@@ -35,6 +35,7 @@ def write_page(path: Path, findings: dict[str, Any], lines: Sequence[tuple[str, 
             names = [visible(source["name"]) for source in sources]
             body.append(_bars(names, [100 * source["share"] for source in sources], "source", "% of tokens"))
         body.append(f"<h2>Decoded {findings['row_noun']}s</h2>")
+        body += ["<p>What is <mark>marked</mark> is trained.</p>"] * ("trained" in findings["counts"])
         body += [_row(row, findings["row_noun"]) for row in findings["rows"]]
         body += ["<h2>Removed documents</h2>", *map(_removed, findings["removed"])] * bool(findings["removed"])
     head = (
@@ -61,11 +62,17 @@ def _removed(example: dict[str, Any]) -> str:
 
 def _document(heading: str, found: dict[str, Any]) -> str:
     about = "<br>".join(map(_text, [heading, *field_lines(found["kept"])]))
-    return f'<div class="segment"><small>{about}</small>{_passage(found["text"])}</div>'
+    return f'<div class="segment"><small>{about}</small>{_passage(found["text"], found.get("stretches"))}</div>'
 
 
-def _passage(text: str | None) -> str:
-    return "" if text is None else '<pre dir="auto">\n' + "\n".join(map(_text, text.split("\n"))) + "</pre>"
+def _passage(text: str | None, stretches: Sequence[dict[str, Any]] | None = None) -> str:
+    if text is None:
+        return ""
+    parts = [
+        ("<mark>{}</mark>" if one["trained"] else "{}").format("\n".join(map(_text, one["text"].split("\n"))))
+        for one in stretches or [{"trained": False, "text": text}]
+    ]
+    return f'<pre dir="auto">\n{"".join(parts)}</pre>'
 
 
 def _text(value: object) -> str:

@@ -58,6 +58,7 @@ def _source(resolved: ResolvedJob, number: int, found: Measurement) -> dict[str,
         return [(note.text, place) for note, place in found.notes.items() if note.kind == kind]
 
     of_transforms = [warning for link in resolved.transforms.of_source(number) for warning in link.transform.warnings]
+    of_transforms += resolved.chat_warnings * (not number)
     inputs = resolved.plan.inputs[source.first : source.stop]
     size = sum(file.size for file in inputs)
     totals = found.rates and {key: rate * size for key, rate in found.rates.items()}
@@ -76,7 +77,9 @@ def _source(resolved: ResolvedJob, number: int, found: Measurement) -> dict[str,
         "totals": totals,
         "tokens": totals and round(totals["tokens"] * (1 - resolved.spec.val_fraction)),
         "removed": _removed(resolved, number, found),
+        "too_long": round(totals["too_long"] / totals["read"], 6) if totals and totals["read"] else None,
         "example": found.example,
+        "stretches": found.stretches,
         "damage": found.damage,
     }
 
@@ -102,7 +105,7 @@ def _estimates(resolved: ResolvedJob, sources: list[dict[str, Any]]) -> dict[str
     job, layout, by_file = resolved.spec, resolved.layout, resolved.partitioning.keeps_files_apart
     if not all(source["tokens"] for source in sources):
         return dict.fromkeys(
-            ("tokens", "bytes_per_token", "shards", "disk_bytes", "peak_disk_bytes", "seconds", "budget_met")
+            ("tokens", "trained", "bytes_per_token", "shards", "disk_bytes", "peak_disk_bytes", "seconds", "budget_met")
         )
 
     def per_token(key: str) -> float:
@@ -124,7 +127,7 @@ def _estimates(resolved: ResolvedJob, sources: list[dict[str, Any]]) -> dict[str
     shards = sum(job.parts * math.ceil(split / job.parts / (layout.shard_tokens or split)) for split in ids)
     id_bytes = job.sink.bytes_per_id(layout, resolved.plan.tokenizer.size, per_token("text_bytes"))
     index_bytes = per_token("documents") * SEGMENT.itemsize + per_token("kept_bytes")
-    disk_bytes = sum(ids) * id_bytes + (tokens + held_out) * index_bytes
+    disk_bytes = sum(ids) * (id_bytes + resolved.has_mask) + (tokens + held_out) * index_bytes
     used = [(tokens + held_out) * source["share"] for source in sources]
     if resolved.shuffle.reads_everything:  # and again for each epoch that it begins
         sizes_of_epochs = [source["totals"]["tokens"] for source in sources]
@@ -132,6 +135,7 @@ def _estimates(resolved: ResolvedJob, sources: list[dict[str, Any]]) -> dict[str
     read = sum(used)
     return {
         "tokens": round(tokens),
+        "trained": round(per_token("trained"), 4) if resolved.has_mask else None,
         "bytes_per_token": round(per_token("text_bytes"), 2) or None,
         "shards": len(portions) * len(ids) if by_file else shards,
         "disk_bytes": round(disk_bytes),

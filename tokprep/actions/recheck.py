@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from tokprep.chat.rendering import Renderer
+from tokprep.chat.settings import ChatSettings
 from tokprep.errors import TokprepError
+from tokprep.inputs import Records
 from tokprep.output import index
 from tokprep.output.folder import Folder
 from tokprep.output.manifest import Manifest, Shard, SourceReport
@@ -113,6 +116,10 @@ def _compare(
 ) -> list[tuple[str, str, bool]]:
     path, verdicts = manifest.inputs[number].path, []
     texts = texts_of(manifest, number, after_byte, {item.record for item in wanted})
+    if manifest.tokenizer.chat_template:
+        renderer = Renderer(ChatSettings.of(encoder.resolved), manifest.tokenizer.chat_date or None)
+        found = renderer.render_all(map(Records, texts.values()), trains_all=True)
+        texts = {record: records.texts for record, records in zip(texts, found, strict=True)}
     links = [
         Link(
             1, name, build_stage(one).prepared(Context(name, manifest.config["seed"], encoder.resolved)), frozenset([0])

@@ -75,7 +75,7 @@ def parts_with_work(job: ResolvedJob, destination: Destination) -> list[int]:
 
 def announce(job: ResolvedJob) -> None:
     spec, encoder = job.spec, job.encoder
-    for warning in (warning for source in job.plan.sources for warning in source.warnings):
+    for warning in [*(warning for source in job.plan.sources for warning in source.warnings), *job.chat_warnings]:
         log.warning(visible(warning))
     if reads_text(spec):
         if encoder.resolved.facts.warning:

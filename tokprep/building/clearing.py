@@ -12,6 +12,7 @@ from tokprep.output import kept, lock
 from tokprep.output.journal import JOURNAL, recorded_shards
 from tokprep.output.manifest import CONFIG, MANIFEST, REMOVED, SKIPPED, TOKENIZER, Manifest, TooNew
 from tokprep.output.plan import PLAN
+from tokprep.schema import MASK
 from tokprep.sinks.base import built_in
 from tokprep.storage.bucket import Bucket
 from tokprep.storage.durable import WORK, inside
@@ -80,6 +81,6 @@ def clear(folder: Path) -> None:
 def _indexed_files(folder: Path) -> list[str]:
     """Shards that a damaged journal no longer lists. Only tokprep puts an index beside a name like train_000000."""
     stems = [path.stem for path in folder.glob("index/*.segments") if re.fullmatch(r"(train|val)(_\d+)*", path.stem)]
-    suffixes = {suffix for sink in built_in() for suffix in sink.suffixes}
+    suffixes = {suffix for sink in built_in() for suffix in sink.suffixes} | {f".{MASK.name}"}
     indexes = [f"index/{stem}.{suffix}" for stem in stems for suffix in (kept.LINES, kept.ENDS, "segments")]
     return [stem + suffix for stem in stems for suffix in suffixes] + indexes

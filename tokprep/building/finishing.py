@@ -13,10 +13,10 @@ from tokprep.output.journal import Journal
 from tokprep.output.lock import folder_lock
 from tokprep.output.manifest import MANIFEST, File, InputFile, Manifest, Shard, SourceReport, Split
 from tokprep.pipeline.cleaner import CHANGED, REMOVED
-from tokprep.pipeline.reader import SKIPS
+from tokprep.pipeline.reader import RARE_SKIPS, SKIPS
 from tokprep.release import VERSION
 from tokprep.spec.resolved import ResolvedJob
-from tokprep.spec.spec import reads_text
+from tokprep.spec.spec import overflow_of, reads_text
 from tokprep.storage import durable
 
 _READ = ("records", "documents", "tokens", "text_bytes")
@@ -54,13 +54,15 @@ def _manifest(job: ResolvedJob, journals: list[Journal]) -> Manifest:
         split: _split(job, [s for s in shards if s.split == split]) for split in dict.fromkeys(s.split for s in shards)
     }
     sources = [_source(job, number, ends) for number in range(len(plan.sources))]
-    skipped = {name: sum(source.skipped[name] for source in sources) for name in SKIPS.values()}
-    dropped, added = _dropped([checkpoint for checkpoint, _ in ends], sum(source.read["tokens"] for source in sources))
+    names = dict.fromkeys(name for source in sources for name in source.skipped)
+    skipped = {name: sum(source.skipped.get(name, 0) for source in sources) for name in names}
+    totals = sum((Counter(one) for _, end in ends for one in end.counts), Counter[str]())
+    dropped, added = _dropped([checkpoint for checkpoint, _ in ends], totals["tokens"])
+    dropped |= +Counter(overflow=totals["overflow"])
     if "train" not in splits:
         raise _nothing_written(job, sources, skipped, dropped)
-    counts = Counter({"special_text": sum(one.get("special_text", 0) for _, end in ends for one in end.counts)})
-    replaced = sum(one.get("replaced", 0) for _, end in ends for one in end.counts)
-    counts.update(+Counter(added_by_packer=added, replaced=replaced))
+    counts = Counter(special_text=totals["special_text"])
+    counts.update(+Counter(added_by_packer=added, replaced=totals["replaced"], truncated=totals["truncated"]))
     for shard in shards:
         counts.update(shard.counts)
     return Manifest(
@@ -76,7 +78,7 @@ def _manifest(job: ResolvedJob, journals: list[Journal]) -> Manifest:
         dropped=dropped,
         counts=dict(counts),
         stopped_by=next((report.stopped_by for _, report in ends if report.stopped_by), None),
-        warnings=_warnings(job, ends, splits),
+        warnings=_warnings(job, ends, splits) + _too_long(job, totals),
         tokenizer=plan.tokenizer,
         engine=job.encoder.engine_name if reads_text(spec) else "none",
         versions={"tokprep": VERSION, "numpy": version("numpy"), **job.encoder.resolved.facts.versions},
@@ -120,8 +122,8 @@ def _source(job: ResolvedJob, number: int, ends: list[tuple[Checkpoint, Report]]
         tokens=tokens,
         share=round(tokens / max(total, 1), 6),
         epochs=None if None in sizes else round(tokens / max(sum(filter(None, sizes)), 1), 4),
-        read={key: counts[key] for key in _READ},
-        skipped={name: counts[name] for name in SKIPS.values()},
+        read={key: counts[key] for key in _READ} | {"tokens": counts["tokens"] + counts["overflow"]},
+        skipped={name: counts[name] for name in [*SKIPS.values(), *filter(counts.get, RARE_SKIPS.values())]},
         passed_over=planned.passed_over,
     )
     names = [link.name for link in job.transforms.of_source(number)]
@@ -151,6 +153,7 @@ def _doubts(job: ResolvedJob, ends: list[tuple[Checkpoint, Report]]) -> Iterator
     if reads_text(job.spec) and (warning := job.encoder.resolved.facts.warning):
         yield warning
     yield from job.transforms.warnings
+    yield from job.chat_warnings
     for number, source in enumerate(job.plan.sources):
         yield from source.warnings
         yield from (f"{place}: {text}." for text, place in _notes(ends, number)["warning"].items())
@@ -177,6 +180,16 @@ def _warnings(job: ResolvedJob, ends: list[tuple[Checkpoint, Report]], splits: d
     return warnings
 
 
+def _too_long(job: ResolvedJob, totals: Counter[str]) -> list[str]:
+    """Whoever has chosen `packer.overflow=drop` knows of it."""
+    if not (count := totals["too_long"]) or overflow_of(job.spec) != "auto":
+        return []
+    return [
+        f"{count:,} of {count + totals['documents']:,} documents are conversations longer than a row, and were "
+        "dropped. To keep them, raise seq_len, or set packer.overflow to truncate or split."
+    ]
+
+
 def _nothing_written(
     job: ResolvedJob, sources: list[SourceReport], skipped: dict[str, int], dropped: dict[str, int]
 ) -> TokprepError:
@@ -187,6 +200,11 @@ def _nothing_written(
         )
     if lost := dropped.get("by_packer"):
         return TokprepError(f"No tokens were written: the packer left out {lost:,}. Check it, or set packer=concat.")
+    if count := skipped.get("too_long"):
+        return TokprepError(
+            f"No tokens were written: {count:,} documents are longer than a row. "
+            "Raise seq_len, or set packer.overflow to truncate or split."
+        )
     records = sum(source.read["records"] for source in sources)
     removed = sum((Counter(source.removed) for source in sources), Counter[str]())
     counts = skipped | {REMOVED + name: count for name, count in removed.items()}

@@ -13,6 +13,7 @@ from tokprep.building import changes
 from tokprep.building.clearing import check_nothing_in_the_way, clear, load_if_sound
 from tokprep.building.extras import write_extras
 from tokprep.building.planning import plan_job
+from tokprep.chat.settings import ChatSettings
 from tokprep.errors import TokprepError, log
 from tokprep.output.journal import journals
 from tokprep.output.lock import folder_lock
@@ -141,6 +142,8 @@ def _current_tokenizer(spec: Spec, folder: Path, plan: Plan, saved: Resolved | N
             f"The tokenizer {name} has changed since {folder} was begun ({then.hash[:8]}, now {facts.hash[:8]})",
             "Restore its files, revision and library versions",
         )
+    if then.chat_template and ChatSettings.of(resolved).fingerprint != then.chat_template:
+        raise Conflict(f"The chat template has changed since {folder} was begun", "Restore it")
     return resolved
 
 

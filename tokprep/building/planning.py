@@ -23,7 +23,7 @@ def plan_job(spec: Spec, folder: Path) -> ResolvedJob:
         format_version=FORMAT_VERSION,
         config=config_of(spec),
         identity=identity_of(spec),
-        tokenizer=report_tokenizer(name, encoder, layout),
+        tokenizer=report_tokenizer(spec, name, encoder, layout),
         sources=[],
         partitions=[],
         inputs=[],
@@ -44,7 +44,7 @@ def plan_job(spec: Spec, folder: Path) -> ResolvedJob:
         plan.inputs += inputs
     job = ResolvedJob(spec, folder, encoder, layout, plan)
     plan.partitions = job.partitioning.partitions(plan)
-    _ = job.transforms  # one that cannot work is refused before anything is written
+    _ = job.transforms, job.chat_warnings  # what cannot work is refused before anything is written
     return job
 
 

@@ -8,18 +8,22 @@ from itertools import islice
 import numpy as np
 
 from tokprep.batch import Batch
-from tokprep.inputs import Note, Records, Unit
+from tokprep.chat.showing import Stretch, stretches
+from tokprep.inputs import NOT_TRAINED, Note, Records, Unit
 from tokprep.output.index import exact_origin
 from tokprep.packers import Packing
 from tokprep.pipeline.cleaner import REMOVED
 from tokprep.runtime.pool import Pool
+from tokprep.schema import MASK
 from tokprep.spec.kinds import grouped
 from tokprep.spec.resolved import ResolvedJob, ResolvedSource
+from tokprep.spec.spec import chat_sources
 from tokprep.tables import ENTRY, Array, Status
 from tokprep.tokenization.decoder import Decoder
 from tokprep.tokenization.encoder import Encoder
-from tokprep.transforms.documents import Codec
-from tokprep.units import Units, whole
+from tokprep.transforms.base import Origin
+from tokprep.transforms.documents import Codec, trained_tokens
+from tokprep.units import Share, Units, whole
 
 _PLACES = {False: 16, True: 4}  # by whether the source is remote
 _BYTES_AT_A_PLACE = 3 << 20
@@ -42,6 +46,7 @@ class Measurement:
     notes: dict[Note, str]  # and where each was first met
     example: str | None
     damage: str | None
+    stretches: list[Stretch] | None = None  # of the example, if it is a conversation
     documents_per_byte: dict[str, float] = field(default_factory=dict)  # by kind of file
 
 
@@ -53,7 +58,8 @@ class Sampler:
             job.encoder,
             job.packing,
         )
-        self._transforms = job.transforms
+        self._transforms, self._overflow, self._chats = job.transforms, job.overflow, chat_sources(job.spec)
+        self._codec = Codec(job.encoder, str)
         self._pool = Pool(job.spec.resources.worker_count, self._measure_place)
 
     def __enter__(self) -> "Sampler":
@@ -92,6 +98,7 @@ class Sampler:
             },
             notes={note: place for one in reversed(found) for note, place in one.notes.items()},
             example=next((one.example for one in found if one.example is not None), None),
+            stretches=next((one.stretches for one in found if one.stretches), None),
             damage=next((one.damage for one in found if one.damage), None),
         )
 
@@ -105,32 +112,50 @@ class Sampler:
         reading = (time.process_time() - started) * len(counted) / max(len(found), 1)
         texts = [text for records in counted or found for text in records.texts if text]
         totals, example = _encode(self._encoder, self._packing, texts, is_tokenized=source.is_tokenized)
-        totals["read"] = totals["documents"]
-        if self._transforms.of_source(number):
-            totals |= self._transformed(number, texts, unit, totals)
+        totals |= {"read": totals["documents"], "trained": totals["tokens"], "too_long": 0}
+        totals |= {REMOVED + link.name: 0 for link in self._transforms.of_source(number)}
+        shown = None
+        if texts and (
+            self._transforms.of_source(number) or self._transforms.has_mask or self._overflow or number in self._chats
+        ):
+            exact, shown = self._transformed(number, texts, unit, totals["seconds"])
+            totals |= exact
         totals["seconds"] += reading
         totals["kept_bytes"] = sum(len(line) + 8 for one in counted for line in one.kept or () if line)  # and its end
         totals["records"] = sum(len(set(records.numbers or range(len(records.texts)))) for records in counted)
         rates = {key: float(total) / input_bytes for key, total in totals.items()} if input_bytes else None
         notes = {note: unit.input.path for records in found for _, note in records.notes}
-        return Measurement(rates, notes, example, _first_damage(unit, found))
+        return Measurement(rates, notes, example, _first_damage(unit, found), shown)
 
-    def _transformed(self, number: int, texts: list[bytes], unit: Unit, plain: dict[str, float]) -> dict[str, float]:
-        """The totals with the transforms. Duplicates stay in, as a sample holds few of a corpus's pairs."""
+    def _transformed(
+        self, number: int, texts: list[bytes], unit: Unit, seconds: float
+    ) -> tuple[dict[str, float], list[Stretch] | None]:
+        """The totals as a worker would make them, and a conversation. A sample holds few pairs, so duplicates stay."""
         source, links, size = self._sources[number], self._transforms.of_source(number), sum(map(len, texts))
-        if not texts:
-            return {REMOVED + link.name: 0 for link in links}
         some = texts[:: size // _SLOW_BYTES + 1] if self._encoder.why_slow and not source.is_tokenized else texts
-        codec, started = Codec(self._encoder, lambda entry: f"a document of {unit.input.path}"), time.process_time()
-        table = self._transforms.on_texts(some, codec, number, is_tokenized=source.is_tokenized).table
-        by_size, by_count, kept = size / sum(map(len, some)), len(texts) / len(some), table[table["length"] > 0]
+        self._codec.locate, started = lambda entry: f"a document of {unit.input.path}", time.process_time()
+        batch = self._transforms.on_texts(some, self._codec, number, is_tokenized=source.is_tokenized)
+        by_size, by_count = size / sum(map(len, some)), len(texts) / len(some)
+        seconds, shown = max((time.process_time() - started) * by_size, seconds), self._first_conversation(batch)
+        if self._overflow:
+            batch = self._transforms.schema(batch.ids.dtype).conform(batch)
+            batch = self._overflow.on_ids(batch, Origin(number, Share((0, 0), (0, 0), 0), 0))
+        table = batch.table
+        kept = batch.where((table["length"] > 0) & (table["status"] == Status.KEPT))
         return {
-            "seconds": max((time.process_time() - started) * by_size, plain["seconds"]),
-            "tokens": kept["length"].sum() * by_size,
-            "ids": _packed_size(self._packing, kept["length"]) * by_size,
+            "seconds": seconds,
+            "tokens": len(kept.ids) * by_size,
+            "trained": trained_tokens(kept).sum() * by_size,
+            "ids": _packed_size(self._packing, kept.table["length"]) * by_size,
             "documents": len(kept) * by_count,
-            "text_bytes": kept["text_bytes"].sum() * by_size,
-        } | {REMOVED + link.name: (table["removed_by"] == link.number).sum() * by_count for link in links}
+            "too_long": np.count_nonzero(table["overflow"]) * by_count if self._overflow else 0,
+            "text_bytes": kept.table["text_bytes"].sum() * by_size,
+        } | {REMOVED + link.name: (table["removed_by"] == link.number).sum() * by_count for link in links}, shown
+
+    def _first_conversation(self, batch: Batch) -> list[Stretch] | None:
+        if not len(first := batch.where(trained_tokens(batch) < batch.table["length"])[:1]):
+            return None
+        return stretches(first.ids, first.columns[MASK.name], self._codec.decoder)
 
 
 def _first_damage(unit: Unit, found: list[Records]) -> str | None:
@@ -167,7 +192,7 @@ def _encode(
     if not texts:
         return dict.fromkeys(("tokens", "ids", "documents", "text_bytes", "seconds"), 0.0), None
     if is_tokenized:
-        lengths, first, sizes = sizes // 4, np.frombuffer(texts[0], "<u4"), sizes * 0
+        lengths, first, sizes = sizes // 4, np.frombuffer(texts[0], "<u4") & (NOT_TRAINED - 1), sizes * 0
     else:
         first = encoder.encode([_clip(texts[0], 0)]).ids  # this also loads the engine, before the clock starts
         chosen = _slices(texts, sizes) if encoder.why_slow and sizes.sum() > _SLICES * _SLICE_BYTES else texts

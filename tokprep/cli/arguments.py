@@ -12,7 +12,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from tokprep.errors import TokprepError
 from tokprep.storage import credentials
 
-_PATH_KEYS = {"path", "output_dir", "cache_dir", "collect_dir", "reproduce", "report", "scratch"}
+_PATH_KEYS = {"path", "output_dir", "cache_dir", "collect_dir", "reproduce", "report", "scratch", "chat_template"}
 _TEXT_KEYS = _PATH_KEYS | {
     *("lang", "label", "model_id", "name", "config", "data_dir", "split", "revision", "text_key", "where", "records"),
     *("keep", "encoding", "eos_token", "extra_tokens", "partition", "account"),

@@ -25,7 +25,7 @@ PHASE_KEY = "_phase"
 """Tells a task of `resources.tasks` which one it is. Only the sweeper sets it."""
 
 ACTION_KEYS = ("action", "text", "hits", "row", "split", "report", "json", PHASE_KEY)
-_KIND_KEYS = ("join", "dtype", "where", "keep", "text_key", "on_error", "max_document_bytes")
+_KIND_KEYS = ("join", "dtype", "where", "keep", "chat", "train_on", "text_key", "on_error", "max_document_bytes")
 """An experiment or a mix may set these for whichever source there is. One to which they do not apply ignores them."""
 
 

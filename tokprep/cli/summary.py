@@ -14,11 +14,13 @@ from tokprep.output.manifest import REMOVED, SKIPPED, Kind, Manifest, SourceRepo
 
 Line = tuple[str, str]
 
+_SKIPS = {"untrained": "with nothing to train on", "too_long": "longer than a row"}
 _DROPS = {
     "short_row": "in a last short row",
     "past_max_rows": "past max_rows",
     "past_budget": "read but not needed",
     "by_packer": "left out by the packer",
+    "overflow": "of documents longer than a row",
 }
 
 
@@ -61,7 +63,11 @@ def contents(manifest: Manifest) -> list[Line]:
         rows = f", {plural(split.rows, 'row')} of {manifest.row_tokens:,}" if split.rows else ""
         padding = f", with {split.padding:,} of padding ({split.padding / (split.padding + split.tokens):.2%})"
         text = f"{split.tokens:,} in {plural(shards, 'shard')} ({manifest.format}, {manifest.dtype}){rows}"
-        lines.append(("tokens" if name == "train" else "val tokens", text + padding * bool(split.padding)))
+        prefix = "" if name == "train" else "val "
+        lines.append((f"{prefix}tokens", text + padding * bool(split.padding)))
+        if manifest.has_mask:
+            trained = sum(shard.counts["trained"] for shard in manifest.shards if shard.split == name)
+            lines.append((f"{prefix}trained", f"{trained:,} of those tokens ({trained / split.tokens:.1%})"))
     encoded = [source.read for source in manifest.sources if source.read["text_bytes"]]
     tokenizer = manifest.tokenizer.name
     if encoded:
@@ -71,7 +77,8 @@ def contents(manifest: Manifest) -> list[Line]:
     for source in manifest.sources if len(manifest.sources) > 1 else ():
         epochs = "less than one epoch" if source.epochs is None else f"{source.epochs:.2f} epochs"
         lines.append((f"from {source.name}", f"{source.tokens:,} tokens, {source.share:.1%}, {epochs}"))
-    skipped = ", ".join(f"{count:,} {name}" for name, count in manifest.skipped.items() if count) or "nothing"
+    skips = (f"{count:,} {_SKIPS.get(name, name)}" for name, count in manifest.skipped.items() if count)
+    skipped = ", ".join(skips) or "nothing"
     lines.append(("skipped", skipped + f" (see {SKIPPED})" * bool(manifest.skipped["damaged"])))
     for source in manifest.sources:
         lines += _transformed(source, f" from {source.name}" * (len(manifest.sources) > 1))
@@ -81,6 +88,8 @@ def contents(manifest: Manifest) -> list[Line]:
         lines += left_out(source.passed_over, source.other_splits)
     if dropped := [f"{count:,} tokens {_DROPS.get(key, key)}" for key, count in manifest.dropped.items() if count]:
         lines.append(("dropped", ", ".join(dropped)))
+    if truncated := manifest.counts.get("truncated"):
+        lines.append(("truncated", plural(truncated, "document")))
     if added := manifest.counts.get("added_by_packer"):
         lines.append(("added", f"{added:,} tokens, by the packer"))
     if special := manifest.counts.get("special_text"):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
+from tokprep.chat.showing import Stretch, bracketed
 from tokprep.cli.summary import Line, aligned, contents, left_out, plural, shown, what_is_read
 from tokprep.errors import few, visible
 from tokprep.figures import duration, short
@@ -14,7 +15,7 @@ from tokprep.output.manifest import Kind
 Findings = dict[str, Any]
 
 _BAR_WIDTH = 40
-_PREVIEW_SEGMENTS, _PREVIEW_CHARACTERS = 4, 160
+_PREVIEW_SEGMENTS, _PREVIEW_STRETCHES, _PREVIEW_CHARACTERS = 4, 5, 160
 
 
 def _size(count: float) -> str:
@@ -62,7 +63,10 @@ def plan_lines(found: Findings) -> list[Line]:
         ("text field", ", ".join(dict.fromkeys(source["field"] or "none" for source in sources))),
         ("tokenizer", found["tokenizer"] + f", {cell['bytes/token']} bytes per token" * bool(found["bytes_per_token"])),
         ("engine", f"{found['engine']}: {found['engine_reason']}"),
-        ("tokens", f"about {cell['tokens']}"),
+        (
+            "tokens",
+            f"about {cell['tokens']}" + (f", {share:.0%} of them trained" if (share := found["trained"]) else ""),
+        ),
         ("disk", f"about {cell['disk']} in {cell['shards']} shard(s){peak}"),
         ("time", f"about {cell['time']} on {plural(found['workers'], 'worker')}, downloads aside"),
         ("budget", cell["budget"]),
@@ -74,11 +78,20 @@ def plan_lines(found: Findings) -> list[Line]:
             lines.append((f"from {source['name']}", f"{source['share']:.0%} {supply}: {verdict}"))
         if shares := [_share_removed(*pair) for pair in source["removed"].items()]:
             lines.append(("to remove" + f" from {source['name']}" * (len(sources) > 1), "; ".join(shares)))
+        if share := source["too_long"]:
+            lines.append(
+                ("too long" + f" in {source['name']}" * (len(sources) > 1), f"about {share:.1%} of the documents")
+            )
         lines += left_out(source["passed_over"], source["other_splits"])
         if source["damage"]:
             lines.append(("damage", source["damage"]))
     output = f"{shown(found['folder'])} ({found['folder_state']})"
-    return [*lines, ("example", sources[0]["example"]), ("output", output)]
+    examples = [("⟦trained⟧", _preview(source["stretches"])) for source in sources if source["stretches"]]
+    return [*lines, *(examples or [("example", sources[0]["example"])]), ("output", output)]
+
+
+def _preview(stretches: list[Stretch]) -> str:
+    return bracketed(stretches[:_PREVIEW_STRETCHES], _PREVIEW_CHARACTERS) + "…" * (len(stretches) > _PREVIEW_STRETCHES)
 
 
 def _share_removed(transform: str, share: float | None) -> str:
@@ -129,7 +142,12 @@ def _rows(found: Findings, *, whole: bool) -> list[str]:
         is_cut = not whole and len(text) > _PREVIEW_CHARACTERS
         return ["    " + visible(text[:_PREVIEW_CHARACTERS] + "…" if is_cut else text)]
 
-    lines = []
+    def masked(stretches: list[Stretch]) -> list[str]:
+        if whole:
+            return ["    " + visible(bracketed(stretches))]
+        return ["    " + visible(_preview(stretches))]
+
+    lines = ["\nWhat is in ⟦brackets⟧ is trained."] * ("trained" in found.get("counts", ()))
     for row in found.get("rows", ()):
         lines.append(f"\n{found['row_noun'].capitalize()} {row['row']:,}, in {row['file']}")
         segments = row["segments"] if whole else row["segments"][:_PREVIEW_SEGMENTS]
@@ -138,7 +156,7 @@ def _rows(found: Findings, *, whole: bool) -> list[str]:
             lines += [
                 visible(f"  {plural(segment['tokens'], 'token')}: {segment['origin']}{carried_on}"),
                 *(line for field in field_lines(segment["kept"]) for line in passage(f"· {field}")),
-                *passage(segment["text"]),
+                *(masked(segment["stretches"]) if segment.get("stretches") else passage(segment["text"])),
             ]
         if hidden := len(row["segments"]) - len(segments):
             lines.append(f"  and {hidden} more; row={row['row']} shows all")

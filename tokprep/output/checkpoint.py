@@ -101,5 +101,5 @@ class Checkpoint(msgspec.Struct, tag="checkpoint", kw_only=True):
 
 def over_epochs(earlier: Counts, current: Counts) -> Counts:
     """Records are counted in the first epoch; tokens and text in all."""
-    totals = {key: earlier.get(key, 0) + current.get(key, 0) for key in ("tokens", "text_bytes")}
+    totals = {key: earlier.get(key, 0) + current.get(key, 0) for key in ("tokens", "text_bytes", "overflow")}
     return (earlier or current) | totals

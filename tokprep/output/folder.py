@@ -67,6 +67,9 @@ class Folder:
         with self.files.on_disk(shard.files) as copy:
             yield Folder(OutputFiles(copy), self.manifest)
 
+    def mask(self, shard: Shard) -> FileArray | None:
+        return self.files.array(shard.mask, np.dtype(bool), 0, shard.length) if shard.mask else None
+
     def kept_fields(self, shard: Shard) -> kept.KeptFields | None:
         lines, ends = kept.file_names(shard.index)
         if lines not in shard.files:

@@ -75,9 +75,14 @@ class Boundaries(NamedTuple):
         """
         return count_up(np.diff(self.edges(row_starts)))
 
-    def labels(self, ids: Array, position_ids: Array | None = None) -> Array:
-        """Padding is ignored. With `position_ids`, so is each first token, which another document would predict."""
+    def labels(self, ids: Array, position_ids: Array | None = None, mask: Array | None = None) -> Array:
+        """Padding is ignored, and what `mask` leaves out.
+
+        With `position_ids`, so is each first token, which another document would predict.
+        """
         ignored = np.repeat(self.is_padding, self.lengths)
+        if mask is not None:
+            ignored |= mask == 0
         if position_ids is not None:
             ignored |= position_ids == 0
         return np.where(ignored, IGNORED_LABEL, ids.astype(np.int64))

@@ -41,6 +41,11 @@ class Shard(msgspec.Struct, kw_only=True):
     counts: dict[str, int] = {}
 
     @property
+    def mask(self) -> str | None:
+        """The file with a byte for each id, 1 if it is trained. Only an output with conversations has those."""
+        return next((name for name in self.files if name.endswith(".mask")), None) if "trained" in self.counts else None
+
+    @property
     def size(self) -> int:
         """Of the data file."""
         return self.files[self.file].size
@@ -93,6 +98,9 @@ class TokenizerReport(msgspec.Struct, kw_only=True):
     add_bos: bool
     add_eos: bool
     eos_first: bool  # the sink has moved each EOS to the front of its document
+    # Only if there are conversations: a hash of the template, and the date that it is told, should it ask.
+    chat_template: str | msgspec.UnsetType = msgspec.UNSET
+    chat_date: str | msgspec.UnsetType = msgspec.UNSET
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -131,6 +139,10 @@ class Manifest(msgspec.Struct, kw_only=True):
     def is_sealed(self, content: bytes) -> bool:
         """Whether the bytes from which this was loaded are as they were written."""
         return xxhash.xxh3_64_hexdigest(_replace_last(content, self.xxh3 or _UNSEALED, _UNSEALED)) == self.xxh3
+
+    @property
+    def has_mask(self) -> bool:
+        return "trained" in self.counts
 
     @property
     def mirrors_inputs(self) -> bool:

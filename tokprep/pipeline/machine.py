@@ -89,7 +89,8 @@ def _cache(job: ResolvedJob) -> Cache | None:
     encoder, facts, schema = job.encoder, job.encoder.resolved.facts, job.transforms.chunk_schema(job.encoder.id_type)
     tokenizer = [facts.hash, facts.eos_id, facts.bos_id, facts.split_special_tokens, facts.extra_tokens, facts.versions]
     framing = [encoder.add_bos, encoder.add_eos, encoder.engine_name, encoder.resolved.correction]
-    common = [VERSION, schema.table_type.descr, tokenizer, framing]
+    chat = [job.plan.tokenizer.chat_template or None, job.plan.tokenizer.chat_date or None]
+    common = [VERSION, schema.table_type.descr, schema.token_type.descr, tokenizer, framing, chat]
     keys = [
         fingerprint([common, describe(source.stage) | {"on_error": source.replaces}, transforms])
         if not source.is_tokenized

@@ -18,6 +18,8 @@ from tokprep.spec.kinds import Kinds
 from tokprep.tables import Array, Status
 
 SKIPS = {one: one.name.lower() for one in (Status.NULL, Status.EMPTY, Status.FILTERED, Status.DAMAGED, Status.HEADER)}
+RARE_SKIPS = {one: one.name.lower() for one in (Status.UNTRAINED, Status.TOO_LONG)}
+"""A manifest has these only where they occur."""
 
 
 class StoppedAtDamage(TokprepError):
@@ -154,7 +156,12 @@ class Reader:
 
 def _counts_of(table: Array) -> Counts:
     statuses = np.bincount(table["status"], minlength=len(Status)).tolist()
-    return {
+    lost = table["overflow"] if "overflow" in (table.dtype.names or ()) else np.zeros(0, np.int64)
+    rare = {name: statuses[status] for status, name in RARE_SKIPS.items()} | {
+        "overflow": int(lost.sum(dtype=np.int64)),
+        "truncated": int(np.count_nonzero(lost[table["length"][: len(lost)] > 0])),
+    }
+    return {name: count for name, count in rare.items() if count} | {
         "records": int(np.count_nonzero(_opens_record(table))),
         "documents": statuses[Status.KEPT],
         "tokens": int(table["length"].sum()),

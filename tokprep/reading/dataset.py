@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import Dataset
 
 from tokprep.arrays import FileArray
-from tokprep.errors import TokprepError, explained
+from tokprep.errors import TokprepError, explained, log
 from tokprep.output import index
 from tokprep.output.folder import Folder
 from tokprep.output.manifest import Shard
@@ -34,8 +34,9 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
     """Rows of `seq_len` tokens from an output folder, or from bare token files (a path, a glob or a list).
 
     Rows run across the edges of files; only a last short one is left out. An item has int64 `input_ids`. With
-    `labels`, it also has them with -100 for padding; with `position_ids`, counts that restart at each document.
-    With both, each document's first label is -100 too. `dtype` is the id type of bare files that have no header.
+    `labels`, it also has them with -100 for padding, and for all but the replies of conversations; with
+    `position_ids`, counts that restart at each document. With both, each document's first label is -100 too. `dtype`
+    is the id type of bare files that have no header.
     """
 
     def __init__(
@@ -58,6 +59,9 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
             raise TokprepError(
                 f"{path} has no one row length of its own. Give one, as in TokenDataset(path, seq_len=1024)."
             )
+        self._has_mask = any(stored[1].mask for stored in self._shards if stored)
+        if self._has_mask and not labels:
+            log.warning(f"{path} has conversations. To train on their replies alone, set labels=True.")
         self.seq_len = count("seq_len", packed[0] if seq_len is None else seq_len)
         self._starts = [0, *accumulate(map(len, self._ids))]
 
@@ -86,7 +90,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
             boundaries = index.Boundaries(*map(np.concatenate, zip(*found, strict=True)))
             positions = boundaries.position_ids(np.zeros(1, np.int64)) if self._position_ids else None
             if self._labels:
-                arrays["labels"] = boundaries.labels(ids.ravel(), positions).reshape(ids.shape)
+                arrays["labels"] = boundaries.labels(ids.ravel(), positions, self._mask(starts)).reshape(ids.shape)
             if positions is not None:
                 arrays["position_ids"] = positions.reshape(ids.shape)
         batch = {name: torch.from_numpy(array) for name, array in arrays.items()}
@@ -157,6 +161,15 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
         segments = np.zeros(1 if ends is None else len(ends), index.SEGMENT)
         segments["end"] = len(ids) if ends is None else ends
         return segments
+
+    def _mask(self, starts: list[int]) -> Array | None:
+        def of(file: int, first: int, stop: int) -> Array:
+            mask = Folder.mask(*stored) if (stored := self._shards[file]) else None
+            return np.ones(stop - first, bool) if mask is None else mask[first:stop]
+
+        return (
+            np.concatenate([of(*span) for start in starts for span in self._spans(start)]) if self._has_mask else None
+        )
 
     def _spans(self, start: int) -> Iterator[tuple[int, int, int]]:
         """The files that a row lies in, and where."""

@@ -29,6 +29,7 @@ class Sink:
     keeps_documents_whole: ClassVar[bool] = False  # when there are no rows
     trainer_cuts_rows: ClassVar[bool] = False
     extra_row_tokens: ClassVar[int] = 0
+    takes_mask: ClassVar[bool] = False  # its reader can leave out of the loss what is not a reply
     describes_itself: ClassVar[bool] = False  # so that `open_file` needs no manifest
     encodes_ids: ClassVar[bool] = False  # so that `decode_ids` has to read them back
     is_read_by_glob: ClassVar[bool] = True  # so that any file with its suffix would be taken for a shard
@@ -43,6 +44,11 @@ class Sink:
             raise TokprepError(
                 f"The reader of sink={self.format} cuts rows by itself, so it would break packed rows and train on "
                 "their padding. Set packer=concat, or choose a sink that keeps rows, such as npy or parquet."
+            )
+        if request.has_mask and not self.takes_mask:
+            raise TokprepError(
+                f"The reader of sink={self.format} takes no loss mask, so it would train on every turn. Choose "
+                "parquet, jsonl, npy, olmo or mds; or set source.train_on=all."
             )
         row_tokens = request.seq_len + self.extra_row_tokens if request.seq_len and not self.trainer_cuts_rows else None
         shard_tokens = None if request.per_file else self.shard_tokens

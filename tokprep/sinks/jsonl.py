@@ -34,14 +34,16 @@ class Jsonl(Tabular):
     @classmethod
     def decode_ids(cls, path: Path) -> Iterator[Array]:
         with path.open("rb") as lines:
-            yield from (np.array(msgspec.json.decode(line, type=_Line).token_ids, np.int64) for line in lines)
+            found = (msgspec.json.decode(line, type=_Line) for line in lines)
+            yield from (np.array(one.token_ids or one.input_ids, np.int64) for one in found)
 
     def bytes_per_id(self, layout: Layout, vocabulary_size: int, text_bytes: float) -> float:
         return len(str(vocabulary_size // 10)) + 2
 
 
 class _Line(msgspec.Struct):
-    token_ids: list[int]
+    token_ids: list[int] = []
+    input_ids: list[int] = []  # in its place, if there are labels for conversations
 
 
 def _fields(name: str, values: Array, offsets: Array) -> Iterator[bytes]:

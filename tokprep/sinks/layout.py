@@ -20,6 +20,7 @@ class Request:
     label: str
     lang: str | None
     model_id: str
+    has_mask: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

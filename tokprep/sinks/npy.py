@@ -10,6 +10,7 @@ from tokprep.output.manifest import Manifest
 from tokprep.sinks.base import Sink
 from tokprep.sinks.layout import Layout, Request
 from tokprep.sinks.raw import RawShard
+from tokprep.sinks.recipes import dataset_line
 from tokprep.sinks.token_file import TokenFile, sized_array
 
 
@@ -18,6 +19,7 @@ class Npy(Sink):
     format = "npy"
     suffixes = (".npy",)
     describes_itself = True
+    takes_mask = True
 
     def layout(self, request: Request) -> Layout:
         layout = super().layout(request)
@@ -37,4 +39,4 @@ class Npy(Sink):
         return TokenFile(sized_array(path, mapped.dtype, mapped.offset, mapped.size))
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
-        return [f"tokprep.TokenDataset({str(folder)!r}{'' if manifest.seq_len else ', seq_len=1024'})"]
+        return [dataset_line(manifest, folder)]

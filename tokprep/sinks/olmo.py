@@ -29,6 +29,7 @@ class Olmo(Sink):
     format = "olmo"
     suffixes = (".npy", ".csv.gz")
     describes_itself = True
+    takes_mask = True
     id_types = ("uint16", "uint32")
     keeps_documents_whole = True
 
@@ -77,9 +78,10 @@ class Olmo(Sink):
         return with_index(path, np.append(spans, size // width), max(size // width, last))
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
-        tokenizer = manifest.tokenizer
+        tokenizer, pattern = manifest.tokenizer, shard_glob(manifest, folder)
+        masks = f"label_mask_paths=[{pattern.removesuffix('npy') + 'mask'!r}], " * manifest.has_mask
         return [
-            f"NumpyFSLDatasetConfig.glob({shard_glob(manifest, folder)!r}, sequence_length={manifest.seq_len or 2048}, "
+            f"NumpyFSLDatasetConfig.glob({pattern!r}, {masks}sequence_length={manifest.seq_len or 2048}, "
             f"dtype=NumpyDatasetDType.{manifest.dtype}, tokenizer=TokenizerConfig(vocab_size={tokenizer.size}, "
             f"eos_token_id={tokenizer.eos_id}, pad_token_id={tokenizer.pad_id}))",
             *padding_note(manifest),

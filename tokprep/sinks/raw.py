@@ -13,6 +13,7 @@ from tokprep.inputs import Input
 from tokprep.output import index
 from tokprep.output.kept import KeptFields
 from tokprep.output.manifest import FORMAT_VERSION
+from tokprep.schema import MASK
 from tokprep.sinks.layout import Layout
 from tokprep.tables import PADDING, Array
 from tokprep.tokenization.encoder import Encoder
@@ -26,13 +27,14 @@ class Rows:
     offsets: Array
     inputs: Array  # where each row's first token came from
     boundaries: index.Boundaries
+    mask: Array | None = None  # if the job has conversations: 1 for each id that is trained
 
     def position_ids(self) -> Array:
         return self.boundaries.position_ids(self.offsets)
 
     def labels(self, position_ids: Array | None = None) -> Array:
-        """The ids with -100 for padding, and wherever `position_ids` restart."""
-        return self.boundaries.labels(self.ids, position_ids)
+        """The ids with -100 for padding, for what is not trained, and wherever `position_ids` restart."""
+        return self.boundaries.labels(self.ids, position_ids, self.mask)
 
     def seq_lengths(self) -> tuple[Array, Array]:
         """The lengths of the rows' documents, and each row's offset among them. Padding counts as a document."""
@@ -88,7 +90,8 @@ class RawShard:
             ends = np.cumsum(lengths)
             offsets = np.arange(0, stop - start + 1, width) if width else np.concatenate([[0], ends])
             inputs = found["input"][np.searchsorted(ends, offsets[:-1], "right")]
-            yield Rows(self.ids[start:stop], offsets, inputs, index.Boundaries(lengths, found["input"] == PADDING))
+            boundaries, mask = index.Boundaries(lengths, found["input"] == PADDING), self.columns.get(MASK.name)
+            yield Rows(self.ids[start:stop], offsets, inputs, boundaries, None if mask is None else mask[start:stop])
             start = stop
 
     def spans(self) -> Iterator[tuple[Array, Array, Array]]:

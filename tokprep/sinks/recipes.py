@@ -14,6 +14,11 @@ def shard_glob(manifest: Manifest, folder: Path, split: str = "train") -> str:
     return f"{folder / split if manifest.config['val_fraction'] else folder}/**/*{suffix}"
 
 
+def dataset_line(manifest: Manifest, folder: Path) -> str:
+    options = ", seq_len=1024" * (not manifest.seq_len) + ", labels=True, position_ids=True" * manifest.has_mask
+    return f"tokprep.TokenDataset({str(folder)!r}{options})"
+
+
 def padding_note(manifest: Manifest) -> list[str]:
-    padded = manifest.splits["train"].padding
+    padded = manifest.splits["train"].padding and not manifest.has_mask
     return [f"# this reader does not mask padding: ignore id {manifest.tokenizer.pad_id} in the loss"] * bool(padded)

@@ -23,7 +23,7 @@ class Streamed(Sink):
 
     def layout(self, request: Request) -> Layout:
         layout = super().layout(request)
-        if not 0 < (layout.shard_tokens or 0) * layout.dtype.itemsize <= _MOST_BYTES:
+        if not 0 < (layout.shard_tokens or 0) * (layout.dtype.itemsize + request.has_mask) <= _MOST_BYTES:
             raise TokprepError(
                 f"A shard of sink={self.format} holds at most 3 GiB. Set sink.shard_tokens=16Mi per_file=false."
             )

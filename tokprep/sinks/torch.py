@@ -11,6 +11,7 @@ from tokprep.output.manifest import Manifest
 from tokprep.sinks.base import Sink
 from tokprep.sinks.layout import Layout, Request
 from tokprep.sinks.raw import RawShard
+from tokprep.sinks.recipes import dataset_line
 
 
 @dataclass(kw_only=True)
@@ -22,6 +23,7 @@ class Torch(Sink):
     format = "torch"
     suffixes = (".pt",)
     is_read_by_glob = False
+    takes_mask = True
     id_types = ("int64", "int32")
 
     def layout(self, request: Request) -> Layout:
@@ -40,6 +42,8 @@ class Torch(Sink):
         shard.offset = _storage_offset(path)
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
+        if manifest.has_mask:
+            return [dataset_line(manifest, folder)]
         return [f"torch.load({str(folder / manifest.shards[0].file)!r}, mmap=True)"]
 
 

@@ -3,47 +3,22 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from tokprep.errors import TokprepError, few
+from tokprep.errors import few
 from tokprep.inputs import REPLACED, Note
-from tokprep.settings import FREE, check_choice, count
-from tokprep.sources.keep import Keep, field_names
+from tokprep.sources.keep import Keep
 from tokprep.sources.where import Condition, Incomparable
 from tokprep.tables import Status
 
 AUTO_KEYS = ("text", "content")
+CHAT_KEYS = [("messages",), ("conversations",), ("conversation",), ("prompt", "completion"), ("instruction", "output")]
 NOT_UTF8 = "the text has invalid UTF-8 or a lone surrogate; for another encoding, set e.g. source.encoding=cp1252"
 JOINED = Note("joined")
+_ROLES_LOST = "A conversation is read as plain text, without roles or a loss mask. To keep those, set source.chat=true"
 _REPLACE = "; to put U+FFFD there, set source.on_error=replace"
 _NO_BYTE = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for invalid bytes
-
-
-@dataclass(kw_only=True)
-class TextSource:
-    """The settings that all sources of text share."""
-
-    text_key: str | Sequence[str] = "auto"
-    join: str | None = "\n"
-    where: str | None = None
-    keep: Sequence[str] = ()
-    on_error: str = field(default="fail", metadata=FREE)
-    max_document_bytes: int = field(default=64 << 20, metadata=FREE)
-
-    def __post_init__(self) -> None:
-        check_choice("source.on_error", self.on_error, ("fail", "skip", "replace"))
-        is_list = isinstance(self.text_key, list | tuple)
-        self.text_key = [str(key) for key in self.text_key] if is_list else str(self.text_key)
-        if not self.text_key and is_list:
-            raise TokprepError("source.text_key is an empty list. Name fields, as in 'source.text_key=[title,text]'.")
-        self.max_document_bytes = count("source.max_document_bytes", self.max_document_bytes)
-        if isinstance(self.where, list):
-            self.where = " and ".join(f"({condition})" for condition in self.where)
-        self.keep = field_names(self.keep)
-        self.fields = Fields(self.text_key, self.join, self.where, self.max_document_bytes, self.on_error == "replace")
-        self.fields.keep = Keep(self.keep) if self.keep else None
 
 
 class Unreadable(Exception):
@@ -55,6 +30,8 @@ class NoField(Unreadable):
 
 
 class Fields:
+    takes_whole_columns = False  # or else only the texts within a nested one
+
     def __init__(
         self, text_key: str | Sequence[str], join: str | None, where: str | None, max_bytes: int, replaces: bool = False
     ) -> None:
@@ -83,11 +60,11 @@ class Fields:
     def missing(self, names: Collection[str]) -> str:
         wanted = " or ".join(AUTO_KEYS) if self.keys == ["auto"] else " and ".join(self.keys)
         found = few(name[:40] for name in names) or "no fields"
-        advice = (
-            "for ids, set source=tokens"
-            if "input_ids" in names
-            else "set source.text_key to the one that holds the text"
-        )
+        advice = "set source.text_key to the one that holds the text"
+        if "input_ids" in names:
+            advice = "for ids, set source=tokens"
+        elif is_conversation(names):
+            advice = f"for conversations, set source.chat=true; for plain text, {advice}"
         return f"no field named {wanted} (found: {found}); {advice}"
 
     def documents(self, record: Any, notes: list[Note]) -> list[bytes] | Status:
@@ -97,12 +74,9 @@ class Fields:
         >>> Fields(["a", "b", "c"], "+", None, 99).documents({"c": "last", "b": "", "a": "first"}, [])
         [b'first+last']
         """
-        try:
-            if self.condition and not self.condition(record):
-                return Status.FILTERED
-        except Incomparable as error:
-            raise Unreadable(str(error)) from None
-        if not (texts := [self._encode(text, notes) for text in self._all_texts(record, notes)]):
+        if not self.passes(record):
+            return Status.FILTERED
+        if not (texts := [self.encode(text, notes) for text in self._all_texts(record, notes)]):
             return Status.NULL
         if sum(map(len, texts)) > self.max_bytes:
             raise Unreadable(self.too_long)
@@ -110,11 +84,23 @@ class Fields:
             notes.append(JOINED)
         return texts if self.join is None else [self.join.join(texts) if any(texts) else b""]
 
+    def passes(self, record: Any) -> bool:
+        try:
+            return not self.condition or self.condition(record)
+        except Incomparable as error:
+            raise Unreadable(str(error)) from None
+
+    def of_row(self, row: dict[str, Any]) -> dict[str, Any]:
+        """The record that a table's row stands for."""
+        return row
+
     def used(self, record: Any) -> Iterator[Note]:
         """Where a record has its text."""
         for path in self.paths if isinstance(record, dict) else ():
             with suppress(NoField):
-                yield Note("field", self._trail(record, path).removeprefix("."))
+                yield Note("field", trail := self._trail(record, path).removeprefix("."))
+                if re.match(r"(messages|conversations?)\[\]", trail):
+                    yield Note("warning", _ROLES_LOST)
 
     def next_keys(self, names: Collection[str], path: list[str]) -> tuple[list[str], list[str]]:
         """The keys to follow, of which the first with a value counts, and what is left of the path."""
@@ -143,7 +129,7 @@ class Fields:
         ]
         return [text for text in texts if text] or texts[:1]
 
-    def _encode(self, text: str | bytes, notes: list[Note]) -> bytes:
+    def encode(self, text: str | bytes, notes: list[Note]) -> bytes:
         try:
             if isinstance(text, str):
                 return text.encode()
@@ -183,6 +169,10 @@ class Fields:
             key, path = self._step(value, path)
             return f".{key}{self._trail(value[key], path)}"
         return ""
+
+
+def is_conversation(names: Collection[str]) -> bool:
+    return any(all(key in names for key in keys) for keys in CHAT_KEYS)
 
 
 def _matching(wanted: Collection[str], names: Collection[str]) -> list[str]:

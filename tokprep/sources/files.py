@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from tokprep.errors import TokprepError
 from tokprep.inputs import Input, Listing, Records, Unit
-from tokprep.sources.fields import TextSource
 from tokprep.sources.options import FileSource, ReadOptions
 from tokprep.sources.readers import may_split, read_unit
 from tokprep.sources.readers.dispatch import ALONE
 from tokprep.sources.readers.ranges import FindRanges, ranges_of
+from tokprep.sources.text_source import TextSource
 from tokprep.storage.choosing import Wanted
 from tokprep.storage.listing import Paths, clean_paths, list_paths
 from tokprep.storage.names import archive_type

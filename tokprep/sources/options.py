@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from tokprep.errors import TokprepError
 from tokprep.inputs import Input
-from tokprep.settings import check_choice, check_flags
-from tokprep.sources.fields import Fields, TextSource
+from tokprep.settings import check_choice
+from tokprep.sources.fields import Fields
+from tokprep.sources.text_source import TextSource
 from tokprep.storage.choosing import Wanted
 from tokprep.storage.names import FORMATS, LESSER_FORMATS, archive_type, format_of, lesser_format_of
 
@@ -51,7 +52,6 @@ class FileSource(TextSource):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_flags("source.", self)
         check_choice("source.format", self.format, ["auto", *dict.fromkeys((FORMATS | LESSER_FORMATS).values())])
         check_choice("source.document_per", self.document_per, ("file", "line", "paragraph"))
         try:

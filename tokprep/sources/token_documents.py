@@ -12,7 +12,7 @@ import numpy as np
 from tokprep.arrays import BLOCK_ITEMS
 from tokprep.batch import Batch
 from tokprep.errors import TokprepError
-from tokprep.inputs import Input, Records, Unit
+from tokprep.inputs import NOT_TRAINED, Input, Records, Unit
 from tokprep.output import index
 from tokprep.output.folder import Folder
 from tokprep.output.kept import KeptFields
@@ -42,7 +42,7 @@ def in_bare_file(unit: Unit, tokenizer: Facts, dtype: str | None) -> Iterator[Re
         yield records
 
 
-def in_output(unit: Unit, tokenizer: Facts, *, rejoin: bool, keep: Sequence[str] = ()) -> Iterator[Records]:
+def in_output(unit: Unit, tokenizer: Facts, *, rejoin: bool, keep: Sequence[str], masks: bool) -> Iterator[Records]:
     folder, shards = _open_output(unit.input)
     shard, *later = shards[1:]
     segments = folder.segments(shard).map()
@@ -60,17 +60,21 @@ def in_output(unit: Unit, tokenizer: Facts, *, rejoin: bool, keep: Sequence[str]
     opens = np.flatnonzero(np.append(True, ~index.continues(chosen[:-1], np.diff(edges)[:-1], chosen[1:])))
     edges, is_padding = np.append(edges[opens], edges[-1]), chosen["input"][opens] == PADDING
     stored = folder.ids(shard) or np.concatenate(list(id_blocks(folder, shard))).astype(np.uint32)
-    tail = (
-        np.concatenate([stored[:0], *_spill(folder, shard, later)]) if rejoin and last == len(segments) else stored[:0]
-    )
-    edges[-1] += len(tail)
+    spill = [*_spill(folder, shard, later)] if rejoin and last == len(segments) else []
+    edges[-1] += sum(length for _, length in spill)
+
+    def marked(ids: Array, owner: Shard, begin: int) -> Array:
+        if not masks or (mask := folder.mask(owner)) is None:
+            return ids
+        return np.where(mask[begin : begin + len(ids)], ids, ids.astype(np.uint32) | NOT_TRAINED)
 
     def read(begin: int, end: int) -> Array:
-        return np.concatenate([stored[begin:end], tail]) if end > shard.length else stored[begin:end]
+        rest = [marked(read_ids(folder, one, 0, length), one, 0) for one, length in spill if end > shard.length]
+        return np.concatenate([marked(stored[begin:end], shard, begin), *rest])
 
     moved = folder.manifest.tokenizer.eos_id if folder.manifest.tokenizer.eos_first else None
     numbers, kept = first + opens + 1, folder.kept_fields(shard) if keep else None
-    for records in _records(unit, tokenizer, read, edges, shard.length, 0, moved):
+    for records in _records(unit, tokenizer, read, edges, shard.length, 0, moved, is_marked=folder.manifest.has_mask):
         places = np.array(records.numbers) - 1
         for place in np.flatnonzero(is_padding[places]).tolist():
             records.texts[place], records.skips[place] = b"", (Status.BLANK, "")
@@ -94,11 +98,14 @@ def _records(
     file_tokens: int,
     before: int,
     separator_in_front: int | None,
+    *,
+    is_marked: bool = False,
 ) -> Iterator[Records]:
     first = 0
     while first < len(edges) - 1:
         stop = min(int(np.searchsorted(edges, edges[first] + BLOCK_ITEMS // 4)), len(edges) - 1)
-        ids = read(int(edges[first]), int(edges[stop]))
+        stored = read(int(edges[first]), int(edges[stop]))
+        ids = stored.astype(np.uint32) & (NOT_TRAINED - 1) if is_marked else stored
         if not 0 <= ids.min() <= ids.max() < tokenizer.size:
             raise TokprepError(
                 f"{unit.input.path} has ids from {ids.min():,} to {ids.max():,}, and the tokenizer has only "
@@ -106,7 +113,7 @@ def _records(
             )
         table = np.zeros(stop - first, ENTRY)
         table["length"] = np.diff(edges[first : stop + 1])
-        batch = Batch(ids.astype("<u4"), table)
+        batch = Batch(stored.astype("<u4"), table)
         if separator_in_front is not None:
             batch = batch.move_separator(separator_in_front, to_front=False)
         data, cuts = batch.ids.tobytes(), (batch.offsets * 4).tolist()
@@ -173,15 +180,15 @@ def _spills(folder: Folder, earlier: Shard, later: Shard) -> bool:
     return bool(index.continues(last_two[-1:], length, folder.segments(later)[:1])[0])
 
 
-def _spill(folder: Folder, shard: Shard, later: list[Shard]) -> Iterator[Array]:
-    """The rest of a shard's last document."""
+def _spill(folder: Folder, shard: Shard, later: list[Shard]) -> Iterator[tuple[Shard, int]]:
+    """The shards that hold the rest of this one's last document, and how many of its tokens."""
     for following in later:
         if not _spills(folder, shard, following):
             return
         segments, count = folder.segments(following).map(), 1
         while count < len(segments) and _carries_on(segments, count):
             count += 1
-        yield read_ids(folder, following, 0, int(segments["end"][count - 1]))
+        yield following, int(segments["end"][count - 1])
         if count < len(segments):
             return
         shard = following

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from tokprep.errors import TokprepError, log
 from tokprep.inputs import Input, Listing, Records, Unit
 from tokprep.output.folder import Folder
+from tokprep.settings import check_choice
 from tokprep.sinks.bare import is_token_file, open_token_file
 from tokprep.sinks.stored import has_ids
 from tokprep.sources import token_documents
@@ -32,10 +33,12 @@ class Tokens:
     dtype: str | None = None
     split: str | None = "train"
     keep: Sequence[str] = ()
+    train_on: str = "assistant"  # as an output's mask has it
 
     def __post_init__(self) -> None:
         self.path = self._paths = [path.rstrip("/") if "://" in path else path for path in clean_paths(self.path)]
         self.keep = field_names(self.keep)
+        check_choice("source.train_on", self.train_on, ("assistant", "all"))
         for path in (path for path in self._paths if "://" in path):
             if not path.startswith("s3://") or is_token_file(path) or is_table(path) or glob.has_magic(path):
                 raise TokprepError(
@@ -45,6 +48,9 @@ class Tokens:
     def folders(self) -> list[Folder]:
         """The outputs of tokprep among the paths, which know their tokenizer."""
         return [Folder.open(path) for path in self._paths if is_output(path) or "://" in path]
+
+    def has_mask(self) -> bool:
+        return self.train_on != "all" and any(folder.manifest.has_mask for folder in self.folders())
 
     def listing(self) -> Listing:
         folders = {str(folder.path): folder for folder in self.folders()}
@@ -85,12 +91,14 @@ class Tokens:
         )
 
     def read_ids(self, unit: Unit, tokenizer: Facts, *, file_by_file: bool) -> Iterator[Records]:
-        """Like `Source.read`, but each text is a document's ids as little-endian uint32.
+        """Like `Source.read`, but each text is a document's ids as little-endian uint32, with `NOT_TRAINED` set
+        in those that a mask leaves out.
 
         A document that runs into the next shard is joined again, unless `file_by_file`.
         """
         if unit.input.detail:
-            found = token_documents.in_output(unit, tokenizer, rejoin=not file_by_file, keep=self.keep)
+            masks = self.train_on != "all"
+            found = token_documents.in_output(unit, tokenizer, rejoin=not file_by_file, keep=self.keep, masks=masks)
         elif is_table(unit.input.name):
             found = in_table(unit, tokenizer.size)
         else:

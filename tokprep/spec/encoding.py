@@ -1,9 +1,11 @@
 """From a job's settings to its encoder, and to the layout that its sink asks for."""
 
 from dataclasses import replace
+from datetime import date
 
 import msgspec
 
+from tokprep.chat.settings import ChatSettings
 from tokprep.describing import describe
 from tokprep.errors import TokprepError
 from tokprep.output.folder import Folder
@@ -11,7 +13,7 @@ from tokprep.output.manifest import TokenizerReport
 from tokprep.sinks import Layout, Request
 from tokprep.sources import Tokens
 from tokprep.spec.identity import label_of
-from tokprep.spec.spec import Spec, ingredients, reads_text
+from tokprep.spec.spec import Spec, chat_sources, has_mask, ingredients, reads_text
 from tokprep.tokenization import Tokenizer
 from tokprep.tokenization.encoder import Encoder
 from tokprep.tokenization.resolved import Resolved
@@ -39,7 +41,7 @@ def choose_tokenizer(spec: Spec) -> tuple[str, Resolved]:
 
 
 def _same_tokenizer(spec: Spec, original: Folder) -> bool:
-    keys = ("name", "revision", "eos_token", "extra_tokens", "special_text")
+    keys = ("name", "revision", "eos_token", "extra_tokens", "special_text", "chat_template")
     return all(describe(getattr(spec.tokenizer, key)) == original.manifest.config["tokenizer"].get(key) for key in keys)
 
 
@@ -48,13 +50,14 @@ def _saved(tokenizer: Tokenizer, original: Folder) -> Resolved:
     if saved.is_current:
         return saved
     # Other versions of the engines are installed here, and have to be compared afresh.
-    resolved = replace(tokenizer, name=str(saved.folder), revision=None).resolve()
+    resolved = replace(tokenizer, name=str(saved.folder), revision=None, chat_template=None).resolve()
     return resolved.uncorrected() if original.manifest.format_version == 1 else resolved
 
 
 def make_encoder(spec: Spec, resolved: Resolved) -> Encoder:
     settings = spec.tokenizer
     add_bos, add_eos = _framing(spec)
+    resolved = resolved.for_chat() if chat_sources(spec) else resolved
     return Encoder(resolved, add_bos, add_eos, settings.engine, settings.trust_remote_code)
 
 
@@ -76,6 +79,7 @@ def make_layout(spec: Spec, name: str, encoder: Encoder) -> Layout:
         label=label_of(spec),
         lang=spec.lang,
         model_id=str(spec.model_id or name),
+        has_mask=has_mask(spec),
     )
     layout = spec.sink.layout(request)
     if layout.stems and spec.parts > 1:
@@ -88,7 +92,7 @@ def make_layout(spec: Spec, name: str, encoder: Encoder) -> Layout:
     return layout
 
 
-def report_tokenizer(name: str, encoder: Encoder, layout: Layout) -> TokenizerReport:
+def report_tokenizer(spec: Spec, name: str, encoder: Encoder, layout: Layout) -> TokenizerReport:
     facts = encoder.resolved.facts
     return msgspec.convert(
         {key: getattr(facts, key) for key in ("commit", "hash", "vocabulary_hash", "size", "eos_id", "bos_id")}
@@ -98,6 +102,17 @@ def report_tokenizer(name: str, encoder: Encoder, layout: Layout) -> TokenizerRe
             "add_bos": encoder.add_bos,
             "add_eos": encoder.add_eos,
             "eos_first": layout.separator_first and not encoder.add_bos,
-        },
+        }
+        | (_chat_report(spec, encoder.resolved) if chat_sources(spec) else {}),
         TokenizerReport,
     )
+
+
+def _chat_report(spec: Spec, tokenizer: Resolved) -> dict[str, str]:
+    """A template that asks for the date gets the day on which the output, or the one to reproduce, was begun."""
+    settings = ChatSettings.of(tokenizer)
+    report = {"chat_template": settings.fingerprint}
+    if settings.tells_the_date:
+        original = Folder.open(spec.reproduce).manifest.tokenizer.chat_date if spec.reproduce else None
+        report["chat_date"] = original or date.today().isoformat()
+    return report

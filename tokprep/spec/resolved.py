@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
+from tokprep.chat.rendering import Renderer
+from tokprep.chat.settings import ChatSettings
 from tokprep.inputs import Records, Source, Unit
 from tokprep.ordering.shuffles import Shuffle
 from tokprep.ordering.stream import CLEANING_WINDOW
@@ -16,15 +18,16 @@ from tokprep.output.raw import RawShards
 from tokprep.packers import Packing
 from tokprep.sinks import Layout
 from tokprep.sources import Files, Mix, Tokens
-from tokprep.sources.fields import TextSource
+from tokprep.sources.text_source import TextSource
 from tokprep.spec.kinds import Kinds
 from tokprep.spec.partitioning import ByFile, ByPart
-from tokprep.spec.spec import Spec, ingredients, shuffle_of, transforms_of
+from tokprep.spec.spec import Spec, chat_sources, has_mask, ingredients, overflow_of, shuffle_of, transforms_of
 from tokprep.storage import credentials
 from tokprep.tokenization.encoder import Encoder
 from tokprep.transforms.base import Context, IdTransform
 from tokprep.transforms.builtin import HoldOut, SeparatorFirst, ShuffleKey
 from tokprep.transforms.chain import Link, Transforms
+from tokprep.transforms.overflow import Overflow
 from tokprep.units import Units
 
 
@@ -96,13 +99,40 @@ class ResolvedJob:
         of_ids.append(HoldOut(spec.seed, spec.val_fraction))
         if tokenizer.eos_first and tokenizer.eos_id is not None:
             of_ids.append(SeparatorFirst(tokenizer.eos_id))
+        of_ids += [self.overflow] if self.overflow else []
         chosen = []
         for number, (name, transform) in enumerate(transforms_of(spec).items(), 1):
             names = transform.sources
             sources = frozenset(place for place, one in enumerate(ingredients(spec)) if names is None or one in names)
             ready = transform.prepared(Context(name, spec.seed, self.encoder.resolved))
             chosen.append(Link(number, name, ready, sources))
-        return Transforms(chosen, of_ids)
+        return Transforms(chosen, of_ids, self.has_mask)
+
+    @cached_property
+    def has_mask(self) -> bool:
+        return has_mask(self.spec)
+
+    @cached_property
+    def overflow(self) -> Overflow | None:
+        choice, row_tokens, chats = overflow_of(self.spec), self.layout.row_tokens, chat_sources(self.spec)
+        if choice == "split" or (choice == "auto" and not (row_tokens and (chats or self.has_mask))):
+            return None
+        return Overflow(choice, row_tokens or self.spec.seq_len or 0, chats.keys())
+
+    @cached_property
+    def chat_warnings(self) -> list[str]:
+        if not (chats := chat_sources(self.spec).values()):
+            return []
+        warnings = self._renderer.check(needs_mask=any(source.train_on != "all" for source in chats))
+        if self.has_mask and self.layout.row_tokens and not self.packing.pads:
+            warnings.append(
+                "This packer cuts conversations at the edges of rows. To keep them whole, set packer=best_fit."
+            )
+        return warnings
+
+    @cached_property
+    def _renderer(self) -> Renderer:
+        return Renderer(ChatSettings.of(self.encoder.resolved), self.plan.tokenizer.chat_date or None)
 
     @cached_property
     def packing(self) -> Packing:
@@ -169,7 +199,10 @@ class ResolvedJob:
     def _reader(self, stage: Source | Tokens) -> Callable[[Unit], Iterator[Records]]:
         if isinstance(stage, Files):  # a part that lists nothing needs this job's secrets too, and not another's
             credentials.use(stage.path)  # type: ignore[arg-type]
-        if not isinstance(stage, Tokens):
-            return stage.read
-        facts = self.encoder.resolved.facts
-        return partial(stage.read_ids, tokenizer=facts, file_by_file=self.partitioning.keeps_files_apart)
+        if isinstance(stage, Tokens):
+            facts = self.encoder.resolved.facts
+            return partial(stage.read_ids, tokenizer=facts, file_by_file=self.partitioning.keeps_files_apart)
+        if isinstance(stage, TextSource) and stage.chat:
+            render, read = partial(self._renderer.render_all, trains_all=stage.train_on == "all"), stage.read
+            return lambda unit: render(read(unit))
+        return stage.read

@@ -11,6 +11,7 @@ from tokprep.runtime import Resources
 from tokprep.settings import FREE, check_choice, check_flags, count, optional_count
 from tokprep.sinks import Npy, Sink
 from tokprep.sources import Ingredient, Mix, Sample, Source, Tokens
+from tokprep.sources.text_source import TextSource
 from tokprep.tokenization import Tokenizer
 from tokprep.transforms.base import Transform
 from tokprep.transforms.chain import Given, by_name, check_chain
@@ -74,6 +75,9 @@ class Spec:
         if not self.seq_len and (self.packer.pads or self.max_rows):
             setting = "max_rows" if self.max_rows else "This packer"
             raise TokprepError(f"{setting} needs rows. Set their length, as in seq_len=2048.")
+        check_choice("packer.overflow", overflow := overflow_of(self), ("auto", "split", "truncate", "drop"))
+        if not self.seq_len and overflow in ("truncate", "drop"):
+            raise TokprepError(f"packer.overflow={overflow} needs rows. Set their length, as in seq_len=2048.")
         if self.per_file and (isinstance(self.source, Mix) or is_global):
             raise TokprepError(
                 "per_file=true keeps files apart, so it goes with no mix and no shuffle=global. Drop one."
@@ -112,6 +116,21 @@ def transforms_of(spec: Spec) -> dict[str, Transform]:
 def reads_text(spec: Spec) -> bool:
     """Whether any of its sources needs the tokenizer."""
     return any(not isinstance(item.source, Tokens) for item in ingredients(spec).values())
+
+
+def chat_sources(spec: Spec) -> dict[int, TextSource]:
+    """Those whose records are conversations, by their numbers."""
+    sources = enumerate(item.source for item in ingredients(spec).values())
+    return {number: source for number, source in sources if isinstance(source, TextSource) and source.chat}
+
+
+def has_mask(spec: Spec) -> bool:
+    tokens = (item.source for item in ingredients(spec).values() if isinstance(item.source, Tokens))
+    return any(one.train_on != "all" for one in chat_sources(spec).values()) or any(one.has_mask() for one in tokens)
+
+
+def overflow_of(spec: Spec) -> str:
+    return getattr(spec.packer, "overflow", "auto")
 
 
 def shuffle_of(spec: Spec) -> Shuffle:

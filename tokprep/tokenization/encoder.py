@@ -81,6 +81,10 @@ class Encoder:
         table["length"] = lengths - 1 + self.add_bos + self.add_eos
         return Batch(self._frame(ids.astype(self.id_type, copy=False), lengths), table)
 
+    def offsets(self, text: bytes) -> list[tuple[int, int]]:
+        """Where each token starts and ends, in characters. This is slow."""
+        return self._reference.offsets(text.decode())
+
     @cached_property
     def _fast(self) -> FastEngine:
         return FastEngine(self.resolved)

@@ -77,6 +77,18 @@ class ReferenceEngine:
             return auto_ids(self._auto, text, split_special_tokens=self._facts.split_special_tokens)
         return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids  # "fast": tracks no offsets
 
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """Of each token, in characters."""
+        if not self._facts.runs_transformers:
+            return self._backend.encode(text, add_special_tokens=False).offsets
+        if not hasattr(self._auto, "backend_tokenizer"):
+            raise TokprepError(
+                "This Python tokenizer does not tell where its tokens lie in a text, so no loss mask can be made. "
+                "Set tokenizer.name to the path of a tokenizer.json, or set source.train_on=all."
+            )
+        options = {"add_special_tokens": False, "split_special_tokens": self._facts.split_special_tokens}
+        return self._auto(text, return_offsets_mapping=True, verbose=False, **options)["offset_mapping"]
+
 
 def auto_ids(auto: Any, text: str, *, split_special_tokens: bool) -> list[int]:
     return auto(text, add_special_tokens=False, split_special_tokens=split_special_tokens, verbose=False)["input_ids"]

@@ -15,7 +15,7 @@ from tokprep.hashing import checksum
 from tokprep.settings import cache_root
 
 FACTS = "tokprep.json"
-RESOLVER_VERSION = 2
+RESOLVER_VERSION = 3
 """Raise this when the resolver would come to other facts, so that cached ones are not used."""
 
 _version = cache(version)
@@ -44,6 +44,7 @@ class Facts(msgspec.Struct, kw_only=True):
     files: dict[str, str] = {}  # checksums
     # What it takes to get AutoTokenizer's ids, where loading tokenizer.json is not enough. Format 1 never has one.
     correction: Literal["scores", "transformers"] | msgspec.UnsetType = msgspec.UNSET
+    why_slow_in_chat: str | msgspec.UnsetType = msgspec.UNSET  # if only matching the special tokens rules gigatoken out
 
     @property
     def runs_transformers(self) -> bool:
@@ -87,7 +88,18 @@ class Resolved:
 
     def uncorrected(self) -> "Resolved":
         """The tokenizer as it encodes for a folder of format 1."""
-        return Resolved(self.folder, msgspec.structs.replace(self.facts, correction=msgspec.UNSET))
+        return self._with(correction=msgspec.UNSET, why_slow_in_chat=msgspec.UNSET)
+
+    def for_chat(self) -> "Resolved":
+        """The tokenizer of a job with conversations. Its plain texts go to the same engine as those."""
+        return self._with(why_slow=self.facts.why_slow or self.facts.why_slow_in_chat or None)
+
+    def matching_special_tokens(self) -> "Resolved":
+        """For the text of a chat template, in which they are nothing to count."""
+        return self._with(split_special_tokens=False, special_tokens=[])
+
+    def _with(self, **facts: object) -> "Resolved":
+        return Resolved(self.folder, msgspec.structs.replace(self.facts, **facts))
 
     @property
     def is_current(self) -> bool:

@@ -41,8 +41,11 @@ def resolve(
     extra_tokens: list[str],
     special_text: str,
     trust_remote_code: bool,
+    chat_templates: dict[str, str] | None,
 ) -> None:
     auto = _load(name, revision, trust_remote_code)
+    if chat_templates:
+        auto.chat_template = chat_templates["default"] if chat_templates.keys() == {"default"} else chat_templates
     published = _published_json(name, revision)
     warning = _compare_with_published(auto, published, name) if published and not os.path.isfile(name) else None
     if extra_tokens:
@@ -59,6 +62,9 @@ def resolve(
     facts.warning = warning
     facts.commit = published.parent.name if published and not os.path.isabs(name) else None
     facts.why_slow = _qualify_fast_engine(Resolved(Path(folder), facts))
+    if auto.chat_template and facts.split_special_tokens and not facts.why_slow:
+        matching = Resolved(Path(folder), facts).matching_special_tokens()
+        facts.why_slow_in_chat = _qualify_fast_engine(matching) or msgspec.UNSET
     _correct_reference_engine(auto, Resolved(Path(folder), facts), name, trust_remote_code)
     Path(folder, FACTS).write_bytes(msgspec.json.encode(facts))
 

@@ -50,6 +50,7 @@ class Speller:
             auto = load_with_transformers(resolved, trust_remote_code)
             self._encode = partial(auto.encode, add_special_tokens=False, verbose=False)
             decode, token_of = partial(auto.decode, clean_up_tokenization_spaces=False), auto.convert_ids_to_tokens
+            added = auto.added_tokens_decoder
         else:
             import tokenizers
 
@@ -59,10 +60,12 @@ class Speller:
             backend.encode_special_tokens = resolved.facts.split_special_tokens
             self._encode = lambda text: backend.encode(text, add_special_tokens=False).ids
             decode, token_of = partial(backend.decode, skip_special_tokens=False), backend.id_to_token
+            added = backend.get_added_tokens_decoder()
         # A decoder may drop a first token's space, so each token is decoded after another.
         letter = self._encode("a")[-1:]
         before = len(decode(letter))
         texts = [decode([*letter, token])[before:] for token in range(resolved.facts.size)]
+        self.is_added = np.isin(np.arange(len(texts)), list(added))
         self.silent_id = len(texts)
         self.spellings = Spellings([*texts, ""], token_of)
         self.adds_space = self._round_trip("a").startswith(" ")  # at the start of each document

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokprep.errors import TokprepError, few, log
+from tokprep.errors import TokprepError, few, first_line, log
 from tokprep.hashing import checksum, fingerprint
 from tokprep.settings import FREE, absolute, cache_root, check_choice, check_flags
 from tokprep.tokenization.resolved import RESOLVER_VERSION, Resolved, library_versions, writing_to_cache
@@ -32,6 +33,7 @@ class Tokenizer:
     eos_token: str | None = None
     extra_tokens: Sequence[str] = ()
     special_text: str = "text"
+    chat_template: str | None = None
     engine: str = "auto"
     trust_remote_code: bool = field(default=False, metadata=FREE)
 
@@ -42,6 +44,9 @@ class Tokenizer:
         self.name = str(self.name)
         if self.name not in _BUNDLED and (os.path.exists(self.name) or self.name.startswith(("/", "~", "."))):
             self.name = absolute(self.name)
+        if self.chat_template is not None:
+            is_path = os.path.exists(source := str(self.chat_template)) or source.startswith(("/", "~", "."))
+            self.chat_template = absolute(source) if is_path else source
         tokens = [self.extra_tokens] if isinstance(self.extra_tokens, str) else self.extra_tokens or ()
         self.extra_tokens = tuple(map(str, tokens))
 
@@ -76,7 +81,29 @@ class Tokenizer:
 
     def _options(self) -> dict[str, object]:
         keys = ("eos_token", "extra_tokens", "special_text", "trust_remote_code")
-        return {key: getattr(self, key) for key in keys}
+        return {key: getattr(self, key) for key in keys} | {"chat_templates": self._other_templates()}
+
+    def _other_templates(self) -> dict[str, str] | None:
+        if not (source := self.chat_template):
+            return None
+        if not (os.path.exists(source) or re.fullmatch(r"[\w.-]+/[\w.-]+", source)) or (
+            source.endswith(".jinja") and not os.path.exists(source)
+        ):
+            raise TokprepError(f"tokenizer.chat_template={few([source])} does not exist. Give a file or a tokenizer.")
+        try:
+            if not os.path.isfile(source):
+                found = chat_templates_in(
+                    Tokenizer(name=source, trust_remote_code=self.trust_remote_code).resolve().folder
+                )
+            elif source.endswith(".json"):
+                found = _by_name(json.loads(Path(source).read_bytes()).get("chat_template"))
+            else:
+                found = _by_name(Path(source).read_text("utf-8-sig"))
+        except (ValueError, AttributeError) as error:
+            raise TokprepError(f"Cannot read {source}: {first_line(error)}. Save the template as UTF-8 text.") from None
+        if not found:
+            raise TokprepError(f"{source} has no chat template. Set tokenizer.chat_template to one that has.")
+        return found
 
     def _cache_entry(self) -> Path | None:
         content = _hash_files(Path(self._location)) if os.path.isabs(self._location) else self._known_commit()
@@ -106,6 +133,16 @@ class Tokenizer:
         if done.returncode:
             lines = done.stderr.strip().splitlines()
             raise TokprepError(lines[-1] if lines else f"Loading {self.name} was killed. Run the command again.")
+
+
+def chat_templates_in(resolved_folder: Path) -> dict[str, str]:
+    return _by_name(json.loads((resolved_folder / "tokenizer_config.json").read_bytes()).get("chat_template"))
+
+
+def _by_name(saved: str | list[dict[str, str]] | None) -> dict[str, str]:
+    if isinstance(saved, list):
+        return {one["name"]: one["template"] for one in saved}
+    return {"default": saved} if saved else {}
 
 
 def _hash_files(path: Path) -> dict[str, str]:

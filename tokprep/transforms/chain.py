@@ -9,10 +9,10 @@ import numpy as np
 from tokprep.batch import Batch
 from tokprep.describing import describe
 from tokprep.errors import TokprepError, few
-from tokprep.schema import Column, Schema
+from tokprep.schema import MASK, Column, Schema
 from tokprep.tables import Status
 from tokprep.transforms.base import IdTransform, Origin, Transform
-from tokprep.transforms.documents import Codec, Documents
+from tokprep.transforms.documents import Codec, Documents, with_mask
 from tokprep.transforms.duplicates import ByKeys
 from tokprep.transforms.function import Function
 from tokprep.transforms.infilling import Fim
@@ -36,6 +36,7 @@ class Link(NamedTuple):
 class Transforms:
     chosen: Sequence[Link]
     of_ids: Sequence[IdTransform] = ()
+    has_mask: bool = False
 
     @property
     def warnings(self) -> list[str]:
@@ -55,7 +56,7 @@ class Transforms:
     def chunk_schema(self, id_type: np.dtype[Any]) -> Schema:
         """Of a batch as `apply` gives it, and as the cache holds it."""
         columns = [column for link in self.chosen for column in link.transform.columns]
-        return Schema(id_type).plus([*VERDICT, *columns] if self.chosen else ())
+        return Schema(id_type).plus([*VERDICT, *columns] if self.chosen else ()).plus([MASK] * self.has_mask)
 
     def schema(self, id_type: np.dtype[Any]) -> Schema:
         return self.chunk_schema(id_type).plus(column for transform in self.of_ids for column in transform.columns)
@@ -65,7 +66,7 @@ class Transforms:
             if len(documents):
                 documents.transform = link.number
                 link.transform.apply(documents)
-        return documents.batch()
+        return with_mask(documents.batch()) if self.has_mask else documents.batch()
 
     def on_texts(self, texts: list[bytes], codec: Codec, source: int, *, is_tokenized: bool = False) -> Batch:
         """Like `apply`, for a sample that has no table."""

@@ -4,12 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tokprep.batch import Batch
+from tokprep.chat.conversation import Conversation
+from tokprep.chat.encoding import ChatEncoder
 from tokprep.errors import TokprepError
+from tokprep.inputs import NOT_TRAINED
+from tokprep.schema import MASK
 from tokprep.tables import ENTRY, Array, Status
 from tokprep.tokenization.decoder import Decoder
 from tokprep.tokenization.encoder import Encoder, EnginesDisagree
@@ -31,6 +36,8 @@ class Codec:
         is_first = np.isin(entries["input"], self.first_inputs) & (entries["piece"] + entries["ordinal"] == 0)
         audit = np.flatnonzero((entries["hash"] % AUDIT_ONE_IN == 0) | is_first)
         try:
+            if texts and isinstance(texts[0], Conversation):
+                return self._chat.encode(cast(Sequence[Conversation], texts), audit.tolist())
             return self.encoder.encode(texts, audit.tolist())
         except EnginesDisagree as disagreement:
             raise TokprepError(
@@ -39,10 +46,14 @@ class Codec:
             ) from None
 
     def decode(self, documents: Sequence[Sequence[int]]) -> list[str]:
-        return self._decoder.decode(documents)
+        return self.decoder.decode(documents)
 
     @cached_property
-    def _decoder(self) -> Decoder:
+    def _chat(self) -> ChatEncoder:
+        return ChatEncoder(self.encoder)
+
+    @cached_property
+    def decoder(self) -> Decoder:
         return Decoder(self.encoder.resolved, self.encoder.trust_remote_code)
 
 
@@ -61,7 +72,10 @@ class Documents:
         self._ids = Batch(np.empty(0, codec.encoder.id_type), np.zeros(len(contents), ENTRY))
         if is_tokenized:
             self._ids.table["length"], table["text_bytes"] = table["text_bytes"][is_kept] // 4, 0
-            self._ids = Batch(np.frombuffer(b"".join(contents), "<u4").astype(self._ids.ids.dtype), self._ids.table)
+            ids, columns = np.frombuffer(b"".join(contents), "<u4"), {}
+            if ids.max(initial=0) >= NOT_TRAINED:
+                ids, columns = ids & (NOT_TRAINED - 1), {MASK.name: (ids < NOT_TRAINED).astype(MASK.dtype)}
+            self._ids = Batch(ids.astype(self._ids.ids.dtype), self._ids.table, columns)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -81,6 +95,8 @@ class Documents:
         """All ids, and where each document's start and end, BOS and EOS aside."""
         batch, encoder = self._encoded(), self.codec.encoder
         starts, stops = batch.offsets[:-1], batch.offsets[1:]
+        if self._texts and isinstance(self._texts[0], Conversation):
+            return batch.ids, starts, stops
         if not self._is_tokenized:
             return batch.ids, starts + encoder.add_bos, stops - encoder.add_eos
         facts, ids = encoder.resolved.facts, batch.ids  # in a mix, they need not be framed as the texts are
@@ -103,17 +119,17 @@ class Documents:
 
     def set_texts(self, places: Array, texts: Sequence[bytes]) -> None:
         """None may be empty."""
+        self._mark_changed(places)
         for place, text in zip(places.tolist(), texts, strict=True):
             self.texts[place] = text
         if not self._is_tokenized:
             self._table["text_bytes"][self._entries[places]] = list(map(len, texts))
         self._lacks_ids[places] = True
-        self._mark_changed(places)
 
     def set_ids(self, places: Array, batch: Batch) -> None:
         """They come with BOS and EOS. The texts stay as they are."""
-        self._put(places, batch)
         self._mark_changed(places)
+        self._put(places, batch)
 
     def batch(self) -> Batch:
         """The whole chunk. A removed document has an entry without ids."""
@@ -130,10 +146,29 @@ class Documents:
         return self._ids
 
     def _put(self, places: Array, batch: Batch) -> None:
-        order = np.arange(len(self))
+        order, batch = np.arange(len(self)), with_mask(batch) if MASK.name in self._ids.columns else batch
         order[places] = len(self) + np.arange(len(places))
         self._ids = batch if len(places) == len(self) else Batch.join([self._ids, batch]).take(order)
         self._lacks_ids[places] = False
 
     def _mark_changed(self, places: Array) -> None:
+        is_chat = np.fromiter((isinstance(text, Conversation) for text in self.texts), bool, len(self))
+        if len(refused := places[(is_chat | (trained_tokens(self._ids) < self._ids.table["length"]))[places]]):
+            raise TokprepError(
+                f"A transform has changed {self.codec.locate(self.entries(refused[0]))}, which is a conversation and "
+                "would lose its roles. Have it only keep or drop those, or limit it with its key `sources`."
+            )
         self._table["changed_by"][self._entries[places]] |= 1 << (self.transform - 1)
+
+
+def with_mask(batch: Batch) -> Batch:
+    """Plain text is trained in full."""
+    if MASK.name in batch.columns:
+        return batch
+    return Batch(batch.ids, batch.table, {**batch.columns, MASK.name: np.ones(len(batch.ids), MASK.dtype)})
+
+
+def trained_tokens(batch: Batch) -> Array:
+    if MASK.name not in batch.columns:
+        return batch.table["length"]
+    return np.diff(np.append(0, np.cumsum(batch.columns[MASK.name], dtype=np.int64))[batch.offsets])

@@ -16,6 +16,7 @@ from tokprep.output.journal import Formatted
 from tokprep.output.manifest import File, Shard
 from tokprep.output.raw import RawShards, lost
 from tokprep.pipeline import deferred
+from tokprep.schema import MASK
 from tokprep.sinks import RawShard, Sink
 from tokprep.storage import durable
 from tokprep.tables import PADDING
@@ -40,6 +41,9 @@ class Formatter:
         self.sink.write(shard)
         index_name = f"index/{stem}.segments"
         drafts = shard.drafts | {index_name: segments.path}
+        if (mask := arrays.get(MASK.name)) is not None:
+            drafts[f"{stem}.{MASK.name}"] = mask.path
+            shard.counts["trained"] = sum(int(np.count_nonzero(block)) for block in mask.blocks())
         if fields:
             drafts.update(zip(kept.file_names(index_name), (fields.lines.path, fields.ends.path), strict=True))
         padding = documents = 0

@@ -77,7 +77,7 @@ def _by_row(batch: Any, numbers: range, passing: Array, fields: Fields) -> Recor
     collector = Collector(fields, "row")
     for number, passes, row in zip(numbers, passing, _python_rows(batch), strict=True):
         if passes:
-            collector.add(number, row)
+            collector.add(number, fields.of_row(row))
         else:
             collector.skip(number, Status.FILTERED)
     return collector.take()
@@ -167,7 +167,8 @@ def _wanted_leaves(parquet: Any, fields: Fields) -> list[str]:
         texts = [
             path for path in below if [p for p in path.lower().split(".") if p not in _LIST_LEVELS][-1] in text_names
         ]
-        leaves += texts if texts and name not in _other_columns(names, fields) else [name]
+        is_whole = fields.takes_whole_columns or name in _other_columns(names, fields)
+        leaves += texts if texts and not is_whole else [name]
     return leaves
 
 

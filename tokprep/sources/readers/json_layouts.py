@@ -3,6 +3,7 @@
 from typing import Any
 
 from tokprep.errors import few, visible
+from tokprep.sources.fields import is_conversation
 
 MAY_WRAP = "; or if it holds a list of records, set source.records to that list's key"
 _DEEPEST_PATH = 3
@@ -13,7 +14,7 @@ def explain_layout(record: Any) -> str | None:
     >>> explain_layout({"meta": {}, "response": {"docs": [{"text": "a"}]}}).rpartition(", ")[2]
     'set source.records=response.docs'
     """
-    if not isinstance(record, dict):
+    if not isinstance(record, dict) or is_conversation(record):
         return None
     rows = [value.keys() for value in record.values() if isinstance(value, dict)]
     if (

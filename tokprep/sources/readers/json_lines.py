@@ -20,8 +20,7 @@ from tokprep.tables import Status
 
 _decode_any = msgspec.json.Decoder().decode
 # Python's own parser takes NaN, raw tabs in strings and lone surrogates, which matter only if they are in the text.
-_decode_leniently = json.JSONDecoder(strict=False, parse_int=float).raw_decode
-_decode_for_keeping = json.JSONDecoder(strict=False, parse_int=lambda digits: _whole_number(digits)).raw_decode
+_decode_leniently = json.JSONDecoder(strict=False, parse_int=lambda digits: _whole_number(digits)).raw_decode
 _GAP = re.compile(r"[ \t\r\n\ufeff]*")
 _TOO_DEEP = "the record is nested too deeply"
 _text_of = attrgetter("text")
@@ -82,7 +81,7 @@ def _whole_number(digits: str) -> int | float:
 
 def add(collector: Collector, number: int, data: bytes, hint: str = "") -> None:
     try:
-        records = _parse(data, _decode_for_keeping if collector.fields.keep else _decode_leniently)
+        records = _parse(data)
     except Unreadable as error:
         collector.skip(number, Status.DAMAGED, f"{error}{hint}")
         return
@@ -95,7 +94,7 @@ def add(collector: Collector, number: int, data: bytes, hint: str = "") -> None:
             collector.skip(number, Status.DAMAGED, f"found {record!r:.40} where a JSON object should be{hint}")
 
 
-def _parse(data: bytes, decode_leniently: Callable[[str, int], tuple[Any, int]]) -> list[Any]:
+def _parse(data: bytes) -> list[Any]:
     """The values in a line: usually one, but `cat` of files without a last newline puts two there."""
     if is_too_deep(data):
         raise Unreadable(_TOO_DEEP)
@@ -109,7 +108,7 @@ def _parse(data: bytes, decode_leniently: Callable[[str, int], tuple[Any, int]])
     try:
         position = 0
         while (position := _GAP.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-            value, position = decode_leniently(text, position)
+            value, position = _decode_leniently(text, position)
             values.append(value)
     except RecursionError:
         raise Unreadable(_TOO_DEEP) from None

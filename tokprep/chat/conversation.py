@@ -1,0 +1,64 @@
+"""A conversation on its way from a record to the tokenizer."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+Message = dict[str, Any]
+Span = tuple[int, int]
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class Unusable(Exception):
+    """A conversation cannot be rendered or masked. The message is the cause."""
+
+
+class Rendered(NamedTuple):
+    text: bytes
+    trained: list[int]  # where each stretch starts and ends in `text`
+    as_text: list[int]  # likewise, for special tokens that are to stay text
+
+
+class Conversation(bytes):
+    """As bytes, it is the texts of its messages. Hashes and transforms go by those, and so by no template."""
+
+    messages: list[Message]
+    variables: dict[str, Any]  # for the template, such as `tools`
+    wanted: list[bool]  # for each message, whether to train on it
+    rendered: Rendered
+    has_special_text = False
+
+    @classmethod
+    def of(cls, messages: list[Message], variables: dict[str, Any], wanted: list[bool]) -> "Conversation":
+        parts = [_as_json(variables)] if variables else []
+        for message in messages:
+            parts += texts_of(message) if len(message) == 2 and "content" in message else _all_of(message)
+        made = cls("\n\n".join(parts).encode())
+        made.messages, made.variables, made.wanted = messages, variables, wanted
+        return made
+
+
+def texts_of(message: Message) -> list[str]:
+    """Its content is a string, or parts of the type text."""
+    content = message.get("content", "")
+    return [content] if isinstance(content, str) else [part["text"] for part in content]
+
+
+def with_strings(value: Any, change: Callable[[Any], str]) -> Any:
+    """A copy of plain data, with each string changed."""
+    if isinstance(value, dict):
+        return {key: with_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str | bytes) else value
+
+
+def _all_of(message: Message) -> Iterator[str]:
+    yield from (message[key] for key in REASONING_KEYS if key in message)
+    yield from texts_of(message)
+    if rest := {key: value for key, value in message.items() if key not in ("role", "content", *REASONING_KEYS)}:
+        yield _as_json(rest)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

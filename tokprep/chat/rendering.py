@@ -1,0 +1,141 @@
+"""Giving each conversation its text, and the stretches of it that are trained."""
+
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from itertools import accumulate, chain, pairwise
+from typing import Any
+
+from tokprep.chat.conversation import (
+    REASONING_KEYS,
+    Conversation,
+    Message,
+    Rendered,
+    Span,
+    Unusable,
+    texts_of,
+    with_strings,
+)
+from tokprep.chat.places import unused_character
+from tokprep.chat.replies import Replies
+from tokprep.chat.settings import ChatSettings
+from tokprep.chat.template import Template
+from tokprep.chat.turns import Turns
+from tokprep.errors import TokprepError
+from tokprep.inputs import Note, Records
+from tokprep.tables import Status
+
+_LEFT_OUT = "The chat template leaves out the {} of a last reply. To train on those, set tokenizer.chat_template"
+
+
+class Renderer:
+    def __init__(self, settings: ChatSettings, date: str | None) -> None:
+        self._settings = settings
+        self._templates: dict[str, Template] = {
+            name: Template(settings.templates[name], settings.special_tokens, date)
+            for name in ("default", "tool_use")
+            if name in settings.templates
+        }
+        self._turns = lru_cache(64)(self._learn_turns)
+
+    def check(self, *, needs_mask: bool) -> list[str]:
+        """Refuse a template whose replies could not be found. Gives warnings."""
+        template, warnings = self._templates["default"], []
+        if lacking := self._settings.lacking_tokens:
+            warnings.append(
+                f"The chat template writes {', '.join(lacking)}, which the tokenizer takes for plain text. If they are "
+                f"meant as tokens, add them with 'tokenizer.extra_tokens=[{','.join(lacking)}]'."
+            )
+        if needs_mask and not template.has_tags:
+            try:
+                turns = self._turns(template, "{}")
+            except Unusable as error:
+                raise TokprepError(
+                    f"The replies cannot be told from the rest, as {error}. Set tokenizer.chat_template to a copy with "
+                    "{% generation %} and {% endgeneration %} around each reply, or set source.train_on=all."
+                ) from None
+            if not turns.closings:
+                warnings.append("The chat template has no token to end a reply, so the model will not learn to stop.")
+        return warnings
+
+    def render_all(self, found: Iterator[Records], *, trains_all: bool) -> Iterator[Records]:
+        for records in found:
+            for place, conversation in enumerate(records.texts):
+                if isinstance(conversation, Conversation) and conversation:
+                    try:
+                        records.notes += [(place, note) for note in self.render(conversation, trains_all=trains_all)]
+                        if not conversation.rendered.trained:
+                            records.texts[place], records.skips[place] = b"", (Status.UNTRAINED, "")
+                    except Unusable as error:
+                        records.texts[place], records.skips[place] = b"", (Status.DAMAGED, str(error))
+            yield records
+
+    def render(self, conversation: Conversation, *, trains_all: bool) -> list[Note]:
+        messages, variables, mark = conversation.messages, conversation.variables, ""
+        conversation.has_special_text = bool(self._special_bytes.search(conversation))
+        if conversation.has_special_text and self._settings.keeps_special_text:
+            mark = unused_character(conversation.decode())
+            marked = rf"{mark}\g<0>{mark}"
+            messages, variables = with_strings([messages, variables], lambda text: self._special.sub(marked, text))
+        template = self._templates.get("tool_use" if "tools" in variables else "", self._templates["default"])
+        messages = template.fitted(messages)
+        text, tagged = template.render_with_tags(messages, variables)
+
+        def turns() -> Turns:
+            options = {key: value for key, value in variables.items() if key not in ("tools", "documents")}
+            return self._turns(template, json.dumps(options) if options else "{}")
+
+        replies = Replies(template, turns, messages, variables, text, tagged)
+        spans = [(0, len(text))] if trains_all else replies.spans(conversation.wanted)
+        conversation.rendered = self._in_bytes(text, [span for span in spans if span[0] < span[1]], mark)
+        del conversation.messages, conversation.variables  # a chunk holds thousands
+        return [Note("warning", _LEFT_OUT.format(part)) for part in _left_out(messages[-1], text)]
+
+    def _in_bytes(self, text: str, spans: list[Span], mark: str) -> Rendered:
+        trained, as_text = [*chain.from_iterable(spans)], list[int]()
+        if mark:
+            pairs = re.finditer(f"{mark}(?:{self._special.pattern}){mark}", text)
+            marks, as_text = [one.start() for one in re.finditer(mark, text)], [e for one in pairs for e in one.span()]
+            trained, as_text = ([edge - bisect_left(marks, edge) for edge in some] for some in (trained, as_text))
+            text = text.replace(mark, "")
+        try:
+            return Rendered(text.encode(), byte_offsets(text, trained), byte_offsets(text, as_text))
+        except UnicodeEncodeError:
+            raise Unusable("the chat template makes a lone surrogate of it") from None
+
+    def _learn_turns(self, template: Template, options: str) -> Turns:
+        return Turns(template, json.loads(options), self._settings.added_tokens)
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        tokens = sorted(self._settings.control_tokens, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+    @cached_property
+    def _special_bytes(self) -> re.Pattern[bytes]:
+        return re.compile(self._special.pattern.encode())
+
+
+def byte_offsets(text: str, places: list[int]) -> list[int]:
+    """The places are in order.
+
+    >>> byte_offsets("déjà vu", [1, 2, 7])
+    [1, 3, 9]
+    """
+    if text.isascii():
+        return places
+    return [*accumulate(len(text[start:stop].encode()) for start, stop in pairwise([0, *places]))]
+
+
+def _left_out(last: Message, text: str) -> Iterator[str]:
+    """Many templates drop the reasoning of earlier replies, as they do in use. From the last, that is a loss."""
+    if last["role"] == "assistant":
+        calls: list[Any] = [call.get("function", call).get("name") for call in last.get("tool_calls", ())]
+        reasoning = [last[key] for key in REASONING_KEYS if key in last]
+        for name, parts in (("words", texts_of(last)), ("reasoning", reasoning), ("tool calls", calls)):
+            for part in filter(None, parts):
+                # A template may tidy the tags around reasoning, so a stretch from near the start stands for all.
+                if part.strip().removeprefix("<think>").lstrip()[:40].partition("\n")[0].partition("<")[0] not in text:
+                    yield name
