@@ -38,6 +38,15 @@ def test_an_output_of_each_format_version_opens(version):
     assert manifest_of(folder)["shards"] == json.loads(before["manifest.json"])["shards"]
 
 
+def test_the_mask_and_the_kept_fields_of_format_2_open():
+    folder = FIXTURES / "format_2_with_columns"
+    data = TokenDataset(folder, labels=True)
+    assert data[0]["input_ids"].tolist() == [*b"[user]a", 256, *b"[assistant]b", 256, 256, 256, 256]
+    assert data[0]["labels"].tolist() == [-100] * 19 + [*b"b", 256] + [-100] * 3
+    assert data.origins(0)[0]["id"] == "first" and verify(folder, 1, False)["sound"]
+    assert manifest_of(folder)["sources"][0]["removed"] == {"dedup": 1} and (folder / "removed.log").exists()
+
+
 def edited(change):
     folder = build(write("a.jsonl", ["abcd"]), seq_len=2)
     manifest = manifest_of(folder)
