@@ -14,8 +14,14 @@ os.environ.update(
     NO_PROXY="127.0.0.1,localhost",
 )
 pytest.register_assert_rewrite("tests.support")
+EXAMPLES = 60 if os.environ.get("TOKPREP_FULL_TESTS") else 25
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=EXAMPLES,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.ordering.test_order import mix
 from tests.standin_hub import parquet_of
-from tests.support import build, byte_ids, cli, contents, job, jsonl, make_texts, manifest_of, write
+from tests.support import build, byte_ids, cli, contents, job, jsonl, make_texts, manifest_of, slow, write
 from tokprep import TokprepError, sinks
 from tokprep.actions.inspect import inspect
 from tokprep.actions.plan import plan
@@ -192,6 +192,7 @@ def test_plan_says_whether_the_budget_and_each_weight_can_be_met():
         plan(job(Files(path="a.jsonl", text_key="body")))
 
 
+@slow
 def test_plan_prints_one_table_for_a_sweep():
     lines = cli("action=plan", "tokenizer=gpt2,bytes", "lang=fr,zh", "-m").stdout.strip().splitlines()
     assert len(lines) == 5 and "bytes/token" in lines[0] and "tokenizer=bytes lang=zh" in lines[4]

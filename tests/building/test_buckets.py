@@ -286,6 +286,7 @@ def test_an_output_is_read_from_its_bucket(remote, monkeypatch, settings):
     assert ids_in(build(Tokens(path=remote.url + "/"), "again")) == ids_in(build(Tokens(path=local), "expected"))
 
 
+@slow
 def test_commands(remote):
     common = ["source.path=a.jsonl", "tokenizer=bytes", "shuffle=window", f"output_dir={remote.url}"]
     assert f"aws s3 sync {remote.url} " in cli(*common).stdout

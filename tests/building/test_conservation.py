@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.support import build, byte_ids, make_texts, manifest_of, write
+from tests.support import FULL, build, byte_ids, make_texts, manifest_of, write
 from tokprep import packers, sinks
 from tokprep.sources import Files, Ingredient, Mix
 
@@ -25,7 +25,7 @@ def stored_ids(path, dtype):
     return np.frombuffer(content, dtype, offset=header).tolist()
 
 
-@settings(max_examples=70)
+@settings(max_examples=70 if FULL else 20)
 @given(
     sink=st.sampled_from(SINKS),
     packer=st.sampled_from([packers.Concat, packers.BestFit, packers.Pad]),

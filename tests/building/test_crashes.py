@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.interrupting import count_encoding, crashes
-from tests.support import build, cli, command, contents, job, jsonl, make_texts, wait_for, write
+from tests.support import build, cli, command, contents, job, jsonl, make_texts, slow, wait_for, write
 from tokprep import TokprepError
 from tokprep.packers import BestFit
 from tokprep.pipeline import stages
@@ -161,6 +161,7 @@ class TestRealProcesses:
         cli(*self.ARGUMENTS, "resources.workers=3")
         assert contents("out") == self.expected
 
+    @slow
     def test_an_input_that_vanishes_or_changes(self):
         last = Path("d/29.jsonl")
         content = last.read_bytes()

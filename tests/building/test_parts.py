@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.ordering.test_order import mix
-from tests.support import build, cli, contents, ids_in, job, make_texts, manifest_of, origins_in, texts_in, write
+from tests.support import build, cli, contents, ids_in, job, make_texts, manifest_of, origins_in, slow, texts_in, write
 from tokprep import TokenDataset, TokprepError
 from tokprep.sources import Tokens
 
@@ -30,6 +30,7 @@ def test_parts_may_run_in_any_order_and_readers_wait_for_the_last():
     assert contents("out") == contents(build(path, "at_once", parts=3))
 
 
+@slow
 def test_parts_fan_out_under_the_parallel_launcher():
     path = write("a.jsonl", TEXTS)
     cli("source.path=a.jsonl", "tokenizer=bytes", "parts=3", "resources=parallel", "output_dir=out")

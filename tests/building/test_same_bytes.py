@@ -13,7 +13,7 @@ from tests.interrupting import crashes, run_as_tasks, tasks_of
 from tests.release import cases
 from tests.release.test_pinned import GOLDEN, corpus  # noqa: F401
 from tests.standin_hub import parquet_of
-from tests.support import build, contents, job, jsonl, make_texts, write
+from tests.support import FULL, build, contents, job, jsonl, make_texts, write
 from tokprep import packers, sinks
 from tokprep.sources import Files, Ingredient, Mix, Tokens
 
@@ -60,7 +60,7 @@ def _inputs():
 
 
 @pytest.mark.usefixtures("_inputs")
-@settings(max_examples=20)
+@settings(max_examples=20 if FULL else 5)
 @given(
     source=st.sampled_from(["files", "mix", "mix", "tokens"]),
     sink=st.sampled_from(SINKS),

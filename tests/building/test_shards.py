@@ -6,13 +6,25 @@ import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import build, byte_ids, contents, ids_in, job, make_texts, manifest_of, origins_in, texts_in, write
+from tests.support import (
+    FULL,
+    build,
+    byte_ids,
+    contents,
+    ids_in,
+    job,
+    make_texts,
+    manifest_of,
+    origins_in,
+    texts_in,
+    write,
+)
 from tokprep import TokprepError
 from tokprep.sinks import Megatron, Npy
 from tokprep.sources import Files
 
 
-@settings(max_examples=25)
+@settings(max_examples=25 if FULL else 10)
 @given(
     st.lists(st.text("abé", min_size=1, max_size=25), min_size=1, max_size=8),
     st.integers(5, 30),

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from tests.sources.test_hub import moscar
 from tests.standin_hub import parquet_of
-from tests.support import ROOT, auto, auto_ids, cli, flat, make_texts, manifest_of, write
+from tests.support import ROOT, auto, auto_ids, cli, flat, make_texts, manifest_of, slow, write
 
 
 def test_dclm_shards(hub, online, llama_like):
@@ -44,6 +44,7 @@ def test_k2_chunks(llama_like):
         assert Path(f"out/{name}.jsonl").read_text() == "".join(json.dumps(row) + "\n" for row in rows)
 
 
+@slow
 def test_olmo_texts(wide):
     ids = {name: flat(auto_ids(wide, make_texts(30, seed))) for seed, name in enumerate(["wiki_train", "c4"])}
     Path("raw").mkdir()
@@ -65,6 +66,7 @@ def _is_utf8(data):
     return data.decode(errors="ignore").encode() == data
 
 
+@slow
 def test_oscar_tensors(hub, online, gpt2_folder):
     records = [make_texts(3, seed) for seed in range(8)]
     moscar(hub, {"fra_Latn": records, "zho_Hans": records[::-1]})

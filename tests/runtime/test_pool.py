@@ -5,6 +5,7 @@ import sys
 import threading
 from itertools import count
 
+from tests.support import slow
 from tokprep.runtime.pool import Group, Pool
 
 
@@ -31,6 +32,7 @@ def work_until_interrupted(moment, caught):
         caught.append(moment)
 
 
+@slow
 def test_an_interrupt_at_any_moment_ends_the_pool():
     for moment in range(60):
         caught = []

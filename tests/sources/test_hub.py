@@ -12,7 +12,20 @@ from pathlib import Path
 import pytest
 
 from tests.standin_hub import TOKEN, Fault, parquet_of
-from tests.support import auto_ids, build, byte_ids, cli, flat, ids_in, jsonl, make_texts, manifest_of, texts_in, write
+from tests.support import (
+    auto_ids,
+    build,
+    byte_ids,
+    cli,
+    flat,
+    ids_in,
+    jsonl,
+    make_texts,
+    manifest_of,
+    slow,
+    texts_in,
+    write,
+)
 from tokprep import TokprepError
 from tokprep.sources import Files, Hub
 from tokprep.sources.languages import config_for
@@ -62,6 +75,7 @@ def test_a_small_budget_fetches_little_and_only_the_text(hub, online):
     )
 
 
+@slow
 def test_faults_are_retried_and_no_document_is_lost_or_repeated(hub, online):
     texts = make_texts(12_000)
     hub.commit("a/b", {"train-0.jsonl.gz": gzip.compress(jsonl(texts[:6000])), "train-1.jsonl": jsonl(texts[6000:])})
@@ -103,6 +117,7 @@ def test_each_refusal_has_its_way_out(hub, online):
         assert message in (row["error"] or "") and bool(message) == bool(row["error"]), row
 
 
+@slow
 def test_an_unreachable_hub(online):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -110,6 +125,7 @@ def test_an_unreachable_hub(online):
         assert "Cannot reach the Hub" in cli("source=fineweb", *BYTES, ok=False, env=env).stderr
 
 
+@slow
 def test_resuming_and_reproducing_keep_the_first_commit_and_the_token_is_saved_nowhere(hub, online):
     old = make_texts(60)
     first = hub.commit("a/b", {f"train-{n}.parquet": parquet_of(old[n * 30 :][:30]) for n in range(2)})
@@ -127,6 +143,7 @@ def test_resuming_and_reproducing_keep_the_first_commit_and_the_token_is_saved_n
     assert TOKEN.encode() not in saved and b"s3cr3t" not in saved
 
 
+@slow
 def test_what_the_readers_cannot_take_streams_through_datasets(hub, online):
     with zipfile.ZipFile(archive := io.BytesIO(), "w") as packed:
         packed.writestr("inner.jsonl", jsonl(["a", "b"]))

@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from tests.support import GPT2, flat
+from tests.support import GPT2, flat, slow
 from tokprep.tokenization import Tokenizer
 from tokprep.tokenization.decoder import Decoder
 
@@ -32,6 +32,7 @@ def test_rows_decode_as_auto_tokenizer_decodes_them(name, rows, llama_like):
     assert decode(ids, offsets) == [auto.decode(row, skip_special_tokens=True) for row in rows]
 
 
+@slow
 def test_added_tokens_that_are_not_special_stay_in_the_text():
     auto = AutoTokenizer.from_pretrained(GPT2)
     auto.add_tokens(["<|é|>", "a \ufffd b", "\ufffd!", "中 文"])

@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, ByT5Tokenizer
 
-from tests.support import GPT2, auto, auto_ids, build, byte_ids, flat, ids_in, make_texts, manifest_of, write
+from tests.support import GPT2, auto, auto_ids, build, byte_ids, flat, ids_in, make_texts, manifest_of, slow, write
 from tests.tokenization.made import SAMPLE
 from tokprep import TokprepError
 from tokprep.sinks import Npy
@@ -88,6 +88,7 @@ def test_unigram_runs_on_the_reference_engine_with_its_own_eos(caplog):
     assert "Unigram" in caplog.text
 
 
+@slow
 def test_saved_truncation_does_not_apply_and_a_missing_eos_is_refused_first(tmp_path):
     name, long = "sentence-transformers/all-MiniLM-L6-v2", " ".join(SAMPLE)
     path = write("a.jsonl", [long, "short", " \x00"])
@@ -100,6 +101,7 @@ def test_saved_truncation_does_not_apply_and_a_missing_eos_is_refused_first(tmp_
     assert manifest_of(folder)["skipped"]["empty"] == 1
 
 
+@slow
 def test_remote_code_runs_only_when_trusted(tmp_path):
     ByT5Tokenizer().save_pretrained("own")
     write(
@@ -123,6 +125,7 @@ def test_remote_code_runs_only_when_trusted(tmp_path):
     assert manifest_of(folder)["engine"] == "transformers"
 
 
+@slow
 def test_disagreement_with_the_published_file_is_warned_of_and_the_file_can_be_followed(caplog):
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer as Backend
@@ -162,6 +165,7 @@ def test_the_engine_is_reloaded_when_its_cache_outgrows_the_bound(monkeypatch):
     assert len(loads) > 1
 
 
+@slow
 def test_the_largest_id_decides_the_type(wide, tmp_path):
     path = write("a.jsonl", ["a"])
     with pytest.raises(TokprepError, match=r"65,536 do not fit in uint16. Set sink\.dtype=uint32"):

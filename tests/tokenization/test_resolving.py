@@ -12,7 +12,7 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
-from tests.support import ROOT, auto_ids, build, command, flat, ids_in, manifest_of, wait_for, write
+from tests.support import ROOT, auto_ids, build, command, flat, ids_in, manifest_of, slow, wait_for, write
 from tokprep import TokprepError
 from tokprep.actions.verify import verify
 from tokprep.tokenization import Tokenizer
@@ -74,6 +74,7 @@ DROPS_DASHES = """
 """
 
 
+@slow
 def test_a_mismatch_with_the_live_tokenizer_falls_back_to_transformers():
     folder = build(write("a.jsonl", TIES), tokenizer=own_class(DROPS_DASHES.format(when=True)))
     assert ids_in(folder) == flat(auto_ids(AutoTokenizer.from_pretrained("own", trust_remote_code=True), TIES))
@@ -82,11 +83,13 @@ def test_a_mismatch_with_the_live_tokenizer_falls_back_to_transformers():
     assert verify(folder, 1, True)["sound"]
 
 
+@slow
 def test_a_tokenizer_that_saving_changes_is_refused():
     with pytest.raises(TokprepError, match=r"other ids for .*--.* once it is saved"):
         own_class(DROPS_DASHES.format(when="self.name_or_path.endswith('own')")).resolve()
 
 
+@slow
 def test_a_full_tokenizer_cache_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKPREP_CACHE", str(tmp_path / "cache"))
     done = subprocess.run(
@@ -99,6 +102,7 @@ def test_a_full_tokenizer_cache_is_named(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a process with its parent")
+@slow
 def test_the_resolver_dies_with_the_job(tmp_path):
     own_class(f"    open({str(tmp_path / 'stuck')!r}, 'w').close()\n    __import__('time').sleep(600)\n")
     with subprocess.Popen(command("tokenizer.name=./own", "tokenizer.trust_remote_code=true")) as process:

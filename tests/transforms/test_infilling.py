@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from tests.support import GPT2, auto_ids, build, cli, make_texts, manifest_of, origins_in, write
+from tests.support import GPT2, auto_ids, build, cli, make_texts, manifest_of, origins_in, slow, write
 from tests.transforms.planting import SAMPLE, SENTINELS
 from tokprep import TokprepError
 from tokprep.actions.verify import verify
@@ -57,6 +57,7 @@ def test_the_parts_give_the_text_back(name, add_bos, add_eos, engine, llama_like
     assert not found["problems"] and "encoded again" in found["sample"]
 
 
+@slow
 def test_cuts_are_even_over_the_characters_and_go_by_text_and_seed():
     texts, tokenizer = [f"{n:03}" + "é" * 97 for n in range(300)], Tokenizer(name="bytes", extra_tokens=SENTINELS)
 
