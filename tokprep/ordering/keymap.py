@@ -67,8 +67,10 @@ class KeyMap:
             keys, values, slots = keys[~won], values[~won], (slots[~won] + 1) % len(held)
 
     def _spill(self) -> None:
-        pairs = self._table.take(np.flatnonzero(self._table["key"]))
-        run = _Run(next(self._paths), [pairs.take(np.argsort(pairs["key"]))], len(pairs))
+        slots = np.flatnonzero(self._table["key"])
+        slots = slots.take(np.argsort(self._table["key"][slots]))
+        pieces = np.array_split(slots, len(slots) // _MERGED_AT_ONCE + 1)
+        run = _Run(next(self._paths), map(self._table.take, pieces), len(slots))
         self._table.view(np.uint8).fill(0)
         self._filled = 0
         for level in self._levels:
