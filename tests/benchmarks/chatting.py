@@ -34,9 +34,10 @@ def compare(benchmark, count=60_000):
     pattern, cores = conversations(benchmark.corpus, count), len(os.sched_getaffinity(0))
     ours = tokprep(f"source.path={pattern}", "source.chat=true", f"tokenizer.name={SMOL}", "output_dir=out")
     run([*ours, "max_docs=1"], benchmark.work / "tokprep")
-    commands = {"tokprep": ours, "transformers": peer("chat_template", SMOL, TAGGED, cores, pattern)}
-    repeats = benchmark.options.slow_repeats
-    benchmark.compare(f"{count:,} conversations", commands, ("transformers", "tokprep"), repeats=repeats)
-    theirs = np.concatenate([np.load(path) for path in sorted(benchmark.work.glob("transformers/*.npy"))], axis=1)
+    batches = {"one_by_one": 1, "batched": 256}
+    commands = {name: peer("chat_template", SMOL, TAGGED, cores, size, pattern) for name, size in batches.items()}
+    pairs, repeats = [(name, "tokprep") for name in batches], benchmark.options.slow_repeats
+    benchmark.compare(f"{count:,} conversations", commands | {"tokprep": ours}, *pairs, repeats=repeats)
+    theirs = np.concatenate([np.load(path) for path in sorted(benchmark.work.glob("batched/*.npy"))], axis=1)
     mask = np.fromfile(benchmark.work / "tokprep/out/train_000000.mask", np.uint8)
     assert np.array_equal([benchmark.our_ids(), mask], theirs), "the ids or the masks differ"

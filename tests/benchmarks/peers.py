@@ -30,24 +30,24 @@ def datatrove(tokenizer_json, eos_token, tasks, pattern):
     LocalPipelineExecutor([JsonlReader(folder, glob_pattern=names), writer], tasks=int(tasks), logging_dir="logs").run()
 
 
-def chat_template(name, template, processes, pattern):
-    """A process for each core, and batches of 256. It writes each file's ids and mask."""
+def chat_template(name, template, processes, batch, pattern):
+    """A process for each core. It writes each file's ids and mask."""
     from multiprocessing import Pool
 
     with Pool(int(processes)) as pool:
-        pool.starmap(_chats_of, [(name, template, path) for path in sorted(glob.glob(pattern))], 1)
+        pool.starmap(_chats_of, [(name, template, int(batch), path) for path in sorted(glob.glob(pattern))], 1)
 
 
-def _chats_of(name, template, path):
+def _chats_of(name, template, batch, path):
     import numpy as np
     from transformers import AutoTokenizer
 
     tokenizer, rows = AutoTokenizer.from_pretrained(name), []
     with open(path) as lines:
         talks = [json.loads(line)["messages"] for line in lines]
-    for start in range(0, len(talks), 256):
+    for start in range(0, len(talks), batch):
         options = {"chat_template": template, "return_assistant_tokens_mask": True}
-        found = tokenizer.apply_chat_template(talks[start : start + 256], **options)
+        found = tokenizer.apply_chat_template(talks[start : start + batch], **options)
         rows += [np.array(pair, np.uint16) for pair in zip(found["input_ids"], found["assistant_masks"], strict=True)]
     np.save(path.rpartition("/")[2], np.concatenate(rows, axis=1))
 

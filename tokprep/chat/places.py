@@ -42,11 +42,18 @@ def _searched(messages: list[Message], text: str, least: int) -> dict[int, Span]
     for number, message in enumerate(messages):
         words = "".join(texts_of(message)).strip()
         if words or message["role"] != "assistant":
-            start = text.find(words)
-            if len(words) < least or start < 0 or text.find(words, start + 1) >= 0:
+            if len(words) < least or (start := _only_place(words, text)) < 0:
                 return None
             found[number] = start, start + len(words)
     return found
+
+
+def _only_place(words: str, text: str) -> int:
+    """Or -1. The first characters are quicker to look for, and mostly enough."""
+    for sought in (words[:24], words):
+        if (start := text.find(sought)) >= 0 and text.find(sought, start + 1) < 0:
+            return start if text.startswith(words, start) else -1
+    return -1
 
 
 def _marked(message: Message, number: int, mark: str) -> Message:

@@ -58,10 +58,13 @@ class Replies:
                 raise Unusable("it opens with a reply, to which the chat template gives no header")
             return at + len(turns.header)
         before = self.messages[number - 1]["content"] if self.messages[number - 1]["role"] == "user" else None
-        if isinstance(before, str) and not before[-1:].isspace():
-            if self.text.startswith(turns.lead, low):
-                return low + len(turns.lead)
-            return turns.shared(turns.lead, self.text, low)
+        if isinstance(before, str):
+            space = before[len(before.rstrip()) :]
+            for lead in (space + turns.lead, turns.lead):  # the template may have trimmed the message
+                if self.text.startswith(lead, low) and (lead.strip() or not space):
+                    return low + len(lead)
+            if not space:
+                return turns.shared(turns.lead, self.text, low)
         start = turns.shared(self._lead(number), self.text, low)
         unprompted = turns.header.strip() and self.text.startswith(turns.header, start)
         return start + len(turns.header) if unprompted else start

@@ -34,6 +34,7 @@ class Template:
                 f"The chat template is not valid Jinja, in line {error.lineno}: {first_line(error)}. "
                 "Mend it, or set tokenizer.chat_template to another."
             ) from None
+        self._compiled.globals = dict(self._compiled.globals)  # each rendering copies them, and a ChainMap is slow
         self.eos_token = special_tokens.get("eos_token")
         self._variables: dict[str, Any] = {"tools": None, "documents": None, **special_tokens}
         if date:
