@@ -21,5 +21,5 @@ def test_the_commands_that_need_no_cluster_or_hub_data_set_work():
 def test_the_links_of_the_manual_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for path, anchor in re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", page.read_text()):
-            text = (page.parent / path).read_text()
+            text = (page.parent / path).read_text().replace("'", "")
             assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text.lower(), (page.name, path, anchor)
