@@ -6,7 +6,7 @@ import sys
 from itertools import pairwise
 
 import numpy as np
-from measuring import HERE, peer, run, tokprep
+from measuring import HERE, peer, run
 
 sys.path.insert(0, str(HERE.parents[1]))
 from tests.chat.talk import SMOL, TAGGED
@@ -32,7 +32,7 @@ def conversations(corpus, count):
 def compare(benchmark, count=60_000):
     """tokprep gets SmolLM2's own template, and has to derive the mask. The peer gets a copy with tags."""
     pattern, cores = conversations(benchmark.corpus, count), len(os.sched_getaffinity(0))
-    ours = tokprep(f"source.path={pattern}", "source.chat=true", f"tokenizer.name={SMOL}", "output_dir=out")
+    ours = benchmark.ours(pattern, SMOL, "source.chat=true")
     run([*ours, "max_docs=1"], benchmark.work / "tokprep")
     batches = {"one_by_one": 1, "batched": 256}
     commands = {name: peer("chat_template", SMOL, TAGGED, cores, size, pattern) for name, size in batches.items()}

@@ -27,7 +27,7 @@ def dedup(folder, tokenizer_json, tasks):
     from datatrove.pipeline.dedup import ExactDedupConfig, ExactDedupFilter, ExactDedupSignature, ExactFindDedups
 
     config = ExactDedupConfig(content_getter=_text)
-    _run([_reader(folder), ExactDedupSignature("signatures", config)], tasks)
+    _run([_reader(folder), _hashing(ExactDedupSignature("signatures", config), "hash_fc")], tasks)
     _run([ExactFindDedups("signatures", "duplicates", config)], 1)
     _run([_reader(folder), ExactDedupFilter("duplicates", config), _writer(tokenizer_json)], tasks)
 
@@ -35,7 +35,7 @@ def dedup(folder, tokenizer_json, tasks):
 def near_dedup(folder, tokenizer_json, tasks):
     from datatrove.pipeline import dedup as steps
 
-    _run([_reader(folder), steps.MinhashDedupSignature("signatures")], tasks)
+    _run([_reader(folder), _hashing(steps.MinhashDedupSignature("signatures"), "_hash_func")], tasks)
     _run([steps.MinhashDedupBuckets("signatures", "buckets")], steps.MinhashConfig().num_buckets, workers=tasks)
     _run([steps.MinhashDedupCluster("buckets", "duplicates")], 1)
     _run([_reader(folder), steps.MinhashDedupFilter("duplicates"), _writer(tokenizer_json)], tasks)
@@ -43,6 +43,15 @@ def near_dedup(folder, tokenizer_json, tasks):
 
 def _text(document) -> str:  # datatrove asks for the annotation
     return document.text
+
+
+def _hashing(step, attribute):
+    """datatrove 0.10.1 passes strings to xxhash, which no longer takes those."""
+    from xxhash import xxh64_intdigest
+
+    assert hasattr(step, attribute)
+    setattr(step, attribute, lambda text: xxh64_intdigest(text.encode()))
+    return step
 
 
 def _reader(folder):
