@@ -123,5 +123,15 @@ class Batch:
         return Batch(rearrange(self.ids), table, {name: rearrange(values) for name, values in self.columns.items()})
 
 
+def replace_entries(batch: Batch, places: Array, new: Batch) -> Batch:
+    """
+    >>> replace_entries(Batch.of([[1], [2], [3]]), np.array([1]), Batch.of([[7, 7]])).tolist()
+    [[1], [7, 7], [3]]
+    """
+    order = np.arange(len(batch))
+    order[places] = len(batch) + np.arange(len(places))
+    return Batch.join([batch, new]).take(order)
+
+
 def cut_into_lists(values: Array, offsets: Array) -> list[list[int]]:
     return [values[start:stop].tolist() for start, stop in pairwise(offsets.tolist())]

@@ -6,7 +6,7 @@ from itertools import chain, pairwise
 
 import numpy as np
 
-from tokprep.batch import Batch
+from tokprep.batch import Batch, replace_entries
 from tokprep.chat.conversation import Conversation, Rendered
 from tokprep.chat.rendering import byte_offsets
 from tokprep.schema import MASK
@@ -27,9 +27,8 @@ class ChatEncoder:
         rendered = [one.rendered for one in conversations]
         batch = self._masked(self._whole, rendered, audit)
         if places := [place for place, one in enumerate(rendered) if one.as_text]:
-            order = np.arange(len(batch))
-            order[places] = len(batch) + np.arange(len(places))
-            batch = Batch.join([batch, *(self._in_pieces(rendered[place]) for place in places)]).take(order)
+            again = Batch.join([self._in_pieces(rendered[place]) for place in places])
+            batch = replace_entries(batch, np.array(places), again)
         batch.table["special_text"] = [one.has_special_text for one in conversations]
         return batch
 

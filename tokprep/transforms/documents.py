@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tokprep.batch import Batch
+from tokprep.batch import Batch, replace_entries
 from tokprep.chat.conversation import Conversation
 from tokprep.chat.encoding import ChatEncoder
 from tokprep.errors import TokprepError
@@ -146,9 +146,8 @@ class Documents:
         return self._ids
 
     def _put(self, places: Array, batch: Batch) -> None:
-        order, batch = np.arange(len(self)), with_mask(batch) if MASK.name in self._ids.columns else batch
-        order[places] = len(self) + np.arange(len(places))
-        self._ids = batch if len(places) == len(self) else Batch.join([self._ids, batch]).take(order)
+        batch = with_mask(batch) if MASK.name in self._ids.columns else batch
+        self._ids = batch if len(places) == len(self) else replace_entries(self._ids, places, batch)
         self._lacks_ids[places] = False
 
     def _mark_changed(self, places: Array) -> None:
