@@ -3,9 +3,11 @@
 import os
 import signal
 from dataclasses import replace
+from functools import partial
 from multiprocessing import RawValue
 from pathlib import Path
 
+from tests import support
 from tokprep.building import tasks
 from tokprep.building.assigning import assign_encoding
 from tokprep.building.opening import open_folder
@@ -52,6 +54,18 @@ def run_as_tasks(job, count):
     for step in tasks_of(job, count):
         step()
     return job.folder
+
+
+def crash_and_finish(settings, attempts, tasks):
+    """Each attempt has its workers, its tasks and the step at which it is killed. A last run is left to finish."""
+
+    def run(workers, count):
+        one = support.job(workers=workers, **settings)
+        return run_as_tasks(one, count) if count > 1 else one.run()
+
+    for workers, count, step in attempts:
+        crashes(partial(run, workers, count), step, workers_too=True)
+    run(2, tasks)
 
 
 def count_encoding(monkeypatch):

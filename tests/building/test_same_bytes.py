@@ -9,7 +9,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.interrupting import crashes, run_as_tasks, tasks_of
+from tests.interrupting import crash_and_finish, run_as_tasks, tasks_of
 from tests.release import cases
 from tests.release.test_pinned import GOLDEN, corpus  # noqa: F401
 from tests.standin_hub import parquet_of
@@ -83,16 +83,10 @@ def test_any_workers_tasks_and_kills(source, sink, packer, shuffle, validation, 
     expected = contents(build(out="expected", overwrite=True, workers=1, **chosen))
     shutil.rmtree("out", ignore_errors=True)
 
-    def run(workers, count):
-        one = job(workers=workers, **chosen)
-        return run_as_tasks(one, count) if count > 1 else one.run()
-
     with pytest.MonkeyPatch.context() as patch:
         for name, value in sizes.items():
             patch.setattr(f"tokprep.{name}", value)
-        for workers, count, step in attempts:
-            crashes(lambda workers=workers, count=count: run(workers, count), step, workers_too=True)
-        run(2, tasks)
+        crash_and_finish(chosen, attempts, tasks)
     assert contents("out") == expected
     assert not [path for path in Path("out/.tokprep").rglob("*") if path.suffix in (".read", ".npy", ".ids")]
 

@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.building.test_same_bytes import SIZES
-from tests.interrupting import crashes, run_as_tasks
+from tests.interrupting import crash_and_finish, crashes
 from tests.support import (
     FULL,
     build,
@@ -98,21 +98,15 @@ def test_any_workers_tasks_kills_and_repairs(chosen, sizes, attempts, tasks, los
     expected = contents(build(out="expected", overwrite=True, workers=1, **chosen))
     shutil.rmtree("out", ignore_errors=True)
 
-    def run(workers, count):
-        one = job(workers=workers, **chosen)
-        return run_as_tasks(one, count) if count > 1 else one.run()
-
     with pytest.MonkeyPatch.context() as patch:
         for name, value in sizes.items():
             patch.setattr(f"tokprep.{name}", value)
-        for workers, count, step in attempts:
-            crashes(lambda workers=workers, count=count: run(workers, count), step, workers_too=True)
-        run(2, tasks)
+        crash_and_finish(chosen, attempts, tasks)
         assert contents("out") == expected
         shards = sorted(Path("out").glob("*.npy"))
         shards[lost % len(shards)].unlink()
         Path("out/removed.log").unlink()
-        run(1, 1)
+        job(workers=1, **chosen).run()
     assert contents("out") == expected
 
 
