@@ -1,6 +1,7 @@
 _target_: tokprep.tokenization.Tokenizer
-name: openai-community/gpt2  # a Hub id, a folder or a tokenizer.json
+name: openai-community/gpt2  # a Hub id, a folder or a tokenizer's file
 revision: null
+pattern: null  # for a tiktoken file: a name or a regular expression
 add_eos: true
 add_bos: false
 eos_token: null

@@ -14,13 +14,14 @@ from tests.support import GPT2, auto, auto_ids, build, byte_ids, flat, ids_in, m
 from tests.tokenization.made import SAMPLE
 from tokprep import TokprepError
 from tokprep.sinks import Npy
-from tokprep.tokenization import Tokenizer, engines
+from tokprep.tokenization import Tokenizer, fast
 from tokprep.tokenization.encoder import Encoder
+from tokprep.tokenization.shapes import DOCUMENT_END
 
 PYTHIA, SMOL = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRICKY = [
     *("<|endoftext|>", "<s>", "</s>", "<|im_end|>", "'s", "'LL", "  ", "\n\n", " ", "\t", "2023", "▁", "a", "\x04"),
-    *("\u088f", "\ua7ce", "\U000323b0", "\u1df7", "\u1df9", "e\u0301", "\U00011935\U00011930", engines.DOCUMENT_END),
+    *("\u088f", "\ua7ce", "\U000323b0", "\u1df7", "\u1df9", "e\u0301", "\U00011935\U00011930", DOCUMENT_END),
 ]
 texts = st.lists(st.sampled_from(TRICKY) | st.text(min_size=1, max_size=6), min_size=1, max_size=10).map("".join)
 
@@ -141,12 +142,12 @@ def test_disagreement_with_the_published_file_is_warned_of_and_the_file_can_be_f
 
 def test_a_mismatch_in_the_sample_stops_the_job_with_the_origin(monkeypatch, tmp_path):
     Tokenizer(name="bytes").resolve()
-    honest = engines.FastEngine.encode
+    honest = fast.FastEngine.encode
 
     def wrong_on_one_word(self, texts, joined):
         return honest(self, texts, joined.replace(b"liar", b"Liar"))
 
-    monkeypatch.setattr(engines.FastEngine, "encode", wrong_on_one_word)
+    monkeypatch.setattr(fast.FastEngine, "encode", wrong_on_one_word)
     path = write("a.jsonl", ["true"] + [f"liar {n}" for n in range(20_000)])
     with pytest.raises(TokprepError, match=r"a\.jsonl, record \d+\. .*tokenizer\.engine=reference"):
         build(path)
@@ -154,9 +155,9 @@ def test_a_mismatch_in_the_sample_stops_the_job_with_the_origin(monkeypatch, tmp
 
 
 def test_the_engine_is_reloaded_when_its_cache_outgrows_the_bound(monkeypatch):
-    monkeypatch.setattr(engines, "CACHE_BYTES", 1 << 20)
-    loads, load = [], engines.FastEngine._load
-    monkeypatch.setattr(engines.FastEngine, "_load", lambda self: loads.append(1) or load(self))
+    monkeypatch.setattr(fast, "CACHE_BYTES", 1 << 20)
+    loads, load = [], fast.FastEngine._load
+    monkeypatch.setattr(fast.FastEngine, "_load", lambda self: loads.append(1) or load(self))
     fresh = Encoder(Tokenizer(name="bytes").resolve())
     letters = np.random.default_rng(0).integers(97, 123, (6, 1 << 20), np.uint8)
     letters[:, ::12] = 32

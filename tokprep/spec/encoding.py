@@ -41,7 +41,7 @@ def choose_tokenizer(spec: Spec) -> tuple[str, Resolved]:
 
 
 def _same_tokenizer(spec: Spec, original: Folder) -> bool:
-    keys = ("name", "revision", "eos_token", "extra_tokens", "special_text", "chat_template")
+    keys = ("name", "revision", "pattern", "eos_token", "extra_tokens", "special_text", "chat_template")
     return all(describe(getattr(spec.tokenizer, key)) == original.manifest.config["tokenizer"].get(key) for key in keys)
 
 
@@ -50,7 +50,7 @@ def _saved(tokenizer: Tokenizer, original: Folder) -> Resolved:
     if saved.is_current:
         return saved
     # Other versions of the engines are installed here, and have to be compared afresh.
-    resolved = replace(tokenizer, name=str(saved.folder), revision=None, chat_template=None).resolve()
+    resolved = replace(tokenizer, name=str(saved.folder), revision=None, pattern=None, chat_template=None).resolve()
     return resolved.uncorrected() if original.manifest.format_version == 1 else resolved
 
 

@@ -1,4 +1,4 @@
-"""Encoding documents: the fast engine behind its guards, or the reference engine, and then BOS and EOS."""
+"""Encoding documents: a fast engine behind its guards, or the reference engine, and then BOS and EOS."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,9 +9,11 @@ import numpy as np
 from tokprep.batch import Batch
 from tokprep.errors import TokprepError
 from tokprep.tables import ENTRY, Array
-from tokprep.tokenization.engines import DOCUMENT_END, FastEngine, ReferenceEngine
+from tokprep.tokenization.engines import ReferenceEngine
+from tokprep.tokenization.fast import FastEngine
 from tokprep.tokenization.resolved import Resolved
 from tokprep.tokenization.scanner import CharacterScanner, StringScanner
+from tokprep.tokenization.shapes import DOCUMENT_END
 
 _END = DOCUMENT_END.encode()
 _LONGEST_AUDIT_BYTES = 64 << 10
@@ -53,9 +55,10 @@ class Encoder:
 
     @property
     def engine_name(self) -> str:
+        facts = self.resolved.facts
         if not self.why_slow:
-            return "gigatoken"
-        return "transformers" if self.resolved.facts.runs_transformers else "tokenizers"
+            return facts.fast_engine
+        return facts.library or ("transformers" if facts.runs_transformers else "tokenizers")
 
     @property
     def id_type(self) -> np.dtype[np.generic]:
@@ -107,7 +110,9 @@ class Encoder:
             found = ids[start : start + lengths[document]]
             if len(text) > _LONGEST_AUDIT_BYTES:  # a whole book would hold the worker for seconds
                 text = text[:_LONGEST_AUDIT_BYTES].decode(errors="ignore").encode()
-                found, _, _ = self._fast.encode([text], text + _END)
+                found, _, unusable = self._fast.encode([text], text + _END)
+                if len(unusable):
+                    continue
             expected, _ = self._reference.encode([text])
             if not np.array_equal(found[:-1], expected[:-1]):
                 raise EnginesDisagree(document)

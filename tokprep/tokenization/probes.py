@@ -33,6 +33,7 @@ def probes(added_tokens: list[str]) -> list[str]:
     tokens = added_tokens[:100] + added_tokens[100:][-100:]
     texts = [*PLAIN_PROBES, *(f"a{chr(point)}b {chr(point)}" for point in range(256))]
     texts += [atom * 300 for atom in _ATOMS]
+    texts += [f"a{atom * length}b" for atom in " \n\t7" for length in range(2, 36)]
     texts += [setting.replace("_", token) for token in tokens for setting in ("_", "a_b", "a _ b", "a\n _  _\n")]
     generator = random.Random(0)
     for atoms in (_ATOMS, _ATOMS + tokens[:5] + tokens[-5:]):

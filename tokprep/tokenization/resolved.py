@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Literal
 
@@ -15,10 +15,8 @@ from tokprep.hashing import checksum
 from tokprep.settings import cache_root
 
 FACTS = "tokprep.json"
-RESOLVER_VERSION = 3
+RESOLVER_VERSION = 4
 """Raise this when the resolver would come to other facts, so that cached ones are not used."""
-
-_version = cache(version)
 
 
 class Facts(msgspec.Struct, kw_only=True):
@@ -37,14 +35,21 @@ class Facts(msgspec.Struct, kw_only=True):
     cleans_up_spaces: bool  # when it decodes
     versions: dict[str, str]
     commit: str | None = None
-    why_slow: str | None = None  # None if gigatoken may be used
+    why_slow: str | None = None  # None if a fast engine may be used
     missing_bytes: list[str] = []  # byte-level tokens that the vocabulary lacks
     suspects: list[tuple[int, int]] = []  # ranges of code points on which the engines may differ
     warning: str | None = None
     files: dict[str, str] = {}  # checksums
     # What it takes to get AutoTokenizer's ids, where loading tokenizer.json is not enough. Format 1 never has one.
     correction: Literal["scores", "transformers"] | msgspec.UnsetType = msgspec.UNSET
-    why_slow_in_chat: str | msgspec.UnsetType = msgspec.UNSET  # if only matching the special tokens rules gigatoken out
+    why_slow_in_chat: str | msgspec.UnsetType = msgspec.UNSET  # if only matching special tokens rules that engine out
+    engine: str | msgspec.UnsetType = msgspec.UNSET  # the fast one, if it is not gigatoken
+    library: str | msgspec.UnsetType = msgspec.UNSET  # the reference engine of a native file
+    pattern: str | msgspec.UnsetType = msgspec.UNSET  # for tiktoken
+
+    @property
+    def fast_engine(self) -> str:
+        return self.engine or "gigatoken"
 
     @property
     def runs_transformers(self) -> bool:
@@ -104,12 +109,21 @@ class Resolved:
     @property
     def is_current(self) -> bool:
         """Whether the engines were compared in the versions that are installed now."""
-        return self.facts.versions == library_versions()
+        return self.facts.versions == library_versions(*self.facts.versions)
 
 
 def writing_to_cache() -> AbstractContextManager[None]:
     return writing_to("the tokenizer cache", cache_root(), "TOKPREP_CACHE")
 
 
-def library_versions() -> dict[str, str]:
-    return {name: _version(name) for name in ("gigatoken", "tokenizers", "transformers")}
+def library_versions(*more: str) -> dict[str, str]:
+    """Of the libraries that have a say in every tokenizer, and of some more."""
+    return {name: _version(name) for name in ("gigatoken", "tokenizers", "transformers", *more)}
+
+
+@cache
+def _version(library: str) -> str:
+    try:
+        return version(library)
+    except PackageNotFoundError:
+        return ""

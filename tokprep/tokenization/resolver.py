@@ -1,10 +1,11 @@
 """Load a tokenizer through transformers, decide which engine may encode for it, and save the result.
 
-This runs as a program. Its argument is the job's process id, the request comes as JSON on standard input, and a
-failure is the last line of standard error.
+This runs as a program. Its argument is the job's process id, the request comes as JSON on standard input, the
+steps are told on standard output, and a failure is the last line of standard error.
 """
 
 import ctypes
+import gc
 import json
 import os
 import re
@@ -20,15 +21,17 @@ import tokenizers
 
 from tokprep.errors import FULL, TokprepError, explained, first_line, writing_to
 from tokprep.hashing import checksum, fingerprint
-from tokprep.tokenization.encoder import Encoder
-from tokprep.tokenization.engines import ReferenceEngine, auto_ids, definition
+from tokprep.tokenization.choosing import choose_engine
+from tokprep.tokenization.engines import ReferenceEngine, auto_ids, definition, open_json
+from tokprep.tokenization.libraries import SENTENCEPIECE_FILE
+from tokprep.tokenization.named import PATTERNS
+from tokprep.tokenization.native import Native, holds_ranks, read_native
 from tokprep.tokenization.probes import PLAIN_PROBES, everyday_texts, probes
 from tokprep.tokenization.resolved import FACTS, Facts, Resolved, library_versions, writing_to_cache
-from tokprep.tokenization.shapes import byte_alphabet, is_byte_level, why_not_fast
-from tokprep.tokenization.suspects import suspect_ranges
-from tokprep.tokenization.tokenizer import settings_beside
+from tokprep.tokenization.tokenizer import STEP, settings_beside
 
 _ENCODING_METHODS = {"__call__", "encode", "_encode_plus", "_batch_encode_plus"}
+_DECISIVE = ("added_tokens", "normalizer", "pre_tokenizer", "model")
 _PR_SET_PDEATHSIG = 1
 
 
@@ -36,6 +39,7 @@ def resolve(
     *,
     name: str,
     revision: str | None,
+    pattern: str | None,
     folder: str,
     eos_token: str | None,
     extra_tokens: list[str],
@@ -43,11 +47,22 @@ def resolve(
     trust_remote_code: bool,
     chat_templates: dict[str, str] | None,
 ) -> None:
-    auto = _load(name, revision, trust_remote_code)
+    _tell("loading it")
+    if not trust_remote_code:
+        sys.modules["torch"] = None  # type: ignore[assignment]  # halves the time that importing transformers takes
+    settings = _settings(Path(name)) if os.path.isfile(name) else {}
+    native = read_native(Path(name), pattern, settings) if os.path.isfile(name) else None
+    if pattern and not (native and holds_ranks(Path(name))):
+        raise TokprepError(
+            f"tokenizer.pattern is for a tiktoken file, and {name} is not one. "
+            "Set tokenizer.name to the path of the file itself, or set tokenizer.pattern=null."
+        )
+    auto = _load(name, revision, trust_remote_code, native, settings)
+    native = native or _saved_native(Path(name), auto)
     if chat_templates:
         auto.chat_template = chat_templates["default"] if chat_templates.keys() == {"default"} else chat_templates
     published = _published_json(name, revision)
-    warning = _compare_with_published(auto, published, name) if published and not os.path.isfile(name) else None
+    warning = _compare_with_published(auto, published, name) if published else _warn_of_ranks(auto, name)
     if extra_tokens:
         auto.add_special_tokens({"extra_special_tokens": extra_tokens}, replace_extra_special_tokens=False)
     if eos_token is not None:
@@ -58,26 +73,38 @@ def resolve(
             )
         auto.eos_token = eos_token
 
-    facts = _save(auto, Path(folder), extra_tokens, split_special_tokens=special_text == "text")
+    resolved = _save(auto, Path(folder), extra_tokens, native, split_special_tokens=special_text == "text")
+    facts = resolved.facts
     facts.warning = warning
     facts.commit = published.parent.name if published and not os.path.isabs(name) else None
-    facts.why_slow = _qualify_fast_engine(Resolved(Path(folder), facts))
-    if auto.chat_template and facts.split_special_tokens and not facts.why_slow:
-        matching = Resolved(Path(folder), facts).matching_special_tokens()
-        facts.why_slow_in_chat = _qualify_fast_engine(matching) or msgspec.UNSET
-    _correct_reference_engine(auto, Resolved(Path(folder), facts), name, trust_remote_code)
+    _tell("comparing the engines on it")
+    if native:
+        ReferenceEngine(resolved, trust_remote_code=False)  # names a missing library
+    if not facts.why_slow:
+        choose_engine(resolved, for_chat=bool(auto.chat_template))
+    if not native:
+        _correct_reference_engine(auto, resolved, name, trust_remote_code)
     Path(folder, FACTS).write_bytes(msgspec.json.encode(facts))
 
 
-def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
-    if not trust_remote_code:
-        sys.modules["torch"] = None  # type: ignore[assignment]  # halves the time that the next line takes
+def _tell(step: str) -> None:
+    print(f"\n{STEP}{step}", flush=True)
+
+
+def _load(name: str, revision: str | None, trust_remote_code: bool, native: Native | None, settings: Any) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     try:
+        if native:
+            return PreTrainedTokenizerFast(
+                tokenizer_object=native.backend, **native.named_tokens | _named_tokens(settings)
+            )
         if os.path.isfile(name):
-            return PreTrainedTokenizerFast(tokenizer_file=name, **_named_tokens(settings_beside(Path(name))))
-        auto = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+            return PreTrainedTokenizerFast(tokenizer_file=name, **_named_tokens(settings))
+        load = partial(AutoTokenizer.from_pretrained, name, revision=revision, trust_remote_code=trust_remote_code)
+        auto = load()
+        if type(auto).__name__ == "MistralCommonBackend":  # it cannot be saved, and comes only with the tekken extra
+            auto = load(mistral_format=False)
     except MemoryError:
         raise
     except Exception as error:
@@ -85,6 +112,11 @@ def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
         if "trust_remote_code" in str(error):
             raise TokprepError(
                 f"The tokenizer {name} runs its own Python code. If you trust it, set tokenizer.trust_remote_code=true."
+            ) from error
+        if files := [*Path(name).glob("*.model"), *Path(name).glob("*.tiktoken"), *Path(name).glob("tekken.json")]:
+            raise TokprepError(
+                f"Cannot load the tokenizer {name}: {first_line(error)}. "
+                f"To read its file with the library that it is for, set tokenizer.name={files[0]}."
             ) from error
         raise TokprepError(
             f"Cannot load the tokenizer {name}: {first_line(error)}. Check tokenizer.name and tokenizer.revision, "
@@ -105,9 +137,38 @@ def _raise_if_download_had_no_room(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
-def _named_tokens(settings: Path) -> dict[str, str]:
-    """A tokenizer.json does not say which token is the EOS; the file beside it does."""
-    saved = json.loads(settings.read_bytes()) if settings.is_file() else {}
+def _settings(file: Path) -> dict[str, Any]:
+    """A file may not say which token is the EOS; the one beside it does."""
+    path = settings_beside(file)
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise TokprepError(f"Cannot read {path}: {first_line(error)}. Repair it, or move it away.") from None
+
+
+def _saved_native(folder: Path, auto: Any) -> Native | None:
+    """An output's copy of a native file keeps its library."""
+    if not (folder.is_absolute() and (saved := Resolved.open_if_sound(folder)) and saved.facts.library):
+        return None
+    facts, backend = saved.facts, auto.backend_tokenizer
+    if facts.pattern:
+        return Native(backend, pattern=facts.pattern)
+    return Native(backend, model=(folder / SENTENCEPIECE_FILE).read_bytes(), why_slow=facts.why_slow)
+
+
+def _warn_of_ranks(auto: Any, name: str) -> str | None:
+    file = Path(getattr(auto, "vocab_file", None) or "")
+    if not (hasattr(auto, "backend_tokenizer") and file.is_file() and holds_ranks(file)):
+        return None
+    if json.dumps(PATTERNS["llama3"]).encode() not in auto.backend_tokenizer.pre_tokenizer.__getstate__():
+        return None
+    return (
+        f"{name} has only a tiktoken file, so AutoTokenizer cuts words with Llama 3's pattern. "
+        f"If it was trained with another, set tokenizer.name={file} and tokenizer.pattern."
+    )
+
+
+def _named_tokens(saved: dict[str, Any]) -> dict[str, str]:
     tokens = {key: saved[key] for key in ("eos_token", "bos_token", "pad_token") if saved.get(key)}
     return {key: token if isinstance(token, str) else token["content"] for key, token in tokens.items()}
 
@@ -123,7 +184,10 @@ def _published_json(name: str, revision: str | None) -> Path | None:
 
 def _compare_with_published(auto: Any, path: Path, name: str) -> str | None:
     """transformers rebuilds some tokenizers by class, and the result can differ from the publisher's file."""
-    published = tokenizers.Tokenizer.from_file(str(path))
+    content, backend = path.read_bytes(), getattr(auto, "backend_tokenizer", None)
+    if backend and _says_the_same(content, backend.to_str().encode()) and not _changes_encoding(auto):
+        return None  # a large one takes a second to load
+    published = tokenizers.Tokenizer.from_buffer(content)
     published.no_truncation()
     published.no_padding()
     for text in PLAIN_PROBES:
@@ -136,32 +200,47 @@ def _compare_with_published(auto: Any, path: Path, name: str) -> str | None:
     return None
 
 
-def _save(auto: Any, folder: Path, extra_tokens: list[str], *, split_special_tokens: bool) -> Facts:
+def _says_the_same(*saved: bytes) -> bool:
+    one, other = map(open_json, saved)
+    return all(msgspec.json.format(one.get(key, b"0"), indent=-1) == bytes(other[key]) for key in _DECISIVE)
+
+
+def _save(
+    auto: Any, folder: Path, extra_tokens: list[str], native: Native | None, *, split_special_tokens: bool
+) -> Resolved:
     backend = getattr(auto, "backend_tokenizer", None)
     needs_transformers = backend is None or _changes_encoding(auto)
-    vocabulary = auto.get_vocab()
+    vocabulary = _in_order(auto.get_vocab())
     vocabulary_hash = fingerprint(vocabulary)
     rules: object = [type(auto).__name__, [auto.encode(text, add_special_tokens=False) for text in PLAIN_PROBES]]
     model: dict[str, Any] = {}
     if backend is not None:
         backend.no_truncation()
         backend.no_padding()
-        saved = json.loads(backend.to_str())
+        saved = msgspec.json.decode(backend.to_str())
         model = saved["model"]
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = _in_order(model["vocab"])
         if model.get("dropout"):
             raise TokprepError(
                 "This tokenizer has BPE dropout, so its ids are random. Set dropout to null in its JSON."
             )
         if not needs_transformers:
-            rules = [saved[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
+            rules = [saved[key] for key in _DECISIVE]
     try:
         auto.save_pretrained(folder, save_jinja_files=False)
     except Exception as error:
         if code := re.search(r"\(os error (\d+)\)", str(error)):  # `tokenizers` raises a bare Exception
             raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
         raise
+    library = "" if not native else "tiktoken" if native.pattern else "sentencepiece"
+    if native:
+        if native.model:
+            (folder / SENTENCEPIECE_FILE).write_bytes(native.model)
+        # The scores in its tokenizer.json would not come out the same after saving and loading.
+        rules = [saved["added_tokens"], native.pattern or checksum(folder / SENTENCEPIECE_FILE)]
     special = {token.content for token in auto.added_tokens_decoder.values() if token.special}
-    return Facts(
+    facts = Facts(
         hash=fingerprint([vocabulary_hash, rules]),
         vocabulary_hash=vocabulary_hash,
         size=max(vocabulary.values()) + 1,
@@ -173,9 +252,17 @@ def _save(auto: Any, folder: Path, extra_tokens: list[str], *, split_special_tok
         split_special_tokens=split_special_tokens,
         needs_transformers=needs_transformers,
         cleans_up_spaces=bool(auto.clean_up_tokenization_spaces) and model.get("type") != "BPE",
-        versions=library_versions(),
+        versions=library_versions(*filter(None, [library])),
         files={file.name: checksum(file) for file in sorted(folder.iterdir()) if file.is_file()},
     )
+    if native:
+        facts.library, facts.pattern, facts.why_slow = library, native.pattern or msgspec.UNSET, native.why_slow
+    return Resolved(folder, facts)
+
+
+def _in_order(vocabulary: dict[str, int]) -> dict[str, int]:
+    """`fingerprint` sorts it too, but several times as slowly."""
+    return {token: vocabulary[token] for token in sorted(vocabulary)}
 
 
 def _changes_encoding(auto: Any) -> bool:
@@ -238,28 +325,6 @@ def _scores_are_misread(auto: Any, resolved: Resolved) -> bool:
     return tokenizers.Tokenizer.from_buffer(definition(resolved)).model.__getstate__() != live.__getstate__()
 
 
-def _qualify_fast_engine(resolved: Resolved) -> str | None:
-    """Fill in what the fast engine's guards need, or say why it cannot be used."""
-    facts = resolved.facts
-    if facts.needs_transformers:
-        return "its class encodes in Python"
-    spec = json.loads(definition(resolved))
-    if reason := why_not_fast(spec, facts.split_special_tokens):
-        return reason
-    try:
-        if is_byte_level(spec):
-            facts.missing_bytes = [char for char in byte_alphabet() if char not in spec["model"]["vocab"]]
-            facts.suspects = suspect_ranges(spec["normalizer"], spec["pre_tokenizer"])
-        texts = [text.encode() for text in probes([token["content"] for token in spec["added_tokens"]])]
-        fast, reference = (Encoder(resolved, engine=engine).encode(texts).tolist() for engine in ("auto", "reference"))
-    except (OSError, MemoryError):
-        raise  # the machine's trouble must not be cached as the tokenizer's
-    except Exception as error:
-        return f"gigatoken refuses it ({first_line(error)[:100]})"
-    differing = [text for text, ours, theirs in zip(texts, fast, reference, strict=True) if ours != theirs]
-    return f"gigatoken gives other ids for {min(differing, key=len).decode()[:40]!a}" if differing else None
-
-
 def _die_with(job: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -269,8 +334,11 @@ def _die_with(job: int) -> None:
 
 if __name__ == "__main__":
     _die_with(int(sys.argv[1]))
+    gc.disable()  # it would walk the lists of a large vocabulary over and over
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     try:
         with explained(), writing_to_cache():
             resolve(**json.load(sys.stdin))
     except TokprepError as failure:
         sys.exit(f"\n{failure}")
+    os._exit(0)  # freeing the vocabularies piece by piece would take a second

@@ -1,35 +1,45 @@
-"""The shapes of tokenizer.json that gigatoken is known to encode rightly.
+"""The shapes of tokenizer.json that each fast engine is known to encode rightly.
 
-gigatoken ignores the steps and flags that it does not know, so this is a list of what is allowed, not of what is not.
+An engine may ignore a step or flag that it does not know, so these are lists of what is allowed, not of what is not.
 """
 
 from collections.abc import Collection
 from typing import Any
 
-from tokprep.tokenization.engines import DOCUMENT_END
+from tokprep.tokenization.patterns import as_one_pattern
 
 Spec = dict[str, Any]
 
+DOCUMENT_END = "\x1e\x00tokprep\x1f"
+"""Joins documents. No end of it is also a beginning of it, so no text beside it can move a match."""
+
 _SPACE_TO_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _LEGACY_LLAMA = [{"type": "Prepend", "prepend": "▁"}, _SPACE_TO_MARK]
+_GEMMA_SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
 
 
-def why_not_fast(spec: Spec, split_special_tokens: bool) -> str | None:
+def why_not_fast(engine: str, spec: Spec, split_special_tokens: bool) -> str | None:
     model = spec["model"]
     if model["type"] != "BPE":
-        return f"it is a {model['type']} model, and gigatoken takes only BPE"
+        return f"it is a {model['type']} model, and the fast engines take only BPE"
     if model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
         return "its BPE marks the parts of words"
-    normalizers, steps = _steps(spec["normalizer"], "normalizers"), _steps(spec["pre_tokenizer"], "pretokenizers")
-    known = _known_byte_level(normalizers, steps) if is_byte_level(spec) else _known_llama(normalizers, steps, model)
+    normalizers, steps = steps_of(spec["normalizer"]), steps_of(spec["pre_tokenizer"])
+    if byte_level := is_byte_level(spec["pre_tokenizer"]):
+        known = normalizers in ([], [{"type": "NFC"}]) and _KNOWS_BYTE_LEVEL[engine](steps)
+        known &= steps[-1]["type"] == "ByteLevel" or not model["ignore_merges"]  # see `stays_whole`
+    else:
+        known = engine == "gigatoken" and _known_llama(normalizers, steps, model)
     if not known:
         names = " + ".join(step["type"] for step in normalizers + steps) or "none"
-        return f"its steps ({names}) are not a shape on which gigatoken is known to agree"
-    return _why_not_added_tokens(spec, split_special_tokens, normalizes=bool(normalizers))
+        return f"its steps ({names}) are not a shape on which a fast engine is known to agree"
+    # The reference finds raw tokens first, then normalizes, then finds the others. Byte-level gigatoken makes one pass.
+    misses_late = engine == "gigatoken" and byte_level and bool(normalizers)
+    return _why_not_added_tokens(spec, split_special_tokens, misses_late=misses_late)
 
 
-def is_byte_level(spec: Spec) -> bool:
-    return not spec["model"]["byte_fallback"]
+def is_byte_level(pre_tokenizer: Spec | None) -> bool:
+    return any(step["type"] == "ByteLevel" for step in steps_of(pre_tokenizer))
 
 
 def byte_alphabet() -> list[str]:
@@ -39,14 +49,15 @@ def byte_alphabet() -> list[str]:
     return [chr(byte if byte in printable else next(others)) for byte in range(256)]
 
 
-def _steps(step: Spec | None, key: str) -> list[Spec]:
-    if step is None:
-        return []
-    return [inner for child in step[key] for inner in _steps(child, key)] if step["type"] == "Sequence" else [step]
+def steps_of(step: Spec | None) -> list[Spec]:
+    """A normalizer or a pre-tokenizer, as a flat list."""
+    if step is None or step["type"] != "Sequence":
+        return [step] if step else []
+    return [inner for child in step.get("normalizers") or step.get("pretokenizers", []) for inner in steps_of(child)]
 
 
-def _known_byte_level(normalizers: list[Spec], steps: list[Spec]) -> bool:
-    if normalizers not in ([], [{"type": "NFC"}]) or not steps or steps[-1]["type"] != "ByteLevel":
+def _gigatoken_knows(steps: list[Spec]) -> bool:
+    if steps[-1]["type"] != "ByteLevel":
         return False
     *splits, last = steps
     if not splits:
@@ -59,23 +70,49 @@ def _known_byte_level(normalizers: list[Spec], steps: list[Spec]) -> bool:
     )
 
 
+def _fastokens_knows(steps: list[Spec]) -> bool:
+    if as_one_pattern(steps):
+        return True
+    *cuts, last = steps
+    return (
+        last["type"] == "ByteLevel"
+        and (last["use_regex"] or bool(cuts))
+        and not last["add_prefix_space"]
+        and all(
+            cut["type"] == "Digits"
+            or (cut["type"] == "Split" and (cut["behavior"], cut["invert"]) in (("Isolated", False), ("Removed", True)))
+            for cut in cuts
+        )
+    )
+
+
+_KNOWS_BYTE_LEVEL = {"gigatoken": _gigatoken_knows, "fastokens": _fastokens_knows}
+
+
 def _known_llama(normalizers: list[Spec], steps: list[Spec], model: Spec) -> bool:
-    if model["ignore_merges"] or any(f"<0x{byte:02X}>" not in model["vocab"] for byte in range(256)):
+    if model["ignore_merges"] or not model["byte_fallback"]:
         return False
+    # Gemma 2 has the tab itself, so it needs no token for that byte.
+    spelled = (
+        f"<0x{byte:02X}>" in model["vocab"] or (byte < 128 and chr(byte) in model["vocab"]) for byte in range(256)
+    )
+    if not all(spelled):
+        return False
+    if steps == [_GEMMA_SPLIT]:  # which finds no space left
+        return normalizers == [_SPACE_TO_MARK]
     if not steps:
         return normalizers in (_LEGACY_LLAMA, [_SPACE_TO_MARK])
     return not normalizers and [(step["type"], step.get("replacement")) for step in steps] == [("Metaspace", "▁")]
 
 
-def _why_not_added_tokens(spec: Spec, split_special_tokens: bool, *, normalizes: bool) -> str | None:
+def _why_not_added_tokens(spec: Spec, split_special_tokens: bool, *, misses_late: bool) -> str | None:
     ignored = [token for token in spec["added_tokens"] if token["special"] and split_special_tokens]
     matched = [token for token in spec["added_tokens"] if not (token["special"] and split_special_tokens)]
     if any(token["single_word"] for token in matched):
         return "it has an added token with single_word"
-    # The reference finds raw tokens first, then normalizes, then finds the others. Byte-level gigatoken makes one pass.
     late = [token["content"] for token in matched if token["normalized"]]
     early = [token["content"] for token in matched if not token["normalized"]]
-    if is_byte_level(spec) and normalizes and any(content.strip(" ") for content in late):
+    if misses_late and any(content.strip(" ") for content in late):
         return "it has an added token that is matched after normalizing"
     if (
         _starts_inside(early, late)

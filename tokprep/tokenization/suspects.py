@@ -1,39 +1,46 @@
-"""Finding the characters on which the two engines disagree, because they know different versions of Unicode."""
+"""Finding the characters on which a fast engine and the reference disagree, as they know other versions of Unicode."""
 
 import json
 import os
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-import gigatoken
 import tokenizers
 
 from tokprep.hashing import fingerprint
 from tokprep.settings import cache_root
+from tokprep.tokenization.fast import LOADERS
+from tokprep.tokenization.libraries import tiktoken_encoder
 from tokprep.tokenization.resolved import RESOLVER_VERSION, library_versions
-from tokprep.tokenization.shapes import byte_alphabet
+from tokprep.tokenization.shapes import Spec, byte_alphabet, is_byte_level, steps_of
 
 Ranges = list[tuple[int, int]]
 
-# The other planes are empty or private. Text hardly has them, so they count as suspect without a trial.
-_TRIED = [(0x80, 0xD800), (0xE000, 0x40000), (0xE0000, 0xE1000)]
-_UNTRIED = [(0x40000, 0xE0000), (0xE1000, 0x110000)]
-_BEFORE, _AFTER = "a! ", "B?"
+# The rest is empty or private. Text hardly has it, so it counts as suspect without a trial.
+_TRIED = [(0x80, 0xD800), (0xE000, 0x34000), (0xE0000, 0xE1000)]
+_UNTRIED = [(0x34000, 0xE0000), (0xE1000, 0x110000)]
+_EMOJI = range(0x1F000, 0x1FB00)  # Unicode keeps the gaps in these blocks for new ones
+_BEFORE, _AFTER = "a! ", "B?\n"
 _GROUP = 128
 
 
-def suspect_ranges(normalizer: Any, pre_tokenizer: Any) -> Ranges:
+def suspect_ranges(engine: str, spec: Spec, tiktoken_pattern: str | None) -> Ranges:
     """Half-open ranges of code points. The trial takes seconds, so tokenizers of one shape share its result."""
-    key = fingerprint([normalizer, pre_tokenizer, library_versions(), unicodedata.unidata_version, RESOLVER_VERSION])
+    if not is_byte_level(spec["pre_tokenizer"]):
+        return []  # a Llama-type tokenizer asks nothing about a character
+    normalizer, pre_tokenizer = spec["normalizer"] if steps_of(spec["normalizer"]) else None, spec["pre_tokenizer"]
+    versions = [library_versions(engine, *["tiktoken"] * bool(tiktoken_pattern)), unicodedata.unidata_version]
+    key = fingerprint([engine, normalizer, pre_tokenizer, tiktoken_pattern, versions, RESOLVER_VERSION])
     path = cache_root() / "suspects" / f"{key}.json"
     with suppress(OSError, ValueError):
         return [(start, stop) for start, stop in json.loads(path.read_bytes())]
-    points = set(_differing(None, pre_tokenizer, lambda char: f"a{char}B!{char}? {char}\n"))
+    chars = "".join(chr(point) for start, stop in _TRIED for point in range(start, stop))
+    points = set(_Trial(engine, None, pre_tokenizer, tiktoken_pattern).differing(chars, _among_words, in_rows=True))
     if normalizer:
-        points.update(_normalizer_suspects(normalizer, pre_tokenizer))
+        points.update(_normalizer_suspects(_Trial(engine, normalizer, pre_tokenizer, None), chars))
     ranges = sorted(_as_ranges(sorted(points)) + _UNTRIED)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}")
@@ -42,13 +49,53 @@ def suspect_ranges(normalizer: Any, pre_tokenizer: Any) -> Ranges:
     return ranges
 
 
-def _normalizer_suspects(normalizer: Any, pre_tokenizer: Any) -> Iterator[int]:
+def mistakes_emoji(engine: str, spec: Spec, tiktoken_pattern: str | None) -> bool:
+    trial = _Trial(engine, None, spec["pre_tokenizer"], tiktoken_pattern)
+    return bool(trial.differing("".join(map(chr, _EMOJI)), _among_words))
+
+
+def _among_words(char: str) -> str:
+    return f"a{char}B!{char}? {char}\n\n"
+
+
+class _Trial:
+    """A fast engine and the reference, with a tokenizer's steps and a vocabulary that shows where words end."""
+
+    def __init__(self, engine: str, normalizer: Any, pre_tokenizer: Any, tiktoken_pattern: str | None) -> None:
+        spec = {
+            "normalizer": normalizer,
+            "pre_tokenizer": pre_tokenizer,
+            "added_tokens": [],
+            "model": _revealing_model(),
+        }
+        self._fast = LOADERS[engine](spec)
+        if tiktoken_pattern:
+            self._reference = tiktoken_encoder(tiktoken_pattern, spec["model"]["vocab"])
+        else:
+            backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+            self._reference = lambda text: backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def differing(self, chars: str, context: Callable[[str], str], *, in_rows: bool = False) -> list[int]:
+        """The code points that, put in `context`, get other ids from the two engines."""
+
+        def fails(group: str) -> bool:
+            # Most of Unicode is ideographs. In a row of them, one that an engine sets apart shows as a cut.
+            is_row = len(group) == _GROUP and set(map(unicodedata.category, group)) in ({"Lo"}, {"Co"})
+            text = context(group[0]) + f"a{group}B" if is_row and in_rows else "".join(map(context, group))
+            return self._fast(text.encode()).tolist() != self._reference(text)
+
+        groups = (chars[start : start + _GROUP] for start in range(0, len(chars), _GROUP))
+        return [ord(char) for group in filter(fails, groups) for char in filter(fails, group)]
+
+
+def _normalizer_suspects(trial: _Trial, chars: str) -> Iterator[int]:
+    changing = "".join(char for char in chars if _may_normalize(char) or ord(char) in _EMOJI)
     # Between a mark of the highest combining class and one of the lowest, any mark causes a reordering.
-    yield from _differing(normalizer, pre_tokenizer, lambda char: f"x\u0345{char}\u0334", _may_normalize)
-    for point in _differing(normalizer, pre_tokenizer, _decompose, _may_normalize):
+    yield from trial.differing(changing, lambda char: f"x\u0345{char}\u0334\n")
+    for point in trial.differing(changing, lambda char: _decompose(char) + "\n"):
         yield from (ord(part) for part in _decompose(chr(point)) if not part.isascii())
-    # What these compose with, Python's own tables cannot say.
-    yield from (point for start, stop in _TRIED for point in range(start, stop) if _is_unassigned(chr(point)))
+    # What these compose with, Python's own tables cannot say. But emoji compose with nothing.
+    yield from (ord(char) for char in chars if unicodedata.category(char) == "Cn" and ord(char) not in _EMOJI)
 
 
 def _decompose(char: str) -> str:
@@ -56,40 +103,17 @@ def _decompose(char: str) -> str:
 
 
 def _may_normalize(char: str) -> bool:
-    return bool(unicodedata.combining(char)) or _decompose(char) != char
+    return bool(unicodedata.combining(char)) or not unicodedata.is_normalized("NFD", char)
 
 
-def _is_unassigned(char: str) -> bool:
-    return unicodedata.category(char) == "Cn"
-
-
-def _differing(
-    normalizer: Any, pre_tokenizer: Any, context: Callable[[str], str], wanted: Callable[[str], bool] = bool
-) -> list[int]:
-    """The code points that, put in `context`, get other ids from the two engines."""
-    spec = _revealing_tokenizer(normalizer, pre_tokenizer)
-    reference, fast = tokenizers.Tokenizer.from_str(spec), gigatoken.Tokenizer.from_json(spec)
-
-    def failing(groups: Sequence[str]) -> list[str]:
-        texts = ["\n".join(map(context, group)) for group in groups]
-        encodings = reference.encode_batch_fast(texts, add_special_tokens=False)
-        trials = zip(groups, texts, encodings, strict=True)
-        return [group for group, text, expected in trials if fast.encode(text).tolist() != expected.ids]
-
-    chars = "".join(filter(wanted, (chr(point) for start, stop in _TRIED for point in range(start, stop))))
-    groups = [chars[start : start + _GROUP] for start in range(0, len(chars), _GROUP)]
-    failed = [group for start in range(0, len(groups), _GROUP) for group in failing(groups[start : start + _GROUP])]
-    return [ord(char) for char in failing("".join(failed))]
-
-
-def _revealing_tokenizer(normalizer: Any, pre_tokenizer: Any) -> str:
-    """A vocabulary whose ids show whether a character falls in one word with the marker before or after it."""
+def _revealing_model() -> Spec:
+    """A vocabulary whose ids show whether a character falls in one word with what is before or after it."""
     alphabet = byte_alphabet()
     merges = [(alphabet[ord(marker)], lead) for marker in _BEFORE for lead in alphabet[0xC2:0xF5]]
-    merges += [(last, marker) for marker in _AFTER for last in alphabet[0x80:0xC0]]
+    after = [*(alphabet[ord(marker)] for marker in _AFTER), *alphabet[0xC2:0xF5]]
+    merges += [(last, following) for following in after for last in alphabet[0x80:0xC0]]
     vocabulary = {token: number for number, token in enumerate(alphabet + ["".join(pair) for pair in merges])}
-    model = {"type": "BPE", "vocab": vocabulary, "merges": merges}
-    return json.dumps({"normalizer": normalizer, "pre_tokenizer": pre_tokenizer, "model": model})
+    return {"type": "BPE", "vocab": vocabulary, "merges": merges}
 
 
 def _as_ranges(points: list[int]) -> Ranges:

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,16 +19,25 @@ from tokprep.tokenization.resolved import RESOLVER_VERSION, Resolved, library_ve
 
 DEFAULT_NAME = "openai-community/gpt2"
 _BUNDLED = {"bytes": Path(__file__).parents[1] / "data" / "bytes"}
+STEP = "tokprep step: "
+_LIBRARIES = ("fastokens", "sentencepiece", "tiktoken")
 _LARGEST_TOKENIZER_FILE = 256 << 20
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".onnx", ".gguf", ".msgpack", ".distcp")
+_preparations: list[float] = []
+
+
+def seconds_preparing() -> float:
+    """How long this process has waited for tokenizers to be prepared, which is no part of a job's own time."""
+    return sum(_preparations)
 
 
 @dataclass(kw_only=True)
 class Tokenizer:
-    """A Hub id, a folder or a tokenizer.json, and how to use it."""
+    """A Hub id, a folder or a tokenizer's file, and how to use it."""
 
     name: str = DEFAULT_NAME
     revision: str | None = None
+    pattern: str | None = None
     add_eos: bool = True
     add_bos: bool = False
     eos_token: str | None = None
@@ -42,6 +52,11 @@ class Tokenizer:
         check_choice("tokenizer.special_text", self.special_text, ("text", "token"))
         check_choice("tokenizer.engine", self.engine, ("auto", "reference"))
         self.name = str(self.name)
+        if not isinstance(self.pattern, str | None) or self.pattern == "":
+            raise TokprepError(
+                f"tokenizer.pattern={self.pattern} is no name or regular expression. "
+                "On a command line, quote it twice: \"tokenizer.pattern='...'\"."
+            )
         if self.name not in _BUNDLED and (os.path.exists(self.name) or self.name.startswith(("/", "~", "."))):
             self.name = absolute(self.name)
         if self.chat_template is not None:
@@ -55,8 +70,12 @@ class Tokenizer:
         if (entry := self._cache_entry()) and (resolved := Resolved.open_if_sound(entry)):
             return resolved
         log.info(f"Preparing the tokenizer {self.name}. This happens once.")
+        started = time.monotonic()
         with writing_to_cache():
-            return Resolved.open(self._fill_cache())
+            resolved = Resolved.open(self._fill_cache())
+        _preparations.append(time.monotonic() - started)
+        log.info(f"  prepared in {_preparations[-1]:.1f} s")
+        return resolved
 
     def _fill_cache(self) -> Path:
         root = cache_root() / "tokenizers"
@@ -80,7 +99,7 @@ class Tokenizer:
         return str(_BUNDLED.get(self.name, self.name))
 
     def _options(self) -> dict[str, object]:
-        keys = ("eos_token", "extra_tokens", "special_text", "trust_remote_code")
+        keys = ("pattern", "eos_token", "extra_tokens", "special_text", "trust_remote_code")
         return {key: getattr(self, key) for key in keys} | {"chat_templates": self._other_templates()}
 
     def _other_templates(self) -> dict[str, str] | None:
@@ -107,7 +126,7 @@ class Tokenizer:
 
     def _cache_entry(self) -> Path | None:
         content = _hash_files(Path(self._location)) if os.path.isabs(self._location) else self._known_commit()
-        key = fingerprint([content, self._options(), library_versions(), RESOLVER_VERSION])
+        key = fingerprint([content, self._options(), library_versions(*_LIBRARIES), RESOLVER_VERSION])
         return cache_root() / "tokenizers" / key if content else None
 
     def _known_commit(self) -> list[str] | None:
@@ -123,16 +142,27 @@ class Tokenizer:
     def _run_resolver(self, folder: Path) -> None:
         # In a process of its own, transformers leaves neither its memory nor its threads to the workers.
         request = {"name": self._location, "revision": self.revision, "folder": str(folder), **self._options()}
-        done = subprocess.run(
-            [sys.executable, "-P", "-m", "tokprep.tokenization.resolver", str(os.getpid())],
-            input=json.dumps(request),
-            capture_output=True,
-            text=True,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])},
-        )
-        if done.returncode:
-            lines = done.stderr.strip().splitlines()
-            raise TokprepError(lines[-1] if lines else f"Loading {self.name} was killed. Run the command again.")
+        command = [sys.executable, "-P", "-m", "tokprep.tokenization.resolver", str(os.getpid())]
+        path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
+        lines, pipe = [], subprocess.PIPE
+        with subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, env=os.environ | {"PYTHONPATH": path}
+        ) as resolver:
+            assert resolver.stdin and resolver.stdout
+            try:
+                with suppress(BrokenPipeError), resolver.stdin:  # its last line says why it ended so soon
+                    resolver.stdin.write(json.dumps(request).encode())
+                for line in filter(None, (raw.decode(errors="replace").strip() for raw in resolver.stdout)):
+                    if line.startswith(STEP):
+                        log.info(f"  {line.removeprefix(STEP)}")
+                    else:
+                        lines.append(line)
+            except BaseException:
+                resolver.kill()
+                raise
+        if resolver.returncode:
+            has_said_why = lines and resolver.returncode > 0
+            raise TokprepError(lines[-1] if has_said_why else f"Loading {self.name} was killed. Run the command again.")
 
 
 def chat_templates_in(resolved_folder: Path) -> dict[str, str]:
@@ -147,7 +177,7 @@ def _by_name(saved: str | list[dict[str, str]] | None) -> dict[str, str]:
 
 def _hash_files(path: Path) -> dict[str, str]:
     if not path.exists():
-        raise TokprepError(f"tokenizer.name={few([path])} does not exist. Give a folder, a tokenizer.json or a Hub id.")
+        raise TokprepError(f"tokenizer.name={few([path])} does not exist. Give a folder, a file or a Hub id.")
     files = [path / name for name in os.listdir(path)] if path.is_dir() else [path, settings_beside(path)]
     return {"": str(path.is_dir())} | {
         file.name: checksum(file)
