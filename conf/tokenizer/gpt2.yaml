@@ -8,5 +8,5 @@ eos_token: null
 extra_tokens: []
 special_text: text  # or token
 chat_template: null  # a file, or a tokenizer to take it from
-engine: auto  # or reference
+engine: auto  # or fastokens, which is quicker on Chinese; or reference
 trust_remote_code: false

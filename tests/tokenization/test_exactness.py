@@ -43,6 +43,15 @@ def test_fast_engine_gives_the_ids_of_auto_tokenizer(name, special_text, documen
     assert found == auto_ids(name, documents, split_special_tokens=special_text == "text")
 
 
+@slow
+@pytest.mark.parametrize(("name", "engine"), [(PYTHIA, "fastokens"), (SMOL, "fastokens"), ("llama", "gigatoken")])
+def test_fastokens_can_be_asked_for_where_it_knows_the_shape(name, engine, llama_like):
+    name, documents = llama_like if name == "llama" else name, [*SAMPLE, *(f"a{text}b {text}" for text in TRICKY)]
+    folder = build(write("a.jsonl", documents), tokenizer=Tokenizer(name=name, engine="fastokens"))
+    assert ids_in(folder) == flat(auto_ids(name, documents))
+    assert manifest_of(folder)["engine"] == engine
+
+
 def test_the_derived_suspects_are_new_letters_and_not_everyday_ones():
     def is_suspect(name, char):
         return any(start <= ord(char) < stop for start, stop in encoder(name).resolved.facts.suspects)

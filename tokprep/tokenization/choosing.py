@@ -14,7 +14,7 @@ from tokprep.tokenization.shapes import Spec, byte_alphabet, is_byte_level, why_
 from tokprep.tokenization.suspects import mistakes_emoji, suspect_ranges
 
 
-def choose_engine(resolved: Resolved, *, for_chat: bool) -> None:
+def choose_engine(resolved: Resolved, *, for_chat: bool, prefers_fastokens: bool = False) -> None:
     """Fill in the facts that the guards need, or say in `why_slow` why no fast engine can be used."""
     facts = resolved.facts
     if facts.needs_transformers:
@@ -26,8 +26,8 @@ def choose_engine(resolved: Resolved, *, for_chat: bool) -> None:
     if byte_level and engines:
         facts.missing_bytes = [char for char in byte_alphabet() if char not in spec["model"]["vocab"]]
     failures = []
-    if len(engines) > 1 and _is_passed_over(engines[0], resolved, spec):
-        engines.append(engines.pop(0))
+    if len(engines) > 1 and (prefers_fastokens or _is_passed_over(engines[0], resolved, spec)):
+        engines.reverse()
     for engine in engines:
         facts.engine = msgspec.UNSET if engine == "gigatoken" else engine
         if not (failure := _why_it_fails(resolved, spec)):

@@ -15,7 +15,7 @@ from tokprep.hashing import checksum
 from tokprep.settings import cache_root
 
 FACTS = "tokprep.json"
-RESOLVER_VERSION = 4
+RESOLVER_VERSION = 5
 """Raise this when the resolver would come to other facts, so that cached ones are not used."""
 
 

@@ -46,6 +46,7 @@ def resolve(
     special_text: str,
     trust_remote_code: bool,
     chat_templates: dict[str, str] | None,
+    prefers_fastokens: bool,
 ) -> None:
     _tell("loading it")
     if not trust_remote_code:
@@ -81,7 +82,7 @@ def resolve(
     if native:
         ReferenceEngine(resolved, trust_remote_code=False)  # names a missing library
     if not facts.why_slow:
-        choose_engine(resolved, for_chat=bool(auto.chat_template))
+        choose_engine(resolved, for_chat=bool(auto.chat_template), prefers_fastokens=prefers_fastokens)
     if not native:
         _correct_reference_engine(auto, resolved, name, trust_remote_code)
     Path(folder, FACTS).write_bytes(msgspec.json.encode(facts))

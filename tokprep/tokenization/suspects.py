@@ -19,9 +19,8 @@ from tokprep.tokenization.shapes import Spec, byte_alphabet, is_byte_level, step
 
 Ranges = list[tuple[int, int]]
 
-# The rest is empty or private. Text hardly has it, so it counts as suspect without a trial.
-_TRIED = [(0x80, 0xD800), (0xE000, 0x34000), (0xE0000, 0xE1000)]
-_UNTRIED = [(0x34000, 0xE0000), (0xE1000, 0x110000)]
+_PLANES = [(0x80, 0xD800), (0xE000, 0x40000), (0xE0000, 0xE1000)]
+_EMPTY_OR_PRIVATE = [(0x40000, 0xE0000), (0xE1000, 0x110000)]
 _EMOJI = range(0x1F000, 0x1FB00)  # Unicode keeps the gaps in these blocks for new ones
 _BEFORE, _AFTER = "a! ", "B?\n"
 _GROUP = 128
@@ -37,11 +36,15 @@ def suspect_ranges(engine: str, spec: Spec, tiktoken_pattern: str | None) -> Ran
     path = cache_root() / "suspects" / f"{key}.json"
     with suppress(OSError, ValueError):
         return [(start, stop) for start, stop in json.loads(path.read_bytes())]
-    chars = "".join(chr(point) for start, stop in _TRIED for point in range(start, stop))
+    # Text hardly has what lies in an empty row or plane, so that counts as suspect without a trial.
+    rows = [range(first, first + _GROUP) for start, stop in _PLANES for first in range(start, stop, _GROUP)]
+    empty = {row for row in rows if row[0] not in _EMOJI and all(map(_is_unassigned, map(chr, row)))}
+    chars = "".join("".join(map(chr, row)) for row in rows if row not in empty)
     points = set(_Trial(engine, None, pre_tokenizer, tiktoken_pattern).differing(chars, _among_words, in_rows=True))
+    points.update(*empty)
     if normalizer:
         points.update(_normalizer_suspects(_Trial(engine, normalizer, pre_tokenizer, None), chars))
-    ranges = sorted(_as_ranges(sorted(points)) + _UNTRIED)
+    ranges = sorted(_as_ranges(sorted(points)) + _EMPTY_OR_PRIVATE)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}")
     draft.write_text(json.dumps(ranges))
@@ -95,7 +98,11 @@ def _normalizer_suspects(trial: _Trial, chars: str) -> Iterator[int]:
     for point in trial.differing(changing, lambda char: _decompose(char) + "\n"):
         yield from (ord(part) for part in _decompose(chr(point)) if not part.isascii())
     # What these compose with, Python's own tables cannot say. But emoji compose with nothing.
-    yield from (ord(char) for char in chars if unicodedata.category(char) == "Cn" and ord(char) not in _EMOJI)
+    yield from (ord(char) for char in chars if _is_unassigned(char) and ord(char) not in _EMOJI)
+
+
+def _is_unassigned(char: str) -> bool:
+    return unicodedata.category(char) == "Cn"
 
 
 def _decompose(char: str) -> str:

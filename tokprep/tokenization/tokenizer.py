@@ -50,7 +50,7 @@ class Tokenizer:
     def __post_init__(self) -> None:
         check_flags("tokenizer.", self)
         check_choice("tokenizer.special_text", self.special_text, ("text", "token"))
-        check_choice("tokenizer.engine", self.engine, ("auto", "reference"))
+        check_choice("tokenizer.engine", self.engine, ("auto", "fastokens", "reference"))
         self.name = str(self.name)
         if not isinstance(self.pattern, str | None) or self.pattern == "":
             raise TokprepError(
@@ -100,7 +100,8 @@ class Tokenizer:
 
     def _options(self) -> dict[str, object]:
         keys = ("pattern", "eos_token", "extra_tokens", "special_text", "trust_remote_code")
-        return {key: getattr(self, key) for key in keys} | {"chat_templates": self._other_templates()}
+        more = {"chat_templates": self._other_templates(), "prefers_fastokens": self.engine == "fastokens"}
+        return {key: getattr(self, key) for key in keys} | more
 
     def _other_templates(self) -> dict[str, str] | None:
         if not (source := self.chat_template):
