@@ -22,6 +22,9 @@ shuffle_window: 10000
 seed: 42
 val_fraction: 0
 val_tokens: null
+val_seed: null  # by default, seed
+val_per_source: false
+after: null  # outputs whose documents to leave out
 per_file: false
 parts: 1
 part: null
@@ -32,6 +35,7 @@ output_dir: null
 cache_dir: null
 collect_dir: null
 overwrite: false
+grow: false
 reproduce: null
 
 # For plan, inspect, verify and search
@@ -52,6 +56,7 @@ hydra:
     _target_: hydra_plugins.tokprep_sweeper.TokprepSweeper
   job:
     name: tokprep
+    num: 0  # for ${hydra:job.num} outside a sweep
   help:
     template: |
       tokprep turns text corpora into the token files that language models train on.

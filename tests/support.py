@@ -10,9 +10,11 @@ import types
 from functools import cache
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
+import tokprep
 from tokprep import Job
 from tokprep.runtime import Resources
 from tokprep.sinks import Npy
@@ -144,3 +146,20 @@ def needs(module):
 def mosaic_streaming():
     sys.modules.setdefault("streaming.vision", types.ModuleType("vision"))  # it would need torchvision
     return needs("streaming")
+
+
+def as_json(result):
+    """A typed result, as `json=true` prints it."""
+    return json.loads(msgspec.json.encode(result))
+
+
+def inspect(folder, split="train", row=None, seq_len=None):
+    return as_json(tokprep.inspect(folder, split=split, row=row, seq_len=seq_len))
+
+
+def verify(folder, workers=2):
+    return as_json(tokprep.verify(folder, workers=workers))
+
+
+def plan(job):
+    return as_json(job.plan())

@@ -10,21 +10,25 @@ from typing import TYPE_CHECKING, Any
 from tokprep.release import VERSION
 
 if TYPE_CHECKING:
+    from tokprep.actions.inspect import inspect
     from tokprep.actions.search import search
+    from tokprep.actions.verify import verify
     from tokprep.errors import TokprepError
     from tokprep.job import Job
     from tokprep.reading.dataset import TokenDataset
     from tokprep.reading.sampler import TokenSampler
 
 __version__ = VERSION
-__all__ = ["Job", "TokenDataset", "TokenSampler", "TokprepError", "search"]
+__all__ = ["Job", "TokenDataset", "TokenSampler", "TokprepError", "inspect", "search", "verify"]
 
 _MODULES = {
     "Job": "tokprep.job",
     "TokenDataset": "tokprep.reading.dataset",
     "TokenSampler": "tokprep.reading.sampler",
     "TokprepError": "tokprep.errors",
+    "inspect": "tokprep.actions.inspect",
     "search": "tokprep.actions.search",
+    "verify": "tokprep.actions.verify",
 }
 
 

@@ -23,6 +23,9 @@ class Column:
 MASK = Column("mask", "u1", per_token=True, for_sink=True)
 """1 for a token that is trained. Only a job with conversations has it."""
 
+HASH = Column("hash", "<u8")
+"""Every table has it. It is stored with a shard, for `after`."""
+
 
 @dataclass(frozen=True)
 class Schema:

@@ -49,6 +49,8 @@ def check_flags(group: str, stage: Any) -> None:
 
 def absolute(path: str | os.PathLike[str], key: str = "This path") -> str:
     """A URL would make a local folder named after its scheme. `Path` leaves only one of its slashes."""
+    if not isinstance(path, str | os.PathLike):
+        raise TokprepError(f"{key} cannot be a {type(path).__name__}. Give a path.")
     if re.match(r"[a-z][a-z0-9+]*://|(s3|gs):/", text := os.fspath(path)):
         raise TokprepError(
             f"{key} has to be on a local disk, and {text} is a URL. Name a local one, and copy the files to or from "

@@ -46,6 +46,8 @@ class Status(IntEnum):
     OTHER_PART = 7  # another part of the job keeps and counts it
     UNTRAINED = 8  # a conversation with nothing to train on
     TOO_LONG = 9  # for a row
+    HELD_OUT = 10  # from training, under `val_per_source`, where another partition reads the validation set
+    EARLIER = 11  # in an output that the job comes `after`
 
 
 def offsets(table: Array) -> Array:

@@ -28,6 +28,7 @@ class Share(msgspec.Struct, omit_defaults=True):
     stop: UnitId
     stride: int  # bytes to a piece
     key_range: tuple[int, int] | None = None  # keep only the documents whose key is in this one of so many ranges
+    held_out_only: bool = False  # keep only those for validation
 
     def unit(self, inputs: Sequence[Input], unit_id: UnitId) -> Unit:
         file, start = inputs[unit_id[0]], unit_id[1] * self.stride

@@ -10,11 +10,22 @@ import pytest
 
 from tests.ordering.test_order import mix
 from tests.standin_hub import parquet_of
-from tests.support import build, byte_ids, cli, contents, job, jsonl, make_texts, manifest_of, slow, write
+from tests.support import (
+    build,
+    byte_ids,
+    cli,
+    contents,
+    inspect,
+    job,
+    jsonl,
+    make_texts,
+    manifest_of,
+    plan,
+    slow,
+    verify,
+    write,
+)
 from tokprep import TokprepError, sinks
-from tokprep.actions.inspect import inspect
-from tokprep.actions.plan import plan
-from tokprep.actions.verify import verify
 from tokprep.packers import BestFit, Pad
 from tokprep.sources import Files
 from tokprep.tokenization import Tokenizer
@@ -36,7 +47,7 @@ def flip_a_bit(path):
 
 
 def problems(folder):
-    return {problem["file"]: problem["problem"] for problem in verify(Path(folder).absolute(), 2, False)["problems"]}
+    return {problem["file"]: problem["problem"] for problem in verify(Path(folder).absolute(), 2)["problems"]}
 
 
 @pytest.mark.parametrize("sink", SINKS)
@@ -45,10 +56,10 @@ def test_every_sink_is_planned_inspected_verified_and_repaired(sink):
     assert plan(one)["tokens"] == len(byte_ids(TEXTS)) and not one.folder.exists()
     folder = one.run().folder
     expected, shards = contents(folder), manifest_of(folder)["shards"]
-    (row,) = inspect(folder, "train", 0, None, False)["rows"]
+    (row,) = inspect(folder, "train", 0, None)["rows"]
     assert TEXTS[0][:3] in (row.get("text") or row["segments"][0]["text"])
     assert row["segments"][0]["origin"].endswith("a.jsonl, record 1")
-    assert verify(folder, 2, False)["sound"]
+    assert verify(folder, 2)["sound"]
     victim = shards[len(shards) // 2]["file"]
     flip_a_bit(folder / victim)
     assert list(problems(folder)) == [victim]
@@ -98,7 +109,7 @@ def test_verify_names_each_bad_file_wherever_the_folder_was_moved():
     ]
     assert "Delete the bad files" in done.stderr
     with pytest.raises(TokprepError, match="missing"):
-        inspect(Path("out").absolute(), "train", None, None, False)
+        inspect(Path("out").absolute(), "train", None, None)
 
 
 def test_verify_finds_a_changed_manifest():
@@ -136,7 +147,7 @@ def test_an_unfinished_folder():
 
 def test_inspect_gives_lengths_boundaries_and_origins():
     folder = build(write("a.jsonl", ["a", "", "bcd", "e" * 9]), seq_len=4, packer=Pad(), shard_tokens=8)
-    found = inspect(folder, "train", 4, None, False)
+    found = inspect(folder, "train", 4, None)
     assert [(bucket["to"], bucket["documents"]) for bucket in found["histogram"]] == [(2, 1), (4, 1), (8, 0), (16, 1)]
     segments = [
         (s["tokens"], s["origin"].rpartition("/")[2], s["position"], s["text"]) for s in found["rows"][0]["segments"]
@@ -144,8 +155,8 @@ def test_inspect_gives_lengths_boundaries_and_origins():
     assert segments == [(2, "a.jsonl, record 4", 8, "e<|endoftext|>"), (2, "padding", 0, None)]
     assert (found["skipped"]["empty"], found["splits"]["train"]["padding"]) == (1, 4)
     with pytest.raises(TokprepError, match="has 5"):
-        inspect(folder, "train", 5, None, False)
-    (document,) = inspect(build("a.jsonl", "flat", shard_tokens=5), "train", 2, None, False)["rows"]
+        inspect(folder, "train", 5, None)
+    (document,) = inspect(build("a.jsonl", "flat", shard_tokens=5), "train", 2, None)["rows"]
     assert "".join(segment["text"] for segment in document["segments"]) == "e" * 9 + "<|endoftext|>"
 
 

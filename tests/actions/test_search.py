@@ -8,10 +8,9 @@ import pytest
 
 import tokprep
 from tests.pipeline.test_user_packers import NextFit
-from tests.support import FULL, GPT2, ROOT, build, cli, make_texts, manifest_of, write
+from tests.support import FULL, GPT2, ROOT, build, cli, inspect, make_texts, manifest_of, write
 from tokprep import TokprepError
 from tokprep.actions import search, spelled
-from tokprep.actions.inspect import inspect
 from tokprep.packers import BestFit, Pad
 from tokprep.sinks import Jsonl, Llmc, Megatron, Npy, Parquet, Text, Torch
 from tokprep.sources import Files, Ingredient, Mix
@@ -77,7 +76,7 @@ def test_it_agrees_with_a_plain_search(layout, tokenizer, llama_like):
     texts = TEXTS[: settings.get("max_docs")]
     for needle in [*needles(texts, layout + tokenizer, 30 if FULL else 4), " 0-", "s>", "a" * 70, max(texts, key=len)]:
         for hit in check(folder, texts, needle).hits[-1:]:
-            (row,) = inspect(folder, hit.split, hit.row, None, False)["rows"]
+            (row,) = inspect(folder, hit.split, hit.row, None)["rows"]
             assert hit.origin in [segment["origin"] for segment in row["segments"]]
 
 
@@ -138,7 +137,7 @@ def test_rows_of_text_say_what_they_cannot_know():
 
 def test_format_1():
     folder = ROOT / "tests/fixtures/format_1"
-    (row,) = inspect(folder, "train", 1, None, False)["rows"]
+    (row,) = inspect(folder, "train", 1, None)["rows"]
     segment = max(row["segments"], key=lambda segment: segment["tokens"])
     hits = tokprep.search(folder, segment["text"].removesuffix("<|endoftext|>").strip("\ufffd")).hits
     assert (1, segment["origin"], {}) in [(hit.row, hit.origin, hit.kept) for hit in hits]

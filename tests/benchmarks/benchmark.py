@@ -211,12 +211,11 @@ class Benchmark:
     def case_plan(self):
         self.resolved(GPT2)
         from tokprep import Job
-        from tokprep.actions.plan import plan
         from tokprep.sources import Files
 
         for pattern in (f"{self.corpus.folder}/{name}.jsonl.zst" for name in ("*", "en-*", "fr", "zh")):
             job = Job(source=Files(path=sorted(glob.glob(pattern))), output_dir=self.work / "plan", overwrite=True)
-            print(f"plan, {Path(pattern).name}: off by {plan(job)['tokens'] / job.run().tokens - 1:+.1%}", flush=True)
+            print(f"plan, {Path(pattern).name}: off by {job.plan().tokens / job.run().tokens - 1:+.1%}", flush=True)
 
     def case_downloads(self):
         downloads.run_all(self)

@@ -20,17 +20,17 @@ from tests.support import (
     cli,
     contents,
     ids_in,
+    inspect,
     job,
     jsonl,
     make_texts,
     mosaic_streaming,
     needs,
     slow,
+    verify,
     write,
 )
 from tokprep import TokenDataset, TokprepError, search
-from tokprep.actions.inspect import inspect
-from tokprep.actions.verify import verify
 from tokprep.output import files, lease, lock
 from tokprep.packers import BestFit
 from tokprep.pipeline.upload import Uploader
@@ -174,8 +174,8 @@ def test_uploaded_shards_are_not_made_again(remote, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(TokprepError, match="stopped"):
         stop_after_shards(patch, 4)
         build("a.jsonl", remote.url, **settings)
-    assert inspect(remote.url, "train", None, None, False)["tokens"] == 240_000
-    assert [one["file"] for one in verify(remote.url, 2, False)["problems"]] == ["manifest.json"]
+    assert inspect(remote.url, "train", None, None)["tokens"] == 240_000
+    assert [one["file"] for one in verify(remote.url, 2)["problems"]] == ["manifest.json"]
     with pytest.raises(TokprepError, match=f"{remote.url} is unfinished"):
         build(Tokens(path=remote.url))
     remote.client.put_object(**remote.at("train_000000.npy"), Body=(mark := b"?" * 120_128))
@@ -262,11 +262,11 @@ def test_verify_finds_bad_objects_and_the_build_makes_them_again(remote):
     settings = {"source": write("a.jsonl", [*TEXTS[:30], *TEXTS]), "transform": [Dedup()], **SMALL}
     build(out=remote.url, **settings)
     expected = remote.contents()
-    assert verify(remote.url, 2, False) | {"folder": ""} == verify(build(**settings), 2, False) | {"folder": ""}
+    assert verify(remote.url, 2) | {"folder": ""} == verify(build(**settings), 2) | {"folder": ""}
     remote.client.put_object(**remote.at("train_000001.npy"), Body=expected["train_000000.npy"])
     remote.client.put_object(**remote.at("train_000099.npy"), Body=b"stray")
     remote.client.delete_object(**remote.at("config.yaml"))
-    bad = [problem["file"] for problem in verify(remote.url, 2, False)["problems"]]
+    bad = [problem["file"] for problem in verify(remote.url, 2)["problems"]]
     assert bad == ["train_000001.npy", "config.yaml", "train_000099.npy"]
     for name in bad:
         remote.client.delete_object(**remote.at(name))
@@ -281,7 +281,7 @@ def test_an_output_is_read_from_its_bucket(remote, monkeypatch, settings):
     build(source, remote.url, transform=[Dedup()], **settings)
     local = build(source, transform=[Dedup()], **settings)
     assert search(remote.url, TEXTS[50]).hits == search(local, TEXTS[50]).hits != []
-    seen, expected = (inspect(where, "train", None, None, False) for where in (remote.url, local))
+    seen, expected = (inspect(where, "train", None, None) for where in (remote.url, local))
     assert seen == expected | {"folder": remote.url}
     assert ids_in(build(Tokens(path=remote.url + "/"), "again")) == ids_in(build(Tokens(path=local), "expected"))
 
@@ -338,3 +338,19 @@ def test_where_a_url_cannot_work_the_way_round_is_named(remote):
     with pytest.raises(TokprepError, match=r"Download s3://.*bin first"):
         Tokens(path=f"{remote.url}/train.bin")
     assert {"a.jsonl", "outputs"} >= set(os.listdir())
+
+
+def test_an_output_grows_in_a_bucket_whenever_the_machine_is_lost(remote, short_leases):
+    settings = {"val_fraction": 0.1, "transform": [Dedup()], "workers": 1, **SMALL}
+    expected = contents(build("a.jsonl", max_tokens=13_000, **settings))
+    for step in range(14, 110, 5 if FULL else 200):
+        build("a.jsonl", remote.url, max_tokens=9000, overwrite=True, **settings)
+        grown = job("a.jsonl", remote.url, max_tokens=13_000, grow=True, **settings)
+        crashes(grown.run, step, workers_too=True, durable=REQUESTS)
+        lose_the_machine()
+        grown.run()
+        assert remote.contents() == expected
+    paths = ["a.jsonl", write("b.jsonl", TEXTS[:9] + make_texts(9, 1))]
+    for out in (remote.url, "out"):
+        build(paths, out, grow=True, **settings)
+    assert remote.contents() == contents("out")

@@ -14,12 +14,23 @@ import pytest
 
 from tests.interrupting import count_encoding, crashes, run_as_tasks
 from tests.pipeline.test_user_packers import NextFit
-from tests.support import FULL, ROOT, build, contents, job, jsonl, make_texts, manifest_of, origins_in, write
+from tests.support import (
+    FULL,
+    ROOT,
+    build,
+    contents,
+    inspect,
+    job,
+    jsonl,
+    make_texts,
+    manifest_of,
+    origins_in,
+    plan,
+    verify,
+    write,
+)
 from tokprep import TokenDataset, TokprepError
-from tokprep.actions.inspect import inspect
 from tokprep.actions.page import write_page
-from tokprep.actions.plan import plan
-from tokprep.actions.verify import verify
 from tokprep.cli.views import inspect_text
 from tokprep.ordering import shards
 from tokprep.packers import BestFit, Pad
@@ -87,7 +98,7 @@ def test_the_same_bytes_from_the_cache_from_tasks_and_after_repair(shape, monkey
     assert contents(run_as_tasks(job(source(), "tasks", **settings), 2)) == expected
     for lost in ("index/train_000001.kept", "index/train_000002.kept_ends"):
         (folder / lost).unlink()
-    assert contents(build(source(), **settings)) == expected and verify(folder, 1, False)["sound"]
+    assert contents(build(source(), **settings)) == expected and verify(folder, 1)["sound"]
     without = contents(build(Files(path="a.jsonl"), "without", **settings))
     assert all(expected[name] == without[name] for name in without if name.endswith((".npy", ".segments")))
     assert not any("kept" in name for name in without)
@@ -226,7 +237,7 @@ def test_a_damaged_line():
     path.write_bytes(b"[" + path.read_bytes()[1:])
     with pytest.raises(TokprepError, match="action=verify"):
         TokenDataset(folder, 8).origins(0)
-    assert [problem["file"] for problem in verify(folder, 1, False)["problems"]] == ["index/train_000000.kept"]
+    assert [problem["file"] for problem in verify(folder, 1)["problems"]] == ["index/train_000000.kept"]
 
 
 def test_the_plan_reckons_with_them():
@@ -260,7 +271,7 @@ def test_origins_count_lines_from_the_top_while_the_input_is_there():
 
 def test_inspect_shows_them_as_text():
     folder = build(Files(path=write("a.jsonl", [{"id": "<b>\x1b", "n": [1], "text": "a"}]), keep=["id", "n"]))
-    found = inspect(folder, "train", 0, None, False)
+    found = inspect(folder, "train", 0, None)
     assert found["rows"][0]["segments"][0]["kept"] == {"id": "<b>\x1b", "n": [1]}
     assert "id: <b>\\x1b\n    · n: [1]" in inspect_text(found, whole_rows=True)
     write_page(Path("page.html"), found, [])

@@ -95,7 +95,7 @@ def test_any_workers_tasks_and_kills(source, sink, packer, shuffle, validation, 
 def test_tasks_and_other_chunks_give_the_first_releases_bytes(name, corpus, monkeypatch):  # noqa: F811
     monkeypatch.setattr("tokprep.pipeline.workers.read.CHUNK_BYTES", 20_011)
     for out, run in (("alone", lambda one: one.run().folder), ("spread", lambda one: run_as_tasks(one, 3))):
-        assert cases.result_of(run(cases.job(out, **cases.golden(corpus)[name]))) == GOLDEN["jobs"][name]
+        cases.assert_result(run(cases.job(out, **cases.golden(corpus)[name])), GOLDEN["jobs"][name])
 
 
 @pytest.mark.usefixtures("_inputs")

@@ -8,9 +8,8 @@ import pytest
 
 from tests.interrupting import count_encoding, crashes, run_as_tasks, tasks_of
 from tests.ordering.test_order import mix
-from tests.support import build, cli, contents, job, jsonl, make_texts, texts_in, write
+from tests.support import build, cli, contents, job, jsonl, make_texts, plan, texts_in, write
 from tokprep import Job, TokprepError
-from tokprep.actions.plan import plan
 from tokprep.building import assigning
 from tokprep.output import journal
 from tokprep.output.lock import Lock

@@ -20,9 +20,8 @@ from tests.chat.talk import (
     shown_in,
     user,
 )
-from tests.support import GPT2, auto, build, cli, contents, ids_in, job, manifest_of, slow, write
+from tests.support import GPT2, auto, build, cli, contents, ids_in, job, manifest_of, slow, verify, write
 from tokprep import TokprepError
-from tokprep.actions.verify import verify
 from tokprep.tokenization import Tokenizer
 
 TALKS = [
@@ -52,7 +51,7 @@ def test_smollm2(engine):
     assert list(masked_in(folder)) == list(map(expected, TALKS))
     assert ids_in(folder) == [token for talk in TALKS for token in auto(SMOL).apply_chat_template(talk)["input_ids"]]
     assert manifest_of(folder)["engine"] == {"auto": "gigatoken", "reference": "tokenizers"}[engine]
-    assert (found := verify(folder, 1, False))["sound"] and "encoded again" in found["sample"]
+    assert (found := verify(folder, 1))["sound"] and "encoded again" in found["sample"]
 
 
 @pytest.mark.parametrize("has_tags", [False, True])

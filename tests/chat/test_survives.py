@@ -8,11 +8,23 @@ import pytest
 from tests.chat.talk import chat, conversations, masked_in, plain_tokenizer, records, reply, shown_in, user
 from tests.interrupting import crashes, run_as_tasks
 from tests.pipeline.test_user_packers import NextFit
-from tests.support import EOS, FULL, build, byte_ids, contents, ids_in, job, make_texts, manifest_of, origins_in, write
+from tests.support import (
+    EOS,
+    FULL,
+    build,
+    byte_ids,
+    contents,
+    ids_in,
+    inspect,
+    job,
+    make_texts,
+    manifest_of,
+    origins_in,
+    plan,
+    write,
+)
 from tokprep import TokprepError
-from tokprep.actions.inspect import inspect
 from tokprep.actions.page import write_page
-from tokprep.actions.plan import plan
 from tokprep.cli.summary import aligned
 from tokprep.cli.views import inspect_text, plan_lines
 from tokprep.packers import BestFit, Concat, Pad
@@ -131,7 +143,7 @@ def test_plan_inspect_and_the_page_show_what_is_trained():
     text = "[user]<i><|endoftext|>[assistant]⟦\\x1b<b><|endoftext|>⟧"
     planned = aligned(plan_lines(plan(one)))
     assert text in planned and "19% of them trained" in planned
-    found = inspect(one.run().folder, "train", 0, None, False)
+    found = inspect(one.run().folder, "train", 0, None)
     assert text in (shown := inspect_text(found, whole_rows=True)) and "5 of those tokens (19.2%)" in shown
     write_page(Path("page.html"), found, [])
     assert "[assistant]<mark>\\x1b&lt;b&gt;&lt;|endoftext|&gt;</mark>" in Path("page.html").read_text()

@@ -12,9 +12,8 @@ import transformers
 from tests.chat.talk import SMOL, chat, conversations, expected, masked_in, plain_tokenizer, records
 from tests.sinks.test_packed_rows import QUIET
 from tests.sinks.test_trainers import recipe_of
-from tests.support import ROOT, auto, build, cli, ids_in, mosaic_streaming, needs, write
+from tests.support import ROOT, auto, build, cli, ids_in, mosaic_streaming, needs, verify, write
 from tokprep import TokenDataset, TokprepError, sinks
-from tokprep.actions.verify import verify
 from tokprep.packers import BestFit
 from tokprep.sources import Tokens
 
@@ -79,7 +78,7 @@ def test_without_rows_the_columns_are_those_that_axolotl_asks_for(sink, loader):
     for record, (ids, mask) in zip(data, plain, strict=True):
         assert (record["input_ids"], record["attention_mask"]) == (ids, [1] * len(ids))
         assert record["labels"] == np.where(mask, ids, -100).tolist()
-    assert verify(folder, 1, False)["sound"]
+    assert verify(folder, 1)["sound"]
 
 
 def test_olmo_with_the_printed_recipe(rows):
@@ -95,7 +94,7 @@ def test_mds(rows):
     folder = made(sinks.Mds(shard_tokens=1024), **ROWS)
     data = mosaic_streaming().StreamingDataset(local=str(folder), split="train", batch_size=1)
     found = [[data[row][key].tolist() for row in range(len(data))] for key in ("tokens", "loss_mask")]
-    assert found == [values.tolist() for values in rows] and verify(folder, 1, False)["sound"]
+    assert found == [values.tolist() for values in rows] and verify(folder, 1)["sound"]
     assert list(masked_in(build(Tokens(path=folder)))) == list(masked_in("npy"))
 
 
@@ -106,4 +105,4 @@ def test_a_sink_without_masks_refuses_unless_all_is_trained(sink):
     with pytest.raises(TokprepError, match=r"takes no loss mask.*set source\.train_on=all"):
         made(sink())
     folder = build(chat("a.jsonl", train_on="all"), sink=sink(), tokenizer=plain_tokenizer())
-    assert verify(folder, 1, False)["sound"] and not list(Path(folder).rglob("*.mask"))
+    assert verify(folder, 1)["sound"] and not list(Path(folder).rglob("*.mask"))

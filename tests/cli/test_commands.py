@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from hydra import compose, initialize_config_dir
 
 from tests.support import (
     GPT2,
@@ -28,16 +27,12 @@ from tests.support import (
 )  # fmt: skip
 from tests.tokenization.made import SAMPLE
 from tokprep import Job, TokprepError
-from tokprep.cli.arguments import rewrite
-from tokprep.cli.config import make_job
 from tokprep.tokenization import Tokenizer
 
 
 def typed(*arguments):
     """The job that a command line stands for."""
-    overrides = rewrite(list(arguments))
-    with initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
-        return make_job(compose("config", overrides), overrides)
+    return Job.from_overrides(arguments)
 
 
 def test_the_bare_command_encodes_the_sample_without_heavy_imports():

@@ -8,10 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, build, contents, job, manifest_of, write
+from tests.support import ROOT, build, contents, inspect, job, manifest_of, verify, write
 from tokprep import TokenDataset, TokprepError, sinks
-from tokprep.actions.inspect import inspect
-from tokprep.actions.verify import verify
 from tokprep.output.manifest import FORMAT_VERSION
 from tokprep.packers import BestFit
 from tokprep.sources import Tokens
@@ -25,8 +23,8 @@ def test_an_output_of_each_format_version_opens(version):
     folder = Path(shutil.copytree(FIXTURES / f"format_{version}", "out")).absolute()
     assert manifest_of(folder)["format_version"] == version
     assert [item["input_ids"].tolist() for item in TokenDataset(folder)] == ROWS
-    assert verify(folder, 1, False)["sound"]
-    assert inspect(folder, "train", 1, None, False)["rows"][0]["segments"][0]["text"] == "zwölf<|endoftext|>"
+    assert verify(folder, 1)["sound"]
+    assert inspect(folder, "train", 1, None)["rows"][0]["segments"][0]["text"] == "zwölf<|endoftext|>"
     assert manifest_of(build(Tokens(path=folder), "converted"))["documents"] == 4
     # Its identity, plan and journal are still understood: the manifest comes out of them again.
     before = contents(folder)
@@ -43,7 +41,7 @@ def test_the_mask_and_the_kept_fields_of_format_2_open():
     data = TokenDataset(folder, labels=True)
     assert data[0]["input_ids"].tolist() == [*b"[user]a", 256, *b"[assistant]b", 256, 256, 256, 256]
     assert data[0]["labels"].tolist() == [-100] * 19 + [*b"b", 256] + [-100] * 3
-    assert data.origins(0)[0]["id"] == "first" and verify(folder, 1, False)["sound"]
+    assert data.origins(0)[0]["id"] == "first" and verify(folder, 1)["sound"]
     assert manifest_of(folder)["sources"][0]["removed"] == {"dedup": 1} and (folder / "removed.log").exists()
 
 
@@ -98,7 +96,7 @@ def test_no_pickle_is_ever_loaded():
     manifest = manifest_of(folder)
     manifest["shards"][0]["files"]["train_000000.pt"]["size"] += (folder / "train_000000.pt").stat().st_size - size
     write("out/manifest.json", json.dumps(manifest).encode())
-    inspect(folder, "train", 0, None, False)
+    inspect(folder, "train", 0, None)
     np.save("objects.npy", np.array([Trap()]))
     for path in ("objects.npy", folder / "train_000000.pt"):
         with pytest.raises(TokprepError):

@@ -11,9 +11,8 @@ import pytest
 
 from tests.interrupting import count_encoding
 from tests.ordering.test_order import mix
-from tests.support import build, byte_ids, ids_in, job, jsonl, make_texts, manifest_of, texts_in, write
+from tests.support import build, byte_ids, ids_in, job, jsonl, make_texts, manifest_of, plan, texts_in, write
 from tokprep import TokprepError
-from tokprep.actions.plan import plan
 from tokprep.runtime.store import Store
 from tokprep.sources import Files
 

@@ -129,9 +129,9 @@ def stored(corpus):
 
 
 def result_of(folder):
-    """The checksums of the data and index files, and what the manifest counts."""
+    """The checksums of the data and index files, and what the manifest counts. The first release had no hashes."""
     manifest = json.loads(Path(folder, "manifest.json").read_bytes())
-    names = [name for shard in manifest["shards"] for name in shard["files"]]
+    names = [name for shard in manifest["shards"] for name in shard["files"] if not name.endswith(".hashes")]
     digest = hashlib.sha256()
     for name in names:
         digest.update(name.encode() + Path(folder, name).read_bytes())
@@ -140,6 +140,15 @@ def result_of(folder):
     return {"sha256": digest.hexdigest(), "files": len(names), "sources": sources, **totals} | {
         key: manifest[key] for key in ("tokens", "documents", "stopped_by")
     }
+
+
+def assert_result(folder, recorded):
+    """The first release did not give a source's epochs if it had read to its end, but not used all of it."""
+    found = result_of(folder)
+    for ours, theirs in zip(found["sources"], recorded["sources"], strict=True):
+        if theirs[1] is None and ours[1] is not None and ours[1] <= 1:
+            ours[1] = None
+    assert found == recorded
 
 
 def sampler_orders():

@@ -8,8 +8,7 @@ import pytest
 
 from tests.release import cases
 from tests.release.record import PLACEHOLDER, relocate
-from tests.support import ROOT, manifest_of
-from tokprep.actions.verify import verify
+from tests.support import ROOT, manifest_of, verify
 
 FIXTURES = ROOT / "tests/fixtures"
 GOLDEN = json.loads((FIXTURES / "golden.json").read_bytes())
@@ -24,7 +23,7 @@ def corpus(tmp_path_factory):
 
 @pytest.mark.parametrize("name", GOLDEN["jobs"])
 def test_a_job_gives_the_bytes_and_counts_of_the_first_release(name, corpus):
-    assert cases.result_of(cases.job("out", **cases.golden(corpus)[name]).run().folder) == GOLDEN["jobs"][name]
+    cases.assert_result(cases.job("out", **cases.golden(corpus)[name]).run().folder, GOLDEN["jobs"][name])
 
 
 def test_the_samplers_order():
@@ -42,13 +41,13 @@ def begun_in_format_1(state, name, corpus):
 
 
 def assert_as_released(folder, name):
-    assert cases.result_of(folder) == GOLDEN["stored"][name]
+    cases.assert_result(folder, GOLDEN["stored"][name])
     assert manifest_of(folder)["format_version"] == 1
     assert [line.rpartition("/")[2][:16] for line in (folder / "skipped.log").read_text().splitlines()] == [
         "a.jsonl, line 13",
         "a.jsonl, line 34",
     ]
-    assert verify(folder, 1, False)["sound"]
+    assert verify(folder, 1)["sound"]
 
 
 @pytest.mark.parametrize("name", GOLDEN["stored"])

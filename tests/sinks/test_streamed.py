@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import build, byte_ids, ids_in, make_texts, mosaic_streaming, needs, write
+from tests.support import build, byte_ids, ids_in, make_texts, mosaic_streaming, needs, verify, write
 from tokprep import TokenDataset, TokprepError
-from tokprep.actions.verify import verify
 from tokprep.sinks import Litdata, Mds
 from tokprep.sources import Tokens
 
@@ -56,7 +55,7 @@ def test_they_are_read_back_repaired_collected_and_overwritten(sink):
     index = (folder / "train/index.json").read_bytes()
     assert Path("all/out_train/index.json").read_bytes() == index and len(json.loads(index)) > 1
     (folder / "train/index.json").unlink()
-    assert verify(build("a.jsonl", **settings), 1, False)["sound"]
+    assert verify(build("a.jsonl", **settings), 1)["sound"]
     assert TokenDataset(folder)[1]["input_ids"].tolist() == ids[32:64]
     assert ids_in(build(Tokens(path=folder), "back")) == ids[: len(ids) // 32 * 32]
     build("a.jsonl", overwrite=True)

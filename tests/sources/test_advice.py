@@ -5,14 +5,10 @@ import re
 import shlex
 
 import pytest
-from hydra import compose, initialize_config_dir
 
 from tests.standin_hub import parquet_of
 from tests.support import cli, jsonl, manifest_of, texts_in, write
-from tokprep import TokprepError
-from tokprep.cli.arguments import rewrite
-from tokprep.cli.conf import CONF
-from tokprep.cli.config import make_job
+from tokprep import Job, TokprepError
 
 TIDES = ["Low tide.", "High tide.", "Slack water."]
 PAGES = {"one.md": b"# One", "two.md": b"# Two"}
@@ -23,10 +19,8 @@ NO_HEADER = ["source.header=false", "source.text_key=2"]
 
 def typed(*arguments):
     """Run a command line in this process. Gives the documents, and all that it says of them."""
-    overrides = rewrite(["tokenizer=bytes", "output_dir=out", "overwrite=true", *arguments])
     try:
-        with initialize_config_dir(str(CONF), version_base="1.3"):
-            make_job(compose("config", overrides), overrides).run()
+        Job.from_overrides(["tokenizer=bytes", "output_dir=out", "overwrite=true", *arguments]).run()
     except TokprepError as error:
         return None, str(error)
     return texts_in("out"), " ".join(manifest_of("out")["warnings"])

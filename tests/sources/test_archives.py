@@ -10,10 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.standin_hub import parquet_of
-from tests.support import build, contents, jsonl, make_texts, manifest_of, texts_in, write
+from tests.support import build, contents, inspect, jsonl, make_texts, manifest_of, texts_in, verify, write
 from tokprep import TokprepError
-from tokprep.actions.inspect import inspect
-from tokprep.actions.verify import verify
 from tokprep.pipeline.workers import read
 from tokprep.sources import Files
 
@@ -59,10 +57,10 @@ def test_members_are_read_as_the_files_of_a_folder(kind):
     (source,) = manifest_of("out")["sources"]
     assert source["other_splits"] == [f"{path}: test/a.jsonl"] and "README.md" in source["passed_over"][0]
     assert texts_in(build(Files(path=path, split="test"), "test")) == ["held out"]
-    assert inspect(Path("out"), "train", 1, None, False)["rows"][0]["segments"][0]["origin"].endswith(
+    assert inspect(Path("out"), "train", 1, None)["rows"][0]["segments"][0]["origin"].endswith(
         f"a.{kind}, train/a.jsonl, record 2"
     )
-    findings = verify(Path("out").absolute(), 1, False)
+    findings = verify(Path("out").absolute(), 1)
     assert findings["sound"] and findings["sample"].startswith("6 segments")
 
 

@@ -15,7 +15,7 @@ def mix(*weights, **settings):
     return Mix(sources={f"s{n}": Ingredient(source=source, weight=weight, **settings) for n, (source, weight) in pairs})
 
 
-@pytest.mark.parametrize("weight", [1e-320, 0, math.inf, math.nan, 10**400, "3"])
+@pytest.mark.parametrize("weight", [1e-320, -1, math.inf, math.nan, 10**400, "3"])
 def test_a_weight_that_cannot_work_is_refused(weight):
     with pytest.raises(TokprepError, match=r"source\.sources\.s1\.weight="):
         mix(1, weight)

@@ -16,8 +16,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tests.support import auto_ids, build, cli, contents, flat, ids_in, manifest_of, slow, write
 from tests.tokenization.made import SAMPLE, byte_level
-from tokprep import TokprepError
-from tokprep.actions.verify import verify
+from tokprep import TokprepError, verify
 from tokprep.tokenization import Tokenizer, resolved
 from tokprep.tokenization.decoder import Decoder
 from tokprep.tokenization.encoder import Encoder
@@ -119,7 +118,7 @@ def test_an_output_is_reproduced_without_the_file_under_other_versions(kind, mon
     name, pattern = (ranks_file(), "llama3") if kind == "tiktoken" else (model_file(model_type="unigram"), None)
     path, tokenizer = write("a.jsonl", TEXTS), Tokenizer(name=name, pattern=pattern, add_eos=False)
     first = build(path, tokenizer=tokenizer)
-    assert verify(first, 1, False)["sound"]
+    assert verify(first, workers=1).sound
     Path(name).unlink()
     monkeypatch.setattr(resolved, "_version", lambda library: "another")
     again = build(path, "again", tokenizer=tokenizer, reproduce=first)

@@ -13,11 +13,11 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from tests.support import ROOT, auto_ids, build, command, flat, ids_in, manifest_of, slow, wait_for, write
-from tokprep import TokprepError
-from tokprep.actions.verify import verify
+from tokprep import TokprepError, verify
 from tokprep.tokenization import Tokenizer
 from tokprep.tokenization.encoder import Encoder
 from tokprep.tokenization.resolved import Resolved
+from tokprep.tokenization.tokenizer import seconds_preparing
 
 T5 = "google-t5/t5-small"
 TIES = ["a ------- b", *(f"x {mark * length} y" for mark in "-.=_*" for length in range(18, 40))]
@@ -32,7 +32,7 @@ def test_unigram_breaks_ties_as_auto_tokenizer_does(extra_tokens):
     folder = build(write("a.jsonl", TIES), tokenizer=Tokenizer(name=T5, extra_tokens=extra_tokens))
     assert ids_in(folder) == flat(auto_ids(T5, TIES))
     assert manifest_of(folder)["engine"] == "tokenizers"
-    assert verify(folder, 1, False)["sound"]
+    assert verify(folder, workers=1).sound
 
 
 def test_uncorrected_it_gives_the_ids_and_files_of_format_1():
@@ -80,13 +80,25 @@ def test_a_mismatch_with_the_live_tokenizer_falls_back_to_transformers():
     assert ids_in(folder) == flat(auto_ids(AutoTokenizer.from_pretrained("own", trust_remote_code=True), TIES))
     assert ids_in(folder)[:2] == [ord("a"), 256]
     assert manifest_of(folder)["engine"] == "transformers"
-    assert verify(folder, 1, True)["sound"]
+    assert verify(folder, workers=1, trust_remote_code=True).sound
 
 
 @slow
 def test_a_tokenizer_that_saving_changes_is_refused():
     with pytest.raises(TokprepError, match=r"other ids for .*--.* once it is saved"):
         own_class(DROPS_DASHES.format(when="self.name_or_path.endswith('own')")).resolve()
+
+
+@slow
+def test_the_steps_of_preparing_are_told_and_timed_once(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("TOKPREP_CACHE", str(tmp_path / "cache"))
+    caplog.set_level("INFO", "tokprep")
+    before = seconds_preparing()
+    Tokenizer(name="bytes").resolve()
+    once = seconds_preparing()
+    Tokenizer(name="bytes").resolve()
+    assert [line.split()[0] for line in caplog.messages] == ["Preparing", "loading", "comparing", "prepared"]
+    assert before < once == seconds_preparing()
 
 
 @slow

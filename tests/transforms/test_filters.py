@@ -78,7 +78,7 @@ def test_a_transform_applies_to_the_sources_that_it_names():
         (lambda: Fim(rate=0), "rate=0 must be above 0"),
         (lambda: Fim(prefix_token="a"), "three different sentinels"),
         (lambda: Dedup(sources=["web"]), "It is for source=mix"),
-        (lambda: "dedup", "which is no transform"),
+        (lambda: 5, "which is no transform"),
     ],
 )
 def test_what_could_not_work_is_refused(make, message):

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from tests.support import GPT2, auto_ids, build, cli, make_texts, manifest_of, origins_in, slow, write
+from tests.support import GPT2, auto_ids, build, cli, make_texts, manifest_of, origins_in, slow, verify, write
 from tests.transforms.planting import SAMPLE, SENTINELS
 from tokprep import TokprepError
-from tokprep.actions.verify import verify
 from tokprep.sources import Tokens
 from tokprep.tokenization import Tokenizer
 from tokprep.transforms import Fim
@@ -53,7 +52,7 @@ def test_the_parts_give_the_text_back(name, add_bos, add_eos, engine, llama_like
     layouts = Counter(layout for layout, _, _ in documents)
     assert 28 < layouts["plain"] < 63 and 45 < layouts["psm"] < 90  # of 181, within three standard deviations
     assert manifest_of(folder)["sources"][0]["changed"] == {"fim": len(TEXTS) - layouts["plain"]}
-    found = verify(folder, 1, False)
+    found = verify(folder, 1)
     assert not found["problems"] and "encoded again" in found["sample"]
 
 

@@ -7,13 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, build, cli, job, make_texts, manifest_of, texts_in, write
+from tests.support import ROOT, build, cli, inspect, job, make_texts, manifest_of, plan, texts_in, verify, write
 from tests.transforms.planting import SAMPLE, removed_in
 from tokprep import TokprepError
-from tokprep.actions.inspect import inspect
 from tokprep.actions.page import write_page
-from tokprep.actions.plan import plan
-from tokprep.actions.verify import verify
 from tokprep.cli.views import inspect_text
 from tokprep.sources import Files
 from tokprep.transforms import Dedup, Length
@@ -41,7 +38,7 @@ def test_a_function_changes_and_drops_texts_and_its_arguments_are_part_of_the_id
     assert texts_in(folder) == ["river", "été"]
     (source,) = manifest_of(folder)["sources"]
     assert (source["removed"], source["changed"]) == ({"shortened": 1, "dedup": 1}, {"shortened": 1})
-    assert verify(folder, 1, False)["sound"]
+    assert verify(folder, 1)["sound"]
     assert job(path, transform=[shortened, Dedup()]).run().was_finished
     with pytest.raises(TokprepError, match=r"transform\.shortened\.to was"):
         build(path, transform=[partial(shortened, to=7), Dedup()])
@@ -62,7 +59,7 @@ def test_removed_documents_keep_their_fields_also_where_a_whole_file_goes(shuffl
         write(f"d/{name}.jsonl", [{"id": f"{name}-{n}", "text": text} for n, text in enumerate(texts, 1)])
     folder = build(Files(path="d", keep=["id"]), transform=[Length(min_chars=9), Dedup()], shuffle=shuffle)
     assert [line["kept"]["id"] for line in removed_in(folder)] == [*(f"b{n:02}-1" for n in range(30)), "c-1"]
-    found = inspect(folder, "train", None, None, False)
+    found = inspect(folder, "train", None, None)
     write_page(Path("page.html"), found, [])
     shown, page = inspect_text(found, whole_rows=False), Path("page.html").read_text()
     assert "b00.jsonl, record 1: 4 characters, against min_chars=9\n    · id: b00-1\n    <b>\\x1b" in shown

@@ -1,16 +1,20 @@
 """`action=plan`: what a build would make, estimated without writing anything."""
 
 import math
+import tempfile
+from pathlib import Path
 from typing import Any
 
+from tokprep.actions.estimate import Estimate, SourceEstimate
+from tokprep.building.earlier import write_keys
 from tokprep.building.planning import plan_job
+from tokprep.building.remaining import share_left
 from tokprep.building.sampling import Measurement, Sampler
 from tokprep.errors import TokprepError
 from tokprep.inputs import Input
-from tokprep.job import Job, location_of
-from tokprep.output.files import files_at
+from tokprep.output.files import Location, files_at
 from tokprep.output.index import SEGMENT
-from tokprep.output.manifest import MANIFEST
+from tokprep.output.manifest import MANIFEST, Kind
 from tokprep.output.plan import PLAN
 from tokprep.pipeline.cleaner import REMOVED
 from tokprep.pipeline.workers.blocks import REFERENCE
@@ -20,32 +24,35 @@ from tokprep.spec.spec import Spec, reads_text
 from tokprep.transforms.duplicates import ByKeys
 
 
-def plan(job: Job) -> dict[str, Any]:
-    resolved = plan_job(job, job.folder)
-    with Sampler(resolved) as sampler:
-        sources = [_source(resolved, number, sampler.measure(number)) for number in range(len(resolved.sources))]
+def plan(job: Spec, location: Location) -> Estimate:
+    with tempfile.TemporaryDirectory(prefix="tokprep-") as folder:  # for the keys of `after`
+        resolved = plan_job(job, Path(folder))
+        write_keys(resolved)
+        with Sampler(resolved) as sampler:
+            measured = [sampler.measure(number) for number in range(len(resolved.sources))]
+        sources = [_source(resolved, number, found) for number, found in enumerate(measured)]
     encodes = reads_text(job)
-    output = files_at(location_of(job))
+    output = files_at(location)
     state = "finished" if output.size(MANIFEST) else "unfinished" if output.size(PLAN) else "new"
-    return {
-        "folder": str(output.location),
-        "folder_state": state,
-        "files": len(resolved.plan.inputs),
-        "input_bytes": sum(file.size for file in resolved.plan.inputs),
-        "tokenizer": resolved.plan.tokenizer.name,
-        "engine": resolved.encoder.engine_name if encodes else "none",
-        "engine_reason": (resolved.encoder.why_slow or "its shape is a known one, and the probes match")
+    return Estimate(
+        folder=str(output.location),
+        folder_state=state,
+        files=len(resolved.plan.inputs),
+        input_bytes=sum(file.size for file in resolved.plan.inputs),
+        tokenizer=resolved.plan.tokenizer.name,
+        engine=resolved.encoder.engine_name if encodes else "none",
+        engine_reason=(resolved.encoder.why_slow or "its shape is a known one, and the probes match")
         if encodes
         else "the source is tokens already",
-        "warning": resolved.encoder.resolved.facts.warning if encodes else None,
-        "max_tokens": job.max_tokens,
-        "workers": _workers(job),
+        warning=resolved.encoder.resolved.facts.warning if encodes else None,
+        max_tokens=job.max_tokens,
+        workers=_workers(job),
         **_estimates(resolved, sources),
-        "sources": sources,
-    }
+        sources=sources,
+    )
 
 
-def _source(resolved: ResolvedJob, number: int, found: Measurement) -> dict[str, Any]:
+def _source(resolved: ResolvedJob, number: int, found: Measurement) -> SourceEstimate:
     planned, source = resolved.plan.sources[number], resolved.sources[number]
     if found.example is None:
         raise TokprepError(
@@ -58,30 +65,32 @@ def _source(resolved: ResolvedJob, number: int, found: Measurement) -> dict[str,
         return [(note.text, place) for note, place in found.notes.items() if note.kind == kind]
 
     of_transforms = [warning for link in resolved.transforms.of_source(number) for warning in link.transform.warnings]
-    of_transforms += resolved.chat_warnings * (not number)
+    of_transforms += resolved.warnings * (not number)
     inputs = resolved.plan.inputs[source.first : source.stop]
     size = sum(file.size for file in inputs)
     totals = found.rates and {key: rate * size for key, rate in found.rates.items()}
     if totals and resolved.spec.max_docs and not resolved.partitioning.keeps_files_apart:
         totals = {key: total * min(resolved.spec.max_docs / totals["records"], 1) for key, total in totals.items()}
-    return {
-        "name": planned.name,
-        "files": planned.stop - planned.first,
-        "kinds": _kinds(inputs, found),
-        "passed_over": [*planned.passed_over, *(f"{at}: {names}" for names, at in told("passed_over"))],
-        "other_splits": [*planned.other_splits, *(f"{at}: {names}" for names, at in told("other_splits"))],
-        "field": ", ".join(sorted(name for name, _ in told("field"))) or None,
-        "warnings": [*planned.warnings, *(f"{at}: {text}." for text, at in told("warning")), *of_transforms],
-        "share": source.fraction,
-        "max_epochs": source.max_epochs,
-        "totals": totals,
-        "tokens": totals and round(totals["tokens"] * (1 - resolved.spec.val_fraction)),
-        "removed": _removed(resolved, number, found),
-        "too_long": round(totals["too_long"] / totals["read"], 6) if totals and totals["read"] else None,
-        "example": found.example,
-        "stretches": found.stretches,
-        "damage": found.damage,
-    }
+    left = share_left(resolved, number)
+    return SourceEstimate(
+        name=planned.name,
+        files=planned.stop - planned.first,
+        kinds=_kinds(inputs, found),
+        passed_over=[*planned.passed_over, *(f"{at}: {names}" for names, at in told("passed_over"))],
+        other_splits=[*planned.other_splits, *(f"{at}: {names}" for names, at in told("other_splits"))],
+        field=", ".join(sorted(name for name, _ in told("field"))) or None,
+        warnings=[*planned.warnings, *(f"{at}: {text}." for text, at in told("warning")), *of_transforms],
+        share=source.fraction,
+        max_epochs=source.max_epochs,
+        totals=totals,
+        left=round(left, 4),
+        tokens=round(totals["tokens"] * max(left - resolved.spec.val_fraction, 0)) if totals else None,
+        removed=_removed(resolved, number, found),
+        too_long=round(totals["too_long"] / totals["read"], 6) if totals and totals["read"] else None,
+        example=found.example,
+        stretches=found.stretches,
+        damage=found.damage,
+    )
 
 
 def _removed(resolved: ResolvedJob, source: int, found: Measurement) -> dict[str, float | None]:
@@ -93,25 +102,25 @@ def _removed(resolved: ResolvedJob, source: int, found: Measurement) -> dict[str
     }
 
 
-def _kinds(inputs: list[Input], found: Measurement) -> dict[str, dict[str, int]]:
-    kinds: dict[str, dict[str, int]] = {}
+def _kinds(inputs: list[Input], found: Measurement) -> dict[str, Kind]:
+    kinds = {}
     for kind, files in grouped(inputs).items():
         rate = found.documents_per_byte.get(kind, 0)
-        kinds[kind] = {"files": len(files), "documents": round(rate * sum(inputs[place].size for place in files))}
+        kinds[kind] = Kind(len(files), round(rate * sum(inputs[place].size for place in files)))
     return kinds
 
 
-def _estimates(resolved: ResolvedJob, sources: list[dict[str, Any]]) -> dict[str, Any]:
+def _estimates(resolved: ResolvedJob, all_sources: list[SourceEstimate]) -> dict[str, Any]:
+    sources = [source for source in all_sources if source.share]
     job, layout, by_file = resolved.spec, resolved.layout, resolved.partitioning.keeps_files_apart
-    if not all(source["tokens"] for source in sources):
-        return dict.fromkeys(
-            ("tokens", "trained", "bytes_per_token", "shards", "disk_bytes", "peak_disk_bytes", "seconds", "budget_met")
-        )
+    known = [(source, source.totals) for source in sources if source.totals and source.totals["tokens"]]
+    if len(known) < len(sources):
+        return {}
 
     def per_token(key: str) -> float:
-        return sum(source["share"] * source["totals"][key] / source["totals"]["tokens"] for source in sources)
+        return sum(source.share * totals[key] / totals["tokens"] for source, totals in known)
 
-    available = min(source["tokens"] * source["max_epochs"] / source["share"] for source in sources)
+    available = min((source.tokens or 0) * source.max_epochs / source.share for source in sources)
     limit = min(job.max_tokens or math.inf, (job.max_rows or math.inf) * (layout.row_tokens or 1) / per_token("ids"))
     portions = [available]
     if by_file:
@@ -120,17 +129,20 @@ def _estimates(resolved: ResolvedJob, sources: list[dict[str, Any]]) -> dict[str
         limit = min(limit, (job.max_docs or math.inf) / per_token("records"))
     tokens = sum(min(portion, limit) for portion in portions)
     for source in sources:
-        source["needed"] = round((job.max_tokens if job.max_tokens and not by_file else tokens) * source["share"])
-        source["met"] = source["needed"] < source["tokens"] * source["max_epochs"] + 1
-    held_out = job.val_tokens or tokens * job.val_fraction / (1 - job.val_fraction)
-    ids = [split * per_token("ids") for split in (tokens, held_out) if split]
+        source.needed = round((job.max_tokens if job.max_tokens and not by_file else tokens) * source.share)
+        source.met = source.needed < (source.tokens or 0) * source.max_epochs + 1
+    sets = [job.val_tokens or tokens * job.val_fraction / (1 - job.val_fraction)]
+    if job.val_per_source:
+        sizes_of_sources = (source.totals["tokens"] for source in all_sources if source.totals)
+        sets = [min(size * job.val_fraction, job.val_tokens or math.inf) for size in sizes_of_sources]
+    held_out, ids = sum(sets), [split * per_token("ids") for split in (tokens, *sets) if split]
     shards = sum(job.parts * math.ceil(split / job.parts / (layout.shard_tokens or split)) for split in ids)
     id_bytes = job.sink.bytes_per_id(layout, resolved.plan.tokenizer.size, per_token("text_bytes"))
     index_bytes = per_token("documents") * SEGMENT.itemsize + per_token("kept_bytes")
     disk_bytes = sum(ids) * (id_bytes + resolved.has_mask) + (tokens + held_out) * index_bytes
-    used = [(tokens + held_out) * source["share"] for source in sources]
+    used = [(tokens + held_out) * source.share for source in sources]
     if resolved.shuffle.reads_everything:  # and again for each epoch that it begins
-        sizes_of_epochs = [source["totals"]["tokens"] for source in sources]
+        sizes_of_epochs = [totals["tokens"] for _, totals in known]
         used = [math.ceil(0.999 * some / size) * size for some, size in zip(used, sizes_of_epochs, strict=True)]
     read = sum(used)
     return {

@@ -38,6 +38,7 @@ class Wanted(NamedTuple):
     record: int
     position: int
     ids: list[int]
+    seed: int
 
 
 def recheck(folder: Folder, workers: int, trust_remote_code: bool) -> tuple[str, list[tuple[str, str]]]:
@@ -99,7 +100,8 @@ def _source_settings(manifest: Manifest, number: int) -> dict[str, Any] | None:
 
 
 def _choose(folder: Folder, shard: Shard) -> Iterator[tuple[tuple[int, int], Wanted]]:
-    segments = folder.segments(shard).map()
+    segments, config = folder.segments(shard).map(), folder.manifest.config
+    seed = folder.manifest.rule.seed if shard.split == "val" and config.get("val_per_source") else config["seed"]
     # An encoded format is read from its start, so there the sample keeps near that.
     reach = len(segments) if shard.offset is not None else min(len(segments), _SEGMENTS_IN_A_SHARD)
     for place in np.unique(np.linspace(0, reach - 1, _SEGMENTS_IN_A_SHARD).astype(int)):
@@ -108,7 +110,7 @@ def _choose(folder: Folder, shard: Shard) -> Iterator[tuple[tuple[int, int], Wan
         if number != PADDING and _source_settings(manifest, number) and _changes(manifest, number) is not None:
             ids = read_ids(folder, shard, start, min(int(entry["end"]), start + _LONGEST_TEXT_BYTES)).tolist()
             key = number, int(entry["after_byte"])
-            yield key, Wanted(shard.file, int(entry["record"]), int(entry["position"]), ids)
+            yield key, Wanted(shard.file, int(entry["record"]), int(entry["position"]), ids, seed)
 
 
 def _compare(
@@ -121,16 +123,14 @@ def _compare(
         found = renderer.render_all(map(Records, texts.values()), trains_all=True)
         texts = {record: records.texts for record, records in zip(texts, found, strict=True)}
     links = [
-        Link(
-            1, name, build_stage(one).prepared(Context(name, manifest.config["seed"], encoder.resolved)), frozenset([0])
-        )
+        Link(1, name, build_stage(one).prepared(Context(name, encoder.resolved)), frozenset([0]))
         for name, one in (_changes(manifest, number) or {}).items()
     ]
-    transforms, codec = Transforms(links), Codec(encoder, lambda entry: path)
+    codec = Codec(encoder, lambda entry: path)
     for item in wanted:
         candidates = texts.get(item.record)  # several, where each text of a record is a document
         if candidates is not None and sum(map(len, candidates)) <= _LONGEST_TEXT_BYTES:
-            batch = transforms.on_texts([text for text in candidates if text], codec, 0)
+            batch = Transforms(links, item.seed).on_texts([text for text in candidates if text], codec, 0)
             if manifest.tokenizer.eos_first:
                 batch = batch.move_separator(manifest.tokenizer.eos_id or 0, to_front=True)
             same = any(ids[item.position : item.position + len(item.ids)] == item.ids for ids in batch.tolist())

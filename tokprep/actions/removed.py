@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tokprep.actions.contents import Removed
 from tokprep.actions.recheck import texts_of
 from tokprep.output.folder import Folder
 from tokprep.output.manifest import REMOVED
@@ -20,10 +21,10 @@ class _Line(msgspec.Struct):
     transform: str
 
 
-def removed_examples(folder: Folder) -> list[dict[str, Any]]:
+def removed_examples(folder: Folder) -> list[Removed]:
     """The first few of each transform. The list holds no text, so that is read from the input, if it is still there."""
     totals = sum((Counter(source.removed) for source in folder.manifest.sources), Counter[str]())
-    found: dict[str, list[dict[str, Any]]] = {name: [] for name in totals}
+    found: dict[str, list[Removed]] = {name: [] for name in totals}
     wanted = Counter({name: min(total, _FOR_A_TRANSFORM) for name, total in totals.items()})
     for line in islice(_lines(folder), _MOST_LINES):
         if wanted[name := msgspec.json.decode(line, type=_Line).transform]:
@@ -40,15 +41,15 @@ def _lines(folder: Folder) -> Iterator[bytes]:
         yield from lines
 
 
-def _example(folder: Folder, line: dict[str, Any]) -> dict[str, Any]:
+def _example(folder: Folder, line: dict[str, Any]) -> Removed:
     number = [file.path for file in folder.manifest.inputs].index(line["input"])
     record, after_byte = line["record"], line.get("after_byte", 0)
     texts = [] if "member" in line else texts_of(folder.manifest, number, after_byte, {record}).get(record, [])
-    return {
-        "transform": line["transform"],
-        "origin": origin_of(line),
-        "reason": line["reason"],
-        "matched": origin_of(line["matched"]) if "matched" in line else None,
-        "kept": line.get("kept", {}),
-        "text": texts[0].decode()[:_CHARACTERS] if len(texts) == 1 else None,
-    }
+    return Removed(
+        transform=line["transform"],
+        origin=origin_of(line),
+        reason=line["reason"],
+        matched=origin_of(line["matched"]) if "matched" in line else None,
+        kept=line.get("kept", {}),
+        text=texts[0].decode()[:_CHARACTERS] if len(texts) == 1 else None,
+    )

@@ -1,7 +1,6 @@
 """How far an unfinished output has come, from its plan and journals."""
 
-from typing import Any
-
+from tokprep.actions.contents import Unfinished
 from tokprep.ordering.shuffles import SHUFFLES
 from tokprep.output.files import OutputFiles
 from tokprep.output.journal import JOURNAL, Journal, journals, recorded_shards, unfinished_parts
@@ -24,22 +23,21 @@ def shards_so_far(files: OutputFiles, plan: Plan) -> list[Shard]:
     return [shard for name, shard in shards.items() if files.size(name) is not None]
 
 
-def progress(files: OutputFiles, plan: Plan) -> dict[str, Any]:
+def progress(files: OutputFiles, plan: Plan) -> Unfinished:
     with files.journals_on_disk() as copy:
         found, missing_parts = journals(copy, plan), unfinished_parts(copy, plan)
     shards = [shard for shard in shards_so_far(files, plan) if shard.split == "train"]
     pairs = list(zip(plan.partitions, found, strict=True))
-    return {
-        "folder": str(files.location),
-        "finished": False,
-        "fraction": round(sum(_fraction(plan, *pair) for pair in pairs) / len(pairs), 4),
-        "shards": len(shards),
-        "tokens": sum(shard.length - shard.padding for shard in shards),
-        "documents": sum(shard.documents for shard in shards),
-        "damaged": sum(consumed.damaged for one in found if one.checkpoint for consumed in one.checkpoint.consumed),
-        "parts": plan.config["parts"],
-        "missing_parts": missing_parts,
-    }
+    return Unfinished(
+        folder=str(files.location),
+        fraction=round(sum(_fraction(plan, *pair) for pair in pairs) / len(pairs), 4),
+        shards=len(shards),
+        tokens=sum(shard.length - shard.padding for shard in shards),
+        documents=sum(shard.documents for shard in shards),
+        damaged=sum(consumed.damaged for one in found if one.checkpoint for consumed in one.checkpoint.consumed),
+        parts=plan.config["parts"],
+        missing_parts=missing_parts,
+    )
 
 
 def _fraction(plan: Plan, partition: Partition, journal: Journal) -> float:
@@ -49,7 +47,7 @@ def _fraction(plan: Plan, partition: Partition, journal: Journal) -> float:
     fractions = [sum(checkpoint.budgets["train"].taken) / partition.max_tokens if partition.max_tokens else 0]
     shuffle = SHUFFLES[plan.config["shuffle"]](plan.config["seed"], plan.config["shuffle_window"])
     for share, consumed in zip(partition.shares, checkpoint.consumed, strict=True):
-        units = Units(plan.inputs, share, shuffle.unit_order(0))
+        units = Units(plan.inputs, share, None if share.held_out_only else shuffle.unit_order(0))
         if consumed.front:
             fractions.append(
                 int(units.sizes[: units.place_of(consumed.front[:2])].sum()) / max(int(units.sizes.sum()), 1)

@@ -3,53 +3,72 @@
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from tokprep.actions.recheck import recheck
 from tokprep.actions.unfinished import shards_so_far, unfinished_plan
 from tokprep.arrays import npy_header
-from tokprep.errors import TokprepError, first_line
+from tokprep.errors import TokprepError, explained, first_line
 from tokprep.hashing import checksum
 from tokprep.output import index
 from tokprep.output.files import Location, OutputFiles, files_at
 from tokprep.output.folder import Folder
 from tokprep.output.manifest import MANIFEST, File, Shard
+from tokprep.runtime import Resources
 from tokprep.runtime.backlog import Backlog
 from tokprep.runtime.pool import Pool
 from tokprep.sinks.stored import has_ids, id_blocks, sink_of
 from tokprep.storage.durable import inside
 from tokprep.tables import PADDING
 
-Problem = tuple[str, str]
-"""A file, and what is wrong with it."""
-
 _SHARD_NAME = re.compile(r"(train|val)_\d+")
 
 
-def verify(path: Location, workers: int, trust_remote_code: bool) -> dict[str, Any]:
-    if plan := unfinished_plan(found := files_at(path)):
-        files = {name: file for shard in shards_so_far(found, plan) for name, file in shard.files.items()}
-        problems = _in_workers(workers, partial(_check_files, found), ({name: file} for name, file in files.items()))
-        return _findings(path, len(files), [*problems, (MANIFEST, "is missing: the output is unfinished")], "not tried")
-    folder = Folder.open(path)
+class Problem(msgspec.Struct, frozen=True):
+    file: str
+    problem: str
+
+
+class Verdict(msgspec.Struct, frozen=True, kw_only=True):
+    folder: str
+    sound: bool
+    files: int  # that were checked
+    sample: str  # what was encoded again, in words
+    problems: list[Problem]
+
+    def __bool__(self) -> bool:
+        return self.sound
+
+
+def verify(folder: Location, *, workers: int | str = "auto", trust_remote_code: bool = False) -> Verdict:
+    """Check every file of an output, and encode a sample of its documents again. A fault is no exception."""
+    with explained():
+        output = files_at(folder)
+        files, problems, sample = _check(output, Resources(workers=workers).worker_count, trust_remote_code)
+    return Verdict(folder=str(output.location), sound=not problems, files=files, sample=sample, problems=problems)
+
+
+def _check(output: OutputFiles, workers: int, trust_remote_code: bool) -> tuple[int, list[Problem], str]:
+    if plan := unfinished_plan(output):
+        files = {name: file for shard in shards_so_far(output, plan) for name, file in shard.files.items()}
+        problems = _in_workers(workers, partial(_check_files, output), ({name: file} for name, file in files.items()))
+        return len(files), [*problems, Problem(MANIFEST, "is missing: the output is unfinished")], "not tried"
+    folder = Folder.open(output.location)
     manifest = folder.manifest
     with folder.files.on_disk([MANIFEST]) as copy:
         if not manifest.is_sealed((copy / MANIFEST).read_bytes()):
-            return _findings(path, 1, [(MANIFEST, "is not as it was written")], "not tried")
+            return 1, [Problem(MANIFEST, "is not as it was written")], "not tried"
     problems = _in_workers(workers, partial(_check_shard, folder), manifest.shards)
     problems += _check_files(folder.files, manifest.other_files) + _strays(folder)
-    sample = "not tried, as files are bad"
-    if not problems:
-        sample, problems = recheck(folder, workers, trust_remote_code)
-    return _findings(path, len(manifest.files) + 1, problems, sample)
-
-
-def _findings(path: Location, files: int, problems: list[Problem], sample: str) -> dict[str, Any]:
-    listed = [{"file": name, "problem": problem} for name, problem in problems]
-    return {"folder": str(path), "sound": not problems, "files": files, "sample": sample, "problems": listed}
+    if problems:
+        return len(manifest.files) + 1, problems, "not tried, as files are bad"
+    sample, differing = recheck(folder, workers, trust_remote_code)
+    return len(manifest.files) + 1, list(starmap(Problem, differing)), sample
 
 
 def _in_workers(workers: int, check: Callable[[Any], list[Problem]], items: Iterable[Any]) -> list[Problem]:
@@ -63,7 +82,7 @@ def _in_workers(workers: int, check: Callable[[Any], list[Problem]], items: Iter
 
 def _check_files(output: OutputFiles, files: dict[str, File]) -> list[Problem]:
     with output.on_disk(files) as copy:
-        return [(name, problem) for name, file in files.items() if (problem := _check_file(copy, name, file))]
+        return [Problem(name, problem) for name, file in files.items() if (problem := _check_file(copy, name, file))]
 
 
 def _check_file(folder: Path, name: str, expected: File) -> str | None:
@@ -85,9 +104,9 @@ def _check_shard(output: Folder, shard: Shard) -> list[Problem]:
         for name, check in ((shard.index, _check_index), (shard.file, _check_header), (shard.file, _check_ids)):
             try:
                 if not problems and (problem := check(folder, shard)):
-                    problems.append((name, problem))
+                    problems.append(Problem(name, problem))
             except Exception as error:  # whatever a library makes of a bad file
-                problems.append((name, f"cannot be read ({first_line(error)})"))
+                problems.append(Problem(name, f"cannot be read ({first_line(error)})"))
     return problems
 
 
@@ -135,7 +154,7 @@ def _strays(folder: Folder) -> list[Problem]:
     shards = folder.manifest.shards if sink_of(folder).is_read_by_glob else []
     suffixes = tuple({Path(shard.file).suffix for shard in shards})
     return [
-        (name, "looks like a shard, but is not in the manifest")
+        Problem(name, "looks like a shard, but is not in the manifest")
         for name in sorted(set(folder.files.names()).difference(folder.manifest.files))
         if name.endswith(suffixes) or _SHARD_NAME.match(Path(name).name)
     ]

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from tokprep.building.earlier import write_keys
+from tokprep.building.remaining import share_left
 from tokprep.building.sampling import Sampler
 from tokprep.output.checkpoint import Checkpoint, Extent
 from tokprep.output.journal import Journal, journals
@@ -41,12 +43,14 @@ class ToWrite(msgspec.Struct, array_like=True):
 def assign_encoding(job: ResolvedJob, tasks: int) -> int:
     """Share out what the job is estimated to need. Gives the number of tasks that have something to do."""
     starts = [
-        (partition, journal.checkpoint or Checkpoint.first(len(job.sources), job.splits))
+        (partition, journal.checkpoint or job.first_checkpoint(partition))
         for partition, journal in zip(job.plan.partitions, journals(job.folder, job.plan), strict=True)
         if not (journal.checkpoint and journal.checkpoint.report)
     ]
     for part in {partition.part for partition, _ in starts}:
         store_folder(job.folder, part).mkdir(exist_ok=True)
+    if starts:
+        write_keys(job)
     rates = _rates(job) if starts else []
     return _deal(job.folder, "encode", (one for start in starts for one in _reads(job, rates, *start)), tasks)
 
@@ -94,28 +98,33 @@ def _rates(job: ResolvedJob) -> list[dict[str, float]]:
         return guesses
     with Sampler(job) as sampler:
         measured = [sampler.measure(number).rates for number in range(len(job.sources))]
+    for number, rates in enumerate(measured):
+        if rates:
+            rates["tokens"] *= share_left(job, number)
     return [rates if rates and rates["tokens"] else guess for rates, guess in zip(measured, guesses, strict=True)]
 
 
 def _reads(
     job: ResolvedJob, rates: list[dict[str, float]], partition: Partition, start: Checkpoint
 ) -> Iterator[tuple[float, ToEncode]]:
-    totals = [float(job.units(partition, number).starts[-1]) for number in range(len(job.sources))]
-    max_docs = math.inf if partition.max_docs is None else partition.max_docs
+    sources, max_docs = job.sources_of(partition), math.inf if partition.max_docs is None else partition.max_docs
+    totals = {number: float(job.units(partition, number).starts[-1]) for number in sources}
     # In bytes of input: how far max_docs lets an epoch go, and how much of each source lasts until the mix ends.
-    ends = [min(total, max_docs / rate["records"] * _MARGIN) for total, rate in zip(totals, rates, strict=True)]
+    ends = {number: min(total, max_docs / rates[number]["records"] * _MARGIN) for number, total in totals.items()}
     mix_tokens = min(
-        end * rate["tokens"] * source.max_epochs / source.fraction
-        for end, rate, source in zip(ends, rates, job.sources, strict=True)
+        ends[number] * rates[number]["tokens"] * source.max_epochs / source.fraction
+        for number, source in sources.items()
     )
-    for number, (source, state, rate) in enumerate(zip(job.sources, start.sources, rates, strict=True)):
-        tokens = min(job.tokens_wanted(partition, number), mix_tokens * source.fraction)
-        wanted = tokens / rate["tokens"] * _MARGIN + job.extra_documents(number) / rate["records"]
+    for number, source in sources.items():
+        state, rate, tokens = start.sources[number], rates[number], job.tokens_wanted(partition, number)
+        tokens /= job.spec.val_fraction if partition.validates is not None else 1
+        tokens = min(tokens, mix_tokens * source.fraction)
+        wanted = tokens / rate["tokens"] * _MARGIN + job.extra_documents(partition, number) / rate["records"]
         cursor, last_epoch = state.stream.reader.cursor, math.ceil(min(source.max_epochs, state.epoch + _MOST_EPOCHS))
         for epoch in range(state.epoch, last_epoch):
             if (left := wanted - epoch * ends[number]) <= 0 and epoch:
                 break
-            horizon = ends[number] if job.shuffle.reads_everything else min(left, ends[number])
+            horizon = ends[number] if job.shuffle_of(partition).reads_everything else min(left, ends[number])
             units, share = job.units(partition, number, epoch), partition.shares[number]
             for placed in reads_from(cursor, units, number, epoch, share, is_durable=True):
                 if (size := horizon - placed.first_byte) <= 0 and horizon < totals[number]:

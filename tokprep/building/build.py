@@ -1,6 +1,7 @@
 """The course of a build: open the folder, run the parts that have work, and finish."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from tokprep.building import changes
@@ -19,10 +20,11 @@ from tokprep.output.manifest import MANIFEST, Manifest
 from tokprep.output.plan import PLAN
 from tokprep.settings import absolute
 from tokprep.spec.identity import check_same
-from tokprep.spec.resolved import ResolvedJob
+from tokprep.spec.resolved import EARLIER_KEYS, ResolvedJob
 from tokprep.spec.spec import Spec, reads_text
 from tokprep.storage.durable import WORK, inside
 
+_ONLY_WHILE_BUILDING = ("store-*", "spill-*", f"{EARLIER_KEYS}*", "tasks")
 _LARGEST_CHECKED_BYTES = 64 << 20  # at every start; a longer list of records goes by its size
 
 
@@ -44,10 +46,12 @@ def build(spec: Spec, destination: Destination, *, runs_parts: bool = True) -> R
                 return Result(folder=location, tokens=None, documents=None, missing_parts=tuple(waiting))
             if spec.parts > 1 and not all(changes.look_unchanged(job.plan, part) for part in range(spec.parts)):
                 changes.updated_plan(job, finished=True)  # an input may have changed between one part and the next
-            for leftover in (*folder.glob(f"{WORK}/store-*"), *folder.glob(f"{WORK}/spill-*"), folder / WORK / "tasks"):
+            for leftover in (path for name in _ONLY_WHILE_BUILDING for path in folder.glob(f"{WORK}/{name}")):
                 shutil.rmtree(leftover, ignore_errors=True)
             with destination.finishing():
                 manifest = finish(job, journals(folder, job.plan))
+            if spec.grow and runs_parts and spec.part is None:  # new files may have waited for the others to be read
+                return replace(build(replace(spec, overwrite=False), destination), was_finished=False)
     if spec.collect_dir:
         collect(folder, manifest, Path(absolute(spec.collect_dir)))
     if spec.reproduce:
@@ -75,17 +79,19 @@ def parts_with_work(job: ResolvedJob, destination: Destination) -> list[int]:
 
 def announce(job: ResolvedJob) -> None:
     spec, encoder = job.spec, job.encoder
-    for warning in [*(warning for source in job.plan.sources for warning in source.warnings), *job.chat_warnings]:
+    for warning in [*(warning for source in job.plan.sources for warning in source.warnings), *job.warnings]:
         log.warning(visible(warning))
     if reads_text(spec):
         if encoder.resolved.facts.warning:
             log.warning(encoder.resolved.facts.warning)
         if encoder.why_slow:
-            log.info(f"Encoding with the reference engine, which is much slower than gigatoken: {encoder.why_slow}.")
+            log.info(f"Encoding with the reference engine, which is much slower than a fast one: {encoder.why_slow}.")
     if job.shuffle.reads_everything and (spec.max_tokens or spec.max_rows):
         log.info(
             "For a uniform sample, shuffle=global has to read the whole source first, however small the budget is."
         )
+    if spec.val_per_source and not spec.val_tokens and (spec.max_tokens or spec.max_rows or spec.max_docs):
+        log.info("Without val_tokens, val_per_source has to read each source to its end, however small the budget is.")
     if spec.seq_len and not job.layout.row_tokens:
         log.info(f"sink={spec.sink.format} gets whole documents, which its trainer cuts: seq_len is only printed.")
 

@@ -10,10 +10,11 @@ from tokprep import units
 from tokprep.errors import TokprepError, few, log
 from tokprep.inputs import Input, Listing
 from tokprep.output.checkpoint import Consumed
-from tokprep.output.journal import Journal
+from tokprep.output.journal import JOURNAL, Journal, ends_finished
 from tokprep.output.plan import Partition, Plan
 from tokprep.pipeline.reads import BEGINNING, Read
 from tokprep.pipeline.workers.read import CHUNK_BYTES, read_texts
+from tokprep.sources import Mix
 from tokprep.spec.identity import Conflict
 from tokprep.spec.resolved import ResolvedJob
 from tokprep.storage.choosing import NoSuchSplit
@@ -42,7 +43,7 @@ def updated_plan(job: ResolvedJob, *, finished: bool) -> Plan:
         if source.commit:
             continue
         try:
-            now = _files_now(job, number)
+            now = files_now(job, number)
         except (TokprepError, OSError):
             if finished:
                 continue
@@ -65,7 +66,7 @@ def updated_plan(job: ResolvedJob, *, finished: bool) -> Plan:
     return plan
 
 
-def _files_now(job: ResolvedJob, source: int) -> dict[str, Input]:
+def files_now(job: ResolvedJob, source: int) -> dict[str, Input]:
     """A folder keeps the choice of files with which it was begun, though a later release may choose otherwise."""
     planned = job.plan.sources[source]
     old = job.plan.inputs[planned.first : planned.stop]
@@ -83,14 +84,29 @@ def _files_now(job: ResolvedJob, source: int) -> dict[str, Input]:
 
 
 def _is_done_with(job: ResolvedJob, number: int) -> bool:
-    return job.partitioning.keeps_files_apart and Journal(job.plan.partitions[number].work_folder(job.folder)).finished
+    plan = job.plan
+    if plan.generations and number < plan.generations[-1].first_input:
+        readers = [partition for partition in plan.partitions if partition.generation < len(plan.generations)]
+    else:
+        readers = plan.partitions[number : number + 1] if job.partitioning.keeps_files_apart else []
+    return bool(readers) and all(ends_finished(one.work_folder(job.folder) / JOURNAL) for one in readers)
+
+
+def takes_generations(job: ResolvedJob) -> bool:
+    return not (job.partitioning.keeps_files_apart or isinstance(job.spec.source, Mix) or job.layout.stems)
 
 
 def _add_inputs(job: ResolvedJob, plan: Plan, added: list[Input]) -> None:
     if not job.partitioning.keeps_files_apart:
+        if job.spec.grow and takes_generations(job):
+            return  # they wait until the others are read
         names = few((file.path for file in added), 3)
+        difference = f"The source has files that it did not have when {job.folder} was begun: {names}"
+        if takes_generations(job):
+            raise Conflict(difference, "Add them with grow=true, move them away")
         raise Conflict(
-            f"The source has files that it did not have when {job.folder} was begun: {names}", "Move them away"
+            f"{difference}. grow=true cannot add files to a mix, or to an output of one file",
+            f"Move them away, build the rest elsewhere with after={job.folder}",
         )
     plan.inputs += added
     plan.sources[0] = replace(plan.sources[0], stop=len(plan.inputs))

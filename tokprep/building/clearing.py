@@ -10,7 +10,7 @@ from typing import TypeVar
 from tokprep.errors import TokprepError, few, log
 from tokprep.output import kept, lock
 from tokprep.output.journal import JOURNAL, recorded_shards
-from tokprep.output.manifest import CONFIG, MANIFEST, REMOVED, SKIPPED, TOKENIZER, Manifest, TooNew
+from tokprep.output.manifest import CONFIG, HASHES, MANIFEST, REMOVED, SKIPPED, TOKENIZER, Manifest, TooNew
 from tokprep.output.plan import PLAN
 from tokprep.schema import MASK
 from tokprep.sinks.base import built_in
@@ -21,6 +21,7 @@ from tokprep.tokenization.resolved import Resolved
 Stored = TypeVar("Stored")
 
 _SHARD_NAME = re.compile(r"(train|val)((_\d+)+\..*|\.bin)")
+_STEM = re.compile(r"train(_\d+)*|val(_[\w-]+)?")
 
 
 def load_if_sound(load: Callable[[Path], Stored | None], folder: Path) -> Stored | None:
@@ -80,7 +81,7 @@ def clear(folder: Path) -> None:
 
 def _indexed_files(folder: Path) -> list[str]:
     """Shards that a damaged journal no longer lists. Only tokprep puts an index beside a name like train_000000."""
-    stems = [path.stem for path in folder.glob("index/*.segments") if re.fullmatch(r"(train|val)(_\d+)*", path.stem)]
+    stems = [path.stem for path in folder.glob("index/*.segments") if _STEM.fullmatch(path.stem)]
     suffixes = {suffix for sink in built_in() for suffix in sink.suffixes} | {f".{MASK.name}"}
-    indexes = [f"index/{stem}.{suffix}" for stem in stems for suffix in (kept.LINES, kept.ENDS, "segments")]
+    indexes = [f"index/{stem}.{suffix}" for stem in stems for suffix in (kept.LINES, kept.ENDS, HASHES, "segments")]
     return [stem + suffix for stem in stems for suffix in suffixes] + indexes

@@ -19,9 +19,9 @@ _RECORD = f"{WORK}/collected.json"
 
 
 def collect(folder: Path, manifest: Manifest, destination: Path) -> None:
-    indexes = {name for shard in manifest.shards for name in (shard.index, *kept.file_names(shard.index))}
+    indexes = {name for shard in manifest.shards for name in (shard.index, shard.hashes, *kept.file_names(shard.index))}
     files = {name: file for shard in manifest.shards for name, file in shard.files.items() if name not in indexes}
-    files |= {name: file for name, file in manifest.other_files.items() if name.partition("/")[0] in manifest.splits}
+    files |= {name: file for name, file in manifest.other_files.items() if name.partition("/")[0] in manifest.sets}
     wanted: dict[Path, tuple[Path, File]] = {}
     for name, file in files.items():
         # Every output has a train_000000, so such names get their folder's in front.

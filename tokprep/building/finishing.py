@@ -4,6 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from importlib.metadata import version
 
+from msgspec import UNSET
+from msgspec.structs import replace
+
 from tokprep.building.extras import write_damage_list, write_extras
 from tokprep.building.removals import write_removed_list
 from tokprep.errors import TokprepError, few, visible
@@ -12,12 +15,16 @@ from tokprep.output.checkpoint import Checkpoint, Report
 from tokprep.output.journal import Journal
 from tokprep.output.lock import folder_lock
 from tokprep.output.manifest import MANIFEST, File, InputFile, Manifest, Shard, SourceReport, Split
+from tokprep.output.plan import Partition
 from tokprep.pipeline.cleaner import CHANGED, REMOVED
 from tokprep.pipeline.reader import RARE_SKIPS, SKIPS
 from tokprep.release import VERSION
 from tokprep.spec.resolved import ResolvedJob
 from tokprep.spec.spec import overflow_of, reads_text
 from tokprep.storage import durable
+
+End = tuple[Checkpoint, Report]
+"""Of a partition."""
 
 _READ = ("records", "documents", "tokens", "text_bytes")
 
@@ -49,7 +56,7 @@ def _manifest(job: ResolvedJob, journals: list[Journal]) -> Manifest:
         for journal in journals
         if journal.checkpoint and journal.checkpoint.report
     ]
-    shards = sorted((shard for journal in journals for shard in journal.shards), key=lambda shard: shard.split)
+    shards = sorted(_shards(job, journals), key=lambda shard: (shard.split, shard.set_name))
     splits = {
         split: _split(job, [s for s in shards if s.split == split]) for split in dict.fromkeys(s.split for s in shards)
     }
@@ -77,8 +84,8 @@ def _manifest(job: ResolvedJob, journals: list[Journal]) -> Manifest:
         skipped=skipped,
         dropped=dropped,
         counts=dict(counts),
-        stopped_by=next((report.stopped_by for _, report in ends if report.stopped_by), None),
-        warnings=_warnings(job, ends, splits) + _too_long(job, totals),
+        stopped_by=next((report.stopped_by for _, report in _training(ends) if report.stopped_by), None),
+        warnings=_warnings(job, ends, {shard.set_name for shard in shards}) + _too_long(job, totals),
         tokenizer=plan.tokenizer,
         engine=job.encoder.engine_name if reads_text(spec) else "none",
         versions={"tokprep": VERSION, "numpy": version("numpy"), **job.encoder.resolved.facts.versions},
@@ -88,7 +95,19 @@ def _manifest(job: ResolvedJob, journals: list[Journal]) -> Manifest:
         shards=shards,
         other_files={},
         inputs=[InputFile(file.path, file.size, file.copy_of) for file in plan.inputs],
+        after=plan.after or UNSET,
+        generations=plan.generations or UNSET,
     )
+
+
+def _shards(job: ResolvedJob, journals: list[Journal]) -> Iterator[Shard]:
+    for partition, journal in zip(job.plan.partitions, journals, strict=True):
+        source = job.partitioning.source_of(job.plan, partition) or UNSET
+        yield from (replace(shard, source=source) for shard in journal.shards)
+
+
+def _training(ends: list[End]) -> list[End]:
+    return [end for end in ends if "train" in end[0].budgets]
 
 
 def _dropped(ends: list[Checkpoint], tokens_read: int) -> tuple[dict[str, int], int]:
@@ -108,13 +127,13 @@ def _split(job: ResolvedJob, shards: list[Shard]) -> Split:
     )
 
 
-def _source(job: ResolvedJob, number: int, ends: list[tuple[Checkpoint, Report]]) -> SourceReport:
+def _source(job: ResolvedJob, number: int, ends: list[End]) -> SourceReport:
     planned, counts = job.plan.sources[number], Counter[str]()
     for _, report in ends:
         counts.update(report.counts[number])
-    tokens = sum(checkpoint.budgets["train"].taken[number] for checkpoint, _ in ends)
-    total = sum(sum(checkpoint.budgets["train"].taken) for checkpoint, _ in ends)
-    sizes = [report.sizes[number] for _, report in ends]
+    tokens = sum(checkpoint.budgets["train"].taken[number] for checkpoint, _ in _training(ends))
+    total = sum(sum(checkpoint.budgets["train"].taken) for checkpoint, _ in _training(ends))
+    sizes = [_size(job, number, *end) for end in _training(ends)]
     source = SourceReport(
         name=planned.name,
         commit=planned.commit,
@@ -140,7 +159,16 @@ def _source(job: ResolvedJob, number: int, ends: list[tuple[Checkpoint, Report]]
     return source
 
 
-def _notes(ends: list[tuple[Checkpoint, Report]], source: int) -> dict[str, dict[str, str]]:
+def _size(job: ResolvedJob, source: int, checkpoint: Checkpoint, report: Report) -> int | None:
+    """The training tokens of one epoch. A shuffle may have read to the end, and not have handed all of it on."""
+    if not job.sources[source].weight:
+        return 0
+    if report.sizes[source] is None and checkpoint.consumed[source].ended and job.plan.format_version > 1:
+        return report.counts[source]["tokens"] - report.counts[source].get("held_out_tokens", 0)
+    return report.sizes[source]
+
+
+def _notes(ends: list[End], source: int) -> dict[str, dict[str, str]]:
     """What a source's readers have told, by kind, and where each was first met."""
     merged = defaultdict[str, dict[str, str]](dict)
     for checkpoint, _ in ends:
@@ -149,35 +177,48 @@ def _notes(ends: list[tuple[Checkpoint, Report]], source: int) -> dict[str, dict
     return merged
 
 
-def _doubts(job: ResolvedJob, ends: list[tuple[Checkpoint, Report]]) -> Iterator[str]:
+def _doubts(job: ResolvedJob, ends: list[End]) -> Iterator[str]:
     if reads_text(job.spec) and (warning := job.encoder.resolved.facts.warning):
         yield warning
     yield from job.transforms.warnings
-    yield from job.chat_warnings
+    yield from job.warnings
     for number, source in enumerate(job.plan.sources):
         yield from source.warnings
         yield from (f"{place}: {text}." for text, place in _notes(ends, number)["warning"].items())
 
 
-def _warnings(job: ResolvedJob, ends: list[tuple[Checkpoint, Report]], splits: dict[str, Split]) -> list[str]:
+def _warnings(job: ResolvedJob, ends: list[End], sets: set[str]) -> list[str]:
     warnings = list(map(visible, _doubts(job, ends))) if job.plan.format_version > 1 else []
-    for split, key in (("train", "max_tokens"), ("val", "val_tokens")):
-        if getattr(job.spec, key) is None:
-            continue
-        budgets = [getattr(partition, key) for partition in job.plan.partitions]
-        taken = [sum(checkpoint.budgets[split].taken) for checkpoint, _ in ends]
-        short = [
-            number
-            for number, (_, report) in enumerate(ends)
-            if taken[number] < budgets[number] and not (split == "train" and report.stopped_by == "max_rows")
-        ]
-        if short:
-            names = (job.partitioning.name(job.plan, job.plan.partitions[number]) for number in short)
-            where = f" Short of their share: {few(names)}." if len(budgets) > 1 else ""
-            warnings.append(f"The source gave {sum(taken):,} tokens, short of {key}={sum(budgets):,}.{where}")
-    if job.spec.val_fraction and "val" not in splits:
+    last = [
+        pair for pair in zip(job.plan.partitions, ends, strict=True) if pair[0].generation == len(job.plan.generations)
+    ]
+    shared = [pair for pair in last if pair[0].validates is None]
+    warnings += _short_of(job, "max_tokens", "train", shared, "The source")
+    if not job.spec.val_per_source:
+        warnings += _short_of(job, "val_tokens", "val", shared, "The source")
+    for pair in (pair for pair in last if pair[0].validates is not None):
+        name = job.partitioning.source_of(job.plan, pair[0])
+        warnings += _short_of(job, "val_tokens", "val", [pair], f"source.sources.{name}" if name else "The source")
+        if name and f"val_{name}" not in sets:
+            warnings.append(f"Too little of {name} was held out for a validation shard. Raise val_fraction.")
+    if job.spec.val_fraction and sets == {"train"}:
         warnings.append("Too little was held out for a validation shard. Raise val_fraction.")
     return warnings
+
+
+def _short_of(job: ResolvedJob, key: str, split: str, ends: list[tuple[Partition, End]], giver: str) -> list[str]:
+    if (limit := getattr(job.spec, key)) is None:
+        return []
+    lacking = {
+        partition.number: tokens
+        for partition, (checkpoint, report) in ends
+        if (tokens := getattr(partition, key) - sum(checkpoint.budgets[split].taken)) > 0
+        and not (split == "train" and report.stopped_by == "max_rows")
+    }
+    names = (job.partitioning.name(job.plan, job.plan.partitions[number]) for number in lacking)
+    where = f" Short of their share: {few(names)}." if len(ends) > 1 else ""
+    total = limit * len(ends) if job.partitioning.keeps_files_apart else limit
+    return [f"{giver} gave {total - sum(lacking.values()):,} tokens, short of {key}={total:,}.{where}"] * bool(lacking)
 
 
 def _too_long(job: ResolvedJob, totals: Counter[str]) -> list[str]:

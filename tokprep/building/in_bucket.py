@@ -2,7 +2,7 @@
 
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
@@ -10,16 +10,20 @@ from typing import Self
 from tokprep.building.clearing import check_names_are_free, written_files
 from tokprep.building.destination import Destination
 from tokprep.building.opening import open_folder
+from tokprep.building.published import Published
 from tokprep.errors import log
 from tokprep.output import lock
-from tokprep.output.journal import JOURNAL
+from tokprep.output.files import BucketFiles, OutputFiles
+from tokprep.output.journal import JOURNAL, Journal, Line
 from tokprep.output.lease import LEASES, Lease
 from tokprep.output.manifest import MANIFEST
-from tokprep.output.mirror import Mirror
+from tokprep.output.mirror import Mirror, pieces, save_pieces
 from tokprep.output.plan import PLAN, Plan
+from tokprep.output.raw import RawShards
 from tokprep.output.work_files import OWNERS
 from tokprep.pipeline.upload import Uploader
 from tokprep.runtime.pool import Pool
+from tokprep.spec.identity import differences
 from tokprep.spec.resolved import ResolvedJob
 from tokprep.spec.spec import Spec
 from tokprep.storage.bucket import Bucket, side_by_side
@@ -53,14 +57,17 @@ class InBucket(Destination):
         return self._mirror.sizes.get(name)
 
     def open(self, spec: Spec) -> ResolvedJob:
-        if spec.part is not None and (plan := Plan.load(self.folder)):  # one of many changes nothing that they share
+        plan = Plan.load(self.folder)
+        if spec.part is not None and plan and not (spec.grow and differences(spec, plan)):  # it changes nothing shared
             self._pull_work(plan, spec.part)
             return open_folder(spec, self.folder)
         with self._lease("folder", wait=True):
             self._mirror.pull_shared()
             folders = {(self.folder / name).parent for name in self._work_objects()}
             self._mirror.pull_work(folders - {self.folder / WORK, self.folder / WORK / OWNERS})
-            job = open_folder(spec, self.folder, before_clearing=lambda: self._clear(spec))
+            job = open_folder(
+                spec, self.folder, _Objects(self._mirror, lambda: self._clear(spec), self._check_none_runs)
+            )
             if PLAN in self._mirror.unpushed():
                 self._check_none_runs()
             self._mirror.push_shared()
@@ -120,3 +127,40 @@ class InBucket(Destination):
         self._bucket.abort_uploads({*names, *work}.__contains__)
         for some in ([MANIFEST] * bool(work), names, set(work) - {PLAN}, [PLAN, MANIFEST]):
             self._bucket.delete(mirror.forget(some))
+
+
+class _Objects(Published):
+    def __init__(self, mirror: Mirror, clear: Callable[[], None], check_none_runs: Callable[[], None]) -> None:
+        super().__init__(mirror.folder)
+        self._mirror, self._clear, self._check_none_runs = mirror, clear, check_none_runs
+
+    @property
+    def files(self) -> OutputFiles:
+        return BucketFiles(self._mirror.bucket)
+
+    def before_clearing(self) -> None:
+        self._clear()
+
+    def remove(self, names: Sequence[str]) -> None:
+        if MANIFEST in names:
+            self._check_none_runs()
+        super().remove(names)
+        self._mirror.bucket.delete(self._mirror.forget(names))
+
+    def replace_journal(self, journal: Journal, lines: Sequence[Line], raw: RawShards) -> None:
+        """The pieces of the old one are first joined into one, so that it can give way in a single step."""
+        mirror, whole = self._mirror, self._mirror.name_of(journal.path)
+        mirror.bucket.upload(first := f"{whole}@0", journal.path)
+        for name in mirror.work_objects(journal.folder):
+            if name.startswith(f"{whole}@") and name != first:
+                mirror.bucket.delete(mirror.forget([name]))
+        super().replace_journal(journal, lines, raw)
+        checkpoint, sizes = Journal(journal.folder).checkpoint, {first: journal.path.stat().st_size}
+        shards = [state.open_shard for state in checkpoint.shards.values()] if checkpoint else []
+        reopened = (shard for shard in shards if (shard.split, shard.number) in journal.formatted)
+        for array in (array for shard in reopened for array in raw.arrays(shard).values() if array.path.exists()):
+            save_pieces(mirror.bucket, mirror.folder, saved := pieces(mirror.name_of(array.path), 0, array.end))
+            sizes |= saved
+        mirror.bucket.upload(first, journal.path)
+        mirror.note(sizes)
+        mirror.bucket.delete(mirror.forget([whole]))

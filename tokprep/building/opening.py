@@ -3,16 +3,15 @@
 import dataclasses
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
-from tokprep.building import changes
+from tokprep.building import changes, earlier, growing
 from tokprep.building.clearing import check_nothing_in_the_way, clear, load_if_sound
 from tokprep.building.extras import write_extras
 from tokprep.building.planning import plan_job
+from tokprep.building.published import Published
 from tokprep.chat.settings import ChatSettings
 from tokprep.errors import TokprepError, log
 from tokprep.output.journal import journals
@@ -21,7 +20,7 @@ from tokprep.output.manifest import MANIFEST, TOKENIZER, Manifest
 from tokprep.output.plan import Plan
 from tokprep.settings import flatten
 from tokprep.spec.encoding import choose_tokenizer, make_encoder, make_layout
-from tokprep.spec.identity import Conflict, check_same, config_of
+from tokprep.spec.identity import Conflict, check_same, config_of, updated_config
 from tokprep.spec.resolved import ResolvedJob
 from tokprep.spec.spec import Spec
 from tokprep.storage.durable import WORK
@@ -30,27 +29,30 @@ from tokprep.tokenization.resolved import Resolved
 _STORE_WORTH_KEEPING_BYTES = 256 << 20
 
 
-def open_folder(spec: Spec, folder: Path, *, before_clearing: Callable[[], None] = lambda: None) -> ResolvedJob:
+def open_folder(spec: Spec, folder: Path, published: Published | None = None) -> ResolvedJob:
+    published = published or Published(folder)
     stored = load_if_sound(Plan.load, folder) if spec.overwrite else Plan.load(folder)
     if stored and not spec.overwrite:
         try:
-            return _resume(spec, folder, stored)
+            return _resume(spec, folder, stored, published)
         except Conflict:
             # An attempt that failed before it made anything is in nobody's way.
             if spec.part is not None or _has_made_something(folder, stored):
                 raise
     job = plan_job(spec, folder)
+    if spec.grow and not (stored or spec.output_dir):
+        log.warning("Other limits give another default folder, so this one is new. To grow one, name it in output_dir.")
     _check_inputs_are_elsewhere(job)
     if not (folder / WORK).exists() and not (spec.overwrite and Manifest.load(folder)):
         check_nothing_in_the_way(folder)
     with folder_lock(folder):
         if (current := load_if_sound(Plan.load, folder)) == stored or current is None:
-            before_clearing()
+            published.before_clearing()
             clear(folder)
             job.plan.save(folder)
             write_extras(job)
             return job
-    return _resume(spec, folder, current)  # another part was quicker
+    return _resume(spec, folder, current, published)  # another part was quicker
 
 
 def open_as_planned(spec: Spec, folder: Path) -> ResolvedJob:
@@ -74,16 +76,21 @@ def _with_plan(spec: Spec, folder: Path, plan: Plan, *, is_one_of_many: bool) ->
     return ResolvedJob(spec, folder, encoder, make_layout(spec, plan.tokenizer.name, encoder), plan)
 
 
-def _resume(spec: Spec, folder: Path, old: Plan) -> ResolvedJob:
-    job = _with_plan(spec, folder, old, is_one_of_many=spec.part is not None)
+def _resume(spec: Spec, folder: Path, old: Plan, published: Published) -> ResolvedJob:
+    plan = growing.with_new_settings(spec, old, is_finished=(folder / MANIFEST).exists()) if spec.grow else old
+    job = _with_plan(spec, folder, plan, is_one_of_many=spec.part is not None)
     _check_damage_rules(spec, folder, old)
+    if spec.part is None:
+        earlier.check_unchanged(job)
+    if spec.grow:
+        old = (job := growing.grow(job, old, published)).plan
     finished, plan = (folder / MANIFEST).exists(), old
     # One of a thousand parts lists nothing, as long as its own files look as they did.
     if spec.part is None or not changes.look_unchanged(old, spec.part):
         plan = changes.updated_plan(job, finished=finished)
     grown = len(plan.partitions) > len(old.partitions)
     if grown or not finished:
-        plan = replace(plan, config=_updated(old.config, config_of(spec)))  # `source.on_error` may have changed
+        plan = replace(plan, config=updated_config(old.config, spec))  # `source.on_error` may have changed
     job = dataclasses.replace(job, plan=plan)
     if (plan != old and os.access(folder, os.W_OK)) or not finished or grown:
         with folder_lock(folder):
@@ -93,13 +100,6 @@ def _resume(spec: Spec, folder: Path, old: Plan) -> ResolvedJob:
                 plan.save(folder)
             write_extras(job)
     return job
-
-
-def _updated(then: Any, now: Any) -> Any:
-    """A stored config with today's values. It gets no keys that its release did not have."""
-    if isinstance(then, dict) and isinstance(now, dict):
-        return {key: _updated(value, now.get(key, value)) for key, value in then.items()}
-    return then if isinstance(then, list) else now
 
 
 def _has_made_something(folder: Path, plan: Plan) -> bool:

@@ -4,9 +4,13 @@ from collections.abc import Iterator
 
 from tokprep.building.assigning import withdraw
 from tokprep.building.destination import Destination
+from tokprep.building.earlier import write_keys
+from tokprep.building.progress import PartProgress
 from tokprep.building.repair import repair
 from tokprep.errors import log
+from tokprep.ordering.shards import all_from
 from tokprep.output import lock
+from tokprep.output.checkpoint import SPLITS
 from tokprep.output.journal import Journal
 from tokprep.output.plan import Partition
 from tokprep.pipeline import flow
@@ -21,6 +25,7 @@ from tokprep.spec.resolved import ResolvedJob
 def run_part(job: ResolvedJob, part: int, destination: Destination, *, defers: bool = False) -> None:
     """With `defers`, only order the documents, and leave it to other tasks to write the shards."""
     name, label = lock.part_name(part), job.folder.name + f", part {part}" * (job.spec.parts > 1)
+    write_keys(job)
     with (
         destination.running(job, part) as uploader,
         lock.Lock(job.folder, name) as held,
@@ -35,7 +40,7 @@ def run_part(job: ResolvedJob, part: int, destination: Destination, *, defers: b
         if uploader:
             uploader.take_over((journal, raw) for _, journal, raw in targets.values())
         repair(job, stages, targets.values(), destination, uploader)
-        shown = _PartProgress(job, progress, targets)
+        shown = PartProgress(job, progress, [target.partition for target in targets.values()])
 
         def unfinished() -> Iterator[OpenPartition]:
             for target in (target for target in targets.values() if not target.journal.finished):
@@ -47,7 +52,8 @@ def run_part(job: ResolvedJob, part: int, destination: Destination, *, defers: b
                     if journal.checkpoint:
                         log.info(f"Going on with {label} after {len(journal.closed):,} finished shard(s).")
                     journal.folder.mkdir(exist_ok=True)
-                    yield stages.open(partition, journal.folder, journal.checkpoint, defers=defers)
+                    wanted = {split: all_from(journal.made(split)) for split in SPLITS}
+                    yield stages.open(partition, journal.folder, journal.checkpoint, wanted=wanted, defers=defers)
 
         flow.run(stages, unfinished(), lambda steps: publisher.publish(steps, targets), shown.update)
         if not defers:
@@ -62,20 +68,3 @@ def _recovered(job: ResolvedJob, partition: Partition) -> Target:
     for formatted in () if journal.finished else journal.formatted.values():
         put_in_place(job.folder, raw, formatted)
     return Target(partition, journal, raw)
-
-
-class _PartProgress:
-    """Each partition counts by the size of its inputs."""
-
-    def __init__(self, job: ResolvedJob, progress: Progress, targets: dict[int, Target]) -> None:
-        self._progress, self._spans, self._total = progress, {}, 0
-        for number, target in targets.items():
-            size = 1 + sum(file.size for file in target.partition.shares[0].files(job.plan.inputs))
-            self._spans[number], self._total = (self._total, size), self._total + size
-        self._current, self._tokens, self._earlier_tokens = -1, 0, 0
-
-    def update(self, partition: Partition, tokens: int, fraction: float) -> None:
-        if partition.number != self._current:
-            self._current, self._earlier_tokens = partition.number, self._earlier_tokens + self._tokens
-        self._tokens, (before, size) = tokens, self._spans[partition.number]
-        self._progress.update(self._earlier_tokens + tokens, (before + fraction * size) / self._total)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokprep.building.destination import Destination
 from tokprep.errors import TokprepError, log
-from tokprep.output.checkpoint import Checkpoint
+from tokprep.output.checkpoint import SPLITS, Checkpoint
 from tokprep.output.journal import Formatted, Journal, ShardId
 from tokprep.pipeline import flow
 from tokprep.pipeline.publish import Target, put_in_place
@@ -39,8 +39,8 @@ def repair(
             for number, wanted in enumerate(_runs(missing_shards(destination, journal), job.shuffle.reads_everything)):
                 shutil.rmtree(folder := journal.folder / f"repair-{number}", ignore_errors=True)
                 folder.mkdir()
-                only = {split: {number for other, number in wanted if other == split} for split, _ in wanted}
-                opened = stages.open(partition, folder, _last_before(journal, wanted), only=only)
+                numbers = {split: sorted(one for other, one in wanted if other == split) for split in SPLITS}
+                opened = stages.open(partition, folder, _last_before(journal, wanted), wanted=numbers, lists=False)
                 replays[opened] = journal, wanted
                 yield opened
 

@@ -1,4 +1,4 @@
-"""The command line. Only this package knows of Hydra."""
+"""The command line."""
 
 import argparse
 import gc
@@ -8,7 +8,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from tokprep.cli.conf import CONF, IS_INSTALLED
+from tokprep.config.location import CONF, IS_INSTALLED
 from tokprep.errors import TokprepError, log
 from tokprep.runtime import memory
 
@@ -59,17 +59,15 @@ def _run_hydra() -> None:
     from hydra.errors import HydraException
     from omegaconf.errors import OmegaConfBaseException
 
-    from tokprep.cli.arguments import own_transforms, rewrite
-    from tokprep.cli.config import offer_transforms
-    from tokprep.cli.mistakes import explain
+    from tokprep.cli.flags import for_hydra
     from tokprep.cli.task import run_task
+    from tokprep.config.mistakes import explain
 
     if sys.version_info >= (3, 14):  # argparse now checks help texts, and Hydra 1.3 has one that is no string
         argparse.ArgumentParser._check_help = lambda self, action: None
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors arrive here
-    offer_transforms(own_transforms(sys.argv[1:]))
-    sys.argv[1:] = rewrite(sys.argv[1:])
     try:
+        sys.argv[1:] = for_hydra(sys.argv[1:])
         hydra.main(str(CONF), "config", version_base="1.3")(run_task)()
     except (HydraException, OmegaConfBaseException, OSError) as error:
         raise explain(error) from error

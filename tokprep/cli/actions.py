@@ -7,7 +7,6 @@ from omegaconf import DictConfig
 
 from tokprep.actions.inspect import inspect
 from tokprep.actions.page import write_page
-from tokprep.actions.plan import plan
 from tokprep.actions.search import search
 from tokprep.actions.verify import verify
 from tokprep.cli.summary import aligned, print_json, shown
@@ -16,34 +15,31 @@ from tokprep.errors import TokprepError, few, log, visible
 from tokprep.job import Job, location_of
 from tokprep.output.files import files_at
 from tokprep.output.manifest import MANIFEST
-from tokprep.settings import absolute, optional_count
+from tokprep.settings import absolute
 
 
 def run_action(job: Job, config: DictConfig, in_sweep: bool) -> Findings:
-    output, trust = location_of(job), job.tokenizer.trust_remote_code
+    output, trust, workers = location_of(job), job.tokenizer.trust_remote_code, job.resources.worker_count
+    warnings: list[str | None] = []
     if config.action == "plan":
-        findings = plan(job)
+        findings = msgspec.to_builtins(estimate := job.plan())
         text = None if in_sweep else aligned(plan_lines(findings))
-        for warning in filter(
-            None, [findings["warning"], *(w for one in findings["sources"] for w in one["warnings"])]
-        ):
-            log.warning(visible(warning))
+        warnings = [estimate.warning, *(warning for source in estimate.sources for warning in source.warnings)]
     elif config.action == "inspect":
-        row = optional_count("row", config.row, minimum=0)
-        findings = inspect(output, str(config.split), row, job.seq_len, trust)
-        text = inspect_text(findings, whole_rows=row is not None)
+        contents = inspect(output, split=config.split, row=config.row, seq_len=job.seq_len, trust_remote_code=trust)
+        text = inspect_text(findings := msgspec.to_builtins(contents), whole_rows=config.row is not None)
         if config.report:
             write_page(Path(absolute(config.report, "report")), findings, inspect_lines(findings))
             log.info(f"Wrote {config.report}.")
     elif config.action == "search":
-        settings = {"hits": config.hits, "seq_len": job.seq_len, "workers": job.resources.worker_count}
-        findings = msgspec.to_builtins(search(output, config.text, **settings, trust_remote_code=trust))
-        text = search_text(findings)
-        for warning in findings["warnings"]:
-            log.warning(warning)
+        found = search(
+            output, config.text, hits=config.hits, seq_len=job.seq_len, workers=workers, trust_remote_code=trust
+        )
+        text, warnings = search_text(findings := msgspec.to_builtins(found)), [*found.warnings]
     else:
-        findings = verify(output, job.resources.worker_count, trust)
-        text = verdict(findings)
+        text = verdict(findings := msgspec.to_builtins(verify(output, workers=workers, trust_remote_code=trust)))
+    for warning in filter(None, warnings):
+        log.warning(visible(warning))
     if config.json and not in_sweep:
         print_json(findings)
     elif text and not config.json:

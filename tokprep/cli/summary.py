@@ -14,7 +14,12 @@ from tokprep.output.manifest import REMOVED, SKIPPED, Kind, Manifest, SourceRepo
 
 Line = tuple[str, str]
 
-_SKIPS = {"untrained": "with nothing to train on", "too_long": "longer than a row"}
+_SKIPS = {
+    "untrained": "with nothing to train on",
+    "too_long": "longer than a row",
+    "held_out": "held out for validation",
+    "earlier": "that an earlier output has",
+}
 _DROPS = {
     "short_row": "in a last short row",
     "past_max_rows": "past max_rows",
@@ -51,8 +56,8 @@ def _recipe(job: Job, manifest: Manifest) -> list[str]:
     return [shlex.join(["aws", "s3", "sync", location.url, str(copy)]), *job.sink.recipe(manifest, copy)]
 
 
-def contents(manifest: Manifest) -> list[Line]:
-    """The totals, and everything that was skipped, removed, dropped or padded."""
+def contents(manifest: Manifest, shares: Sequence[Line] | None = None) -> list[Line]:
+    """The totals, and everything that was skipped, removed, dropped or padded. `shares` replace those of training."""
     lines = [("documents", f"{manifest.documents:,}")]
     for source in (source for source in manifest.sources if source.kinds):
         lines.append(
@@ -68,15 +73,17 @@ def contents(manifest: Manifest) -> list[Line]:
         if manifest.has_mask:
             trained = sum(shard.counts["trained"] for shard in manifest.shards if shard.split == name)
             lines.append((f"{prefix}trained", f"{trained:,} of those tokens ({trained / split.tokens:.1%})"))
+    for name, own in (item for item in manifest.sets.items() if item[0] not in manifest.splits):
+        tokens = sum(shard.length - shard.padding for shard in own)
+        lines.append((name, f"{tokens:,} of those, in {plural(len(own), 'shard')}"))
     encoded = [source.read for source in manifest.sources if source.read["text_bytes"]]
     tokenizer = manifest.tokenizer.name
     if encoded:
         ratio = sum(read["text_bytes"] for read in encoded) / max(sum(read["tokens"] for read in encoded), 1)
         tokenizer += f" on {manifest.engine}, {ratio:.2f} bytes per token"
     lines.append(("tokenizer", tokenizer))
-    for source in manifest.sources if len(manifest.sources) > 1 else ():
-        epochs = "less than one epoch" if source.epochs is None else f"{source.epochs:.2f} epochs"
-        lines.append((f"from {source.name}", f"{source.tokens:,} tokens, {source.share:.1%}, {epochs}"))
+    if len(manifest.sources) > 1:
+        lines += shares or map(_share, manifest.sources)
     skips = (f"{count:,} {_SKIPS.get(name, name)}" for name, count in manifest.skipped.items() if count)
     skipped = ", ".join(skips) or "nothing"
     lines.append(("skipped", skipped + f" (see {SKIPPED})" * bool(manifest.skipped["damaged"])))
@@ -100,6 +107,11 @@ def contents(manifest: Manifest) -> list[Line]:
     if manifest.stopped_by:
         lines.append(("budget", f"{manifest.stopped_by} cut the source short"))
     return lines
+
+
+def _share(source: SourceReport) -> Line:
+    epochs = "less than one epoch" if source.epochs is None else f"{source.epochs:.2f} epochs"
+    return f"from {source.name}", f"{source.tokens:,} tokens, {source.share:.1%}, {epochs}"
 
 
 def _transformed(source: SourceReport, which: str) -> list[Line]:

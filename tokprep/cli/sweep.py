@@ -1,5 +1,6 @@
 """A sweep: check its jobs, hand the unfinished work to Hydra's launcher, and end with a table."""
 
+import re
 import shutil
 import sys
 from collections import Counter
@@ -12,15 +13,16 @@ from typing import Any
 from hydra._internal.core_plugins.basic_launcher import BasicLauncher
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from omegaconf import DictConfig, OmegaConf
 
 from tokprep.building import Result
 from tokprep.building.assigning import assign_encoding
 from tokprep.building.build import announce, build, finished_copy, parts_with_work
 from tokprep.cli import summary
-from tokprep.cli.config import PHASE_KEY, make_job
 from tokprep.cli.launch import SweepJob, Task, launch, queued_parts
-from tokprep.cli.task import describe_failure, show_messages
+from tokprep.cli.task import describe_failure, make_job, show_messages
+from tokprep.config.arguments import quoted
+from tokprep.config.composed import PHASE_KEY
 from tokprep.describing import describe
 from tokprep.errors import TokprepError, explained, few, log
 from tokprep.hashing import fingerprint
@@ -68,13 +70,24 @@ def _entries(sweeper: Any, arguments: list[str]) -> list[SweepJob]:
         ]
         entries.append(entry := SweepJob(overrides, " ".join(varying) or "job"))
         config = loader.load_sweep_config(sweeper.config, overrides)  # a mistyped key is one for the whole sweep
+        config.hydra.job.num = config.hydra.job.id = len(entries) - 1
         HydraConfig.instance().set_config(config)
         with _recorded(entry):
             entry.action, entry.job = config.action, make_job(config, overrides)
+            entry.overrides = overrides + _pinned(config)
             entry.phases = [[Task()]]
     if len({entry.outcome.error for entry in entries}) == 1 and (error := entries[0].outcome.error):
         raise TokprepError(error)
     return entries
+
+
+def _pinned(config: DictConfig) -> list[str]:
+    """A launcher numbers tasks and not jobs, and starts them later. So what Hydra and the clock tell is fixed here."""
+    unresolved: Any = OmegaConf.to_container(config)
+    keys = [
+        key for key, value in unresolved.items() if isinstance(value, str) and re.search(r"\$\{(hydra|now):", value)
+    ]
+    return [f"++{key}={quoted(config[key]) if isinstance(config[key], str) else config[key]}" for key in keys]
 
 
 @contextmanager
@@ -164,7 +177,7 @@ def _shared_cache(builds: list[SweepJob]) -> Iterator[None]:
         beside = location.parent if isinstance(location := location_of(first.job), Path) else Path("outputs").absolute()
         folders.append((first.job.resources.scratch_folder or beside) / name)
         for entry in (first, *others):
-            entry.phases = [[Task([f"cache_dir={QuotedString(str(folders[-1]), Quote.single).with_quotes()}"])]]
+            entry.phases = [[Task([f"cache_dir={quoted(str(folders[-1]))}"])]]
     try:
         yield
     finally:
@@ -177,9 +190,8 @@ def _conclude(job: Job) -> Result:
     with destination_of(job).in_use() as destination:
         result = build(replace(job, overwrite=False), destination, runs_parts=False)
     if result.missing_parts and job.part is None:
-        raise TokprepError(
-            f"Part {few(result.missing_parts, 20)} is still running or queued. Run the same command when it has ended."
-        )
+        state = "is still running or queued" + ", or has new files to take" * job.grow
+        raise TokprepError(f"Part {few(result.missing_parts, 20)} {state}. Run the same command when it has ended.")
     return result
 
 

@@ -8,16 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from tokprep.building import tasks
 from tokprep.cli import summary
-from tokprep.cli.config import PHASE_KEY, make_job
+from tokprep.config.composed import PHASE_KEY, job_settings
 from tokprep.errors import TokprepError, explained, first_line, log, redacted
+from tokprep.job import Job
 from tokprep.settings import check_choice
+from tokprep.spec.targets import build_stage
 from tokprep.storage.places import output_place
+from tokprep.tokenization.tokenizer import seconds_preparing
 
 _OUTCOME = "outcome.json"
 
@@ -48,6 +52,10 @@ def run_task(config: DictConfig) -> None:
         (logs / _OUTCOME).write_bytes(msgspec.json.encode(outcome))
 
 
+def make_job(config: DictConfig, overrides: list[str]) -> Job:
+    return build_stage(job_settings(config, overrides, GlobalHydra.instance().config_loader()))
+
+
 def read_outcome(logs: Path, number: int) -> Outcome | None:
     path = logs / str(number) / _OUTCOME
     return msgspec.json.decode(path.read_bytes(), type=Outcome) if path.exists() else None
@@ -57,7 +65,7 @@ def describe_failure(error: Exception) -> str:
     from hydra.errors import HydraException
     from omegaconf.errors import OmegaConfBaseException
 
-    from tokprep.cli.mistakes import explain
+    from tokprep.config.mistakes import explain
 
     if isinstance(error, TokprepError):
         return str(error)
@@ -89,11 +97,11 @@ def _act(config: DictConfig, overrides: list[str], in_sweep: bool) -> Any:
         with output_place(job.folder).named_in_errors():
             return tasks.PHASES[phase](job, job.folder, int(task))
     if config.action == "build":
-        started = time.monotonic()
+        started = time.monotonic() - seconds_preparing()
         result = job.run()
         findings = summary.findings(result)
         if not config.json:
-            print(summary.summarize(job, result, time.monotonic() - started), flush=True)
+            print(summary.summarize(job, result, time.monotonic() - seconds_preparing() - started), flush=True)
         elif not in_sweep:
             summary.print_json(findings)
         return findings

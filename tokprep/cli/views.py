@@ -72,6 +72,9 @@ def plan_lines(found: Findings) -> list[Line]:
         ("budget", cell["budget"]),
     ]
     for source in sources:
+        if source["left"] < 1:
+            tokens = f", about {short(source['tokens'])} tokens" if source["tokens"] is not None else ""
+            lines.append(("left" + f" of {source['name']}" * (len(sources) > 1), f"{source['left']:.0%}{tokens}"))
         if len(sources) > 1 and "met" in source:
             supply = f"needs {short(source['needed'])} of about {short(source['tokens'])} tokens"
             verdict = "can be met" if source["met"] else f"cannot be met with max_epochs={source['max_epochs']}"
@@ -106,7 +109,13 @@ def _kinds(source: Findings) -> str:
 def inspect_lines(found: Findings) -> list[Line]:
     if found["finished"]:
         manifest = Folder.open(found["folder"]).manifest
-        return contents(manifest) + [("warning", warning) for warning in manifest.warnings]
+        split, total = found["split"], max(sum(found["tokens_by_source"].values()), 1)
+        shares = [
+            (f"{split} from {name}", f"{tokens:,} tokens, {tokens / total:.1%}")
+            for name, tokens in found["tokens_by_source"].items()
+            if split != "train"
+        ]
+        return contents(manifest, shares) + [("warning", warning) for warning in manifest.warnings]
     lines = [
         ("unfinished", f"about {found['fraction']:.0%} done; run the build command to go on"),
         (

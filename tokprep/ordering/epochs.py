@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 from msgspec.structs import replace
 
 from tokprep import tables
+from tokprep.errors import TokprepError
 from tokprep.ordering.stream import Stream
 from tokprep.output.checkpoint import Counts, SourceState, StreamState, over_epochs
 from tokprep.tables import Array
@@ -47,9 +49,19 @@ class Epochs:
     def counts(self) -> Counts:
         return over_epochs(self.now.earlier_epochs, self._stream.counts())
 
+    def look_for_end(self) -> None:
+        """Learn its size, if its last document happens to have been consumed."""
+        with suppress(TokprepError):
+            while self.now.size is None and self.now.tokens and not len(self.ahead):
+                if (table := self._stream.peek()) is None:
+                    self.now.size = self.now.tokens
+                elif len(table):
+                    return
+
     def progress(self) -> tuple[int, float]:
+        """The tokens that have come from the workers, and how many passes over the source they are."""
         tokens, fraction = self._stream.progress()
-        return self.now.earlier_epochs.get("tokens", 0) + tokens, (self.now.epoch + fraction) / self._max_epochs
+        return self.now.earlier_epochs.get("tokens", 0) + tokens, self.now.epoch + fraction
 
     def spent_blocks(self) -> list[int]:
         spent, self._spent = self._spent, []

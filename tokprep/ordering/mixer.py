@@ -1,6 +1,6 @@
 """Interleaving sources so that each has its share of the tokens at every point."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from tokprep.tables import Array
 class Mixer:
     """The next document is always that of the source which is furthest behind its weight."""
 
-    def __init__(self, sources: Sequence[Epochs], weights: Sequence[float]) -> None:
+    def __init__(self, sources: Sequence[Epochs], weights: Mapping[int, float]) -> None:
         self.sources, self._weights = sources, weights
         self.due = 0  # after `peek` gave None: the source that ran out
         self._merged, self._owners = tables.EMPTY, np.empty(0, np.int64)

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tokprep.errors import TokprepError
 from tokprep.ordering.budget import Budget
 from tokprep.ordering.mixer import Mixer
 from tokprep.ordering.stream import UNLIMITED, Window
-from tokprep.output.checkpoint import BudgetState, Report, SourceState
+from tokprep.output.checkpoint import BudgetState, Counts, Report, SourceState
 from tokprep.packers import Packing
 from tokprep.tables import Array
 
@@ -30,6 +31,16 @@ class Selection:
     is_last: bool = False
 
 
+class Reached(NamedTuple):
+    """How far a partition is. It is only for show."""
+
+    tokens: Sequence[int]  # that have come from the workers, by source, like the next two
+    passes: Sequence[float]
+    counts: Sequence[Counts]
+    taken: int  # by the first split
+    fractions: dict[str, float]  # of each split that has a limit
+
+
 class Selector:
     def __init__(
         self,
@@ -39,7 +50,7 @@ class Selector:
         step_tokens: int,
         on_shortage: Callable[[int, int], None],
     ) -> None:
-        """The first budget is training's. `on_shortage` gets a source that ran out before it did, and its size."""
+        """The first budget leads. `on_shortage` gets a source that ran out before that one did, and its size."""
         self._mixer, self.budgets, self._train, self._on_shortage = mixer, budgets, budgets[0], on_shortage
         self._packing, self._step_tokens = packing, step_tokens
         self._begin_step()
@@ -64,14 +75,17 @@ class Selector:
             yield self._end_step()
         yield self._end_step(is_last=True)
 
-    def progress(self) -> tuple[int, float]:
-        """The tokens read, and how far the job is: by its budget, or by the source that will end first."""
-        tokens, fractions = zip(*(source.progress() for source in self._mixer.sources), strict=True)
-        return sum(tokens), max(*fractions, self._train.fraction)
+    def reached(self) -> Reached:
+        sources = self._mixer.sources
+        tokens, passes = zip(*(source.progress() for source in sources), strict=True)
+        limited = {budget.split: budget.fraction for budget in self.budgets if budget.has_limit}
+        return Reached(tokens, passes, [source.counts() for source in sources], self._train.taken, limited)
 
     def report(self) -> Report:
         """This may look past the budget, so take all states first."""
         counts = [source.counts() for source in self._mixer.sources]
+        for source in self._mixer.sources if len(self._mixer.sources) > 1 else ():
+            source.look_for_end()
         sizes = [source.now.size for source in self._mixer.sources]
         stopped_by = "max_docs" if any(one.get("hit_max_docs") for one in counts) else None
         if limit := self._train.limit_reached:

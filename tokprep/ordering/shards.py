@@ -1,6 +1,6 @@
 """Deciding which tokens of a split go where in which shard."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -22,10 +22,18 @@ class Slice(NamedTuple):
     table: Array
 
 
+Wanted = Sequence[int]
+"""The numbers of some shards, in order."""
+
+
+def all_from(number: int) -> Wanted:
+    return range(number, UNLIMITED)
+
+
 class ShardCutter:
-    def __init__(self, layout: Layout, max_rows: int | None, state: ShardsState, only: Collection[int] | None) -> None:
-        """With `only`, the other shards are counted but get no slices."""
-        self._layout, self._only, self._state = layout, only, replace(state)
+    def __init__(self, layout: Layout, max_rows: int | None, state: ShardsState, wanted: Wanted) -> None:
+        """Shards that are not `wanted` are counted, but get no slices."""
+        self._layout, self._wanted, self._state = layout, wanted, replace(state)
         self.max_ids = UNLIMITED if max_rows is None else max_rows * (layout.row_tokens or 1)
         self._closed: list[Extent] = []
 
@@ -41,7 +49,7 @@ class ShardCutter:
 
     @property
     def has_all_wanted(self) -> bool:
-        return self._only is not None and self._state.open_shard.number > max(self._only, default=-1)
+        return not self._wanted or self._state.open_shard.number > self._wanted[-1]
 
     def cut(self, table: Array) -> Iterator[Slice]:
         table, surplus = tables.split(table, self.ids_left)
@@ -79,7 +87,7 @@ class ShardCutter:
 
     @property
     def _is_wanted(self) -> bool:
-        return self._only is None or self._state.open_shard.number in self._only
+        return self._state.open_shard.number in self._wanted
 
     def _append(self, table: Array) -> Iterator[Slice]:
         while len(table):

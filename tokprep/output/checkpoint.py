@@ -6,6 +6,7 @@ Cursor = tuple[int, int, int]
 """An input, a piece of it, and the ordinal of that unit's first entry that was not consumed."""
 
 Counts = dict[str, int]
+SPLITS = ("train", "val")
 
 
 class ReaderState(msgspec.Struct, omit_defaults=True):

@@ -41,10 +41,10 @@ class Folder:
         return self.files.location
 
     def shards(self, split: str) -> list[Shard]:
-        """A split's shards, once their files are known to have the right sizes."""
-        if split not in self.manifest.splits:
-            raise TokprepError(f"{self.path} has no split named {split}. It has: {few(self.manifest.splits)}.")
-        shards = [shard for shard in self.manifest.shards if shard.split == split]
+        """Those of a split, or of one source's validation set, once their files are known to have the right sizes."""
+        if not (shards := [shard for shard in self.manifest.shards if split in (shard.split, shard.set_name)]):
+            names = dict.fromkeys([*self.manifest.splits, *self.manifest.sets])
+            raise TokprepError(f"{self.path} has no split named {split}. It has: {few(names, 20)}.")
         for name, file in (item for shard in shards for item in shard.files.items()):
             if (size := self.files.size(name)) != file.size:
                 state = "missing" if size is None else "truncated or has the wrong size"
@@ -69,6 +69,9 @@ class Folder:
 
     def mask(self, shard: Shard) -> FileArray | None:
         return self.files.array(shard.mask, np.dtype(bool), 0, shard.length) if shard.mask else None
+
+    def hashes(self, shard: Shard) -> FileArray | None:
+        return self.files.array(shard.hashes, np.dtype("<u8"), 0, shard.segments) if shard.hashes else None
 
     def kept_fields(self, shard: Shard) -> kept.KeptFields | None:
         lines, ends = kept.file_names(shard.index)

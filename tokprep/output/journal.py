@@ -8,6 +8,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import msgspec
@@ -66,6 +67,10 @@ class Journal:
     def unformatted(self) -> list[Extent]:
         return [extent for key, extent in self.closed.items() if key not in self.formatted]
 
+    def made(self, split: str) -> int:
+        """How many of a split's shards, from the first on, are formatted. After growing, some may lie ahead."""
+        return next(number for number in count() if (split, number) not in self.formatted)
+
     @property
     def has_progress(self) -> bool:
         return bool(self.closed or (self.checkpoint and not self.checkpoint.report))
@@ -74,7 +79,7 @@ class Journal:
         return (line for line, _ in _read(self.path) if isinstance(line, Checkpoint))
 
     def append(self, *lines: Line) -> None:
-        encoded = [msgspec.json.encode(line) + b"\n" for line in lines]
+        encoded = list(map(encode, lines))
         with self.path.open("ab") as file:
             file.truncate(self._sound_bytes)  # a crash may have left half a line
             file.writelines(encoded)
@@ -112,6 +117,10 @@ class Journal:
             self.formatted[line.id] = line
         else:
             self.finished = True
+
+
+def encode(line: Line) -> bytes:
+    return msgspec.json.encode(line) + b"\n"
 
 
 def journals(folder: Path, plan: Plan) -> list[Journal]:

@@ -1,5 +1,6 @@
 """manifest.json: what a finished output holds. It is written last, and means "complete"."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -16,6 +17,7 @@ CONFIG = "config.yaml"
 SKIPPED = "skipped.log"
 REMOVED = "removed.log"  # JSON Lines, under a name that no trainer's glob takes for a shard
 TOKENIZER = "tokenizer"
+HASHES = "hashes"  # a suffix
 _UNSEALED = "0" * 16
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -39,6 +41,17 @@ class Shard(msgspec.Struct, kw_only=True):
     ids_xxh3: str  # of the ids as `dtype`, which is the same in any version of any library
     files: dict[str, File]  # the two above, and any that the format adds
     counts: dict[str, int] = {}
+    source: str | msgspec.UnsetType = msgspec.UNSET  # of a mix, if this is of its own validation set
+
+    @property
+    def set_name(self) -> str:
+        """train, val, or val_SOURCE"""
+        return f"{self.split}_{self.source}" if self.source else self.split
+
+    @property
+    def hashes(self) -> str | None:
+        """The file with a hash of each segment's document, as that was read. Format 1 has none."""
+        return name if (name := self.index.removesuffix("segments") + HASHES) in self.files else None
 
     @property
     def mask(self) -> str | None:
@@ -103,6 +116,36 @@ class TokenizerReport(msgspec.Struct, kw_only=True):
     chat_date: str | msgspec.UnsetType = msgspec.UNSET
 
 
+class Rule(msgspec.Struct, frozen=True):
+    """Which documents are held out for validation."""
+
+    seed: int
+    fraction: float
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], after: Sequence["Earlier"]) -> "Rule":
+        seeds = [config.get("val_seed"), *(rule.seed for earlier in after for rule in earlier.rules), config["seed"]]
+        return cls(next(seed for seed in seeds if seed is not None), config["val_fraction"])
+
+
+class Earlier(msgspec.Struct):
+    """An output that a job comes `after`."""
+
+    path: str
+    fingerprint: str  # of its ids
+    rules: list[Rule]  # its own, and those that it has kept to
+    by_ids: bool  # whether documents have to be compared by their ids
+
+
+class Generation(msgspec.Struct):
+    """Files that `grow=true` has added, and how the output stood before."""
+
+    first_input: int
+    limits: dict[str, int | None]  # of the config
+    used: dict[str, int]  # of each limit
+    shards: dict[str, int]  # the next number, by split
+
+
 class Manifest(msgspec.Struct, kw_only=True):
     format_version: int
     format: str
@@ -126,6 +169,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     shards: list[Shard]
     other_files: dict[str, File]
     inputs: list[InputFile]
+    after: list[Earlier] | msgspec.UnsetType = msgspec.UNSET
+    generations: list[Generation] | msgspec.UnsetType = msgspec.UNSET
     xxh3: str = _UNSEALED  # of this file, with zeros here
 
     @classmethod
@@ -139,6 +184,23 @@ class Manifest(msgspec.Struct, kw_only=True):
     def is_sealed(self, content: bytes) -> bool:
         """Whether the bytes from which this was loaded are as they were written."""
         return xxhash.xxh3_64_hexdigest(_replace_last(content, self.xxh3 or _UNSEALED, _UNSEALED)) == self.xxh3
+
+    @property
+    def rule(self) -> Rule:
+        return Rule.of(self.config, self.after or ())
+
+    @property
+    def sets(self) -> dict[str, list[Shard]]:
+        """The shards that a trainer takes together, by `Shard.set_name`."""
+        found: dict[str, list[Shard]] = {}
+        for shard in self.shards:
+            found.setdefault(shard.set_name, []).append(shard)
+        return found
+
+    @property
+    def validated_sources(self) -> list[str]:
+        """Those of a mix that have a validation set of their own."""
+        return list(dict.fromkeys(shard.source for shard in self.shards if shard.source))
 
     @property
     def has_mask(self) -> bool:

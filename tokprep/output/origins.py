@@ -46,7 +46,7 @@ def source_configs(manifest: Manifest) -> list[dict[str, Any]]:
     """The settings of each of its sources."""
     settings = manifest.config["source"]
     is_mix = settings["_target_"] == "tokprep.sources.Mix"
-    return [entry["source"] for entry in settings["sources"].values()] if is_mix else [settings]
+    return [settings["sources"][source.name]["source"] for source in manifest.sources] if is_mix else [settings]
 
 
 def _origin(manifest: Manifest, number: int, record: int, after_byte: int, *, kept: dict[str, Any]) -> Origin:

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from tokprep.inputs import Input
-from tokprep.output.manifest import TokenizerReport, load_versioned
+from tokprep.output.manifest import Earlier, Generation, TokenizerReport, load_versioned
 from tokprep.storage import durable
 from tokprep.units import Share
 
@@ -30,6 +30,8 @@ class Partition(msgspec.Struct, kw_only=True, omit_defaults=True):
     part: int
     shares: list[Share]  # one for each source
     input: int | None = None  # with `per_file`
+    validates: int | None = None  # with `val_per_source`: the source whose validation set it makes, and nothing else
+    generation: int = 0  # how often files had been added with `grow`
     max_tokens: int | None = None
     max_docs: int | None = None
     max_rows: int | None = None
@@ -43,7 +45,7 @@ class Partition(msgspec.Struct, kw_only=True, omit_defaults=True):
         return folder / durable.WORK / str(self.number)
 
 
-class Plan(msgspec.Struct, kw_only=True):
+class Plan(msgspec.Struct, kw_only=True, omit_defaults=True):
     format_version: int
     config: dict[str, Any]
     identity: dict[str, Any]
@@ -51,6 +53,8 @@ class Plan(msgspec.Struct, kw_only=True):
     sources: list[PlannedSource]
     partitions: list[Partition]
     inputs: list[Input]
+    after: list[Earlier] = []
+    generations: list[Generation] = []  # but for the first
 
     @classmethod
     def load(cls, folder: Path) -> "Plan | None":

@@ -13,6 +13,7 @@ def work_files(raw: RawShards, checkpoint: Checkpoint) -> dict[Path, int]:
     """Its own, with how many bytes of each count. Later ones are only ever added."""
     shards = [state.open_shard for state in checkpoint.shards.values() if state.open_shard.length]
     sizes = {array.path: array.end for shard in shards for array in raw.arrays(shard).values()}
+    sizes = {path: size for path, size in sizes.items() if path.exists()}  # not of a shard that growing has left alone
     for source, consumed in enumerate(checkpoint.consumed):
         sizes[damage.list_path(raw.folder, source)] = consumed.damage_bytes
         sizes[removed.list_path(raw.folder, source)] = consumed.removed_bytes

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from tokprep import tables
+from tokprep.hashing import scramble
 from tokprep.ordering import stream
 from tokprep.ordering.owners import Owners
 from tokprep.ordering.stream import Window
@@ -29,9 +30,16 @@ class Cleaner(Windowed):
     _FIELD = "cleaned"
 
     def __init__(
-        self, reader: Reader, state: StreamState, links: Sequence[Link], owners: Mapping[int, Owners], store: Store
+        self,
+        reader: Reader,
+        state: StreamState,
+        links: Sequence[Link],
+        owners: Mapping[int, Owners],
+        store: Store,
+        validates: int | None,
     ) -> None:
         """`owners` has those of each transform that compares keys, by its number."""
+        self._validates = validates
         self._reader, self._links, self._owners, self._store = reader, links, owners, store
         self._held: list[Array] = []
         self._blocks_in_use: set[int] = set()
@@ -84,10 +92,15 @@ class Cleaner(Windowed):
             reached = np.flatnonzero((rows["removed_by"] == 0) | (rows["removed_by"] > link.number))
             if len(reached):
                 some, (column,) = table.take(reached), link.transform.columns
-                places, owners = self._owners[link.number].claim(some, some[column.name])
+                places, owners = self._claim(self._owners[link.number], some, some[column.name])
                 rows["removed_by"][reached[places]] = link.number
                 rows["owner"][reached[places]] = tables.convert(owners, removed.ORIGIN)
         return rows
+
+    def _claim(self, owners: Owners, table: Array, keys: Array) -> tuple[Array, Array]:
+        """A source's own validation set keeps its copies out of training, but is compared only with itself."""
+        found = owners.claim(table, keys)
+        return found if self._validates is None else owners.claim(table, keys ^ scramble(self._validates))
 
     def _counts(self, rows: Array, kept: Array) -> Counts:
         counts: Counts = {}

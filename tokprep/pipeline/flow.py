@@ -8,9 +8,8 @@ from typing import TypeVar
 from tokprep.ordering.selector import Selector
 from tokprep.ordering.stream import Stream
 from tokprep.output.checkpoint import StreamState
-from tokprep.output.plan import Partition
 from tokprep.pipeline.stages import Stages
-from tokprep.pipeline.steps import OpenPartition, Steps, cut_into_shards, gather, pack, select, sync
+from tokprep.pipeline.steps import OnProgress, OpenPartition, Steps, cut_into_shards, gather, pack, select, sync
 
 Item = TypeVar("Item")
 
@@ -19,18 +18,18 @@ def run(
     stages: Stages,
     partitions: Iterable[OpenPartition],
     publish: Callable[[Steps], None],
-    on_progress: Callable[[Partition, int, float], None] = lambda partition, tokens, fraction: None,
+    on_progress: OnProgress = lambda partition, reached: None,
 ) -> None:
     """Lines marked `workers` hand the work to them. The others run in this process, on tables that refer to the ids."""
 
     def documents(partition: OpenPartition, source: int, epoch: int, state: StreamState) -> Stream:
         chunks = stages.prefetch(partition, source, epoch, state)  # workers: read, transform, encode, store
         reader = stages.read(chunks, partition, source, epoch, state)
-        return stages.shuffle(stages.clean(reader, source, state), state)
+        return stages.shuffle(stages.clean(reader, partition, source, state), partition, state)
 
     def selector(partition: OpenPartition) -> Selector:
         sources = [stages.repeat(partial(documents, partition, source), partition, source) for source in stages.sources]
-        return stages.budget(stages.mix(sources), partition)
+        return stages.budget(stages.mix(sources, partition), partition)
 
     machine = stages.machine
     # The next few partitions begin to read early, so that with `per_file` each worker has a file.

@@ -94,7 +94,7 @@ def _cache(job: ResolvedJob) -> Cache | None:
     keys = [
         fingerprint([common, describe(source.stage) | {"on_error": source.replaces}, transforms])
         if not source.is_tokenized
-        and (transforms := job.transforms.cache_key(number, job.spec.seed)) is not None
+        and (transforms := job.transforms.cache_key(number)) is not None
         and (source.commit or all(file.stamp for file in job.plan.inputs[source.first : source.stop]))
         else None
         for number, source in enumerate(job.sources)

@@ -18,7 +18,7 @@ from tokprep.spec.kinds import Kinds
 from tokprep.tables import Array, Status
 
 SKIPS = {one: one.name.lower() for one in (Status.NULL, Status.EMPTY, Status.FILTERED, Status.DAMAGED, Status.HEADER)}
-RARE_SKIPS = {one: one.name.lower() for one in (Status.UNTRAINED, Status.TOO_LONG)}
+RARE_SKIPS = {one: one.name.lower() for one in (Status.UNTRAINED, Status.TOO_LONG, Status.HELD_OUT, Status.EARLIER)}
 """A manifest has these only where they occur."""
 
 
@@ -159,6 +159,7 @@ def _counts_of(table: Array) -> Counts:
     lost = table["overflow"] if "overflow" in (table.dtype.names or ()) else np.zeros(0, np.int64)
     rare = {name: statuses[status] for status, name in RARE_SKIPS.items()} | {
         "overflow": int(lost.sum(dtype=np.int64)),
+        "held_out_tokens": int(table["length"][table["held_out"]].sum()),
         "truncated": int(np.count_nonzero(lost[table["length"][: len(lost)] > 0])),
     }
     return {name: count for name, count in rare.items() if count} | {

@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from tokprep.ordering.epochs import Epochs
 from tokprep.ordering.mixer import Mixer
 from tokprep.ordering.owners import Owners
 from tokprep.ordering.selector import Selector
-from tokprep.ordering.shards import SLICE_BYTES, ShardCutter
+from tokprep.ordering.shards import SLICE_BYTES, ShardCutter, Wanted
 from tokprep.ordering.sorting import Sorter
 from tokprep.ordering.stream import Stream
 from tokprep.output.checkpoint import Checkpoint, Consumed, StreamState
@@ -51,15 +51,19 @@ class Stages:
         folder: Path,
         start: Checkpoint | None,
         *,
-        only: Mapping[str, Collection[int]] | None = None,
+        wanted: Mapping[str, Wanted],
+        lists: bool = True,
         defers: bool = False,
     ) -> OpenPartition:
-        """Bring the work files back to a checkpoint. With `only`, which names shards by split, no others are made."""
+        """Bring the work files back to a checkpoint.
+
+        `wanted` has the numbers of the shards to make, by split. Without `lists`, damage and removals are not listed.
+        """
         job, raw = self._job, self._job.raw_shards(folder)
-        start = start or Checkpoint.first(len(job.sources), job.splits)
+        start = start or job.first_checkpoint(partition)
         open_shards = [state.open_shard for state in start.shards.values()]
         deferred.cut_back(raw, open_shards)
-        for shard in () if only else open_shards:
+        for shard in (shard for shard in open_shards if shard.number in wanted[shard.split]):
             if not (slices := deferred.waiting(raw, shard)):
                 raw.check(shard)
             elif not defers:
@@ -68,11 +72,11 @@ class Stages:
                     pool.next(call)
                 deferred.clear(raw, shard)
         logs = [
-            ConsumedLog(consumed, job.plan.inputs, None if only else folder, source)
+            ConsumedLog(consumed, job.plan.inputs, folder if lists else None, source)
             for source, consumed in enumerate(start.consumed)
         ]
         cutters = {
-            split: ShardCutter(job.layout, partition.limits(split)[1], state, only.get(split, ()) if only else None)
+            split: ShardCutter(job.layout, partition.limits(split)[1], state, wanted[split])
             for split, state in start.shards.items()
         }
         return OpenPartition(partition, start, raw, logs, cutters, self._owners, defers)
@@ -81,14 +85,17 @@ class Stages:
         job, planned, machine = self._job, partition.planned, self.machine
         units, is_durable = job.units(planned, source, epoch), machine.block_writer.is_durable
         reads = reads_from(state.reader.cursor, units, source, epoch, planned.shares[source], is_durable=is_durable)
-        counts, everything = state.reader.counts, job.shuffle.reads_everything
+        counts, everything = state.reader.counts, job.shuffle_of(planned).reads_everything
         demand = Demand(
             tokens=math.inf if everything else job.tokens_wanted(planned, source) - counts.get("tokens", 0),
             records=math.inf if planned.max_docs is None else planned.max_docs - counts.get("records", 0),
-            extra_records=job.extra_documents(source),
+            extra_records=job.extra_documents(planned, source),
         )
         # The sources of a mix, and the partitions that are open at a time, share the workers and the space.
-        workers, fraction = len(machine.pool), 1 if everything else job.sources[source].fraction
+        workers, fraction = (
+            len(machine.pool),
+            1 if everything or planned.validates is not None else job.sources[source].fraction,
+        )
         open_at_a_time = min(len(job.plan.partitions) // job.spec.parts or 1, workers + 1)
         most_bytes = math.inf if is_durable else READ_AHEAD_BYTES * workers * fraction / open_at_a_time
         limits = Limits(math.ceil(2 * workers * fraction) + 1, most_bytes, machine.downloads)
@@ -115,24 +122,27 @@ class Stages:
             max_docs=planned.max_docs,
             explain_damage=None if job.sources[source].skips_damage else self._explain_damage,
             # In order, a piece is passed over only if it lies within one line.
-            lines_run_on=lambda pieces_on: sees_every_entry and (pieces_on == 1 or not job.shuffle.moves_units),
+            lines_run_on=lambda pieces_on: (
+                sees_every_entry and (pieces_on == 1 or not job.shuffle_of(planned).moves_units)
+            ),
         )
 
-    def clean(self, reader: Reader, source: int, state: StreamState) -> Stream:
+    def clean(self, reader: Reader, partition: OpenPartition, source: int, state: StreamState) -> Stream:
         if not (links := self._job.transforms.of_source(source)):
             return reader
-        return Cleaner(reader, state, links, self._owners, self.machine.store)
+        return Cleaner(reader, state, links, self._owners, self.machine.store, partition.planned.validates)
 
-    def shuffle(self, stream: Stream, state: StreamState) -> Stream:
+    def shuffle(self, stream: Stream, partition: OpenPartition, state: StreamState) -> Stream:
         scratch = self.machine.store.spill / f"sort-{uuid.uuid4().hex}"
         sorter = Sorter(scratch, max(SORT_IN_MEMORY // min(len(self.sources), 32), 1))
-        return self._job.shuffle.apply(stream, state, sorter)
+        return self._job.shuffle_of(partition.planned).apply(stream, state, sorter)
 
     def repeat(self, documents: Callable[[int, StreamState], Stream], partition: OpenPartition, source: int) -> Epochs:
-        return Epochs(documents, self._job.sources[source].max_epochs, partition.start.sources[source])
+        max_epochs = self._job.sources[source].max_epochs if partition.planned.validates is None else 1
+        return Epochs(documents, max_epochs, partition.start.sources[source])
 
-    def mix(self, sources: list[Epochs]) -> Mixer:
-        return Mixer(sources, [source.weight for source in self._job.sources])
+    def mix(self, sources: list[Epochs], partition: OpenPartition) -> Mixer:
+        return Mixer(sources, {number: one.weight for number, one in self._job.sources_of(partition.planned).items()})
 
     def budget(self, mixer: Mixer, partition: OpenPartition) -> Selector:
         job, planned, stops = self._job, partition.planned, [source.stop for source in self._job.sources]

@@ -11,7 +11,7 @@ from typing import Any
 from tokprep import tables
 from tokprep.errors import TokprepError
 from tokprep.ordering.owners import Owners
-from tokprep.ordering.selector import Selection, Selector
+from tokprep.ordering.selector import Reached, Selection, Selector
 from tokprep.ordering.shards import ShardCutter, Slice
 from tokprep.output.checkpoint import Checkpoint
 from tokprep.output.plan import Partition
@@ -53,11 +53,12 @@ class Step:
 
 
 Steps = Iterator[Step | None]
+OnProgress = Callable[[Partition, Callable[[], Reached]], None]
 
 
-def select(partition: OpenPartition, selector: Selector, on_progress: Callable[[Partition, int, float], None]) -> Steps:
+def select(partition: OpenPartition, selector: Selector, on_progress: OnProgress) -> Steps:
     for selection in selector.selections():
-        on_progress(partition.planned, *selector.progress())
+        on_progress(partition.planned, selector.reached)
         if selection is None:
             yield None
             continue

@@ -7,11 +7,9 @@ which it has closed, and after the work files to which it refers. So whatever th
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import msgspec
-
 from tokprep.errors import TokprepError
 from tokprep.output.checkpoint import Checkpoint
-from tokprep.output.journal import JOURNAL, Finished, Formatted, Journal, Line, recorded_shards
+from tokprep.output.journal import JOURNAL, Finished, Formatted, Journal, Line, encode, recorded_shards
 from tokprep.output.mirror import Mirror, pieces, place_of, save_pieces
 from tokprep.output.raw import RawShards
 from tokprep.output.work_files import OWNERS, shared_work_files, work_files
@@ -108,7 +106,7 @@ class Uploader:
         self._delete([*spent, *(self._claim(journal, line) for line in done)])
 
     def _append(self, journal: Journal, lines: list[Line]) -> None:
-        content, at = b"".join(map(_encode, lines)), self._saved[journal.path]
+        content, at = b"".join(map(encode, lines)), self._saved[journal.path]
         self._check_lease()
         self._bucket.write(name := f"{self._mirror.name_of(journal.path)}@{at}", content)
         self._mirror.note({name: len(content)})
@@ -137,14 +135,10 @@ def _is_recorded(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.closed and not checkpoint.report)
 
 
-def _encode(line: Line) -> bytes:
-    return msgspec.json.encode(line) + b"\n"
-
-
 def _upload(bucket: Bucket, folder: Path, formatted: Formatted, claim: str | None) -> None:
     """The data file comes last, so that it never lacks its index."""
     if claim:
-        bucket.write(claim, _encode(formatted))
+        bucket.write(claim, encode(formatted))
     for name in reversed(formatted.shard.files):
         bucket.upload(name, folder / name)
         (folder / name).unlink()

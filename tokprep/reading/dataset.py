@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import Dataset
 
 from tokprep.arrays import FileArray
-from tokprep.errors import TokprepError, explained, log
+from tokprep.errors import TokprepError, explained, few, log
 from tokprep.output import index
 from tokprep.output.folder import Folder
 from tokprep.output.manifest import Shard
@@ -36,7 +36,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
     Rows run across the edges of files; only a last short one is left out. An item has int64 `input_ids`. With
     `labels`, it also has them with -100 for padding, and for all but the replies of conversations; with
     `position_ids`, counts that restart at each document. With both, each document's first label is -100 too. `dtype`
-    is the id type of bare files that have no header.
+    is the id type of bare files that have no header. `source` picks one validation set of `val_per_source=true`.
     """
 
     def __init__(
@@ -45,6 +45,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
         seq_len: int | None = None,
         split: str = "train",
         *,
+        source: str | None = None,
         dtype: str | None = None,
         labels: bool = False,
         position_ids: bool = False,
@@ -54,7 +55,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
         self._shards: list[tuple[Folder, Shard] | None] = []  # None for a bare file
         self._open: OrderedDict[tuple[int, bool], Array] = OrderedDict()
         with explained():
-            packed = [self._add(entry, split, dtype) for entry in clean_paths(path)]
+            packed = [self._add(entry, split, source, dtype) for entry in clean_paths(path)]
         if seq_len is None and (None in packed or len(set(packed)) > 1):
             raise TokprepError(
                 f"{path} has no one row length of its own. Give one, as in TokenDataset(path, seq_len=1024)."
@@ -115,7 +116,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
             raise IndexError(f"row {max(rows, key=abs)} is outside a data set of {total} rows")
         return [operator.index(row) % total * self.seq_len for row in rows]
 
-    def _add(self, path: str, split: str, dtype: str | None) -> int | None:
+    def _add(self, path: str, split: str, source: str | None, dtype: str | None) -> int | None:
         """Take in a folder or some bare files, and give the row length that they were made for."""
         if "://" in path:
             raise TokprepError(
@@ -124,7 +125,9 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
             )
         if is_output(path) or os.path.exists(os.path.join(path, "manifest.json")):
             folder = Folder.open(path)
-            for shard in folder.shards(split):
+            if source is not None and (split != "val" or source not in folder.manifest.validated_sources):
+                raise _no_such_source(path, folder.manifest.validated_sources)
+            for shard in folder.shards(split if source is None else f"val_{source}"):
                 if (ids := folder.ids(shard)) is None:
                     raise TokprepError(
                         f"{path} is {folder.manifest.format}, which cannot be mapped. Open it with `datasets`."
@@ -132,6 +135,8 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
                 self._ids.append(ids)
                 self._shards.append((folder, shard))
             return folder.manifest.row_tokens or folder.manifest.seq_len
+        if source is not None:
+            raise _no_such_source(path, [])
         prefix = [f"{path}.bin"] if os.path.isfile(f"{path}.bin") and not os.path.exists(path) else None
         for name in prefix or [
             file.path for file in list_paths([path], Wanted([is_token_file], split=None), into_outputs=True).inputs
@@ -198,3 +203,9 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
     def _boundaries(self, start: int) -> index.Boundaries:
         segments, lengths, opens = self._segments_at(start)
         return index.Boundaries(np.add.reduceat(lengths, opens), segments["input"][opens] == PADDING)
+
+
+def _no_such_source(path: str, sources: list[str]) -> TokprepError:
+    if not sources:
+        return TokprepError(f"{path} has no validation set for each source. Build a mix with val_per_source=true.")
+    return TokprepError(f"source goes with split='val', and {path} has those of: {few(sources, 20)}.")

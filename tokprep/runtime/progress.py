@@ -28,13 +28,17 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
 
+    @property
+    def is_due(self) -> bool:
+        return self._start is None or time.monotonic() >= self._due
+
     def update(self, tokens: int, fraction: float) -> None:
         now = time.monotonic()
         self._start = began, first_tokens, first_fraction = self._start or (now, tokens, fraction)
         if now < self._due or now == began or not log.isEnabledFor(logging.INFO):
             return
         self._due = now + (0.1 if self._on_terminal else LINE_EVERY_SECONDS)
-        fraction = min(fraction, 1)
+        fraction = min(fraction, 0.99)
         gained = fraction - first_fraction
         left = duration((now - began) * (1 - fraction) / gained) if gained > 0 else "?"
         text = f"{short(tokens)} tokens, {short((tokens - first_tokens) / (now - began))} tokens/s, ETA {left}"

@@ -9,7 +9,7 @@ from tokprep.errors import visible
 from tokprep.output.manifest import TOKENIZER, Manifest
 from tokprep.sinks.base import Sink
 from tokprep.sinks.raw import RawShard
-from tokprep.sinks.recipes import padding_note, shard_glob
+from tokprep.sinks.recipes import for_each_source, padding_note, shard_glob
 from tokprep.sinks.token_file import TokenFile, with_index
 
 
@@ -46,12 +46,17 @@ class Datatrove(Sink):
         return found
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
-        place, _, pattern = shard_glob(manifest, folder).replace("/**", "").rpartition("/")
         id_bytes = np.dtype(manifest.dtype).itemsize
-        lines = [
-            f"DatatroveFolderDataset({place!r}, seq_len={manifest.seq_len or 2048}, filename_pattern={pattern!r}, "
-            f"token_size={id_bytes})"
-        ]
+        place = shard_glob(manifest, folder).replace("/**", "").rpartition("/")[0]
+
+        def load(name: str) -> str:
+            pattern = shard_glob(manifest, folder, name).rpartition("/")[2]
+            return (
+                f"DatatroveFolderDataset({place!r}, seq_len={manifest.seq_len or 2048}, filename_pattern={pattern!r}, "
+                f"token_size={id_bytes})"
+            )
+
+        lines = [load("train"), *for_each_source(manifest, load)]
         if not _name_gives_the_tokenizer(manifest):
             return [
                 *lines,

@@ -10,7 +10,7 @@ from tokprep.hashing import fingerprint
 from tokprep.output.manifest import Manifest, Shard
 from tokprep.sinks.layout import Layout, Request
 from tokprep.sinks.raw import RawShard
-from tokprep.sinks.recipes import padding_note
+from tokprep.sinks.recipes import for_each_source, padding_note
 from tokprep.sinks.streamed import Streamed
 
 _HEADER = struct.Struct("<3I")  # the number of items, and where the one starts and ends
@@ -55,4 +55,8 @@ class Litdata(Streamed):
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
         loader = f"litdata.TokensLoader(block_size={manifest.seq_len or 2048})"
-        return [f"litdata.StreamingDataset({f'{folder}/train'!r}, item_loader={loader})", *padding_note(manifest)]
+
+        def load(name: str) -> str:
+            return f"litdata.StreamingDataset({f'{folder}/{name}'!r}, item_loader={loader})"
+
+        return [load("train"), *for_each_source(manifest, load), *padding_note(manifest)]

@@ -9,7 +9,7 @@ from tokprep.output.manifest import Manifest
 from tokprep.sinks.base import Sink
 from tokprep.sinks.layout import Layout, Request
 from tokprep.sinks.raw import RawShard
-from tokprep.sinks.recipes import padding_note, shard_glob
+from tokprep.sinks.recipes import for_each_source, padding_note, shard_glob
 from tokprep.sinks.token_file import TokenFile, sized_array
 
 _HEADER = struct.Struct("<3i1012x")
@@ -61,6 +61,7 @@ class Llmc(Sink):
         smallest = min(shard.length for shard in manifest.shards)
         return [
             *lines,
+            *for_each_source(manifest, lambda name: f'--input_val_bin "{shard_glob(manifest, folder, name)}"'),
             f"# keep ranks x batch x length below {smallest:,}, the smallest shard",
             *padding_note(manifest),
         ]

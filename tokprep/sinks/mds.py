@@ -14,7 +14,7 @@ from tokprep.output.manifest import Manifest, Shard
 from tokprep.schema import MASK
 from tokprep.sinks.layout import Layout, Request
 from tokprep.sinks.raw import RawShard
-from tokprep.sinks.recipes import padding_note
+from tokprep.sinks.recipes import for_each_source, padding_note
 from tokprep.sinks.streamed import Streamed
 from tokprep.tables import Array, as_bytes
 
@@ -75,7 +75,11 @@ class Mds(Streamed):
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
         place = f"remote={str(folder)!r}, local=CACHE" if "://" in str(folder) else f"local={str(folder)!r}"
-        return [f"streaming.StreamingDataset({place}, split='train', batch_size=BATCH)", *padding_note(manifest)]
+
+        def load(name: str) -> str:
+            return f"streaming.StreamingDataset({place}, split={name!r}, batch_size=BATCH)"
+
+        return [load("train"), *for_each_source(manifest, load), *padding_note(manifest)]
 
 
 def _description(dtype: str, width: int, *, has_mask: bool) -> dict[str, Any]:

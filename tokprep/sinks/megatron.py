@@ -62,6 +62,8 @@ class Megatron(Sink):
                 str(folder / shard.file).removesuffix(".bin") for shard in manifest.shards if shard.split == split
             ]
             lines.append(f"{flags[split] if 'val' in manifest.splits else '--data-path'} {shlex.join(prefixes)}")
+        if len(manifest.validated_sources) > 1:
+            lines.append("--multiple-validation-sets  # a loss for each file above")
         if "val" not in manifest.splits:
             lines.append("--split 100,0,0 --eval-iters 0")  # by default, it holds out 3.1%
         lines.append(f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {shlex.quote(str(folder / TOKENIZER))}")

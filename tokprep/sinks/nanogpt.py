@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tokprep.errors import TokprepError, log
+from tokprep.errors import TokprepError, few, log
 from tokprep.output.manifest import Manifest
 from tokprep.sinks.base import Sink
 from tokprep.sinks.layout import Layout, Request
@@ -35,6 +35,8 @@ class NanoGpt(Sink):
         lines = [f"--dataset={folder}" + (f" --block_size={manifest.seq_len}" if manifest.seq_len else "")]
         if "val" not in manifest.splits:
             lines.append("# nanoGPT also needs val.bin: build with val_fraction=0.0005")
+        if names := [shard.file for shard in manifest.shards if shard.source]:
+            lines.append(f"# nanoGPT reads val.bin: link one of {few(names, 6)} to that name, or join them with cat")
         if manifest.tokenizer.size > 50304:
             lines.append(f"# nanoGPT assumes 50,304 ids: add a meta.pkl that has vocab_size={manifest.tokenizer.size}")
         return lines

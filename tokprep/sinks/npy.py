@@ -10,7 +10,7 @@ from tokprep.output.manifest import Manifest
 from tokprep.sinks.base import Sink
 from tokprep.sinks.layout import Layout, Request
 from tokprep.sinks.raw import RawShard
-from tokprep.sinks.recipes import dataset_line
+from tokprep.sinks.recipes import dataset_lines
 from tokprep.sinks.token_file import TokenFile, sized_array
 
 
@@ -39,4 +39,4 @@ class Npy(Sink):
         return TokenFile(sized_array(path, mapped.dtype, mapped.offset, mapped.size))
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
-        return [dataset_line(manifest, folder)]
+        return dataset_lines(manifest, folder)

@@ -17,7 +17,7 @@ from tokprep.output.manifest import Manifest
 from tokprep.sinks.base import Sink
 from tokprep.sinks.layout import Layout, Request
 from tokprep.sinks.raw import RawShard
-from tokprep.sinks.recipes import padding_note, shard_glob
+from tokprep.sinks.recipes import for_each_source, padding_note, shard_glob
 from tokprep.sinks.token_file import TokenFile, with_index
 from tokprep.tables import PADDING
 
@@ -84,6 +84,7 @@ class Olmo(Sink):
             f"NumpyFSLDatasetConfig.glob({pattern!r}, {masks}sequence_length={manifest.seq_len or 2048}, "
             f"dtype=NumpyDatasetDType.{manifest.dtype}, tokenizer=TokenizerConfig(vocab_size={tokenizer.size}, "
             f"eos_token_id={tokenizer.eos_id}, pad_token_id={tokenizer.pad_id}))",
+            *for_each_source(manifest, lambda name: f"paths: {shard_glob(manifest, folder, name)!r}"),
             *padding_note(manifest),
         ]
 

@@ -30,10 +30,9 @@ class Streamed(Sink):
         return replace(layout, split_folders=True)
 
     def index_files(self, manifest: Manifest) -> dict[str, bytes]:
-        by_split = {split: [shard for shard in manifest.shards if shard.split == split] for split in manifest.splits}
         return {
             f"{split}/index.json": json.dumps(self._index(manifest, shards), sort_keys=True).encode()
-            for split, shards in by_split.items()
+            for split, shards in manifest.sets.items()
         }
 
     def _index(self, manifest: Manifest, shards: Sequence[Shard]) -> Any:

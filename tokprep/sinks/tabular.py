@@ -49,7 +49,7 @@ class Tabular(Sink):
         return columns | {name: (values.astype(np.int32), offsets) for name, (values, offsets) in added.items()}
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
-        files = {split: shard_glob(manifest, folder, split) for split in manifest.splits}
+        files = {split: shard_glob(manifest, folder, split) for split in manifest.sets}
         load = f"datasets.load_dataset({self.format.removesuffix('l')!r}, data_files={files})"
         if not (manifest.row_tokens and self._has_boundaries(any(shard.padding for shard in manifest.shards))):
             return [f"data = {load}", _TRL] if manifest.has_mask else [load]

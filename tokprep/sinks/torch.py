@@ -11,7 +11,7 @@ from tokprep.output.manifest import Manifest
 from tokprep.sinks.base import Sink
 from tokprep.sinks.layout import Layout, Request
 from tokprep.sinks.raw import RawShard
-from tokprep.sinks.recipes import dataset_line
+from tokprep.sinks.recipes import dataset_lines, for_each_source
 
 
 @dataclass(kw_only=True)
@@ -43,8 +43,12 @@ class Torch(Sink):
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
         if manifest.has_mask:
-            return [dataset_line(manifest, folder)]
-        return [f"torch.load({str(folder / manifest.shards[0].file)!r}, mmap=True)"]
+            return dataset_lines(manifest, folder)
+
+        def load(name: str) -> str:
+            return f"torch.load({str(folder / manifest.sets[name][0].file)!r}, mmap=True)"
+
+        return [load("train"), *for_each_source(manifest, load)]
 
 
 def _storage_offset(path: Path) -> int:

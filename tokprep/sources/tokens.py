@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from tokprep.errors import TokprepError, log
 from tokprep.inputs import Input, Listing, Records, Unit
 from tokprep.output.folder import Folder
+from tokprep.output.manifest import Shard
 from tokprep.settings import check_choice
 from tokprep.sinks.bare import is_token_file, open_token_file
 from tokprep.sinks.stored import has_ids
@@ -66,10 +67,7 @@ class Tokens:
                 if folder.manifest.config["packer"]["_target_"] == "tokprep.packers.BestFit":
                     log.warning(f"{path} was packed by best_fit. Its documents that fill over a row come in pieces.")
                 roots.append(path + "/")
-                for shard in folder.shards(self.split or "train"):
-                    name, stored = f"{path}/{shard.file}", shard.files[shard.file]
-                    file = Input(path=name, size=stored.size, stamp=stored.xxh3) if "://" in path else local_input(name)
-                    inputs.append(replace(file, splittable=shard.offset is not None, detail=path))
+                inputs += [input_of(folder, shard) for shard in folder.shards(self.split or "train")]
                 continue
             is_prefix = not os.path.exists(path) and os.path.exists(path + ".bin")  # as Megatron names its files
             listing = list_paths(
@@ -110,3 +108,9 @@ class Tokens:
                 yield records
         except FileNotFoundError:
             raise vanished(unit.input) from None
+
+
+def input_of(folder: Folder, shard: Shard) -> Input:
+    path, stored = f"{folder.path}/{shard.file}", shard.files[shard.file]
+    file = Input(path=path, size=stored.size, stamp=stored.xxh3) if "://" in path else local_input(path)
+    return replace(file, splittable=shard.offset is not None, detail=str(folder.path))

@@ -12,11 +12,12 @@ from tokprep.output.manifest import Manifest
 from tokprep.output.plan import Plan
 from tokprep.settings import flatten
 from tokprep.sources import Files, Hub, Mix, Tokens
-from tokprep.spec.spec import Spec, ingredients, transforms_of
+from tokprep.spec.spec import LIMITS, Spec, ingredients, transforms_of
+from tokprep.storage.durable import WORK
 from tokprep.storage.listing import clean_paths
 from tokprep.storage.names import fixed_folder, split_name
 
-LOCAL_KEYS = ("resources", "output_dir", "cache_dir", "collect_dir", "overwrite", "part", "reproduce")
+LOCAL_KEYS = ("resources", "output_dir", "cache_dir", "collect_dir", "overwrite", "grow", "part", "reproduce")
 """Settings that belong to a machine or to one command. They are not saved with an output."""
 
 
@@ -47,14 +48,43 @@ def in_format(described: dict[str, Any], format_version: int) -> dict[str, Any]:
 
 
 def check_same(spec: Spec, folder: Path, stored: Manifest | Plan) -> None:
-    identity, config, ours = stored.identity, stored.config, in_format(identity_of(spec), stored.format_version)
-    if keys := [key for key in ours | identity if ours.get(key, ...) != identity.get(key, ...)]:
-        # Where a stage is of another class, that is the difference, and its other keys follow from it.
-        stages = tuple(key.removesuffix("_target_") for key in keys if key.endswith("_target_"))
-        keys = [key for key in keys if key.endswith("_target_") or not key.startswith(stages)]
-        then, now = flatten(config) | identity, flatten(config_of(spec)) | ours
-        changes = (f"{key} was {_show(then.get(key))} and is now {_show(now.get(key))}" for key in keys)
-        raise Conflict(f"{folder} was made with another config: {few(changes, 4)}")
+    if changed := differences(spec, stored):
+        changes = (f"{key} was {_show(then)} and is now {_show(now)}" for key, (then, now) in changed.items())
+        difference, undo = f"{folder} was made with another config: {few(changes, 4)}", "Undo that"
+        if all(may_grow(key, *pair) for key, pair in changed.items()) and isinstance(stored, Plan):
+            undo = "Add to it with grow=true, undo that"
+        elif spec.grow:
+            difference += f". grow=true takes only higher limits and new files, and needs the output's {WORK} folder"
+        raise Conflict(difference, undo)
+
+
+def differences(spec: Spec, stored: Manifest | Plan) -> dict[str, tuple[Any, Any]]:
+    """For each key of the identity that differs: what it was, and what it is."""
+    identity, ours = stored.identity, in_format(identity_of(spec), stored.format_version)
+    keys = [key for key in ours | identity if ours.get(key, ...) != identity.get(key, ...)]
+    # Where a stage is of another class, that is the difference, and its other keys follow from it.
+    stages = tuple(key.removesuffix("_target_") for key in keys if key.endswith("_target_"))
+    keys = [key for key in keys if key.endswith("_target_") or not key.startswith(stages)]
+    then, now = flatten(stored.config) | identity, flatten(config_of(spec)) | ours
+    return {key: (then.get(key), now.get(key)) for key in keys}
+
+
+def may_grow(key: str, then: Any, now: Any) -> bool:
+    """Whether `grow=true` takes a change. Validation without a size of its own is not a larger one."""
+    if key in LIMITS or re.fullmatch(r"source\.sources\..*\.max_epochs", key):
+        return then is not None and (key != "val_tokens" if now is None else now > then)
+    return key == "source.path"
+
+
+def updated_config(stored: dict[str, Any], spec: Spec) -> dict[str, Any]:
+    """A stored config with today's values. It gets no keys that its release did not have."""
+
+    def updated(key: str, then: Any, now: Any) -> Any:
+        if isinstance(then, dict) and isinstance(now, dict):
+            return {name: updated(name, value, now.get(name, value)) for name, value in then.items()}
+        return then if isinstance(then, list) and key != "path" else now
+
+    return updated("", stored, config_of(spec))
 
 
 def _show(value: object) -> str:

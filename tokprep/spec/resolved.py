@@ -3,7 +3,7 @@
 import math
 import posixpath
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -12,23 +12,30 @@ from tokprep.chat.settings import ChatSettings
 from tokprep.inputs import Records, Source, Unit
 from tokprep.ordering.shuffles import Shuffle
 from tokprep.ordering.stream import CLEANING_WINDOW
-from tokprep.output.checkpoint import Extent
+from tokprep.output.checkpoint import Checkpoint, Extent
+from tokprep.output.manifest import Rule
 from tokprep.output.plan import Partition, Plan
 from tokprep.output.raw import RawShards
 from tokprep.packers import Packing
+from tokprep.schema import HASH
 from tokprep.sinks import Layout
 from tokprep.sources import Files, Mix, Tokens
 from tokprep.sources.text_source import TextSource
 from tokprep.spec.kinds import Kinds
 from tokprep.spec.partitioning import ByFile, ByPart
-from tokprep.spec.spec import Spec, chat_sources, has_mask, ingredients, overflow_of, shuffle_of, transforms_of
+from tokprep.spec.seeds import seed_warnings
+from tokprep.spec.spec import LIMITS, Spec, chat_sources, has_mask, ingredients, overflow_of, shuffle_of, transforms_of
 from tokprep.storage import credentials
+from tokprep.storage.durable import WORK
 from tokprep.tokenization.encoder import Encoder
 from tokprep.transforms.base import Context, IdTransform
 from tokprep.transforms.builtin import HoldOut, SeparatorFirst, ShuffleKey
 from tokprep.transforms.chain import Link, Transforms
+from tokprep.transforms.exclusions import Exclusions
 from tokprep.transforms.overflow import Overflow
 from tokprep.units import Units
+
+EARLIER_KEYS = "earlier"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +80,7 @@ class ResolvedJob:
     def sources(self) -> list[ResolvedSource]:
         entries = ingredients(self.spec).values()
         weights = self.spec.source.weights() if isinstance(self.spec.source, Mix) else [1.0]
+        weights += [0.0] * (len(entries) - len(weights))
         return [
             ResolvedSource(
                 name=planned.name,
@@ -96,7 +104,7 @@ class ResolvedJob:
     def transforms(self) -> Transforms:
         spec, tokenizer = self.spec, self.plan.tokenizer
         of_ids: list[IdTransform] = [ShuffleKey(spec.seed)] if self.shuffle.uses_keys else []
-        of_ids.append(HoldOut(spec.seed, spec.val_fraction))
+        of_ids.append(HoldOut(self.rule))
         if tokenizer.eos_first and tokenizer.eos_id is not None:
             of_ids.append(SeparatorFirst(tokenizer.eos_id))
         of_ids += [self.overflow] if self.overflow else []
@@ -104,9 +112,25 @@ class ResolvedJob:
         for number, (name, transform) in enumerate(transforms_of(spec).items(), 1):
             names = transform.sources
             sources = frozenset(place for place, one in enumerate(ingredients(spec)) if names is None or one in names)
-            ready = transform.prepared(Context(name, spec.seed, self.encoder.resolved))
+            ready = transform.prepared(Context(name, self.encoder.resolved))
             chosen.append(Link(number, name, ready, sources))
-        return Transforms(chosen, of_ids, self.has_mask)
+        exclusions = Exclusions(self.rule, spec.val_per_source, self.plan.after, self.earlier_keys)
+        return Transforms(
+            chosen, spec.seed, of_ids, self.has_mask, exclusions if spec.val_per_source or spec.after else None
+        )
+
+    @property
+    def rule(self) -> Rule:
+        return Rule.of(self.plan.config, self.plan.after)
+
+    @property
+    def earlier_keys(self) -> Path:
+        return self.folder / WORK / EARLIER_KEYS
+
+    @property
+    def warnings(self) -> list[str]:
+        """About its settings."""
+        return [*self.chat_warnings, *seed_warnings(self.spec, self.rule, self.plan.after)]
 
     @cached_property
     def has_mask(self) -> bool:
@@ -141,14 +165,29 @@ class ResolvedJob:
     @cached_property
     def partitioning(self) -> ByPart | ByFile:
         spec = self.spec
-        limits = {key: getattr(spec, key) for key in ("max_tokens", "max_docs", "max_rows", "val_tokens")}
+        limits = {key: getattr(spec, key) for key in LIMITS}
         if spec.per_file:
             return ByFile(spec.parts, limits, self.layout, bool(spec.val_fraction))
-        return ByPart(spec.parts, limits, self.layout, self.shuffle.reads_everything, isinstance(spec.source, Mix))
+        by_key, is_mix = self.shuffle.reads_everything, isinstance(spec.source, Mix)
+        trained = sum(source.weight > 0 for source in self.sources)
+        return ByPart(spec.parts, limits, self.layout, by_key, is_mix, trained, spec.val_per_source)
 
-    @property
-    def splits(self) -> list[str]:
-        return ["train", "val"] if self.spec.val_fraction else ["train"]
+    def sources_of(self, partition: Partition) -> dict[int, ResolvedSource]:
+        """Those that it reads, by their numbers. A source's own validation set takes one pass over it."""
+        if (number := partition.validates) is not None:
+            return {number: replace(self.sources[number], weight=1, fraction=1, max_epochs=1)}
+        return {number: source for number, source in enumerate(self.sources) if source.weight}
+
+    def shuffle_of(self, partition: Partition) -> Shuffle:
+        return self.shuffle if partition.validates is None else Shuffle(0, 0)
+
+    def first_checkpoint(self, partition: Partition) -> Checkpoint:
+        splits = ["train"] if partition.validates is None else ["val"]
+        splits += ["val"] if self.spec.val_fraction and not self.spec.val_per_source else []
+        checkpoint, read = Checkpoint.first(len(self.sources), splits), self.sources_of(partition)
+        for number, state in enumerate(checkpoint.sources):
+            state.ran_out = number not in read
+        return checkpoint
 
     @property
     def keeps_fields(self) -> bool:
@@ -158,25 +197,28 @@ class ResolvedJob:
     def stops_early(self) -> bool:
         """Whether it may end before it has read all of its inputs."""
         spec = self.spec
-        return len(self.sources) > 1 or bool(spec.max_tokens or spec.max_rows or spec.max_docs)
+        return len(self.sources) > 1 or bool(spec.max_tokens or spec.max_rows or spec.max_docs or spec.val_per_source)
 
     def units(self, partition: Partition, source: int, epoch: int = 0) -> Units:
-        return Units(self.plan.inputs, partition.shares[source], self.shuffle.unit_order(epoch))
+        return Units(self.plan.inputs, partition.shares[source], self.shuffle_of(partition).unit_order(epoch))
 
     def tokens_wanted(self, partition: Partition, source: int) -> float:
         """About the most that a partition's limits will take from a source, in all of its epochs."""
+        if partition.validates is not None:
+            return math.inf if partition.val_tokens is None else partition.val_tokens
         in_rows = None if partition.max_rows is None else partition.max_rows * (self.layout.row_tokens or 1)
         training = min((limit for limit in (partition.max_tokens, in_rows) if limit is not None), default=math.inf)
         held_out = self.spec.val_fraction
         total = max(training / (1 - held_out), (partition.val_tokens or 0) / (held_out or 1))
         return total * self.sources[source].fraction
 
-    def extra_documents(self, source: int) -> int:
+    def extra_documents(self, partition: Partition, source: int) -> int:
         """How far a source may be read beyond what is asked of it."""
-        return self.shuffle.extra_documents + CLEANING_WINDOW[0] * bool(self.transforms.of_source(source))
+        return self.shuffle_of(partition).extra_documents + CLEANING_WINDOW[0] * bool(self.transforms.of_source(source))
 
     def raw_shards(self, work_folder: Path) -> RawShards:
         columns = [column for column in self.transforms.schema(self.layout.dtype).columns if column.for_sink]
+        columns += [HASH] if self.plan.format_version > 1 else []
         return RawShards(work_folder, self.layout.dtype, self.layout.header_bytes, columns, self.keeps_fields)
 
     def stem(self, partition: Partition, shard: Extent) -> str:
@@ -201,7 +243,7 @@ class ResolvedJob:
             credentials.use(stage.path)  # type: ignore[arg-type]
         if isinstance(stage, Tokens):
             facts = self.encoder.resolved.facts
-            return partial(stage.read_ids, tokenizer=facts, file_by_file=self.partitioning.keeps_files_apart)
+            return partial(stage.read_ids, tokenizer=facts, file_by_file=self.spec.per_file)
         if isinstance(stage, TextSource) and stage.chat:
             render, read = partial(self._renderer.render_all, trains_all=stage.train_on == "all"), stage.read
             return lambda unit: render(read(unit))

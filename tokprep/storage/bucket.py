@@ -155,6 +155,8 @@ class Bucket:
 def locate_output(path: str | os.PathLike[str] | Bucket) -> Path | Bucket:
     if isinstance(path, Bucket):
         return path
+    if not isinstance(path, str | os.PathLike):
+        raise TokprepError(f"An output is named by a path, and not by a {type(path).__name__}. Give its folder.")
     if (text := os.fspath(path)).startswith("s3://") and text.removeprefix("s3://").partition("/")[0]:
         return Bucket(text.rstrip("/"))
     if "://" in text:

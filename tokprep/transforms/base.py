@@ -23,7 +23,6 @@ class Context(NamedTuple):
     """What a job tells its transforms."""
 
     name: str  # the transform's own
-    seed: int
     tokenizer: Resolved
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from tokprep.batch import Batch
 from tokprep.hashing import scramble
+from tokprep.output.manifest import Rule
 from tokprep.schema import Column
 from tokprep.tables import Array, Status
 from tokprep.transforms.base import Origin
@@ -39,17 +40,20 @@ class ShuffleKey:
 class HoldOut:
     """Marks the documents of the validation split, by the hash of their text. Later epochs leave them out."""
 
-    seed: int
-    fraction: float
+    rule: Rule
     columns = (Column("held_out", "?"),)
 
     def on_ids(self, batch: Batch, origin: Origin) -> Batch:
-        if self.fraction:
+        if self.rule.fraction:
             table = batch.table
-            table["held_out"] = scramble(self.seed, _VALIDATION, table["hash"]) < np.uint64(int(self.fraction * 2**64))
+            table["held_out"] = holds_out(self.rule, table["hash"])
             if origin.epoch:
                 table["status"][table["held_out"] & (table["status"] != Status.OTHER_PART)] = Status.BLANK
         return batch
+
+
+def holds_out(rule: Rule, hashes: Array) -> Array:
+    return scramble(rule.seed, _VALIDATION, hashes) < np.uint64(int(rule.fraction * 2**64))
 
 
 @dataclass(frozen=True)

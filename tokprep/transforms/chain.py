@@ -1,7 +1,7 @@
 """A job's transforms, in the order in which they run."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from tokprep.tables import Status
 from tokprep.transforms.base import IdTransform, Origin, Transform
 from tokprep.transforms.documents import Codec, Documents, with_mask
 from tokprep.transforms.duplicates import ByKeys
+from tokprep.transforms.exclusions import Exclusions
 from tokprep.transforms.function import Function
 from tokprep.transforms.infilling import Fim
 
@@ -35,20 +36,23 @@ class Link(NamedTuple):
 @dataclass(frozen=True)
 class Transforms:
     chosen: Sequence[Link]
+    seed: int
     of_ids: Sequence[IdTransform] = ()
     has_mask: bool = False
+    exclusions: Exclusions | None = None
 
     @property
     def warnings(self) -> list[str]:
         return [warning for link in self.chosen for warning in link.transform.warnings]
 
-    def cache_key(self, source: int, seed: int) -> list[Any] | None:
+    def cache_key(self, source: int) -> list[Any] | None:
         """All that decides what they make of a source. None if a user's code does, whose changes would not show."""
         links = self.of_source(source)
         if any(isinstance(link.transform, Function) for link in links):
             return None
         key = [[number, describe(transform), transform.contents()] for number, _, transform, _ in links]
-        return [*key, seed] if any(isinstance(link.transform, Fim) for link in links) else key
+        is_random = any(isinstance(link.transform, Fim) for link in links)
+        return [key, self.seed if is_random else None, self.exclusions.cache_key if self.exclusions else None]
 
     def of_source(self, source: int) -> list[Link]:
         return [link for link in self.chosen if source in link.sources]
@@ -61,7 +65,10 @@ class Transforms:
     def schema(self, id_type: np.dtype[Any]) -> Schema:
         return self.chunk_schema(id_type).plus(column for transform in self.of_ids for column in transform.columns)
 
-    def apply(self, documents: Documents, source: int) -> Batch:
+    def apply(self, documents: Documents, source: int, *, held_out_only: bool = False) -> Batch:
+        documents.seed = self.exclusions.rule.seed if self.exclusions and held_out_only else self.seed
+        if self.exclusions:
+            self.exclusions.apply(documents, held_out_only=held_out_only)
         for link in self.of_source(source):
             if len(documents):
                 documents.transform = link.number
@@ -69,10 +76,10 @@ class Transforms:
         return with_mask(documents.batch()) if self.has_mask else documents.batch()
 
     def on_texts(self, texts: list[bytes], codec: Codec, source: int, *, is_tokenized: bool = False) -> Batch:
-        """Like `apply`, for a sample that has no table."""
+        """Like `apply`, for a sample that has no table. Nothing is excluded."""
         table = np.zeros(len(texts), self.chunk_schema(codec.encoder.id_type).table_type)
         table["text_bytes"], table["hash"] = list(map(len, texts)), 1  # which is never audited
-        return self.apply(Documents(texts, table, codec, is_tokenized=is_tokenized), source)
+        return replace(self, exclusions=None).apply(Documents(texts, table, codec, is_tokenized=is_tokenized), source)
 
     def on_ids(self, batch: Batch, origin: Origin) -> Batch:
         for transform in self.of_ids:

@@ -41,7 +41,8 @@ class Codec:
             return self.encoder.encode(texts, audit.tolist())
         except EnginesDisagree as disagreement:
             raise TokprepError(
-                f"gigatoken and the reference engine disagree on {self.locate(entries[disagreement.document])}. "
+                f"{self.encoder.engine_name} and the reference engine disagree on "
+                f"{self.locate(entries[disagreement.document])}. "
                 "Build again with tokenizer.engine=reference, and please report that document."
             ) from None
 
@@ -64,6 +65,7 @@ class Documents:
         """`contents` has a text for each entry, or else its ids as uint32."""
         self.codec, self._table, self._is_tokenized = codec, table, is_tokenized
         self.transform = 0  # the number of the one that is running, from 1
+        self.seed = 0  # for a transform's draws
         is_kept = table["status"] == Status.KEPT
         contents = contents if is_kept.all() else list(compress(contents, is_kept))
         self._entries = np.flatnonzero(is_kept)
@@ -82,6 +84,16 @@ class Documents:
 
     def entries(self, places: Array | int) -> Array:
         return self._table.take(self._entries.take(places))
+
+    @property
+    def hashes(self) -> Array:
+        """Of the documents as they were read."""
+        return self._table["hash"][self._entries]
+
+    def runs(self) -> list[Array]:
+        """The ids of each, with BOS and EOS."""
+        batch = self._encoded()
+        return np.split(batch.ids, batch.offsets[1:-1]) if len(self) else []
 
     @property
     def texts(self) -> list[bytes]:
@@ -108,14 +120,20 @@ class Documents:
 
     def remove(self, places: Array, matches: ArrayLike = 0) -> None:
         """`matches` are numbers that the transform can explain."""
-        if not len(places):
-            return
-        entries, stays = self._entries[places], np.ones(len(self), bool)
+        entries = self._entries[places]
         self._table["removed_by"][entries], self._table["match"][entries] = self.transform, matches
-        stays[places] = False
-        self._entries, self._lacks_ids = self._entries[stays], self._lacks_ids[stays]
-        self._ids = self._ids.where(stays)
-        self._texts = self._texts and list(compress(self._texts, stays))
+        self._leave_out(places)
+
+    def skip(self, goes: Array, status: Status) -> None:
+        """Unlike removed documents, these are only counted."""
+        entries = self._entries[goes]
+        self._table["status"][entries], self._table["text_bytes"][entries] = status, 0
+        self._leave_out(np.flatnonzero(goes))
+
+    def forget_skipped(self) -> None:
+        """Have the records that the reader skipped pass uncounted, unless they are damaged."""
+        status = self._table["status"]
+        status[(status != Status.KEPT) & (status != Status.DAMAGED)] = Status.BLANK
 
     def set_texts(self, places: Array, texts: Sequence[bytes]) -> None:
         """None may be empty."""
@@ -138,6 +156,14 @@ class Documents:
             table[column][self._entries] = encoded.table[column]
         table["status"][self._entries[encoded.table["length"] == 0]] = Status.EMPTY
         return Batch(encoded.ids, table, encoded.columns)
+
+    def _leave_out(self, places: Array) -> None:
+        if len(places):
+            stays = np.ones(len(self), bool)
+            stays[places] = False
+            self._entries, self._lacks_ids = self._entries[stays], self._lacks_ids[stays]
+            self._ids = self._ids.where(stays)
+            self._texts = self._texts and list(compress(self._texts, stays))
 
     def _encoded(self) -> Batch:
         if len(places := np.flatnonzero(self._lacks_ids)):

@@ -49,7 +49,7 @@ class Fim(Transform):
             raise self.invalid("spm_rate", "must be from 0 to 1")
         if len({getattr(self, key) for key in _KEYS} - {None}) not in (0, 3):
             raise TokprepError(f"transform.fim needs three different sentinels, or none. Set {', '.join(_KEYS)}.")
-        self._seed, self._sentinels = 0, dict[bytes, int]()
+        self._sentinels: dict[bytes, int] = {}
         self._lead: tuple[bytes, Array] | None = None
 
     def prepared(self, context: Context) -> Self:
@@ -62,13 +62,13 @@ class Fim(Transform):
                 f"transform.{context.name}.prefix_token, .suffix_token and .middle_token."
             )
         ready = copy(self)
-        ready._seed, ready._sentinels = context.seed, {name.encode(): vocabulary[name] for name in found}
+        ready._sentinels = {name.encode(): vocabulary[name] for name in found}
         return ready
 
     def apply(self, documents: Documents) -> None:
         texts = documents.texts
         hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, texts), np.uint64, len(texts))
-        draws = (scramble(self._seed, _FIM, hashes[:, None], np.arange(4)) >> np.uint64(11)) / 2**53
+        draws = (scramble(documents.seed, _FIM, hashes[:, None], np.arange(4)) >> np.uint64(11)) / 2**53
         drawn = np.flatnonzero(draws[:, 0] < self.rate).tolist()
         if not (places := [place for place in drawn if not self._spells_a_sentinel(texts[place])]):
             return

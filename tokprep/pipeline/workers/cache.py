@@ -85,7 +85,9 @@ class Cache:
     def _fingerprint(self, read: Read, start: Position, end: Position) -> str:
         units = read.units[start[0] : end[0] + bool(end[1])]
         files = [msgspec.to_builtins(self._inputs[number]) for number, _ in units]
-        return fingerprint([self._keys[read.source], files, units, read.share.stride, start[1]])
+        return fingerprint(
+            [self._keys[read.source], files, units, read.share.stride, read.share.held_out_only, start[1]]
+        )
 
     def _moved(self, info: ChunkInfo, read: Read, units: int, sign: int) -> ChunkInfo:
         before = sum(read.share.unit(self._inputs, unit_id).size for unit_id in read.units[:units])

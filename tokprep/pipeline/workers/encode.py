@@ -47,16 +47,16 @@ class ChunkEncoder:
         most = reading.CHUNK_BYTES // (8 if self.encoder.why_slow and not source.is_tokenized else 1)
         chunk_bytes = int(min(max(enough_tokens * _GUESS_BYTES_PER_TOKEN, _LEAST_CHUNK_BYTES), max(most, 1)))
         for found in reading.read_texts(source, self.inputs, read, start, chunk_bytes):
-            chunk = Chunk(self.encode(read.source, found.texts, found.table), found.info)
+            chunk = Chunk(self.encode(read, found.texts, found.table), found.info)
             if self.cache:
                 self.cache.put(read, start, chunk)
             start = chunk.info.end
             yield chunk
 
-    def encode(self, source: int, texts: list[bytes], table: Array) -> Batch:
+    def encode(self, read: Read, texts: list[bytes], table: Array) -> Batch:
         table = tables.convert(table, self.transforms.chunk_schema(self.schema.id_type).table_type)
-        documents = Documents(texts, table, self._codec, is_tokenized=self.sources[source].is_tokenized)
-        return self.transforms.apply(documents, source)
+        documents = Documents(texts, table, self._codec, is_tokenized=self.sources[read.source].is_tokenized)
+        return self.transforms.apply(documents, read.source, held_out_only=read.share.held_out_only)
 
     @cached_property
     def _codec(self) -> Codec:

@@ -13,10 +13,10 @@ from tokprep.hashing import checksum, checksums
 from tokprep.output import index, kept
 from tokprep.output.checkpoint import Extent
 from tokprep.output.journal import Formatted
-from tokprep.output.manifest import File, Shard
+from tokprep.output.manifest import HASHES, File, Shard
 from tokprep.output.raw import RawShards, lost
 from tokprep.pipeline import deferred
-from tokprep.schema import MASK
+from tokprep.schema import HASH, MASK
 from tokprep.sinks import RawShard, Sink
 from tokprep.storage import durable
 from tokprep.tables import PADDING
@@ -37,10 +37,13 @@ class Formatter:
         arrays = raw.arrays(extent)
         ids, segments = arrays.pop("ids"), arrays.pop("segments")
         fields = kept.KeptFields(arrays.pop(kept.LINES), arrays.pop(kept.ENDS)) if raw.keeps_fields else None
+        hashes = arrays.pop(HASH.name, None)
         shard = self.new_shard(ids=ids, segments=segments, columns=arrays, kept=fields, stem=stem)
         self.sink.write(shard)
         index_name = f"index/{stem}.segments"
         drafts = shard.drafts | {index_name: segments.path}
+        if hashes is not None:
+            drafts[f"index/{stem}.{HASHES}"] = hashes.path
         if (mask := arrays.get(MASK.name)) is not None:
             drafts[f"{stem}.{MASK.name}"] = mask.path
             shard.counts["trained"] = sum(int(np.count_nonzero(block)) for block in mask.blocks())

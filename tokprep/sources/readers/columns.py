@@ -1,6 +1,6 @@
 """Parquet and Arrow. Only the columns that are needed are fetched and decoded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -35,17 +35,21 @@ def read_parquet(file: IO[bytes], unit: Unit, fields: Fields, *, slice_groups: b
 
 def read_arrow(file: IO[bytes], fields: Fields, *, is_stream: bool) -> Iterator[Records]:
     file.seek(0)
-    done = 0
     try:
         reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
-        names = _wanted_columns(reader.schema.names, fields)
-        for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
-            batch = batch.select(names)
-            for start in range(0, batch.num_rows, MOST_ROWS):
-                yield from _read_batch(batch.slice(start, MOST_ROWS), done + start, fields)
-            done += batch.num_rows
+        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        yield from read_batches(batches, reader.schema.names, fields)
     except (pa.ArrowException, OSError) as error:
         raise Damage(f"the Arrow data is damaged or cut off ({first_line(error)}), so the rest is lost") from None
+
+
+def read_batches(batches: Iterable[Any], columns: list[str], fields: Fields, done: int = 0) -> Iterator[Records]:
+    """`done` rows come before them."""
+    names = _wanted_columns(columns, fields)
+    for batch in (batch.select(names) for batch in batches):
+        for start in range(0, batch.num_rows, MOST_ROWS):
+            yield from _read_batch(batch.slice(start, MOST_ROWS), done + start, fields)
+        done += batch.num_rows
 
 
 def _read_batch(batch: Any, done: int, fields: Fields) -> Iterator[Records]:

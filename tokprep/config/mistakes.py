@@ -3,7 +3,7 @@
 import re
 from difflib import get_close_matches
 
-from tokprep.cli.conf import CONF
+from tokprep.config.location import CONF
 from tokprep.errors import TokprepError, first_line, from_os_error
 
 

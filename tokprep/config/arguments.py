@@ -6,13 +6,24 @@ wants `-m` before or after all overrides. This quotes and reorders the arguments
 
 import os
 import re
+from collections.abc import Callable, Collection, Sequence
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from tokprep.errors import TokprepError
 from tokprep.storage import credentials
 
-_PATH_KEYS = {"path", "output_dir", "cache_dir", "collect_dir", "reproduce", "report", "scratch", "chat_template"}
+_PATH_KEYS = {
+    "path",
+    "output_dir",
+    "cache_dir",
+    "collect_dir",
+    "reproduce",
+    "report",
+    "scratch",
+    "chat_template",
+    "after",
+}
 _TEXT_KEYS = _PATH_KEYS | {
     *("lang", "label", "model_id", "name", "config", "data_dir", "split", "revision", "text_key", "where", "records"),
     *("keep", "encoding", "eos_token", "extra_tokens", "partition", "account"),
@@ -25,7 +36,7 @@ _LITERAL_KEYS = {
     "escape",
 }  # one text each, commas and all, in which \n, \r and \t count
 _TEXT_KEYS |= _LITERAL_KEYS
-_LIST_KEYS = {"path", "extra_tokens", "text_key", "keep"}
+_LIST_KEYS = {"path", "after", "extra_tokens", "text_key", "keep"}
 _FLAGS_WITH_VALUE = {
     "-c",
     "--cfg",
@@ -38,13 +49,15 @@ _FLAGS_WITH_VALUE = {
     "-cd",
     "--config-dir",
 }
+_IMPLIED_SOURCES = {"path": "files", "name": "hub"}
 _OVERRIDE = re.compile(r"([+~]{0,2}[\w.@/-]+)=(.*)", re.DOTALL)
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
 _SWEEP_FUNCTION = re.compile(r"(choice|range|glob|sort|shuffle|str|int|float)\(.*\)")
 
 
-def rewrite(arguments: list[str]) -> list[str]:
-    """
+def rewrite(arguments: list[str], source_keys: Callable[[str], Collection[object]] = lambda name: ()) -> list[str]:
+    """`source_keys` gives those of an experiment's source.
+
     >>> rewrite(["lang=no,nan", "-m", "source.path=~/l'été/a=b", "seq_len=512"])
     ['-m', 'source=files', "lang='no','nan'", "source.path='~/l\\\\'été/a=b'", 'seq_len=512']
     """
@@ -64,8 +77,10 @@ def rewrite(arguments: list[str]) -> list[str]:
     keys = {key for key, _ in overrides}
     sweeping = bool({"-m", "--multirun"} & set(flags)) or any(_starts_sweep(*pair) for pair in overrides)
     rewritten = []
-    if not keys & {"source", "experiment", "reproduce"}:
-        rewritten += ["source=files"] * ("source.path" in keys) + ["source=hub"] * ("source.name" in keys)
+    experiments = [name for key, value in overrides if key == "experiment" for name in _split(value)]
+    for key, option in () if keys & {"source", "reproduce"} else _IMPLIED_SOURCES.items():
+        if f"source.{key}" in keys and not any(key in source_keys(name) for name in experiments):
+            rewritten.append(f"source={option}")
     for key, value in overrides:
         if key == "text":
             rewritten.append(f"text={_verbatim(value)}")
@@ -78,7 +93,7 @@ def rewrite(arguments: list[str]) -> list[str]:
     return flags + rewritten + deletions
 
 
-def own_transforms(arguments: list[str]) -> list[str]:
+def own_transforms(arguments: Sequence[str]) -> list[str]:
     """
     >>> own_transforms(["transform=[english,dedup]", "transform.english._target_=mine.is_english"])
     ['english']
@@ -98,8 +113,8 @@ def _values(key: str, typed: str, sweeping: bool) -> str:
         text = typed[1:-1] if _QUOTED.fullmatch(typed) else typed
         return typed if typed == "null" else _quote(text.replace("\\n", "\n").replace("\\t", "\t").replace("\\r", "\r"))
     items = _split(typed)
-    # A comma belongs to a path if that exists, or if neither -m nor the existence of the halves says otherwise.
-    if key in _PATH_KEYS and (_exists(typed) or not (sweeping or all(map(_exists, items)))):
+    # A comma belongs to a path, except in a sweep, and there too if that path exists.
+    if key in _PATH_KEYS and (not sweeping or os.path.exists(os.path.expanduser(typed))):
         items = [typed]
     return ",".join(_value(key, item) for item in items)
 
@@ -107,11 +122,7 @@ def _values(key: str, typed: str, sweeping: bool) -> str:
 def _verbatim(typed: str) -> str:
     """A text to search for is never a list, a number or an interpolation, and has no secrets to mask."""
     text = typed[1:-1] if _QUOTED.fullmatch(typed) else typed
-    return QuotedString(re.sub(r"(\\*)\$\{", r"\1\1\\${", text), Quote.single).with_quotes()
-
-
-def _exists(path: str) -> bool:
-    return os.path.exists(os.path.expanduser(path))
+    return quoted(re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
 
 
 def _value(key: str, typed: str) -> str:
@@ -129,8 +140,12 @@ def _value(key: str, typed: str) -> str:
     return _quote(typed) if key in _TEXT_KEYS or not re.fullmatch(r"[\w.+*/:${}-]*", typed, re.ASCII) else typed
 
 
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
 def _quote(text: str) -> str:
-    return QuotedString(credentials.mask_typed(text), Quote.single).with_quotes()
+    return quoted(credentials.mask_typed(text))
 
 
 def _split(text: str) -> list[str]:
@@ -141,8 +156,8 @@ def _split(text: str) -> list[str]:
     """
     items, depth, start, place = [], 0, 0, 0
     while place < len(text):
-        if text[:place].rstrip()[-1:] in ("", *",:[") and (quoted := _QUOTED.match(text, place)):
-            place = quoted.end()
+        if text[:place].rstrip()[-1:] in ("", *",:[") and (in_quotes := _QUOTED.match(text, place)):
+            place = in_quotes.end()
             continue
         depth = max(depth + (text[place] in "[{(") - (text[place] in "]})"), 0)
         if text[place] == "," and not depth:

@@ -1,21 +1,23 @@
-"""From a composed config to a job."""
+"""From a composed config to the settings from which `build_stage` makes a job."""
 
 import inspect
 from collections.abc import Sequence
+from dataclasses import fields
+from difflib import get_close_matches
 from typing import Any
 
-from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
+from hydra.core.config_loader import ConfigLoader
 from hydra.errors import MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from tokprep.errors import TokprepError, few
-from tokprep.job import Job
+from tokprep.errors import TokprepError, few, log
 from tokprep.output.folder import Folder
+from tokprep.output.origins import source_configs
 from tokprep.settings import flatten
 from tokprep.spec.identity import LOCAL_KEYS
-from tokprep.spec.targets import build_stage, is_shipped, locate
+from tokprep.spec.spec import Spec
+from tokprep.spec.targets import is_shipped, locate
 from tokprep.storage.names import common_folder
 from tokprep.storage.splits import splits_of
 
@@ -25,29 +27,28 @@ PHASE_KEY = "_phase"
 """Tells a task of `resources.tasks` which one it is. Only the sweeper sets it."""
 
 ACTION_KEYS = ("action", "text", "hits", "row", "split", "report", "json", PHASE_KEY)
+_JOB_KEYS = [field.name for field in fields(Spec)]
 _KIND_KEYS = ("join", "dtype", "where", "keep", "chat", "train_on", "text_key", "on_error", "max_document_bytes")
 """An experiment or a mix may set these for whichever source there is. One to which they do not apply ignores them."""
 
 
-def make_job(config: DictConfig, overrides: Sequence[str]) -> Job:
+def job_settings(config: DictConfig, overrides: Sequence[str], loader: ConfigLoader) -> Settings:
+    """Any other keys are the user's own, for use in interpolations."""
+    for key in set(map(str, config)).difference(_JOB_KEYS, ACTION_KEYS):
+        for meant in get_close_matches(key, _JOB_KEYS, 1, cutoff=0.8):
+            log.warning(f"{key} is a key of your own, which tokprep does not use. Did you mean {meant}?")
     keys = [str(key) for key in config if key != "hydra"]
     settings: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, keys), resolve=True, throw_on_missing=False)
     if settings["reproduce"]:
-        settings = _reproduced(settings, overrides)
+        settings = _reproduced(settings, overrides, loader)
     else:
         for group in ("source", "tokenizer", "packer", "sink"):
             if "_target_" in (typed := _typed(overrides, f"{group}.")):  # the option's other keys may not apply
                 settings[group] = _accepted(settings[group], droppable=settings[group].keys() - typed)
-        settings["source"] = _source(settings["source"], _typed(overrides, "source."), settings["lang"])
+        settings["source"] = _source(settings["source"], _typed(overrides, "source."), settings["lang"], loader)
     if missing := [key for key, value in flatten(settings).items() if value == "???"]:
         raise TokprepError(f"{missing[0]} is not set. Add {missing[0]}=... to the command.")
-    return build_stage({"_target_": "tokprep.Job"} | {key: settings[key] for key in settings if key not in ACTION_KEYS})
-
-
-def offer_transforms(names: Sequence[str]) -> None:
-    """Make a user's transforms options of the group, so that `transform=[...]` can give them their places."""
-    for name in names:
-        ConfigStore.instance().store(name, {}, group="transform", package=f"transform.{name}")
+    return {"_target_": "tokprep.Job"} | {key: settings[key] for key in _JOB_KEYS if key in settings}
 
 
 def _typed(overrides: Sequence[str], prefix: str = "") -> set[str]:
@@ -55,7 +56,7 @@ def _typed(overrides: Sequence[str], prefix: str = "") -> set[str]:
     return {key.removeprefix(prefix) for key in keys if key.startswith(prefix)}
 
 
-def _source(settings: Settings, typed: set[str], lang: str | None) -> Settings:
+def _source(settings: Settings, typed: set[str], lang: str | None, loader: ConfigLoader) -> Settings:
     settings = {key: value for key, value in settings.items() if key != "suggests"}
     if settings["_target_"] == "tokprep.sources.Mix":
         shared = {key: settings.pop(key) for key in _KIND_KEYS if key in settings}
@@ -66,7 +67,7 @@ def _source(settings: Settings, typed: set[str], lang: str | None) -> Settings:
                 "source.sources must name each source, like '{a:{path:a.jsonl,weight:3},b:{path:b.jsonl}}'."
             )
         return settings | {
-            "sources": {str(name): _ingredient(name, entry, shared, lang) for name, entry in sources.items()}
+            "sources": {str(name): _ingredient(name, entry, shared, lang, loader) for name, entry in sources.items()}
         }
     return _accepted(settings, droppable=set(_KIND_KEYS) - typed)
 
@@ -76,18 +77,17 @@ def _accepted(settings: Settings, droppable: set[str]) -> Settings:
     return {key: value for key, value in settings.items() if key not in unwanted}
 
 
-def _ingredient(name: str, entry: Settings, shared: Settings, lang: str | None) -> Settings:
+def _ingredient(name: str, entry: Settings, shared: Settings, lang: str | None, loader: ConfigLoader) -> Settings:
     own = {key: value for key, value in entry.items() if key not in ("preset", "weight", "max_epochs", "lang")}
     lang = entry.get("lang", lang)
-    preset = {} if "_target_" in own else _preset(name, entry.get("preset", "files"), lang, "lang" in entry)
-    source = _source(preset | shared | own, set(own), lang)
+    preset = {} if "_target_" in own else _preset(name, entry.get("preset", "files"), lang, "lang" in entry, loader)
+    source = _source(preset | shared | own, set(own), lang, loader)
     return {"_target_": "tokprep.sources.Ingredient", "source": source} | {
         key: entry[key] for key in ("weight", "max_epochs") if key in entry
     }
 
 
-def _preset(name: str, preset: str, lang: str | None, lang_is_own: bool) -> Settings:
-    loader = GlobalHydra.instance().config_loader()
+def _preset(name: str, preset: str, lang: str | None, lang_is_own: bool, loader: ConfigLoader) -> Settings:
     try:
         composed = loader.load_configuration(f"source/{preset}", [], RunMode.RUN).source
     except MissingConfigException:
@@ -101,13 +101,12 @@ def _preset(name: str, preset: str, lang: str | None, lang_is_own: bool) -> Sett
     return settings
 
 
-def _reproduced(composed: Settings, overrides: Sequence[str]) -> Settings:
+def _reproduced(composed: Settings, overrides: Sequence[str], loader: ConfigLoader) -> Settings:
     """An earlier output's config at its commits, with this machine's settings and whatever was typed."""
     manifest = Folder.open(composed["reproduce"]).manifest
     settings = manifest.config | {key: composed[key] for key in LOCAL_KEYS}
     settings["tokenizer"]["trust_remote_code"] = False  # that is for the person here to decide
-    entries = [entry["source"] for entry in settings["source"].get("sources", {}).values()] or [settings["source"]]
-    for entry, source in zip(entries, manifest.sources, strict=True):
+    for entry, source in zip(source_configs(manifest), manifest.sources, strict=True):
         if source.commit:
             entry["revision"] = source.commit
         paths = [file.path for file in manifest.inputs[slice(*source.inputs)]]
@@ -129,7 +128,7 @@ def _reproduced(composed: Settings, overrides: Sequence[str]) -> Settings:
             theirs, ours = theirs.setdefault(parent, {}), ours[parent]
             if "weight" in theirs and last not in theirs:  # a source of a mix is saved one level down
                 theirs = theirs["source"]
-        theirs[last] = _source(ours[last], set(), settings["lang"]) if key == "source" else ours[last]
+        theirs[last] = _source(ours[last], set(), settings["lang"], loader) if key == "source" else ours[last]
         if last == "path" and "revision" in theirs and f"{key.removesuffix(last)}revision" not in typed:
             theirs["revision"] = theirs["revision"] if "hf://" in str(theirs["path"]) else None  # a local copy has none
     return settings

@@ -1,0 +1,1 @@
+"""From Hydra's arguments and config groups to a job's settings."""
