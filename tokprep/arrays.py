@@ -49,7 +49,8 @@ class FileArray:
 
 def npy_header(dtype: np.dtype[Any], count: int) -> bytes:
     """As `numpy.save` writes it. NumPy leaves room for the count to grow, so the length depends on `dtype` alone."""
+    npy: Any = np.lib.format  # which has no annotations before NumPy 2.4
     header = io.BytesIO()
-    description = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": (count,)}
-    np.lib.format.write_array_header_1_0(header, description)
+    description = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": (count,)}
+    npy.write_array_header_1_0(header, description)
     return header.getvalue()

@@ -1,5 +1,6 @@
 """The masks derived for the stock templates of `trl`, against what transformers makes of their tagged twins."""
 
+import random
 import re
 from collections import Counter
 from pathlib import Path
@@ -77,7 +78,7 @@ def compare(path):
     stock, twin = path.read_text(), path.with_stem(path.stem + "_training")
     untagged = re.sub(r"(\{%-?\s*)(end)?generation", lambda tag: tag[1] + ("endif" if tag[2] else "if true"), stock)
     tagged = twin.read_text() if twin.exists() else stock if untagged != stock else ""
-    renderer = Renderer(ChatSettings({"default": untagged}, SPECIAL, [], [], True), None)
+    renderer = renderer_of(untagged)
     renderer.check(needs_mask=True)
     for name, talk in TALKS.items():
         try:
@@ -95,6 +96,31 @@ def compare(path):
             yield "differs"
         else:
             yield "same"
+
+
+def renderer_of(template):
+    return Renderer(ChatSettings({"default": template}, SPECIAL, [], [], True), None)
+
+
+def outcome(renderer, talk):
+    try:
+        return ours(renderer, talk)
+    except Unusable:
+        return None
+
+
+def test_the_short_cut_for_plain_conversations_gives_the_same_masks():
+    folder = Path(needs("trl").__file__).with_name("chat_templates")
+    words = ["Some words, and é.", " é\n", "\n\nuser", "<think>\nhm\n</think>\n\nso", " ", "</s>", "Assistant:", "Hi "]
+    draw, framed = random.Random(0), 0
+    talks = [[turn(draw.choice(words)) for turn in (user, reply) * (1 + number % 2)] for number in range(24)]
+    for path in sorted(folder.glob("*.jinja"))[:: 1 if FULL else 9]:
+        quick, thorough = renderer_of(path.read_text()), renderer_of(path.read_text())
+        thorough._frames = lambda *key: None
+        assert [outcome(quick, talk) for talk in talks] == [outcome(thorough, talk) for talk in talks], path.stem
+        template = quick._templates["default"]
+        framed += not template.has_tags and bool(quick._frames(template, ("user", "assistant"), (False, True)))
+    assert framed >= 3
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -25,16 +25,19 @@ class Conversation(bytes):
     messages: list[Message]
     variables: dict[str, Any]  # for the template, such as `tools`
     wanted: list[bool]  # for each message, whether to train on it
+    plain_texts: list[bytes]  # of the messages, if it has nothing but their roles and these
     rendered: Rendered
     has_special_text = False
 
     @classmethod
     def of(cls, messages: list[Message], variables: dict[str, Any], wanted: list[bool]) -> "Conversation":
-        parts = [_as_json(variables)] if variables else []
-        for message in messages:
-            parts += texts_of(message) if len(message) == 2 and "content" in message else _all_of(message)
-        made = cls("\n\n".join(parts).encode())
-        made.messages, made.variables, made.wanted = messages, variables, wanted
+        parts = [one["content"].encode() for one in messages if len(one) == 2 and type(one.get("content")) is str]
+        is_plain = len(parts) == len(messages) and not variables
+        if not is_plain:
+            texts = [_as_json(variables)] * bool(variables) + [text for one in messages for text in _all_of(one)]
+            parts = [*map(str.encode, texts)]
+        made = cls(b"\n\n".join(parts))
+        made.messages, made.variables, made.wanted, made.plain_texts = messages, variables, wanted, parts * is_plain
         return made
 
 

@@ -12,7 +12,7 @@ from tokprep.chat.rendering import byte_offsets
 from tokprep.schema import MASK
 from tokprep.tables import Array, count_up
 from tokprep.tokenization.encoder import Encoder
-from tokprep.tokenization.spelling import Speller
+from tokprep.tokenization.spelling import Speller, token_sizes
 
 
 class ChatEncoder:
@@ -73,20 +73,27 @@ class ChatEncoder:
 
         The fast engine does not tell, but tokens that spell their text do. The others go to the reference engine.
         """
-        spelled, edges = self._speller.spellings.join(batch.ids)
-        if self._speller.adds_space:
-            spelled, edges = self._without_added_spaces(batch, texts, spelled, edges)
-        starts, stops, content = edges[:-1].copy(), np.maximum(edges[1:], edges[:-1] + 1), spelled.tobytes()
-        if content == b"".join(texts) and np.array_equal(edges[batch.offsets[:-1]], firsts):
+        sizes = np.diff(firsts, append=firsts[-1] + len(texts[-1]))
+        if self._token_sizes is not None:
+            edges = np.zeros(len(batch.ids) + 1, np.int64)
+            np.cumsum(self._token_sizes.take(batch.ids), out=edges[1:])
+            starts, stops, spells = edges[:-1], edges[1:], np.diff(edges[batch.offsets]) == sizes
+        else:
+            spelled, edges = self._speller.spellings.join(batch.ids)
+            if self._speller.adds_space:
+                spelled, edges = self._without_added_spaces(batch, texts, spelled, edges)
+            starts, stops = edges[:-1], np.maximum(edges[1:], edges[:-1] + 1)
+            spans = zip(pairwise(edges[batch.offsets].tolist()), texts, strict=True)
+            spells = np.array([spelled[start:stop].tobytes() == text for (start, stop), text in spans])
+        if spells.all():
             return starts, stops
-        for text, at, (first, stop) in zip(texts, firsts.tolist(), pairwise(batch.offsets.tolist()), strict=True):
-            if content[edges[first] : edges[stop]] == text:
-                starts[first:stop] += at - edges[first]
-                stops[first:stop] += at - edges[first]
-            else:
-                found = np.array(encoder.offsets(text), np.int64).reshape(-1, 2)
-                in_bytes = np.array(byte_offsets(decoded := text.decode(), [*range(len(decoded) + 1)]))
-                starts[first:stop], stops[first:stop] = at + np.maximum.accumulate(in_bytes[found]).T
+        shifts = np.repeat(firsts - edges[batch.offsets[:-1]], batch.table["length"])
+        starts, stops = starts + shifts, stops + shifts
+        for place in np.flatnonzero(~spells).tolist():
+            found = np.array(encoder.offsets(texts[place]), np.int64).reshape(-1, 2)
+            in_bytes = np.array(byte_offsets(decoded := texts[place].decode(), [*range(len(decoded) + 1)]))
+            own = slice(*batch.offsets[place : place + 2])
+            starts[own], stops[own] = firsts[place] + np.maximum.accumulate(in_bytes[found]).T
         return starts, stops
 
     def _without_added_spaces(
@@ -101,6 +108,10 @@ class ChatEncoder:
         counts = np.diff(np.append(0, np.cumsum(opens))[batch.offsets])
         opens &= np.repeat(excess == counts, lengths) | (is_first & np.repeat(excess == 1, lengths))
         return np.delete(spelled, edges[:-1][opens]), edges - np.append(0, np.cumsum(opens))
+
+    @cached_property
+    def _token_sizes(self) -> Array | None:
+        return None if self._whole.why_slow else token_sizes(self._resolved)
 
     @cached_property
     def _speller(self) -> Speller:

@@ -4,8 +4,9 @@ import json
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, chain, pairwise
+from operator import itemgetter
 from typing import Any
 
 from tokprep.chat.conversation import (
@@ -18,6 +19,7 @@ from tokprep.chat.conversation import (
     texts_of,
     with_strings,
 )
+from tokprep.chat.frames import Frame
 from tokprep.chat.places import unused_character
 from tokprep.chat.replies import Replies
 from tokprep.chat.settings import ChatSettings
@@ -28,6 +30,7 @@ from tokprep.inputs import Note, Records
 from tokprep.tables import Status
 
 _LEFT_OUT = "The chat template leaves out the {} of a last reply. To train on those, set tokenizer.chat_template"
+_role_of = itemgetter("role")
 
 
 class Renderer:
@@ -38,7 +41,7 @@ class Renderer:
             for name in ("default", "tool_use")
             if name in settings.templates
         }
-        self._turns = lru_cache(64)(self._learn_turns)
+        self._turns, self._frames = lru_cache(64)(self._learn_turns), lru_cache(1024)(self._learn_frame)
 
     def check(self, *, needs_mask: bool) -> list[str]:
         """Refuse a template whose replies could not be found. Gives warnings."""
@@ -74,24 +77,35 @@ class Renderer:
 
     def render(self, conversation: Conversation, *, trains_all: bool) -> list[Note]:
         messages, variables, mark = conversation.messages, conversation.variables, ""
-        conversation.has_special_text = bool(self._special_bytes.search(conversation))
+        conversation.has_special_text = self._has_special_text(conversation)
         if conversation.has_special_text and self._settings.keeps_special_text:
             mark = unused_character(conversation.decode())
             marked = rf"{mark}\g<0>{mark}"
             messages, variables = with_strings([messages, variables], lambda text: self._special.sub(marked, text))
         template = self._templates.get("tool_use" if "tools" in variables else "", self._templates["default"])
-        messages = template.fitted(messages)
+        messages = messages if conversation.plain_texts and template.takes_strings else template.fitted(messages)
         text, tagged = template.render_with_tags(messages, variables)
+        rendered, notes = None, []
+        if conversation.plain_texts and not (mark or trains_all or template.has_tags):
+            frame = self._frames(template, (*map(_role_of, messages),), (*conversation.wanted,))
+            rendered = frame and frame.fill(conversation, text)
+        if not rendered:
+            replies = Replies(
+                template, partial(self._turns_with, template, variables), messages, variables, text, tagged
+            )
+            spans = [(0, len(text))] if trains_all else replies.spans(conversation.wanted)
+            rendered = self._in_bytes(text, [span for span in spans if span[0] < span[1]], mark)
+            notes = [Note("warning", _LEFT_OUT.format(part)) for part in _left_out(messages[-1], text)]
+        conversation.rendered = rendered
+        del conversation.messages, conversation.variables, conversation.plain_texts  # a chunk holds thousands
+        return notes
 
-        def turns() -> Turns:
-            options = {key: value for key, value in variables.items() if key not in ("tools", "documents")}
-            return self._turns(template, json.dumps(options) if options else "{}")
+    def _turns_with(self, template: Template, variables: dict[str, Any]) -> Turns:
+        options = {key: value for key, value in variables.items() if key not in ("tools", "documents")}
+        return self._turns(template, json.dumps(options) if options else "{}")
 
-        replies = Replies(template, turns, messages, variables, text, tagged)
-        spans = [(0, len(text))] if trains_all else replies.spans(conversation.wanted)
-        conversation.rendered = self._in_bytes(text, [span for span in spans if span[0] < span[1]], mark)
-        del conversation.messages, conversation.variables  # a chunk holds thousands
-        return [Note("warning", _LEFT_OUT.format(part)) for part in _left_out(messages[-1], text)]
+    def _learn_frame(self, template: Template, roles: tuple[str, ...], wanted: tuple[bool, ...]) -> Frame | None:
+        return Frame.learn(template, self._turns(template, "{}"), roles, wanted)
 
     def _in_bytes(self, text: str, spans: list[Span], mark: str) -> Rendered:
         trained, as_text = [*chain.from_iterable(spans)], list[int]()
@@ -107,6 +121,14 @@ class Renderer:
 
     def _learn_turns(self, template: Template, options: str) -> Turns:
         return Turns(template, json.loads(options), self._settings.added_tokens)
+
+    def _has_special_text(self, text: bytes) -> bool:
+        """Looking for one byte is many times as fast as the pattern."""
+        return any(map(text.__contains__, self._first_bytes)) and bool(self._special_bytes.search(text))
+
+    @cached_property
+    def _first_bytes(self) -> set[int]:
+        return {token.encode()[0] for token in self._settings.control_tokens}
 
     @cached_property
     def _special(self) -> re.Pattern[str]:

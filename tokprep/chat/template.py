@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from tokprep.chat.conversation import REASONING_KEYS, Message, Span, Unusable, texts_of
@@ -19,6 +19,18 @@ def call_of(arguments: Any) -> Message:
     """A made-up reply that calls a tool. Some templates insist on an id of nine characters."""
     call = {"id": "call00001", "type": "function", "function": {"name": "look_up", "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def _by_type(is_safe: Callable[[Any, str, Any], bool]) -> Callable[[Any, str, Any], bool]:
+    """The sandbox judges an attribute by its name and its owner's type, at length, each time that it is read."""
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    def remembered(owner: Any, name: str, value: Any) -> bool:
+        if (key := (type(owner), name)) not in verdicts:
+            verdicts[key] = is_safe(owner, name, value)
+        return verdicts[key]
+
+    return remembered
 
 
 class Template:
@@ -35,6 +47,8 @@ class Template:
                 "Mend it, or set tokenizer.chat_template to another."
             ) from None
         self._compiled.globals = dict(self._compiled.globals)  # each rendering copies them, and a ChainMap is slow
+        sandbox = self._compiled.environment
+        sandbox.is_safe_attribute = _by_type(partial(type(sandbox).is_safe_attribute, sandbox))
         self.eos_token = special_tokens.get("eos_token")
         self._variables: dict[str, Any] = {"tools": None, "documents": None, **special_tokens}
         if date:
@@ -62,16 +76,13 @@ class Template:
 
     def fitted(self, messages: list[Message]) -> list[Message]:
         """In the form that this template prints rightly. One that it does not expect, it would garble or drop."""
-        return [message if self._is_plain(message) else self._fitted(message) for message in messages]
-
-    def _is_plain(self, message: Message) -> bool:
-        return len(message) == 2 and isinstance(message.get("content"), str) and self._takes_strings
+        return [*map(self._fitted, messages)]
 
     def _fitted(self, message: Message) -> Message:
         content, fitted = message.get("content"), dict(message)
         if isinstance(content, list) and not self._takes_parts:
             fitted["content"] = "".join(texts_of(message))
-        elif isinstance(content, str) and not self._takes_strings:
+        elif isinstance(content, str) and not self.takes_strings:
             fitted["content"] = [{"type": "text", "text": content}]
         if given := [message[key] for key in REASONING_KEYS if key in message]:  # templates read either name
             fitted["reasoning_content"] = given[0]
@@ -95,7 +106,7 @@ class Template:
         return function
 
     @cached_property
-    def _takes_strings(self) -> bool:
+    def takes_strings(self) -> bool:
         return "Some words" in self._tried("Some words") or not self._takes_parts
 
     @cached_property

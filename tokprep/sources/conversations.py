@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from tokprep.chat.conversation import REASONING_KEYS, Conversation, Message, with_strings
@@ -54,7 +55,7 @@ class ConversationFields(Fields):
             raise NoField(self.missing(names))
         if not self.passes(record):
             return Status.FILTERED
-        if any(record[name] is None for name in shape):
+        if None in map(record.get, shape):
             return Status.NULL
         try:
             conversation = self._conversation(record, shape)
@@ -67,13 +68,10 @@ class ConversationFields(Fields):
 
     def _shape(self, names: Collection[str]) -> tuple[str, ...]:
         """The fields that hold the conversation. In a table of several shapes, those that the row has filled."""
-        shapes = [
-            keys for keys in (CHAT_KEYS if self.keys == ["auto"] else [(*self.keys,)]) if all(k in names for k in keys)
-        ]
-        filled = (keys for keys in shapes if isinstance(names, dict) and names[keys[-1]] is not None)
-        if not isinstance(names, dict):
-            return tuple(key for keys in shapes for key in keys)
-        return next(filled, shapes[0] if shapes else ())
+        shapes = _shapes_among(tuple(names), None if self.keys == ["auto"] else (*self.keys,))
+        if len(shapes) == 1 or not isinstance(names, dict):
+            return sum(shapes, ())
+        return next((keys for keys in shapes if names[keys[-1]] is not None), shapes[0] if shapes else ())
 
     def _conversation(self, record: dict[str, Any], shape: tuple[str, ...]) -> Conversation:
         given, trained_from = _turns(record, shape)
@@ -97,6 +95,11 @@ class ConversationFields(Fields):
 
 class _Undecoded(Exception):
     """A table's row with invalid UTF-8 comes with bytes for its strings."""
+
+
+@lru_cache(64)
+def _shapes_among(names: tuple[str, ...], given: tuple[str, ...] | None) -> list[tuple[str, ...]]:
+    return [keys for keys in ([given] if given else CHAT_KEYS) if all(key in names for key in keys)]
 
 
 def _turns(record: dict[str, Any], shape: tuple[str, ...]) -> tuple[list[Any], int]:
@@ -162,10 +165,12 @@ def _content(content: Any, role: str, number: int) -> str | list[Any]:
 
 
 def _is_trained(turn: dict[str, Any]) -> bool:
-    return all(turn.get(flag) != 0 for flag in _FLAGS)
+    return 0 not in map(turn.get, _FLAGS)
 
 
 def _variables(record: dict[str, Any]) -> dict[str, Any]:
+    if len(record) == 1:
+        return {}
     variables = _parsed(record.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not isinstance(variables, dict):
         raise Unreadable(f"chat_template_kwargs is {variables!r:.40}, and not an object")

@@ -15,6 +15,7 @@ from tokprep.tables import Array
 from tokprep.tokenization.engines import definition, open_json
 from tokprep.tokenization.patterns import as_one_pattern, stays_whole
 from tokprep.tokenization.resolved import Resolved
+from tokprep.tokenization.scanner import few_places
 from tokprep.tokenization.shapes import DOCUMENT_END, is_byte_level, steps_of
 
 Encode = Callable[[bytes], Array]
@@ -108,7 +109,7 @@ class FastEngine:
         if self._byte_level:
             # An added token parts a text as surely as separate calls do, and spares a call for each document.
             ids = self._attempt(joined)
-            marks = np.flatnonzero(ids >= self._size)
+            marks = few_places(ids >= self._size)
             if len(marks) == len(texts) and ids[-1] == self._size:
                 return ids, np.diff(marks, prepend=-1), marks[:0]
         documents = list(map(self._attempt, texts))

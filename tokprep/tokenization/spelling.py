@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
+import msgspec
 import numpy as np
 
 from tokprep.tables import Array
-from tokprep.tokenization.engines import load_with_transformers
+from tokprep.tokenization.engines import definition, load_with_transformers, open_json
 from tokprep.tokenization.resolved import Resolved
-from tokprep.tokenization.shapes import byte_alphabet
+from tokprep.tokenization.shapes import byte_alphabet, is_byte_level, steps_of
 
 _BYTE_OF = {char: byte for byte, char in enumerate(byte_alphabet())}
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
@@ -77,6 +78,26 @@ class Speller:
 
     def _round_trip(self, text: str) -> str:
         return self.spellings.join(np.array(self._encode(text), np.int64))[0].tobytes().decode(errors="replace")
+
+
+def token_sizes(resolved: Resolved) -> Array | None:
+    """The bytes of each id, for a fast tokenizer that may drop bytes of a text, but never adds or changes any.
+
+    Then ids whose sizes add up to their text's spell it, which is far quicker to see than by joining them.
+    """
+    spec = open_json(definition(resolved))
+    normalizer, pre_tokenizer, added = (
+        msgspec.json.decode(spec[key]) for key in ("normalizer", "pre_tokenizer", "added_tokens")
+    )
+    model = open_json(spec["model"])
+    adds_space = any(step.get("add_prefix_space") for step in steps_of(pre_tokenizer))
+    has_stand_in = resolved.facts.missing_bytes and msgspec.json.decode(model["unk_token"])
+    if steps_of(normalizer) or not is_byte_level(pre_tokenizer) or adds_space or has_stand_in:
+        return None
+    vocabulary, sizes = msgspec.json.decode(model["vocab"]), np.zeros(resolved.facts.size, np.int64)
+    sizes[list(vocabulary.values())] = list(map(len, vocabulary))
+    sizes[[token["id"] for token in added]] = [len(token["content"].encode()) for token in added]
+    return sizes
 
 
 def _bytes_of(token: str, text: str) -> bytes:
