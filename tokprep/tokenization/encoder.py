@@ -84,6 +84,12 @@ class Encoder:
         table["length"] = lengths - 1 + self.add_bos + self.add_eos
         return Batch(self._frame(ids.astype(self.id_type, copy=False), lengths), table)
 
+    def load(self) -> None:
+        """Have both engines ready now, and not at their first use."""
+        self._reference.encode([b"a"])
+        if not self.why_slow:
+            self._fast.encode([b"a"], b"a" + _END)
+
     def offsets(self, text: bytes) -> list[tuple[int, int]]:
         """Where each token starts and ends, in characters. This is slow."""
         return self._reference.offsets(text.decode())

@@ -20,12 +20,19 @@ class FetchingBlockWriter(BlockWriter):
     def blocks(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block]:
         """The downloads begin with this call, and end when its generator is let go, whether or not that has run."""
         ahead, context = self._ahead(read, start, enough_tokens), copy_context()
-        if not self._was_encoded(read, start):
+        if downloads := not self._was_encoded(read, start):
             ahead.begin()
         context.run(current.set, ahead)
-        blocks = _within(context, super().blocks(read, start, enough_tokens))
+        encodes = downloads and not self.sources[read.source].is_tokenized
+        blocks = self._within(context, super().blocks(read, start, enough_tokens), encodes=encodes)
         weakref.finalize(blocks, ahead.close)
         return blocks
+
+    def _within(self, context: Context, blocks: Iterator[Block], *, encodes: bool) -> Iterator[Block]:
+        if encodes:
+            self.encoder.encoder.load()  # while the first bytes are on their way
+        while block := context.run(next, blocks, None):
+            yield block
 
     @cached_property
     def _downloads(self) -> Downloads:
@@ -43,8 +50,3 @@ class FetchingBlockWriter(BlockWriter):
         """If only its beginning was, the downloads start when the rest is opened."""
         is_stored = self.is_durable and any(self._find(read, position) for position in {start, BEGINNING})
         return is_stored or bool(self.encoder.cache and self.encoder.cache.get(read, start))
-
-
-def _within(context: Context, blocks: Iterator[Block]) -> Iterator[Block]:
-    while block := context.run(next, blocks, None):
-        yield block
