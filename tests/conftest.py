@@ -10,6 +10,7 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     LITDATA_DISABLE_VERSION_CHECK="1",
     TOKENIZERS_PARALLELISM="false",
+    PYTHONDONTWRITEBYTECODE="",  # or each command that a test runs may compile the package again
     OMP_NUM_THREADS="1",
     NO_PROXY="127.0.0.1,localhost",
 )

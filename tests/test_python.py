@@ -1,5 +1,6 @@
 """tokprep in a program or a notebook."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import datasets
@@ -12,7 +13,7 @@ from tests.support import GPT2, auto, auto_ids, build, flat, ids_in, make_texts,
 from tokprep import Job, TokprepError
 from tokprep.packers import BestFit
 from tokprep.sinks import Megatron
-from tokprep.sources import Files, Ingredient, InMemory, Mix
+from tokprep.sources import Files, Ingredient, InMemory, Input, Listing, Mix, Records, Sample
 from tokprep.transforms import Dedup
 
 TEXTS = make_texts(3000)
@@ -97,3 +98,27 @@ def test_data_in_memory_has_the_keys_of_files_and_is_part_of_the_identity():
 def test_a_wrong_argument_gets_a_clear_error(arguments, advice):
     with pytest.raises(TokprepError, match=advice):
         Job(**arguments())
+
+
+def test_a_language_that_does_not_reach_the_source_is_warned_of(caplog):
+    Job(source=Sample(lang="fr"), lang="fr")
+    assert not caplog.text
+    Job(source=Sample(), lang="fr")
+    assert "lang=fr only names the output" in caplog.text
+
+
+@dataclass
+class Pinned:
+    def listing(self):
+        return Listing(inputs=[Input(path="words", size=1)], commit="one")
+
+    def read(self, unit):
+        yield Records([b"some words"])
+
+
+def test_a_source_of_ones_own_with_a_commit_and_no_names():
+    Job(source=Pinned(), tokenizer="bytes", output_dir="out").run()
+    again = Job.from_overrides(["reproduce=out", f"source._target_={__name__}.Pinned"])
+    assert texts_in(again.run().folder) == ["some words"]
+    with pytest.raises(TokprepError, match="Give the Input of words a name"):
+        Job(source=Pinned(), tokenizer="bytes", per_file=True).run()

@@ -10,7 +10,7 @@ from tokprep.building import Result
 from tokprep.building.build import build
 from tokprep.building.destination import Destination
 from tokprep.config.location import CONF
-from tokprep.errors import TokprepError, explained
+from tokprep.errors import TokprepError, explained, log
 from tokprep.hashing import fingerprint
 from tokprep.settings import absolute
 from tokprep.sources import Files
@@ -41,7 +41,7 @@ _EXAMPLES = {
 
 @dataclass(kw_only=True)
 class Job(Spec):
-    """Each argument is the config key of the same name; docs/python.md has the other forms that they may take."""
+    """Its arguments are named like the config's keys. docs/python.md has the differences."""
 
     def __post_init__(self) -> None:
         self.source = as_source(self.source)
@@ -51,6 +51,8 @@ class Job(Spec):
             given = [self.transform] if isinstance(self.transform, str) else self.transform
             self.transform = [_option("transform", one) if isinstance(one, str) else one for one in given]
         super().__post_init__()
+        if self.lang and getattr(self.source, "lang", self.lang) is None:
+            log.warning(f"lang={self.lang} only names the output. To read that language, give the source its own lang.")
         if self.reproduce and location_of(self) == locate_output(self.reproduce):
             raise TokprepError("reproduce and output_dir name the same folder. Choose another output_dir.")
         if self.output_dir and str(location_of(self)) in earlier_outputs(self):

@@ -54,7 +54,7 @@ def absolute(path: str | os.PathLike[str], key: str = "This path") -> str:
     if re.match(r"[a-z][a-z0-9+]*://|(s3|gs):/", text := os.fspath(path)):
         raise TokprepError(
             f"{key} has to be on a local disk, and {text} is a URL. Name a local one, and copy the files to or from "
-            "there. Only output_dir, reproduce and source.path take a URL, as a string."
+            "there. Where a key does take a URL, as output_dir does, give it as a string."
         )
     return os.path.abspath(os.path.expanduser(path))
 

@@ -3,11 +3,13 @@
 import json
 from itertools import pairwise
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.sources.test_formats import parquet
 from tests.support import build, jsonl, make_texts, origins_in, texts_in, write
+from tokprep import TokprepError
 from tokprep.sources import Files, Unit
 from tokprep.sources.fields import Fields
 from tokprep.sources.readers import json_values
@@ -50,6 +52,20 @@ def test_units_of_a_jsonl_file(texts, stride, newline, ends_in_newline):
     content = jsonl(texts).replace(b"\n", newline)
     path = write("a.jsonl", content if ends_in_newline else content.rstrip())
     assert sum(read_in_units(path, stride), []) == texts  # noqa: RUF017
+
+
+@given(
+    st.lists(st.sampled_from([*"aé中😀/", *(f"\\{one}" for one in '"\\/bfnrt'), "\\u00e9", "\\ud83d\\ude00", "x41"]))
+)
+def test_long_texts_beyond_ascii_are_unescaped_as_python_does_it(parts):
+    line = f'{{"text": "{"é" * 300}{"".join(parts)}"}}'
+    assert read_in_units(write("a.jsonl", line.encode()), 10**6) == [[json.loads(line)["text"]]]
+
+
+@pytest.mark.parametrize("flaw", [b"\xff", b"\xed\xa0\x80", b"\\ud800", b"\\x41", b"\\0", b"\\'"])
+def test_and_their_flaws_are_damage(flaw):
+    with pytest.raises(TokprepError, match="line 1: "):
+        build(write("a.jsonl", b'{"text": "%b%b"}' % ("é".encode() * 300, flaw)))
 
 
 @given(some_texts, st.integers(20, 900), st.integers(1, 12))

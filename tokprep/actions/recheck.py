@@ -56,7 +56,7 @@ def recheck(folder: Folder, workers: int, trust_remote_code: bool) -> tuple[str,
     if not groups and any(_changes(manifest, source.inputs[0]) is None for source in manifest.sources):
         return "not tried, as a transform of your own has changed the texts", []
     if not groups:
-        return "not tried, as no local text file of the source is there in its old size", []
+        return "not tried, as that needs a built-in source's local text files, in their old size", []
     tokenizer = manifest.tokenizer
     encoder = Encoder(folder.tokenizer(), tokenizer.add_bos, tokenizer.add_eos, "reference", trust_remote_code)
     with Pool(workers, compare := partial(_compare, manifest, encoder)) as pool:

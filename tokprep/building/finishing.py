@@ -163,7 +163,7 @@ def _size(job: ResolvedJob, source: int, checkpoint: Checkpoint, report: Report)
     """The training tokens of one epoch. A shuffle may have read to the end, and not have handed all of it on."""
     if not job.sources[source].weight:
         return 0
-    if report.sizes[source] is None and checkpoint.consumed[source].ended and job.plan.format_version > 1:
+    if report.sizes[source] is None and checkpoint.consumed[source].ended:
         return report.counts[source]["tokens"] - report.counts[source].get("held_out_tokens", 0)
     return report.sizes[source]
 

@@ -19,8 +19,6 @@ from tokprep.spec.kinds import grouped
 from tokprep.spec.resolved import ResolvedJob, ResolvedSource
 from tokprep.spec.spec import chat_sources
 from tokprep.tables import ENTRY, Array, Status
-from tokprep.tokenization.decoder import Decoder
-from tokprep.tokenization.encoder import Encoder
 from tokprep.transforms.base import Origin
 from tokprep.transforms.documents import Codec, trained_tokens
 from tokprep.units import Share, Units, whole
@@ -111,7 +109,7 @@ class Sampler:
             found, counted, input_bytes = _read(source, unit)
         reading = (time.process_time() - started) * len(counted) / max(len(found), 1)
         texts = [text for records in counted or found for text in records.texts if text]
-        totals, example = _encode(self._encoder, self._packing, texts, is_tokenized=source.is_tokenized)
+        totals, example = _encode(self._codec, self._packing, texts, is_tokenized=source.is_tokenized)
         totals |= {"read": totals["documents"], "trained": totals["tokens"], "too_long": 0}
         totals |= {REMOVED + link.name: 0 for link in self._transforms.of_source(number)}
         shown = None
@@ -185,9 +183,9 @@ def _read(source: ResolvedSource, unit: Unit) -> tuple[list[Records], list[Recor
 
 
 def _encode(
-    encoder: Encoder, packing: Packing, texts: list[bytes], *, is_tokenized: bool
+    codec: Codec, packing: Packing, texts: list[bytes], *, is_tokenized: bool
 ) -> tuple[dict[str, float], str | None]:
-    seconds = 0.0
+    encoder, seconds = codec.encoder, 0.0
     sizes = np.array([len(text) for text in texts], np.int64)
     if not texts:
         return dict.fromkeys(("tokens", "ids", "documents", "text_bytes", "seconds"), 0.0), None
@@ -209,7 +207,7 @@ def _encode(
         "documents": len(texts),
         "text_bytes": sizes.sum(),
     }
-    (example,) = Decoder(encoder.resolved, encoder.trust_remote_code).decode([first[:_EXAMPLE_TOKENS].tolist()])
+    (example,) = codec.decode([first[:_EXAMPLE_TOKENS].tolist()])
     return {key: float(total) for key, total in totals.items()} | {"seconds": seconds}, example
 
 

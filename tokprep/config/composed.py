@@ -107,7 +107,7 @@ def _reproduced(composed: Settings, overrides: Sequence[str], loader: ConfigLoad
     settings = manifest.config | {key: composed[key] for key in LOCAL_KEYS}
     settings["tokenizer"]["trust_remote_code"] = False  # that is for the person here to decide
     for entry, source in zip(source_configs(manifest), manifest.sources, strict=True):
-        if source.commit:
+        if source.commit and (is_shipped(entry["_target_"]) or "revision" in entry):
             entry["revision"] = source.commit
         paths = [file.path for file in manifest.inputs[slice(*source.inputs)]]
         if manifest.format_version == 1 and entry["_target_"] != "tokprep.sources.Hub" and "split" in entry:

@@ -130,7 +130,8 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
             for shard in folder.shards(split if source is None else f"val_{source}"):
                 if (ids := folder.ids(shard)) is None:
                     raise TokprepError(
-                        f"{path} is {folder.manifest.format}, which cannot be mapped. Open it with `datasets`."
+                        f"{path} is {folder.manifest.format}, which cannot be mapped. Open it with that format's "
+                        "reader, such as `datasets` for parquet and jsonl, or build with sink=npy."
                     )
                 self._ids.append(ids)
                 self._shards.append((folder, shard))

@@ -113,6 +113,10 @@ class ByFile:
 
     def partitions(self, plan: Plan) -> list[Partition]:
         """Those of the plan, and one for each input that has none, in the part that has the least to do."""
+        if nameless := [file.path for file in plan.inputs if not file.name]:
+            raise TokprepError(
+                f"per_file=true names outputs after inputs. Give the Input of {few(nameless, 4)} a name."
+            )
         stems = Counter(split_name(file.name)[0] for file in plan.inputs)
         if clashes := [file.name for file in plan.inputs if stems[split_name(file.name)[0]] > 1]:
             raise TokprepError(f"With per_file=true, {few(clashes, 4)} would get the same output name. Rename one.")

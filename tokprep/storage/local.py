@@ -43,7 +43,10 @@ def find(path: str, split: str, into_outputs: bool) -> Found:
             found.root = deeper + "/"  # a folder's real name may look like a pattern
         matches = glob.glob(glob.escape(found.root) + path.removeprefix(found.root), recursive=True)
         if not matches:
-            raise TokprepError(f"Nothing matches source.path={path}. Give a file, a folder or a glob that exists.")
+            several = " For several, write 'source.path=[a,b]', or add -m for a job for each." * ("," in path)
+            raise TokprepError(
+                f"Nothing matches source.path={path}. Give a file, a folder or a glob that exists.{several}"
+            )
     files: dict[str, None] = {}
     outputs = () if into_outputs else _enclosing_outputs(matches, found.root)
     found.passed_over += outputs
