@@ -26,11 +26,11 @@ def choose_tokenizer(spec: Spec) -> tuple[str, Resolved]:
     folders = [folder for source in sources if isinstance(source, Tokens) for folder in source.folders()]
     original = Folder.open(spec.reproduce) if spec.reproduce else None
     if original and _same_tokenizer(spec, original):
-        name, resolved = original.manifest.tokenizer.name, _saved(spec.tokenizer, original)
+        name, resolved = original.manifest.tokenizer.name, _saved(spec, original)
     elif folders and spec.tokenizer.name == DEFAULT_NAME and not reads_text(spec):
         name, resolved = folders[0].manifest.tokenizer.name, folders[0].tokenizer()
     else:
-        name, resolved = spec.tokenizer.name, spec.tokenizer.resolve()
+        name, resolved = spec.tokenizer.name, _resolve(spec.tokenizer, spec)
     for folder in folders:
         if folder.manifest.tokenizer.vocabulary_hash != resolved.facts.vocabulary_hash:
             raise TokprepError(
@@ -45,12 +45,17 @@ def _same_tokenizer(spec: Spec, original: Folder) -> bool:
     return all(describe(getattr(spec.tokenizer, key)) == original.manifest.config["tokenizer"].get(key) for key in keys)
 
 
-def _saved(tokenizer: Tokenizer, original: Folder) -> Resolved:
+def _resolve(tokenizer: Tokenizer, spec: Spec) -> Resolved:
+    return tokenizer.resolve(for_chat=True) if chat_sources(spec) else tokenizer.resolve()
+
+
+def _saved(spec: Spec, original: Folder) -> Resolved:
     saved = original.tokenizer()
     if saved.is_current:
         return saved
     # Other versions of the engines are installed here, and have to be compared afresh.
-    resolved = replace(tokenizer, name=str(saved.folder), revision=None, pattern=None, chat_template=None).resolve()
+    copy = replace(spec.tokenizer, name=str(saved.folder), revision=None, pattern=None, chat_template=None)
+    resolved = _resolve(copy, spec)
     return resolved.uncorrected() if original.manifest.format_version == 1 else resolved
 
 

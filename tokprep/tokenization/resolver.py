@@ -47,6 +47,7 @@ def resolve(
     trust_remote_code: bool,
     chat_templates: dict[str, str] | None,
     prefers_fastokens: bool,
+    for_chat: bool,
 ) -> None:
     _tell("loading it")
     if not trust_remote_code:
@@ -82,7 +83,9 @@ def resolve(
     if native:
         ReferenceEngine(resolved, trust_remote_code=False)  # names a missing library
     if not facts.why_slow:
-        choose_engine(resolved, for_chat=bool(auto.chat_template), prefers_fastokens=prefers_fastokens)
+        choose_engine(resolved, for_chat=for_chat, prefers_fastokens=prefers_fastokens)
+    if auto.chat_template and facts.split_special_tokens and not for_chat:
+        facts.why_slow_in_chat = "its saved copy was not prepared for conversations"
     if not native:
         _correct_reference_engine(auto, resolved, name, trust_remote_code)
     Path(folder, FACTS).write_bytes(msgspec.json.encode(facts))

@@ -65,25 +65,29 @@ class Tokenizer:
         tokens = [self.extra_tokens] if isinstance(self.extra_tokens, str) else self.extra_tokens or ()
         self.extra_tokens = tuple(map(str, tokens))
 
-    def resolve(self) -> Resolved:
-        """Load the tokenizer through transformers, which takes seconds, unless the cache has the result."""
-        if (entry := self._cache_entry()) and (resolved := Resolved.open_if_sound(entry)):
+    def resolve(self, *, for_chat: bool = False) -> Resolved:
+        """Load the tokenizer through transformers, which takes seconds, unless the cache has the result.
+
+        Conversations match special tokens, so their engine has to be loaded and compared a second time.
+        """
+        options = self._options() | {"for_chat": for_chat}
+        if (entry := self._cache_entry(options)) and (resolved := Resolved.open_if_sound(entry)):
             return resolved
-        log.info(f"Preparing the tokenizer {self.name}. This happens once.")
+        log.info(f"Preparing the tokenizer {self.name}{' for conversations' * for_chat}. This happens once.")
         started = time.monotonic()
         with writing_to_cache():
-            resolved = Resolved.open(self._fill_cache())
+            resolved = Resolved.open(self._fill_cache(options))
         _preparations.append(time.monotonic() - started)
         log.info(f"  prepared in {_preparations[-1]:.1f} s")
         return resolved
 
-    def _fill_cache(self) -> Path:
+    def _fill_cache(self, options: dict[str, object]) -> Path:
         root = cache_root() / "tokenizers"
         root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=root, prefix=".") as scratch:
             draft = Path(scratch, "new")
-            self._run_resolver(draft)
-            entry = self._cache_entry() or root / fingerprint(scratch)
+            self._run_resolver(draft, options)
+            entry = self._cache_entry(options) or root / fingerprint(scratch)
             if not Resolved.open_if_sound(entry):
                 with suppress(FileNotFoundError):
                     entry.rename(Path(scratch, "damaged"))
@@ -125,9 +129,9 @@ class Tokenizer:
             raise TokprepError(f"{source} has no chat template. Set tokenizer.chat_template to one that has.")
         return found
 
-    def _cache_entry(self) -> Path | None:
+    def _cache_entry(self, options: dict[str, object]) -> Path | None:
         content = _hash_files(Path(self._location)) if os.path.isabs(self._location) else self._known_commit()
-        key = fingerprint([content, self._options(), library_versions(*_LIBRARIES), RESOLVER_VERSION])
+        key = fingerprint([content, options, library_versions(*_LIBRARIES), RESOLVER_VERSION])
         return cache_root() / "tokenizers" / key if content else None
 
     def _known_commit(self) -> list[str] | None:
@@ -140,9 +144,9 @@ class Tokenizer:
             return [self.name, reference.read_text()]
         return [self.name, revision] if (repository / "snapshots" / revision).is_dir() else None
 
-    def _run_resolver(self, folder: Path) -> None:
+    def _run_resolver(self, folder: Path, options: dict[str, object]) -> None:
         # In a process of its own, transformers leaves neither its memory nor its threads to the workers.
-        request = {"name": self._location, "revision": self.revision, "folder": str(folder), **self._options()}
+        request = {"name": self._location, "revision": self.revision, "folder": str(folder), **options}
         command = [sys.executable, "-P", "-m", "tokprep.tokenization.resolver", str(os.getpid())]
         path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
         lines, pipe = [], subprocess.PIPE
