@@ -39,7 +39,9 @@ class FileArray:
         return found
 
     def blocks(self) -> Iterator[Array]:
-        return (self[start : start + BLOCK_ITEMS] for start in range(0, self.count, BLOCK_ITEMS))
+        """Items that are wider than ids come in smaller numbers."""
+        step = BLOCK_ITEMS * 8 // max(self.dtype.itemsize, 8)
+        return (self[start : start + step] for start in range(0, self.count, step))
 
     def map(self) -> Array:
         if not self.count:

@@ -3,6 +3,7 @@
 The newest keys are in a hash table. A full table becomes a run: a sorted file with a Bloom filter in memory.
 """
 
+import mmap
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, pairwise
@@ -86,7 +87,8 @@ class _Run:
     def __init__(self, path: Path, pieces: Iterable[Array], size: int) -> None:
         """`size` is a multiple of a page, or less than one."""
         self._path, self._size, self._page = path, size, min(_PAGE, size)
-        self._filter = np.zeros(_filter_bytes(size) // 8 + 1, np.uint64)
+        # In pages of its own: on the heap, a filter that a merge has freed would leave a hole.
+        self._filter = np.frombuffer(mmap.mmap(-1, _filter_bytes(size) // 8 * 8 + 8, mmap.MAP_PRIVATE), np.uint64)
         fences, written = [], 0
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
