@@ -340,10 +340,21 @@ def test_where_a_url_cannot_work_the_way_round_is_named(remote):
     assert {"a.jsonl", "outputs"} >= set(os.listdir())
 
 
+def test_work_files_that_outlive_their_shard_are_not_taken_for_it(remote, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(TokprepError, match="stopped"):
+        patch.setattr(Uploader, "_delete", lambda self, names: None)
+        stop_after_shards(patch, 3)
+        build("a.jsonl", remote.url, **SMALL)
+    assert ".tokprep/0/train-1.ids@0" in remote.names()
+    lose_the_machine()
+    build("a.jsonl", remote.url, **SMALL)
+    assert remote.contents() == contents(build("a.jsonl", **SMALL))
+
+
 def test_an_output_grows_in_a_bucket_whenever_the_machine_is_lost(remote, short_leases):
     settings = {"val_fraction": 0.1, "transform": [Dedup()], "workers": 1, **SMALL}
     expected = contents(build("a.jsonl", max_tokens=13_000, **settings))
-    for step in range(14, 110, 5 if FULL else 200):
+    for step in range(14, 125, 12 if FULL else 200):
         build("a.jsonl", remote.url, max_tokens=9000, overwrite=True, **settings)
         grown = job("a.jsonl", remote.url, max_tokens=13_000, grow=True, **settings)
         crashes(grown.run, step, workers_too=True, durable=REQUESTS)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from tokprep.building.assigning import withdraw
 from tokprep.building.destination import Destination
 from tokprep.building.earlier import write_keys
@@ -36,7 +38,8 @@ def run_part(job: ResolvedJob, part: int, destination: Destination, *, defers: b
         if not defers:
             withdraw(job.folder, "write")  # a task that is still queued must not do again what is done here
         stages, publisher = Stages(job, machine), Publisher(job.folder, machine, job.stem, held.check, uploader)
-        targets = {one.number: _recovered(job, one) for one in job.plan.partitions if one.part == part}
+        partitions = [one for one in job.plan.partitions if one.part == part]
+        targets = {one.number: _recovered(job, one, has_drafts=not uploader) for one in partitions}
         if uploader:
             uploader.take_over((journal, raw) for _, journal, raw in targets.values())
         repair(job, stages, targets.values(), destination, uploader)
@@ -60,11 +63,14 @@ def run_part(job: ResolvedJob, part: int, destination: Destination, *, defers: b
             machine.remove_store()
 
 
-def _recovered(job: ResolvedJob, partition: Partition) -> Target:
-    """Take up the renames that a crash interrupted."""
+def _recovered(job: ResolvedJob, partition: Partition, *, has_drafts: bool) -> Target:
+    """Take up the renames that a crash interrupted.
+
+    A bucket has every shard that its journal records. What it still has under a draft's name is an early part of one.
+    """
     journal = Journal(partition.work_folder(job.folder))
     raw = job.raw_shards(journal.folder)
     journal.take_over_tasks()
     for formatted in () if journal.finished else journal.formatted.values():
-        put_in_place(job.folder, raw, formatted)
+        put_in_place(job.folder, raw, formatted if has_drafts else replace(formatted, drafts={}))
     return Target(partition, journal, raw)
