@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -30,6 +31,15 @@ settings.load_profile("seeded")
 def pytest_itemcollected(item):
     if "online" in getattr(item, "fixturenames", ()):
         item.add_marker("online")
+
+
+def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in items:
+        if item.get_closest_marker("thinned") and not os.environ.get("TOKPREP_FULL_TESTS"):
+            if cases[item.function] % 4:
+                item.add_marker(pytest.mark.skip(reason="one of many cases: set TOKPREP_FULL_TESTS=1"))
+            cases[item.function] += 1
 
 
 @pytest.fixture(scope="session")

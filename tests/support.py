@@ -91,12 +91,12 @@ def contents(folder):
 def origins_in(folder, split="train"):
     """For each segment: its ids, its input's path (None for padding), its record and its position."""
     manifest = manifest_of(folder)
+    lines_before = cache(lambda path, byte: Path(path).read_bytes()[: byte - 1].count(b"\n") + 1 if byte else 0)
     for shard in (shard for shard in manifest["shards"] if shard["split"] == split):
         ids, start = np.load(Path(folder, shard["file"])).tolist(), 0
         for end, record, after_byte, number, position in np.load(Path(folder, shard["index"])).tolist():
             path = manifest["inputs"][number]["path"] if number != 2**32 - 1 else None
-            before = Path(path).read_bytes()[: after_byte - 1].count(b"\n") + 1 if after_byte else 0
-            yield ids[start:end], path, before + record, position
+            yield ids[start:end], path, lines_before(path, after_byte) + record, position
             start = end
 
 

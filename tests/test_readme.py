@@ -8,6 +8,7 @@ from tests.chat.talk import conversations, records
 from tests.support import ROOT, cli, make_texts, write
 
 
+@slow
 def test_the_commands_that_need_no_cluster_or_hub_data_set_work():
     write("data/a.jsonl", make_texts(500))
     write("chats.jsonl", records(conversations(5)))

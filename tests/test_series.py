@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, contents, make_texts, manifest_of, origins_in, write
+from tests.support import ROOT, contents, make_texts, manifest_of, origins_in, slow, write
 from tokprep import Job
 
 
@@ -19,6 +19,7 @@ def documents(name, split="train"):
     return {(path, record) for _, path, record, _ in origins_in(f"outputs/{name}", split)}
 
 
+@slow
 def test_the_ablation_series():
     for seed, (name, count) in enumerate({"web": 16_000, "code": 5000, "books": 5000}.items()):
         write(f"data/{name}/a.jsonl", make_texts(count, seed))

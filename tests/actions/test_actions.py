@@ -51,6 +51,7 @@ def problems(folder):
 
 
 @pytest.mark.parametrize("sink", SINKS)
+@pytest.mark.thinned
 def test_every_sink_is_planned_inspected_verified_and_repaired(sink):
     one = job(write("a.jsonl", TEXTS), sink=sink(shard_tokens=2000), seq_len=16)
     assert plan(one)["tokens"] == len(byte_ids(TEXTS)) and not one.folder.exists()

@@ -8,7 +8,7 @@ import pytest
 
 import tokprep
 from tests.pipeline.test_user_packers import NextFit
-from tests.support import FULL, GPT2, ROOT, build, cli, inspect, make_texts, manifest_of, write
+from tests.support import FULL, GPT2, ROOT, build, cli, inspect, make_texts, manifest_of, slow, write
 from tokprep import TokprepError
 from tokprep.actions import search, spelled
 from tokprep.packers import BestFit, Pad
@@ -69,6 +69,7 @@ def check(folder, texts, needle):
 
 
 @pytest.mark.parametrize(("layout", "tokenizer"), CASES)
+@pytest.mark.thinned
 def test_it_agrees_with_a_plain_search(layout, tokenizer, llama_like):
     name, has_bos = (llama_like, layout != "eos_first") if tokenizer == "llama" else ("bytes", False)
     settings = {"tokenizer": Tokenizer(name=name, add_bos=has_bos, add_eos=layout != "user_packer"), **LAYOUTS[layout]}
@@ -80,6 +81,7 @@ def test_it_agrees_with_a_plain_search(layout, tokenizer, llama_like):
             assert hit.origin in [segment["origin"] for segment in row["segments"]]
 
 
+@slow
 def test_tokens_of_several_characters_and_of_parts_of_one():
     tokenizer = Tokenizer(name=GPT2, special_text="token")
     source = Files(path=write("a.jsonl", RECORDS), keep=["id"])

@@ -115,6 +115,7 @@ def stop_after_shards(monkeypatch, count):
         {"sink": Parquet(), "per_file": True},
     ],
 )
+@pytest.mark.thinned
 def test_the_objects_are_a_local_builds_files(remote, settings):
     source = Files(path=["a.jsonl", write("b.jsonl", b"{oops\n" + jsonl(make_texts(30, 1)))], on_error="skip")
     assert build(source, remote.url + "/", **settings) == remote.url
@@ -132,6 +133,7 @@ def test_requests_that_fail_or_lose_their_reply_are_tried_again(remote, service,
     assert remote.contents() == contents(build("a.jsonl", **SMALL))
 
 
+@slow
 def test_the_disk_holds_few_shards_and_the_manifest_comes_last(remote, monkeypatch):
     upload, log = buckets.Bucket.upload, Path("log").absolute()
 
@@ -151,6 +153,7 @@ def test_the_disk_holds_few_shards_and_the_manifest_comes_last(remote, monkeypat
 
 
 @pytest.mark.parametrize("per_file", [False, pytest.param(True, marks=slow)])
+@pytest.mark.thinned
 def test_an_empty_machine_goes_on_after_a_kill_at_any_request(remote, short_leases, monkeypatch, per_file):
     monkeypatch.setattr("tokprep.ordering.stream.CLEANING_WINDOW", (9, 10_000))
     records = [{"id": number, "text": TEXTS[number * 7 % 70]} for number in range(110)]
@@ -275,6 +278,7 @@ def test_verify_finds_bad_objects_and_the_build_makes_them_again(remote):
 
 
 @pytest.mark.parametrize("settings", [SMALL, {"sink": Parquet(shard_tokens=6400), "seq_len": 64}])
+@pytest.mark.thinned
 def test_an_output_is_read_from_its_bucket(remote, monkeypatch, settings):
     monkeypatch.setattr(files, "_BLOCK_BYTES", 3001)
     source = Files(path=write("a.jsonl", [{"id": n, "text": text} for n, text in enumerate(TEXTS * 2)]), keep=["id"])
@@ -351,10 +355,11 @@ def test_work_files_that_outlive_their_shard_are_not_taken_for_it(remote, monkey
     assert remote.contents() == contents(build("a.jsonl", **SMALL))
 
 
+@slow
 def test_an_output_grows_in_a_bucket_whenever_the_machine_is_lost(remote, short_leases):
     settings = {"val_fraction": 0.1, "transform": [Dedup()], "workers": 1, **SMALL}
     expected = contents(build("a.jsonl", max_tokens=13_000, **settings))
-    for step in range(14, 125, 12 if FULL else 200):
+    for step in range(14, 125, 12):
         build("a.jsonl", remote.url, max_tokens=9000, overwrite=True, **settings)
         grown = job("a.jsonl", remote.url, max_tokens=13_000, grow=True, **settings)
         crashes(grown.run, step, workers_too=True, durable=REQUESTS)

@@ -35,6 +35,7 @@ def _corpus(_work_in, monkeypatch):
     monkeypatch.setattr(stages, "SORT_IN_MEMORY", 15)
 
 
+@slow
 def test_a_crash_at_each_step_of_the_commit_sequence():
     settings = {"sink": Megatron(shard_tokens=600), "workers": 1}
     expected = contents(build("b.jsonl", "expected", **settings))
@@ -60,6 +61,7 @@ def test_a_crash_at_each_step_of_the_commit_sequence():
         {"sink": Npy(), "source": ["a.jsonl", "b.jsonl"], "per_file": True},
     ],
 )
+@pytest.mark.thinned
 def test_crash_after_crash_with_other_worker_counts(settings, monkeypatch):
     monkeypatch.setattr("tokprep.ordering.selector.CHECKPOINT_SECONDS", 0)
     settings = dict(settings)
@@ -139,6 +141,7 @@ class TestRealProcesses:
         wait_for(lambda: not any(map(_is_alive, workers)), 10)
         assert not Path("out/manifest.json").exists()
 
+    @slow
     def test_signals_and_a_killed_worker(self):
         process, workers = self.start()
         assert len(workers) == 2

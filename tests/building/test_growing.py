@@ -11,7 +11,20 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from tests.interrupting import count_encoding, crashes, run_as_tasks
-from tests.support import FULL, build, byte_ids, contents, ids_in, job, make_texts, manifest_of, texts_in, verify, write
+from tests.support import (
+    FULL,
+    build,
+    byte_ids,
+    contents,
+    ids_in,
+    job,
+    make_texts,
+    manifest_of,
+    slow,
+    texts_in,
+    verify,
+    write,
+)
 from tokprep import Job, TokprepError
 from tokprep.packers import BestFit, Concat, Pad
 from tokprep.sinks import Jsonl, Llmc, Mds, Megatron, NanoGpt, Npy, Olmo, Parquet, Text
@@ -71,6 +84,7 @@ def test_a_higher_limit_gives_the_files_of_a_fresh_build(
 
 
 @pytest.mark.parametrize("sink", [Npy, Parquet, Text])
+@pytest.mark.thinned
 def test_full_shards_stay_and_little_is_encoded_again(sink, monkeypatch):
     monkeypatch.setattr("tokprep.pipeline.workers.read.CHUNK_BYTES", 2000)
     source = write("a.jsonl", make_texts(6000))
@@ -183,6 +197,7 @@ def test_new_files_follow_what_is_there_without_its_duplicates(monkeypatch):
 
 
 @pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.thinned
 def test_new_files_share_the_limit_and_wait_for_the_old_ones(parts, caplog):
     first, second = write("m.jsonl", TEXTS[:600]), write("a.jsonl", TEXTS[600:])
     size, settings = len(byte_ids(TEXTS[:600])), {"shard_tokens": 20_000, "parts": parts, "grow": True}
@@ -199,6 +214,7 @@ def test_new_files_share_the_limit_and_wait_for_the_old_ones(parts, caplog):
         build([second], max_tokens=limit, **settings)
 
 
+@slow
 def test_a_kill_while_files_are_added_loses_nothing():
     write("data/m.jsonl", TEXTS[:100])
     settings = {"source": "data", "shard_tokens": 9000, "val_per_source": True, "val_tokens": 2200, "val_fraction": 0.1}

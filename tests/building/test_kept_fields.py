@@ -91,6 +91,7 @@ def test_each_segment_has_the_fields_of_its_record(shape):
 
 
 @pytest.mark.parametrize("shape", SHAPES if FULL else ["user_packer"])
+@pytest.mark.thinned
 def test_the_same_bytes_from_the_cache_from_tasks_and_after_repair(shape, monkeypatch):
     settings, encoded = {"shard_tokens": 3000, "cache_dir": "cache", **SHAPES[shape]}, count_encoding(monkeypatch)
     expected = contents(folder := build(source(), **settings))
@@ -105,6 +106,7 @@ def test_the_same_bytes_from_the_cache_from_tasks_and_after_repair(shape, monkey
 
 
 @pytest.mark.parametrize("shape", SHAPES if FULL else ["rows"])
+@pytest.mark.thinned
 def test_the_same_bytes_after_kills(shape):
     settings = {"shard_tokens": 4000, **SHAPES[shape]}
     expected = contents(build(source(), "whole", **settings))

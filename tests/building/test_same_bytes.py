@@ -92,6 +92,7 @@ def test_any_workers_tasks_and_kills(source, sink, packer, shuffle, validation, 
 
 
 @pytest.mark.parametrize("name", ["small windows", "mix, global", "best_fit, max_rows", "parts of a global shuffle"])
+@pytest.mark.thinned
 def test_tasks_and_other_chunks_give_the_first_releases_bytes(name, corpus, monkeypatch):  # noqa: F811
     monkeypatch.setattr("tokprep.pipeline.workers.read.CHUNK_BYTES", 20_011)
     for out, run in (("alone", lambda one: one.run().folder), ("spread", lambda one: run_as_tasks(one, 3))):
@@ -100,6 +101,7 @@ def test_tasks_and_other_chunks_give_the_first_releases_bytes(name, corpus, monk
 
 @pytest.mark.usefixtures("_inputs")
 @pytest.mark.parametrize("done", range(1, 6))
+@pytest.mark.thinned
 def test_one_machine_takes_over_after_any_task(done):
     chosen = {"source": source_of("mix"), "sink": sinks.Megatron(shard_tokens=3000), "val_fraction": 0.2}
     for step in tasks_of(job(**chosen), 2)[:done]:

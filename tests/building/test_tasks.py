@@ -8,7 +8,7 @@ import pytest
 
 from tests.interrupting import count_encoding, crashes, run_as_tasks, tasks_of
 from tests.ordering.test_order import mix
-from tests.support import build, cli, contents, job, jsonl, make_texts, plan, texts_in, write
+from tests.support import build, cli, contents, job, jsonl, make_texts, plan, slow, texts_in, write
 from tokprep import Job, TokprepError
 from tokprep.building import assigning
 from tokprep.output import journal
@@ -40,6 +40,7 @@ def test_each_task_encodes_its_share_and_writes_its_shards_and_the_ordering_does
 @pytest.mark.parametrize(
     "settings", [{"max_tokens": 300_000}, {"max_docs": 1700}, {"max_tokens": 300_000, "shuffle": "window"}], ids=str
 )
+@pytest.mark.thinned
 def test_a_budget_stops_the_reading(settings, encoded):
     steps = tasks_of(job("d", shuffle_window=100, **settings), 2)
     for step in steps[:2]:
@@ -151,6 +152,7 @@ def test_plan_gives_the_disk_space_at_the_peak(encoded):
     assert (plain := plan(job("d")))["peak_disk_bytes"] == plain["disk_bytes"]
 
 
+@slow
 def test_one_command_under_the_parallel_launcher(encoded):
     shaped = ("shuffle=global", "packer=best_fit", "seq_len=64", "sink.shard_tokens=200k")
     cli("source.path=d", "tokenizer=bytes", *shaped, "resources=parallel", "resources.tasks=3", "output_dir=out")

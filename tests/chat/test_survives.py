@@ -56,6 +56,7 @@ def mixed():
 
 
 @pytest.mark.parametrize("shape", SHAPES if FULL else ["best_fit"])
+@pytest.mark.thinned
 def test_in_a_mix_with_plain_text_from_tasks_and_after_kills(shape):
     settings = mixed() | SHAPES[shape]
     folder, seen = build(out="whole", **settings), set()

@@ -70,6 +70,7 @@ def _with_transforms(monkeypatch):
     ("shuffle", "packer", "tasks"),
     [("none", Concat, 1), ("window", NextFit, 2), ("global", BestFit, 1), ("global", NextFit, 2)],
 )
+@pytest.mark.thinned
 def test_columns_survive_the_cache_shuffles_packers_and_tasks(shuffle, packer, tasks):
     path = write("a.jsonl", TEXTS)
     kept = {

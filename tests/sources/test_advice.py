@@ -91,6 +91,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.thinned
 def test_the_advice_works_as_typed(name):
     files, arguments, at_first, key, meant = CASES[name]
     for file, content in files.items():

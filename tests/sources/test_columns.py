@@ -81,6 +81,7 @@ def read(path, **settings):
 
 @pytest.mark.parametrize("texts", [COPIES, LATE_COPIES], ids=["copies", "late_copies"])
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.thinned
 def test_a_hundred_megabytes_come_a_megabyte_at_a_time(name, texts):
     path, done = write(name, FILES[name](texts)), 0
     before = pa.total_allocated_bytes()

@@ -31,6 +31,7 @@ def documents_in(folder):
         {"sink": sinks.Npy(shard_tokens=60_000), "packer": Pad(), "seq_len": 100},
     ],
 )
+@pytest.mark.thinned
 def test_an_output_is_read_with_its_documents_and_its_own_tokenizer(settings):
     first = build(write("a.jsonl", TEXTS), "first", tokenizer=TOKENIZER, **settings)
     folder = build(Tokens(path=first), tokenizer=Tokenizer())

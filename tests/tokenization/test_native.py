@@ -74,6 +74,7 @@ LLAMA = {
         pytest.param(LLAMA | {"user_defined_symbols": "<m>", "add_dummy_prefix": False}, "gigatoken", marks=slow),
     ],
 )
+@pytest.mark.thinned
 def test_a_sentencepiece_model(options, engine):
     name = model_file(**options)
     own = sentencepiece.SentencePieceProcessor(model_file=name)

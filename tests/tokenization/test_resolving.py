@@ -28,6 +28,7 @@ def encoded(resolved, texts):
 
 
 @pytest.mark.parametrize("extra_tokens", [[], ["<new>"]])
+@pytest.mark.thinned
 def test_unigram_breaks_ties_as_auto_tokenizer_does(extra_tokens):
     folder = build(write("a.jsonl", TIES), tokenizer=Tokenizer(name=T5, extra_tokens=extra_tokens))
     assert ids_in(folder) == flat(auto_ids(T5, TIES))

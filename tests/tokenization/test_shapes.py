@@ -141,6 +141,7 @@ def rarely(*case):
         rarely(lambda: steps(*map(isolated, DEEPSEEK), BYTES_ONLY), "fastokens"),
     ],
 )
+@pytest.mark.thinned
 def test_known_shapes_take_a_fast_engine_and_agree(make, engine, tmp_path):
     backend = make()
     backend.encode_special_tokens = True

@@ -41,6 +41,7 @@ def put_back(parts, tokenizer):
     ("name", "add_bos", "add_eos", "engine"),
     [("gpt2", False, True, "auto"), ("llama", True, True, "auto"), ("llama", False, False, "reference")],
 )
+@pytest.mark.thinned
 def test_the_parts_give_the_text_back(name, add_bos, add_eos, engine, llama_like):
     name = GPT2 if name == "gpt2" else llama_like
     tokenizer = Tokenizer(name=name, extra_tokens=SENTINELS, add_bos=add_bos, add_eos=add_eos, engine=engine)

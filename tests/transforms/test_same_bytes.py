@@ -103,7 +103,7 @@ def test_any_workers_tasks_kills_and_repairs(chosen, sizes, attempts, tasks, los
             patch.setattr(f"tokprep.{name}", value)
         crash_and_finish(chosen, attempts, tasks)
         assert contents("out") == expected
-        shards = sorted(Path("out").glob("*.npy"))
+        shards = sorted(Path("out").rglob("*.npy"))
         shards[lost % len(shards)].unlink()
         Path("out/removed.log").unlink()
         job(workers=1, **chosen).run()
@@ -111,6 +111,7 @@ def test_any_workers_tasks_kills_and_repairs(chosen, sizes, attempts, tasks, los
 
 
 @pytest.mark.parametrize("shuffle", ["none", "window", "global"])
+@pytest.mark.thinned
 def test_crash_after_crash_in_a_mix(shuffle, monkeypatch):
     monkeypatch.setattr("tokprep.ordering.selector.CHECKPOINT_SECONDS", 0)
     chosen = settings_of("mix", Concat, {}, shuffle=shuffle)
