@@ -5,7 +5,7 @@ from pathlib import Path
 import yaml
 
 from tests.chat.talk import conversations, records
-from tests.support import ROOT, cli, make_texts, write
+from tests.support import ROOT, cli, make_texts, slow, write
 
 
 @slow
