@@ -33,12 +33,12 @@ def pytest_itemcollected(item):
         item.add_marker("online")
 
 
-def pytest_collection_modifyitems(items):
-    cases = Counter()
+def pytest_collection_modifyitems(config, items):
+    cases, runs_all = Counter(), os.environ.get("TOKPREP_FULL_TESTS") or config.getoption("file_or_dir")
     for item in items:
-        if item.get_closest_marker("thinned") and not os.environ.get("TOKPREP_FULL_TESTS"):
+        if item.get_closest_marker("thinned") and not runs_all:
             if cases[item.function] % 4:
-                item.add_marker(pytest.mark.skip(reason="one of many cases: set TOKPREP_FULL_TESTS=1"))
+                item.add_marker(pytest.mark.skip(reason="one of many cases: name its file, or set TOKPREP_FULL_TESTS=1"))
             cases[item.function] += 1
 
 
