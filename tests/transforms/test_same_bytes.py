@@ -105,7 +105,7 @@ def test_any_workers_tasks_kills_and_repairs(chosen, sizes, attempts, tasks, los
         assert contents("out") == expected
         shards = sorted(Path("out").rglob("*.npy"))
         shards[lost % len(shards)].unlink()
-        Path("out/removed.log").unlink()
+        Path("out/removed.log").unlink(missing_ok=True)  # a budget may end before the first removal
         job(workers=1, **chosen).run()
     assert contents("out") == expected
 
