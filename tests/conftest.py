@@ -38,7 +38,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("thinned") and not runs_all:
             if cases[item.function] % 4:
-                item.add_marker(pytest.mark.skip(reason="one of many cases: name its file, or set TOKPREP_FULL_TESTS=1"))
+                item.add_marker(
+                    pytest.mark.skip(reason="one of many cases: name its file, or set TOKPREP_FULL_TESTS=1")
+                )
             cases[item.function] += 1
 
 

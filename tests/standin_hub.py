@@ -59,14 +59,24 @@ class StandinHub:
 
     def __enter__(self):
         for server in self._servers:
-            server.hub, server.handle_error = self, lambda *_: None  # clients hang up when they have enough
-            threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+            self._serve(server)
         return self
 
     def __exit__(self, *_):
         for server in self._servers:
             server.shutdown()
             server.server_close()
+
+    def behind_tls(self, context):
+        """The URL of one more server."""
+        self._servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), _Handler))
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        self._serve(server)
+        return f"https://127.0.0.1:{server.server_port}"
+
+    def _serve(self, server):
+        server.hub, server.handle_error = self, lambda *_: None  # clients hang up when they have enough
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
 
     def env(self, home):
         """An empty HF_HOME keeps real tokens and caches out of the test."""

@@ -2,12 +2,14 @@
 
 import base64
 import gzip
+import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
+import trustme
 
 from tests.standin_hub import Fault, parquet_of
 from tests.support import build, cli, contents, job, jsonl, make_texts, texts_in
@@ -124,3 +126,42 @@ def test_a_later_job_with_a_like_url_is_not_taken_for_finished(by_query):
 
 def test_a_masked_url_keeps_the_folder_name_of_the_first_release():
     assert Job(source=Files(path="https://example.org/x.jsonl?author=smith")).folder.name == "x-gpt2-npy-6cfa609f"
+
+
+@pytest.fixture
+def secure_url(hub, tmp_path):
+    """Of a file behind TLS, whose certificate is signed by the authority in ca.pem."""
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    hub.plain_files["/a.jsonl"] = jsonl(TEXTS)
+    return hub.behind_tls(context) + "/a.jsonl"
+
+
+def test_https_is_read_through_a_cut_connection(hub, secure_url, tmp_path):
+    hub.faults.append(Fault("a.jsonl", 0, after=1))
+    trusting = {"SSL_CERT_FILE": str(tmp_path / "ca.pem")}
+    cli(f"source.path={secure_url}", "tokenizer=bytes", "output_dir=out", env=trusting)
+    assert texts_in("out") == TEXTS
+
+
+def test_a_server_with_an_unknown_certificate_is_asked_nothing(hub, secure_url):
+    with pytest.raises(TokprepError, match=r"Cannot reach .*ConnectError"):
+        build(secure_url)
+    assert not hub.requests
+
+
+def test_the_environments_proxy_is_used(hub):
+    """The stand-in's two servers have the same files, so one can play the proxy of the other."""
+    hub.plain_files["/a.jsonl"] = jsonl(TEXTS)
+    proxy = {"http_proxy": hub.cdn, "no_proxy": "", "NO_PROXY": ""}
+    cli(f"source.path={hub.url}/a.jsonl", "tokenizer=bytes", "output_dir=out", env=proxy)
+    assert texts_in("out") == TEXTS
+    assert {request.path for request in hub.requests} == {f"{hub.url}/a.jsonl"}  # only a proxy is told the host
+
+
+def test_a_programs_debug_log_shows_no_signature(hub, caplog):
+    hub.plain_files["/a.jsonl"] = jsonl(TEXTS)
+    with caplog.at_level("DEBUG"):
+        build(f"{hub.url}/a.jsonl?X-Amz-Signature=t0psecret")
+    assert "GET /a.jsonl" in caplog.text and "t0psecret" not in caplog.text

@@ -4,12 +4,14 @@ import logging
 import os
 import threading
 from functools import cache
+from urllib.request import getproxies
 
 import httpcore2
 import httpx2
 
 from tokprep.errors import TokprepError, redacted
 from tokprep.storage.remote.retries import TRY_LATER
+from tokprep.storage.remote.transport import Transport
 
 _locks: dict[int, threading.Lock] = {}  # by process, as a fork may catch one held
 
@@ -60,10 +62,15 @@ def size_and_stamp(response: httpx2.Response) -> tuple[int | None, str]:
 @cache
 def _client(process: int) -> httpx2.Client:
     """One for each process: a forked worker must not share its parent's connections."""
-    logging.getLogger("httpx2").addFilter(_without_secrets)  # it logs each URL, which a program may show
+    for name in ("httpx2", "urllib3.connection", "urllib3.connectionpool"):  # they log URLs, which a program may show
+        logging.getLogger(name).addFilter(_without_secrets)
+    timeout = httpx2.Timeout(60, connect=15)
+    if not getproxies().keys() & {"http", "https", "all"}:
+        return httpx2.Client(timeout=timeout, transport=Transport())
+    # httpx follows the environment's proxies only with its own connections.
     httpcore2.HTTP11Connection.READ_NUM_BYTES = 1 << 20  # for each read, a thread has to wait for the GIL
     limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=30)
-    return httpx2.Client(timeout=httpx2.Timeout(60, connect=15), limits=limits)
+    return httpx2.Client(timeout=timeout, limits=limits)
 
 
 def _without_secrets(record: logging.LogRecord) -> bool:
