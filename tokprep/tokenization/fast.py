@@ -13,7 +13,7 @@ import numpy as np
 
 from tokprep.tables import Array
 from tokprep.tokenization.engines import definition, open_json
-from tokprep.tokenization.patterns import as_one_pattern, stays_whole
+from tokprep.tokenization.patterns import simplified, stays_whole
 from tokprep.tokenization.resolved import Resolved
 from tokprep.tokenization.scanner import few_places
 from tokprep.tokenization.shapes import DOCUMENT_END, is_byte_level, steps_of
@@ -44,10 +44,7 @@ def _fastokens(spec: dict[str, Any]) -> Encode:
     model["vocab"] = vocabulary | {f"\0{token}": token for token in gaps}
     if steps[-1]["type"] != "ByteLevel":
         model["merges"] = [pair for pair in _parsed(model["merges"]) if stays_whole("".join(pair), steps)]
-    if pattern := as_one_pattern(steps):
-        split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-        pre_tokenizer = {"type": "Sequence", "pretokenizers": [split, to_bytes]}
+    pre_tokenizer = {"type": "Sequence", "pretokenizers": simplified(steps)} if len(steps) > 1 else pre_tokenizer
     spec = spec | {"model": model, "pre_tokenizer": pre_tokenizer, "post_processor": None, "decoder": None}
     with _one_core():
         backend = fastokens.Tokenizer.from_json_str(msgspec.json.encode(spec).decode())

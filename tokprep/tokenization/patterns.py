@@ -9,6 +9,7 @@ from typing import Any
 Step = dict[str, Any]
 
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_TO_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _PUNCTUATION = r"\p{P}$+<=>\^`|~"  # as the step of that name has it
 _ONE, _RUN, _THREE_DIGITS = r"\p{N}", r"\p{N}+", "[0-9][0-9][0-9]"
 _NUMERAL_BYTES = "0123456789²³¹¼½¾"
@@ -20,6 +21,13 @@ _MATCHES_NO_NUMERAL = re.compile(
     | \\p\{L\} | \\[rns] | \(\?!\\S\) | \(\?i?: | [a-z'\ |?*+)] )*""",
     re.VERBOSE,
 )
+
+
+def simplified(steps: list[Step]) -> list[Step]:
+    """Steps that cut in the same places. fastokens has a short cut only for a ByteLevel that does no cutting itself."""
+    if pattern := as_one_pattern(steps):
+        return [_split(pattern), _TO_BYTES]
+    return [*steps[:-1], _split(GPT2_PATTERN), _TO_BYTES] if steps[-1]["use_regex"] else steps
 
 
 def as_one_pattern(steps: list[Step]) -> str | None:
@@ -58,6 +66,10 @@ def stays_whole(token: str, steps: list[Step]) -> bool:
     numerals = sum(char in _NUMERAL_BYTES for char in token)
     digits = [step for step in _after_byte_level(steps) if step["type"] == "Digits"]
     return all(numerals in (0, 0 if step["individual_digits"] else len(token)) for step in digits)
+
+
+def _split(pattern: str) -> Step:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
 def _after_byte_level(steps: list[Step]) -> list[Step]:
