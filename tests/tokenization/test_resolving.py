@@ -105,6 +105,7 @@ def test_the_steps_of_preparing_are_told_and_timed_once(tmp_path, monkeypatch, c
 @slow
 def test_a_full_tokenizer_cache_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKPREP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Python would leave its cached bytecode cut off at the limit
     done = subprocess.run(
         command("tokenizer=bytes"),
         capture_output=True,
