@@ -14,8 +14,9 @@ from tests.support import GPT2, auto, auto_ids, build, byte_ids, flat, ids_in, m
 from tests.tokenization.made import SAMPLE
 from tokprep import TokprepError
 from tokprep.sinks import Npy
-from tokprep.tokenization import Tokenizer, fast
+from tokprep.tokenization import Tokenizer, fast, suspects
 from tokprep.tokenization.encoder import Encoder
+from tokprep.tokenization.named import PATTERNS
 from tokprep.tokenization.shapes import DOCUMENT_END
 
 PYTHIA, SMOL = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,6 +60,16 @@ def test_the_derived_suspects_are_new_letters_and_not_everyday_ones():
     assert all(is_suspect(GPT2, char) for char in "\u088f\ua7ce\U000323b0")
     assert is_suspect(PYTHIA, "\u1df7")
     assert not any(is_suspect(name, char) for name in (GPT2, PYTHIA) for char in "é\u0301中ж😀’")
+
+
+@slow
+@pytest.mark.parametrize("pattern", ["llama3", "o200k_base"])
+def test_trying_characters_in_runs_finds_what_trying_each_among_words_finds(pattern):
+    split = {"type": "Split", "pattern": {"Regex": PATTERNS[pattern]}, "behavior": "Isolated", "invert": False}
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    trial = suspects._Trial("gigatoken", None, {"type": "Sequence", "pretokenizers": [split, to_bytes]}, None)
+    chars = "".join(map(chr, [*range(0x80, 0xD800), *range(0xE000, 0x20000)]))
+    assert trial.differing(chars, suspects._in_runs) == trial.differing(chars, suspects._among_words) != []
 
 
 def test_bytes_tokenizer_is_what_auto_tokenizer_makes_of_its_saved_form():

@@ -63,8 +63,7 @@ def resolve(
     native = native or _saved_native(Path(name), auto)
     if chat_templates:
         auto.chat_template = chat_templates["default"] if chat_templates.keys() == {"default"} else chat_templates
-    published = _published_json(name, revision)
-    warning = _compare_with_published(auto, published, name) if published else _warn_of_ranks(auto, name)
+    plain_ids = _plain_ids(auto)
     if extra_tokens:
         auto.add_special_tokens({"extra_special_tokens": extra_tokens}, replace_extra_special_tokens=False)
     if eos_token is not None:
@@ -76,8 +75,8 @@ def resolve(
         auto.eos_token = eos_token
 
     resolved = _save(auto, Path(folder), extra_tokens, native, split_special_tokens=special_text == "text")
-    facts = resolved.facts
-    facts.warning = warning
+    facts, published = resolved.facts, _published_json(name, revision)
+    facts.warning = _compare(published, resolved, plain_ids, name) if published else _warn_of_ranks(auto, name)
     facts.commit = published.parent.name if published and not os.path.isabs(name) else None
     _tell("comparing the engines on it")
     if native:
@@ -186,17 +185,20 @@ def _published_json(name: str, revision: str | None) -> Path | None:
     return Path(cached) if isinstance(cached, str) else None
 
 
-def _compare_with_published(auto: Any, path: Path, name: str) -> str | None:
+def _plain_ids(auto: Any) -> list[list[int]]:
+    return [auto.encode(text, add_special_tokens=False) for text in PLAIN_PROBES]
+
+
+def _compare(path: Path, resolved: Resolved, plain_ids: list[list[int]], name: str) -> str | None:
     """transformers rebuilds some tokenizers by class, and the result can differ from the publisher's file."""
-    content, backend = path.read_bytes(), getattr(auto, "backend_tokenizer", None)
-    if backend and _says_the_same(content, backend.to_str().encode()) and not _changes_encoding(auto):
+    content = path.read_bytes()
+    if not resolved.facts.needs_transformers and _says_the_same(content, definition(resolved)):
         return None  # a large one takes a second to load
     published = tokenizers.Tokenizer.from_buffer(content)
     published.no_truncation()
     published.no_padding()
-    for text in PLAIN_PROBES:
-        ours, theirs = auto.encode(text, add_special_tokens=False), published.encode(text, add_special_tokens=False).ids
-        if ours != theirs:
+    for text, ours in zip(PLAIN_PROBES, plain_ids, strict=True):
+        if ours != (theirs := published.encode(text, add_special_tokens=False).ids):
             return (
                 f"AutoTokenizer and the tokenizer.json of {name} disagree: {text!a} is {ours} against {theirs}. "
                 "tokprep follows AutoTokenizer. To follow the file, set tokenizer.name to the path of tokenizer.json."
@@ -205,8 +207,8 @@ def _compare_with_published(auto: Any, path: Path, name: str) -> str | None:
 
 
 def _says_the_same(*saved: bytes) -> bool:
-    one, other = map(open_json, saved)
-    return all(msgspec.json.format(one.get(key, b"0"), indent=-1) == bytes(other[key]) for key in _DECISIVE)
+    one, other = (open_json(msgspec.json.format(content, indent=-1)) for content in saved)
+    return all(one.get(key) == other[key] for key in _DECISIVE)
 
 
 def _save(
@@ -214,29 +216,16 @@ def _save(
 ) -> Resolved:
     backend = getattr(auto, "backend_tokenizer", None)
     needs_transformers = backend is None or _changes_encoding(auto)
-    vocabulary = _in_order(auto.get_vocab())
+    model = backend.model if backend else None
+    if getattr(model, "dropout", None):
+        raise TokprepError("This tokenizer has BPE dropout, so its ids are random. Set dropout to null in its JSON.")
+    vocabulary = auto.get_vocab()
     vocabulary_hash = fingerprint(vocabulary)
-    rules: object = [type(auto).__name__, [auto.encode(text, add_special_tokens=False) for text in PLAIN_PROBES]]
-    model: dict[str, Any] = {}
-    if backend is not None:
-        backend.no_truncation()
-        backend.no_padding()
-        saved = msgspec.json.decode(backend.to_str())
-        model = saved["model"]
-        if isinstance(model["vocab"], dict):
-            model["vocab"] = _in_order(model["vocab"])
-        if model.get("dropout"):
-            raise TokprepError(
-                "This tokenizer has BPE dropout, so its ids are random. Set dropout to null in its JSON."
-            )
-        if not needs_transformers:
-            rules = [saved[key] for key in _DECISIVE]
-    try:
-        auto.save_pretrained(folder, save_jinja_files=False)
-    except Exception as error:
-        if code := re.search(r"\(os error (\d+)\)", str(error)):  # `tokenizers` raises a bare Exception
-            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
-        raise
+    _write(auto, folder)
+    rules: list[Any] = [type(auto).__name__, _plain_ids(auto)]
+    if not needs_transformers:
+        saved = msgspec.json.decode((folder / "tokenizer.json").read_bytes())
+        rules = [saved[key] for key in _DECISIVE]
     library = "" if not native else "tiktoken" if native.pattern else "sentencepiece"
     if native:
         if native.model:
@@ -255,7 +244,7 @@ def _save(
         extra_tokens=extra_tokens,
         split_special_tokens=split_special_tokens,
         needs_transformers=needs_transformers,
-        cleans_up_spaces=bool(auto.clean_up_tokenization_spaces) and model.get("type") != "BPE",
+        cleans_up_spaces=bool(auto.clean_up_tokenization_spaces) and not isinstance(model, tokenizers.models.BPE),
         versions=library_versions(*filter(None, [library])),
         files={file.name: checksum(file) for file in sorted(folder.iterdir()) if file.is_file()},
     )
@@ -264,9 +253,16 @@ def _save(
     return Resolved(folder, facts)
 
 
-def _in_order(vocabulary: dict[str, int]) -> dict[str, int]:
-    """`fingerprint` sorts it too, but several times as slowly."""
-    return {token: vocabulary[token] for token in sorted(vocabulary)}
+def _write(auto: Any, folder: Path) -> None:
+    if backend := getattr(auto, "backend_tokenizer", None):
+        backend.no_truncation()
+        backend.no_padding()
+    try:
+        auto.save_pretrained(folder, save_jinja_files=False)
+    except Exception as error:
+        if code := re.search(r"\(os error (\d+)\)", str(error)):  # `tokenizers` raises a bare Exception
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise
 
 
 def _changes_encoding(auto: Any) -> bool:

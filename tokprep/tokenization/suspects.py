@@ -40,7 +40,7 @@ def suspect_ranges(engine: str, spec: Spec, tiktoken_pattern: str | None) -> Ran
     rows = [range(first, first + _GROUP) for start, stop in _PLANES for first in range(start, stop, _GROUP)]
     empty = {row for row in rows if row[0] not in _EMOJI and all(map(_is_unassigned, map(chr, row)))}
     chars = "".join("".join(map(chr, row)) for row in rows if row not in empty)
-    points = set(_Trial(engine, None, pre_tokenizer, tiktoken_pattern).differing(chars, _among_words, in_rows=True))
+    points = set(_Trial(engine, None, pre_tokenizer, tiktoken_pattern).differing(chars, _in_runs))
     points.update(*empty)
     if normalizer:
         points.update(_normalizer_suspects(_Trial(engine, normalizer, pre_tokenizer, None), chars))
@@ -54,11 +54,17 @@ def suspect_ranges(engine: str, spec: Spec, tiktoken_pattern: str | None) -> Ran
 
 def mistakes_emoji(engine: str, spec: Spec, tiktoken_pattern: str | None) -> bool:
     trial = _Trial(engine, None, spec["pre_tokenizer"], tiktoken_pattern)
-    return bool(trial.differing("".join(map(chr, _EMOJI)), _among_words))
+    return bool(trial.differing("".join(map(chr, _EMOJI)), _in_runs))
 
 
-def _among_words(char: str) -> str:
-    return f"a{char}B!{char}? {char}\n\n"
+def _among_words(chars: str) -> str:
+    return "".join(f"a{char}B!{char}? {char}\n\n" for char in chars)
+
+
+def _in_runs(chars: str) -> str:
+    """A shorter text. In a run of one category, a character that an engine sets apart from the first shows as a cut."""
+    runs = ("".join(run) for _, run in groupby(chars, unicodedata.category))
+    return "".join(_among_words(run) if _is_unassigned(run[0]) else f"{_among_words(run[0])}a{run}B" for run in runs)
 
 
 class _Trial:
@@ -78,13 +84,11 @@ class _Trial:
             backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
             self._reference = lambda text: backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-    def differing(self, chars: str, context: Callable[[str], str], *, in_rows: bool = False) -> list[int]:
-        """The code points that, put in `context`, get other ids from the two engines."""
+    def differing(self, chars: str, text_of: Callable[[str], str]) -> list[int]:
+        """The code points whose text gets other ids from the two engines."""
 
         def fails(group: str) -> bool:
-            # Most of Unicode is ideographs. In a row of them, one that an engine sets apart shows as a cut.
-            is_row = len(group) == _GROUP and set(map(unicodedata.category, group)) in ({"Lo"}, {"Co"})
-            text = context(group[0]) + f"a{group}B" if is_row and in_rows else "".join(map(context, group))
+            text = text_of(group)
             return self._fast(text.encode()).tolist() != self._reference(text)
 
         groups = (chars[start : start + _GROUP] for start in range(0, len(chars), _GROUP))
@@ -94,8 +98,8 @@ class _Trial:
 def _normalizer_suspects(trial: _Trial, chars: str) -> Iterator[int]:
     changing = "".join(char for char in chars if _may_normalize(char) or ord(char) in _EMOJI)
     # Between a mark of the highest combining class and one of the lowest, any mark causes a reordering.
-    yield from trial.differing(changing, lambda char: f"x\u0345{char}\u0334\n")
-    for point in trial.differing(changing, lambda char: _decompose(char) + "\n"):
+    yield from trial.differing(changing, lambda group: "".join(f"x\u0345{char}\u0334\n" for char in group))
+    for point in trial.differing(changing, lambda group: _decompose("\n".join(group) + "\n")):
         yield from (ord(part) for part in _decompose(chr(point)) if not part.isascii())
     # What these compose with, Python's own tables cannot say. But emoji compose with nothing.
     yield from (ord(char) for char in chars if _is_unassigned(char) and ord(char) not in _EMOJI)
