@@ -12,7 +12,7 @@ from tokprep.output.kept import line_sizes
 from tokprep.sinks import Layout
 from tokprep.tables import Array
 
-SLICE_BYTES = 64 << 20
+SLICE_BYTES = 48 << 20
 
 
 class Slice(NamedTuple):
