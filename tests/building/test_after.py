@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.interrupting import crash_and_finish, run_as_tasks
-from tests.support import GPT2, build, contents, job, make_texts, manifest_of, origins_in, texts_in, write
+from tests.support import GPT2, build, contents, job, make_texts, manifest_of, origins_in, slow, texts_in, write
 from tokprep import Job, TokprepError
 from tokprep.packers import BestFit, Pad
 from tokprep.sinks import Llmc, Parquet, Text
@@ -36,6 +36,7 @@ def in_format_1(monkeypatch, *arguments, **settings):
     return folder
 
 
+@slow
 def test_the_next_phase_has_just_the_rest_whatever_its_seed_files_and_tokenizer(corpus):
     tokenizer = Tokenizer(name=GPT2, extra_tokens=["<fim_prefix>", "<fim_suffix>", "<fim_middle>"])
     settings = {"tokenizer": tokenizer, "transform": [Fim()], "packer": BestFit(), "seq_len": 64, "shuffle": "global"}
@@ -65,6 +66,7 @@ def test_the_validation_rule_holds_on_through_phases(corpus, caplog):
     assert "came after" in caplog.text
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     "settings",
     [
@@ -81,6 +83,7 @@ def test_an_output_of_format_1_is_compared_by_its_ids(corpus, settings, monkeypa
     assert texts_in(build(corpus, after="first")) == TEXTS[401:]
 
 
+@slow
 def test_ids_of_another_tokenizer_are_refused_with_a_remedy_that_works(corpus, monkeypatch):
     in_format_1(monkeypatch, corpus, "first", max_docs=100, tokenizer=Tokenizer(name=GPT2))
     with pytest.raises(TokprepError, match=r"only by its ids, as it is of format 1.*reproduce=.*first"):
@@ -111,6 +114,7 @@ def test_the_plan_says_how_much_is_left(name):
     assert estimate.tokens == pytest.approx(later.run().tokens, rel=0.1)
 
 
+@slow
 def test_tasks_kills_and_a_cache_change_nothing(corpus, monkeypatch):
     monkeypatch.setattr("tokprep.building.earlier._SORT_IN_MEMORY", 100)
     build(corpus, "first", max_tokens=200_000, shuffle="global", cache_dir="cache")

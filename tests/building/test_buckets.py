@@ -152,6 +152,7 @@ def test_the_disk_holds_few_shards_and_the_manifest_comes_last(remote, monkeypat
     assert max(map(int, held)) <= 20  # the workers, the uploaders, and the queues of both
 
 
+@slow
 @pytest.mark.parametrize("per_file", [False, pytest.param(True, marks=slow)])
 @pytest.mark.thinned
 def test_an_empty_machine_goes_on_after_a_kill_at_any_request(remote, short_leases, monkeypatch, per_file):
@@ -254,6 +255,7 @@ def test_a_shard_of_several_parts_of_an_upload(remote, monkeypatch):
     assert remote.contents() == contents(build("a.jsonl"))
 
 
+@slow
 def test_parts_on_machines_of_their_own(remote):
     settings = {"parts": 2, "source": ["a.jsonl", write("b.jsonl", make_texts(90, 1))], **SMALL}
     assert job(out=remote.url, part=1, **settings).run().missing_parts == (0,)
@@ -261,6 +263,7 @@ def test_parts_on_machines_of_their_own(remote):
     assert remote.contents() == contents(build(**settings))
 
 
+@slow
 def test_verify_finds_bad_objects_and_the_build_makes_them_again(remote):
     settings = {"source": write("a.jsonl", [*TEXTS[:30], *TEXTS]), "transform": [Dedup()], **SMALL}
     build(out=remote.url, **settings)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.standin_hub import parquet_of
-from tests.support import auto_ids, build, cli, contents, flat, ids_in, job, jsonl, make_texts, manifest_of, write
+from tests.support import auto_ids, build, cli, contents, flat, ids_in, job, jsonl, make_texts, manifest_of, slow, write
 from tokprep import Job, TokprepError
 from tokprep.runtime import Resources
 from tokprep.sinks import Megatron
@@ -37,6 +37,7 @@ def garble(path):
     path.write_bytes(b"".join(b"{garbled\n" if number % 2 == 0 else line for number, line in enumerate(lines)))
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("finished", [True, False])
 @pytest.mark.parametrize(
     "damage",
@@ -91,6 +92,7 @@ class TestCollecting:
             build("a.jsonl", "other/out", collect_dir="all")
 
 
+@slow
 @pytest.mark.parametrize(("name", "shuffle"), [("a.jsonl", "window"), ("a.parquet", "global")])
 def test_a_shuffled_url_is_reproduced_from_a_local_copy_and_that_again(name, shuffle, hub):
     texts = make_texts(4000)

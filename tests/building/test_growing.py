@@ -122,6 +122,7 @@ def test_a_mix_that_runs_out_goes_on_with_more_epochs_or_comes_down_again():
         expected = None
 
 
+@slow
 def test_a_kill_at_any_step_loses_nothing():
     two_files()
     settings = {"source": "data", "shard_tokens": 5000, "val_fraction": 0.1, "transform": [Dedup()], "workers": 1}

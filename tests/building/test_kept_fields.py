@@ -26,6 +26,7 @@ from tests.support import (
     manifest_of,
     origins_in,
     plan,
+    slow,
     verify,
     write,
 )
@@ -105,6 +106,7 @@ def test_the_same_bytes_from_the_cache_from_tasks_and_after_repair(shape, monkey
     assert not any("kept" in name for name in without)
 
 
+@slow
 @pytest.mark.parametrize("shape", SHAPES if FULL else ["rows"])
 @pytest.mark.thinned
 def test_the_same_bytes_after_kills(shape):

@@ -34,6 +34,7 @@ def shown(path, template=PLAIN, **settings):
     return shown_in(build(chat(path, **settings), tokenizer=plain_tokenizer(template), overwrite=True, workers=1))
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_shape_from_json_and_parquet(shape):
     record, text = SHAPES[shape]
@@ -71,6 +72,7 @@ def test_a_template_that_leaves_out_the_tool_calls_is_warned_of():
     assert "line 1: The chat template leaves out the tool calls" in str(manifest_of("out")["warnings"])
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [

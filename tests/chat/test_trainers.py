@@ -12,7 +12,7 @@ import transformers
 from tests.chat.talk import SMOL, chat, conversations, expected, masked_in, plain_tokenizer, records
 from tests.sinks.test_packed_rows import QUIET
 from tests.sinks.test_trainers import recipe_of
-from tests.support import ROOT, auto, build, cli, ids_in, mosaic_streaming, needs, verify, write
+from tests.support import ROOT, auto, build, cli, ids_in, mosaic_streaming, needs, slow, verify, write
 from tokprep import TokenDataset, TokprepError, sinks
 from tokprep.packers import BestFit
 from tokprep.sources import Tokens
@@ -41,6 +41,7 @@ def tiny_model(vocabulary_size):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=vocabulary_size, **sizes))
 
 
+@slow
 def test_trl_takes_steps_on_the_command_of_the_docs():
     trl, _ = needs("trl"), needs("accelerate")
     write("chats.jsonl", records(TALKS))

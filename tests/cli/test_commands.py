@@ -22,6 +22,7 @@ from tests.support import (
     ids_in,
     make_texts,
     manifest_of,
+    slow,
     texts_in,
     write,
 )  # fmt: skip
@@ -119,6 +120,7 @@ def test_paths_work_as_typed(tmp_path):
     assert texts_in("résultat = 1") == ["déjà"]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -161,6 +163,7 @@ def test_help_has_the_groups_and_examples():
     assert "source=oscar lang=fr,zh -m" in text and "packer: best_fit, concat, pad" in text
 
 
+@slow
 def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(monkeypatch, caplog):
     path = write("a.jsonl", make_texts(3000))
     monkeypatch.setattr("tokprep.runtime.progress.LINE_EVERY_SECONDS", 0)
@@ -183,6 +186,7 @@ def _read(terminal):
         return b""
 
 
+@slow
 def test_reproduce_uses_the_saved_tokenizer_and_this_machines_paths(llama_like):
     shutil.copytree(llama_like, "theirs/tokenizer")
     write("theirs/data/a.jsonl", make_texts(50))

@@ -29,6 +29,7 @@ def test_the_resolved_config_names_the_folder():
     assert shown["output_dir"] == str(Job.from_overrides(["lang=fr"]).folder)
 
 
+@slow
 def test_a_config_that_cannot_run_gets_a_hint_that_works():
     write("mine/small.yaml", b"max_docs: 2\noutput_dir: out\n")
     for flag in ("--config-path", "--config-dir"):

@@ -4,12 +4,13 @@ from pathlib import Path
 import pytest
 
 from tests.interrupting import count_encoding
-from tests.support import build, byte_ids, cli, contents, ids_in, jsonl, make_texts, texts_in, write
+from tests.support import build, byte_ids, cli, contents, ids_in, jsonl, make_texts, slow, texts_in, write
 from tokprep.sinks import Llmc
 from tokprep.sources import Files
 from tokprep.tokenization import Tokenizer
 
 
+@slow
 @pytest.mark.parametrize("resources", ["local", "parallel"])
 def test_one_failing_job_does_not_stop_the_others(resources):
     write("en.jsonl", ["hello"])

@@ -9,7 +9,19 @@ import pytest
 
 import tokprep
 from tests.interrupting import crash_and_finish, run_as_tasks
-from tests.support import as_json, build, byte_ids, contents, ids_in, job, make_texts, manifest_of, texts_in, write
+from tests.support import (
+    as_json,
+    build,
+    byte_ids,
+    contents,
+    ids_in,
+    job,
+    make_texts,
+    manifest_of,
+    slow,
+    texts_in,
+    write,
+)
 from tokprep import TokenDataset, TokprepError
 from tokprep.cli.summary import summarize
 from tokprep.cli.views import inspect_text
@@ -106,6 +118,7 @@ def test_transforms_leave_it_independent_and_training_loses_its_near_copies():
     assert len(trained) > 200 and not {f"{text} more" for text in held_out} & set(trained)
 
 
+@slow
 def test_tasks_and_kills_give_the_same_sets():
     settings = {
         "source": mix(web=2, code=1, code_fr=0),
@@ -122,6 +135,7 @@ def test_tasks_and_kills_give_the_same_sets():
     assert contents(build(out="killed", transform=[Dedup()], **settings)) == expected
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("sink", [sink for sink in built_in() if sink.format != "text"], ids=lambda sink: sink.format)
 def test_each_recipe_names_the_sets(sink):
     one = job(mix(code=1, code_fr=1), sink=sink(), seq_len=64, val_per_source=True, val_fraction=0.1)
@@ -163,6 +177,7 @@ def test_epochs_are_given_for_sources_that_end_together():
     assert [source["epochs"] for source in manifest_of(build(Mix(sources=twins)))["sources"]] == [1, 1]
 
 
+@slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -115,6 +115,7 @@ def test_a_table_without_a_header(name, content, arguments, said, meant):
     assert typed(f"source.path={name}", *NO_HEADER) == (meant, "")
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("name", "content", "arguments", "meant"),
     [

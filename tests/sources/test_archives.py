@@ -48,6 +48,7 @@ def wet(*pages):
     return [head % (kind.encode(), n, len(body)) + body + b"\r\n\r\n" for n, (kind, body) in enumerate(records)]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("kind", TYPES)
 def test_members_are_read_as_the_files_of_a_folder(kind):
     for name, content in MEMBERS.items():

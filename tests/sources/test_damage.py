@@ -120,6 +120,7 @@ def test_damage_past_the_budget_changes_nothing():
     assert not any(manifest_of(folder)["skipped"].values())
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("remedy", ["mend", "skip"])
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
 def test_the_job_goes_on_from_its_shards(remedy, compress, tmp_path):

@@ -13,7 +13,7 @@ import pytest
 
 from tests.interrupting import crashes
 from tests.standin_hub import TOKEN, Fault, parquet_of
-from tests.support import FULL, build, byte_ids, contents, ids_in, job, jsonl, make_texts, texts_in
+from tests.support import FULL, build, byte_ids, contents, ids_in, job, jsonl, make_texts, slow, texts_in
 from tokprep import TokprepError
 from tokprep.runtime import Resources
 from tokprep.runtime.pool import Pool
@@ -71,6 +71,7 @@ def test_neighbouring_row_groups_share_a_request(hub, monkeypatch):
     assert len(hub.requests) < 30  # for 300 row groups
 
 
+@slow
 def test_downloads_stay_only_a_little_ahead_of_a_job_that_stops(hub):
     noise = random.Random(0).randbytes(4 << 20).hex()
     content = jsonl(TEXTS[:50]) + b"broken\n" + jsonl(noise[start:][:1000] for start in range(0, 4 << 20, 1000))
@@ -103,6 +104,7 @@ def test_faults_and_kills_change_no_byte(here):
     assert {403, 503} < {one.status for one in here.requests}
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

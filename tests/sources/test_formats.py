@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support import build, jsonl, make_texts, manifest_of, texts_in, write
+from tests.support import build, jsonl, make_texts, manifest_of, slow, texts_in, write
 from tokprep import TokprepError
 from tokprep.sources import Files
 
@@ -107,11 +107,13 @@ VARIANTS = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variation_gives_the_same_texts(name):
     assert texts_in(build(write(name, VARIANTS[name]))) == TEXTS
 
 
+@slow
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
 def test_a_record_of_many_megabytes(name):
     texts = ["before", 'long "line"\\\n' * 250_000, "after"]

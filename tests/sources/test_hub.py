@@ -94,6 +94,7 @@ def test_faults_are_retried_and_no_document_is_lost_or_repeated(hub, online):
     assert following.at - limited.at >= 1
 
 
+@slow
 def test_each_refusal_has_its_way_out(hub, online):
     data = {"train.parquet": parquet_of(["a"])}
     hub.commit("a/gated", data)
@@ -203,6 +204,7 @@ def test_hf_urls_with_globs_are_pinned(hub, online):
     assert all(commit in file["path"] for file in manifest_of("out")["inputs"])
 
 
+@slow
 def test_a_mix_of_a_file_and_a_preset_as_typed(hub, online):
     french = make_texts(2500, seed=1)
     hub.commit(

@@ -12,7 +12,7 @@ import pytest
 import trustme
 
 from tests.standin_hub import Fault, parquet_of
-from tests.support import build, cli, contents, job, jsonl, make_texts, texts_in
+from tests.support import build, cli, contents, job, jsonl, make_texts, slow, texts_in
 from tokprep import Job, TokprepError
 from tokprep.sources import Files, Ingredient, Mix
 
@@ -20,6 +20,7 @@ TEXTS = make_texts(3000)
 pytestmark = pytest.mark.usefixtures("no_long_waits")
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("takes_ranges", [True, False])
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])
 def test_a_url_is_read_through_cut_connections(hub, name, takes_ranges):
@@ -101,6 +102,7 @@ def test_urls_that_are_masked_alike_stay_apart(by_query, parameter):
     assert [texts_in(one.run().folder) for one in jobs] == [["smith"] * 3, ["jones"] * 3]
 
 
+@slow
 def test_a_typed_mix_keeps_them_apart_and_goes_on_with_fresh_signatures(by_query):
     def run(signature):
         a, b = (f"{by_query}?author={name}&sig={signature}{name}" for name in ("smith", "jones"))

@@ -20,6 +20,7 @@ from tests.support import (
     make_texts,
     manifest_of,
     origins_in,
+    slow,
     texts_in,
     write,
 )
@@ -83,6 +84,7 @@ def test_each_document_is_written_or_counted(chosen):
         assert manifest["sources"][0]["removed"] == by_design
 
 
+@slow
 @settings(max_examples=25 if FULL else 4)
 @given(
     chosen=st.fixed_dictionaries(CHOICES | {"per_file": st.sampled_from([False, False, True])}),
