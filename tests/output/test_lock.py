@@ -1,5 +1,6 @@
 import errno
 import fcntl
+import threading
 import time
 
 import pytest
@@ -47,3 +48,31 @@ def test_running_parts_are_told_from_dead_ones_without_waiting_out_a_lease(tmp_p
     dead.write_text("elsewhere 1")
     with Lock(tmp_path, "part-1"):
         assert lock.running(tmp_path, ["part-0", "part-1", "part-2"]) == {"part-1"}
+
+
+def test_workers_that_outlive_a_killed_task_for_a_moment_are_no_running_job(tmp_path, monkeypatch):
+    with Lock(tmp_path, "write-0"):
+        pass
+    with (tmp_path / ".tokprep/locks/write-0/flock").open() as inherited:
+        fcntl.flock(inherited, fcntl.LOCK_EX)
+        with monkeypatch.context() as patch:
+            patch.setattr(lock, "_GRACE_SECONDS", 0.1)
+            assert lock.running(tmp_path, ["write-0"]) == {"write-0"}
+        ending = threading.Timer(0.1, fcntl.flock, [inherited, fcntl.LOCK_UN])
+        ending.start()
+        assert lock.running(tmp_path, ["write-0"]) == set()
+        ending.join()
+
+
+def test_tasks_that_look_at_a_lock_at_once_do_not_take_each_other_for_its_holder(tmp_path, monkeypatch):
+    with Lock(tmp_path, "part-0") as released:
+        pass
+    flock, seen = fcntl.flock, []
+
+    def with_another_looking(*arguments):
+        flock(*arguments)
+        monkeypatch.undo()
+        seen.append(released.is_flocked())
+
+    monkeypatch.setattr(fcntl, "flock", with_another_looking)
+    assert [released.is_flocked(), *seen] == [False, False]

@@ -23,7 +23,7 @@ HEARTBEAT_SECONDS = 2.0
 LEASE_SECONDS = 45.0
 _FOLDER = "folder"
 _POLL_SECONDS = 0.05
-_GRACE_SECONDS = 1.0  # the workers of a killed job hold its flock for a moment longer
+_GRACE_SECONDS = 3.0  # the workers of a killed job hold its flock until they have ended too
 
 
 class Busy(TokprepError):
@@ -64,7 +64,7 @@ class Lock:
     def is_flocked(self) -> bool:
         try:
             with (self._folder / "flock").open("r+") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # shared, as others may be looking too
         except OSError as error:
             return error.errno == errno.EWOULDBLOCK
         return False
@@ -164,7 +164,9 @@ def names(folder: Path, prefix: str = "") -> list[str]:
 def running(folder: Path, wanted: Iterable[str]) -> set[str]:
     """The locks that a living process holds. This takes none, and waits out no lease."""
     locks = {name: Lock(folder, name) for name in wanted}
-    held = {name for name, lock in locks.items() if lock.is_flocked()}
+    held, deadline = set(locks), time.monotonic() + _GRACE_SECONDS
+    while (held := {name for name in held if locks[name].is_flocked()}) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
     pulses = {name: pulse for name in locks.keys() - held if (pulse := locks[name].pulse())}
     if pulses:
         time.sleep(2.5 * HEARTBEAT_SECONDS)
