@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import xxhash
 from numpy.typing import ArrayLike, NDArray
@@ -28,6 +29,14 @@ def scramble(*values: ArrayLike) -> NDArray[np.uint64]:
 def fingerprint(value: object) -> str:
     """Hash anything that JSON can hold."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def quick_fingerprint(value: object) -> str:
+    """`fingerprint` of a value without floats, several times as fast on a vocabulary. Lists may be `msgspec.Raw`."""
+    text = msgspec.json.format(msgspec.json.encode(value, order="sorted"), indent=0).decode()
+    # `dumps` escapes what is not ASCII. That it also escapes the quotes and backslashes is undone.
+    escaped = json.dumps(text)[1:-1].encode().replace(b"\\\\", b"\0").replace(b'\\"', b'"').replace(b"\0", b"\\")
+    return xxhash.xxh3_128_hexdigest(escaped)
 
 
 def checksum(path: Path) -> str:

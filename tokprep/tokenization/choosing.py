@@ -6,7 +6,7 @@ import msgspec
 
 from tokprep.errors import first_line
 from tokprep.tokenization.encoder import Encoder
-from tokprep.tokenization.engines import definition, open_json
+from tokprep.tokenization.engines import definition, parsed_but_for_merges
 from tokprep.tokenization.fast import LOADERS
 from tokprep.tokenization.probes import probes
 from tokprep.tokenization.resolved import Resolved, library_versions
@@ -20,7 +20,7 @@ def choose_engine(resolved: Resolved, *, for_chat: bool, prefers_fastokens: bool
     if facts.needs_transformers:
         facts.why_slow = "its class encodes in Python"
         return
-    spec = _without_merges(definition(resolved))
+    spec = parsed_but_for_merges(definition(resolved))
     reasons = {engine: why_not_fast(engine, spec, facts.split_special_tokens) for engine in LOADERS}
     byte_level, engines = is_byte_level(spec["pre_tokenizer"]), [one for one in LOADERS if not reasons[one]]
     if byte_level and engines:
@@ -60,9 +60,3 @@ def _why_it_fails(resolved: Resolved, spec: Spec) -> str | None:
         return f"{facts.fast_engine} refuses it ({first_line(error)[:100]})"
     differing = [text for text, ours, theirs in zip(texts, fast, reference, strict=True) if ours != theirs]
     return f"{facts.fast_engine} gives other ids for {min(differing, key=len).decode()[:40]!a}" if differing else None
-
-
-def _without_merges(saved: bytes) -> Spec:
-    parts = open_json(saved)
-    model = {key: msgspec.json.decode(part) for key, part in open_json(parts.pop("model")).items() if key != "merges"}
-    return {key: msgspec.json.decode(part) for key, part in parts.items()} | {"model": model}

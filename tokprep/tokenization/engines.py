@@ -40,6 +40,16 @@ def open_json(json_object: bytes | msgspec.Raw) -> dict[str, Any]:
     return msgspec.json.decode(json_object, type=dict[str, msgspec.Raw])
 
 
+def parsed_but_for_merges(saved: bytes) -> dict[str, Any]:
+    """A tokenizer.json. Its merges are most of it, and stay `msgspec.Raw`."""
+    parts = open_json(saved)
+    model = {
+        key: part if key == "merges" else msgspec.json.decode(part)
+        for key, part in open_json(parts.pop("model")).items()
+    }
+    return {key: msgspec.json.decode(part) for key, part in parts.items()} | {"model": model}
+
+
 class _Unigram(msgspec.Struct):
     vocab: list[tuple[str, float]]
     unk_id: int | None

@@ -20,9 +20,9 @@ import msgspec
 import tokenizers
 
 from tokprep.errors import FULL, TokprepError, explained, first_line, writing_to
-from tokprep.hashing import checksum, fingerprint
+from tokprep.hashing import checksum, fingerprint, quick_fingerprint
 from tokprep.tokenization.choosing import choose_engine
-from tokprep.tokenization.engines import ReferenceEngine, auto_ids, definition, open_json
+from tokprep.tokenization.engines import ReferenceEngine, auto_ids, definition, open_json, parsed_but_for_merges
 from tokprep.tokenization.libraries import SENTENCEPIECE_FILE
 from tokprep.tokenization.named import PATTERNS
 from tokprep.tokenization.native import Native, holds_ranks, read_native
@@ -220,11 +220,14 @@ def _save(
     if getattr(model, "dropout", None):
         raise TokprepError("This tokenizer has BPE dropout, so its ids are random. Set dropout to null in its JSON.")
     vocabulary = auto.get_vocab()
-    vocabulary_hash = fingerprint(vocabulary)
+    is_bpe = isinstance(model, tokenizers.models.BPE)
+    hash_of = quick_fingerprint if is_bpe else fingerprint  # other models may hold floats
+    vocabulary_hash = hash_of(vocabulary)
     _write(auto, folder)
-    rules: list[Any] = [type(auto).__name__, _plain_ids(auto)]
-    if not needs_transformers:
-        saved = msgspec.json.decode((folder / "tokenizer.json").read_bytes())
+    if needs_transformers:
+        rules: list[Any] = [type(auto).__name__, _plain_ids(auto)]
+    else:
+        saved = parsed_but_for_merges((folder / "tokenizer.json").read_bytes())
         rules = [saved[key] for key in _DECISIVE]
     library = "" if not native else "tiktoken" if native.pattern else "sentencepiece"
     if native:
@@ -234,7 +237,7 @@ def _save(
         rules = [saved["added_tokens"], native.pattern or checksum(folder / SENTENCEPIECE_FILE)]
     special = {token.content for token in auto.added_tokens_decoder.values() if token.special}
     facts = Facts(
-        hash=fingerprint([vocabulary_hash, rules]),
+        hash=hash_of([vocabulary_hash, rules]),
         vocabulary_hash=vocabulary_hash,
         size=max(vocabulary.values()) + 1,
         eos_id=auto.eos_token_id,
@@ -244,7 +247,7 @@ def _save(
         extra_tokens=extra_tokens,
         split_special_tokens=split_special_tokens,
         needs_transformers=needs_transformers,
-        cleans_up_spaces=bool(auto.clean_up_tokenization_spaces) and not isinstance(model, tokenizers.models.BPE),
+        cleans_up_spaces=bool(auto.clean_up_tokenization_spaces) and not is_bpe,
         versions=library_versions(*filter(None, [library])),
         files={file.name: checksum(file) for file in sorted(folder.iterdir()) if file.is_file()},
     )

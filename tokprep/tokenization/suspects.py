@@ -22,6 +22,7 @@ Ranges = list[tuple[int, int]]
 _PLANES = [(0x80, 0xD800), (0xE000, 0x40000), (0xE0000, 0xE1000)]
 _EMPTY_OR_PRIVATE = [(0x40000, 0xE0000), (0xE1000, 0x110000)]
 _EMOJI = range(0x1F000, 0x1FB00)  # Unicode keeps the gaps in these blocks for new ones
+_HANGUL = range(0xAC00, 0xD7A4)  # most of the characters that decompose, and none into a mark
 _BEFORE, _AFTER = "a! ", "B?\n"
 _GROUP = 128
 
@@ -97,8 +98,9 @@ class _Trial:
 
 def _normalizer_suspects(trial: _Trial, chars: str) -> Iterator[int]:
     changing = "".join(char for char in chars if _may_normalize(char) or ord(char) in _EMOJI)
+    with_marks = "".join(char for char in changing if ord(char) not in _HANGUL)
     # Between a mark of the highest combining class and one of the lowest, any mark causes a reordering.
-    yield from trial.differing(changing, lambda group: "".join(f"x\u0345{char}\u0334\n" for char in group))
+    yield from trial.differing(with_marks, lambda group: "".join(f"x\u0345{char}\u0334\n" for char in group))
     for point in trial.differing(changing, lambda group: _decompose("\n".join(group) + "\n")):
         yield from (ord(part) for part in _decompose(chr(point)) if not part.isascii())
     # What these compose with, Python's own tables cannot say. But emoji compose with nothing.
