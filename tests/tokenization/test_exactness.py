@@ -14,7 +14,7 @@ from tests.support import GPT2, auto, auto_ids, build, byte_ids, flat, ids_in, m
 from tests.tokenization.made import SAMPLE
 from tokprep import TokprepError
 from tokprep.sinks import Npy
-from tokprep.tokenization import Tokenizer, fast, suspects
+from tokprep.tokenization import Tokenizer, fast, patterns, suspects
 from tokprep.tokenization.encoder import Encoder
 from tokprep.tokenization.named import PATTERNS
 from tokprep.tokenization.shapes import DOCUMENT_END
@@ -65,9 +65,8 @@ def test_the_derived_suspects_are_new_letters_and_not_everyday_ones():
 @slow
 @pytest.mark.parametrize("pattern", ["llama3", "o200k_base"])
 def test_trying_characters_in_runs_finds_what_trying_each_among_words_finds(pattern):
-    split = {"type": "Split", "pattern": {"Regex": PATTERNS[pattern]}, "behavior": "Isolated", "invert": False}
-    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    trial = suspects._Trial("gigatoken", None, {"type": "Sequence", "pretokenizers": [split, to_bytes]}, None)
+    steps = [patterns._split(PATTERNS[pattern]), patterns._TO_BYTES]
+    trial = suspects._Trial("gigatoken", None, {"type": "Sequence", "pretokenizers": steps}, None)
     chars = "".join(map(chr, [*range(0x80, 0xD800), *range(0xE000, 0x20000)]))
     assert trial.differing(chars, suspects._in_runs) == trial.differing(chars, suspects._among_words) != []
 
