@@ -15,7 +15,7 @@ from tokprep.inputs import Note, Records
 from tokprep.sources.fields import Fields, Unreadable
 from tokprep.sources.readers.collector import Collector
 from tokprep.sources.readers.json_layouts import MAY_WRAP, explain_layout
-from tokprep.sources.readers.nesting import any_too_deep, is_too_deep, room_to_recurse
+from tokprep.storage.nesting import any_too_deep, is_too_deep, room_to_recurse
 from tokprep.storage.streams import BOM, ByteStream, lines
 from tokprep.tables import Status
 

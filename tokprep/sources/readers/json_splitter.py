@@ -4,7 +4,7 @@ import json
 import re
 from contextlib import suppress
 
-from tokprep.sources.readers.nesting import DEEPEST
+from tokprep.storage.nesting import DEEPEST
 
 _STRING_BODY = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)

@@ -9,7 +9,7 @@ from tokprep.sources.readers import json_lines
 from tokprep.sources.readers.collector import Collector
 from tokprep.sources.readers.json_layouts import MAY_WRAP, explain_layout
 from tokprep.sources.readers.json_splitter import Splitter
-from tokprep.sources.readers.nesting import DEEPEST, room_to_recurse
+from tokprep.storage.nesting import DEEPEST, room_to_recurse
 from tokprep.storage.streams import ByteStream
 from tokprep.tables import Status
 
