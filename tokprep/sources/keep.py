@@ -11,10 +11,12 @@ from tokprep.errors import TokprepError
 from tokprep.inputs import Note, Records
 from tokprep.output.folder import Folder
 from tokprep.output.origins import source_configs
+from tokprep.storage.nesting import MAX_VALUE_DEPTH, nests_deeper_than
 
 LONGEST_FIELD_BYTES = 16 << 10  # as JSON. Every segment of a document has a copy
 
 _TOO_LONG = "A record's field {} has over 16 KiB, and is not kept. Name a shorter one, or a part of it, in source.keep"
+_TOO_DEEP = "A record's field {} is nested over {} levels deep, and is not kept. Name a part of it in source.keep"
 _ABSENT = object()
 _SIMPLE = {str, int, float, bool, type(None)}
 
@@ -41,7 +43,7 @@ class Keep:
         self.top_keys = tuple(dict.fromkeys(key for name in names for key in (name, name.partition(".")[0])))
 
     def line(self, record: Any, notes: list[Note]) -> bytes:
-        r"""A field that the record lacks, or that is too long, is left out, with a warning.
+        r"""A field that the record lacks, or that is too long or too deep, is left out, with a warning.
 
         >>> Keep(["id", "links.url", "absent"]).line({"id": 7, "links": [{"url": "a"}, {}]}, [])
         b'{"id":7,"links.url":["a",null]}\n'
@@ -50,6 +52,8 @@ class Keep:
         for name in self.names:
             if (value := _find(record, name)) is _ABSENT:
                 notes.append(Note("warning", f"A record has no field {name} to keep. Check source.keep"))
+            elif type(value) not in _SIMPLE and nests_deeper_than(value, MAX_VALUE_DEPTH):
+                notes.append(Note("warning", _TOO_DEEP.format(name, MAX_VALUE_DEPTH)))
             else:
                 kept[name] = value
         if len(line := _encode(kept)) > LONGEST_FIELD_BYTES:
@@ -86,10 +90,22 @@ def _find(value: Any, path: str) -> Any:
         key, _, rest = path.partition(".")
         return _ABSENT if key not in value else None if value[key] is None else _find(value[key], rest)
     if isinstance(value, list):
+        if _has_too_many_list_levels(value):
+            return value  # The caller rejects it.
         found = [_find(item, path) for item in value]
         if not found or any(item is not _ABSENT for item in found):
             return [None if item is _ABSENT else item for item in found]
     return _ABSENT
+
+
+def _has_too_many_list_levels(items: list[Any]) -> bool:
+    """Tell whether lists that lie directly within lists go deeper than a kept field may."""
+    level = [items]
+    for _ in range(MAX_VALUE_DEPTH):
+        level = [item for inner in level for item in inner if isinstance(item, list)]
+        if not level:
+            return False
+    return True
 
 
 def _as_json(value: Any) -> Any:

@@ -7,9 +7,28 @@ from contextlib import contextmanager
 import numpy as np
 
 DEEPEST = 1000
+MAX_VALUE_DEPTH = 100
+"""The limit for a value that is used whole, such as a kept field. Code that copies or prints it may then recurse."""
 
 _AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _OTHER_BYTES = bytes(byte for byte in range(256) if byte not in b'"[]{}')
+
+
+def nests_deeper_than(value: object, limit: int) -> bool:
+    """Tell whether a parsed value has more than `limit` levels of lists and dicts. This does not recurse.
+
+    >>> [nests_deeper_than({"a": [1]}, limit) for limit in (1, 2)]
+    [True, False]
+    """
+    level = [value]
+    for _ in range(limit + 1):
+        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not containers:
+            return False
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
+    return True
 
 
 @contextmanager
