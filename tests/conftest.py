@@ -15,7 +15,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     NO_PROXY="127.0.0.1,localhost",
 )
-pytest.register_assert_rewrite("tests.support", "tests.release.cases")
+pytest.register_assert_rewrite("tests.support", "tests.release.cases", "tests.release.snapshots")
 EXAMPLES = 60 if os.environ.get("TOKPREP_FULL_TESTS") else 25
 settings.register_profile(
     "seeded",

@@ -22,7 +22,6 @@ def corpus(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", GOLDEN["jobs"])
-@pytest.mark.thinned
 def test_a_job_gives_the_bytes_and_counts_of_the_first_release(name, corpus):
     cases.assert_result(cases.job("out", **cases.golden(corpus)[name]).run().folder, GOLDEN["jobs"][name])
 
