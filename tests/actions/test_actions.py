@@ -11,6 +11,7 @@ import pytest
 from tests.ordering.test_order import mix
 from tests.standin_hub import parquet_of
 from tests.support import (
+    EOS,
     build,
     byte_ids,
     cli,
@@ -25,7 +26,7 @@ from tests.support import (
     verify,
     write,
 )
-from tokprep import TokprepError, sinks
+from tokprep import TokenDataset, TokprepError, sinks
 from tokprep.packers import BestFit, Pad
 from tokprep.sources import Files
 from tokprep.tokenization import Tokenizer
@@ -111,6 +112,16 @@ def test_verify_names_each_bad_file_wherever_the_folder_was_moved():
     assert "Delete the bad files" in done.stderr
     with pytest.raises(TokprepError, match="missing"):
         inspect(Path("out").absolute(), "train", None, None)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32"])
+@pytest.mark.parametrize("tokens", [3, 16, 32, 33, 64])
+def test_an_olmo_shard_is_read_rightly_however_much_of_it_is_padding(dtype, tokens):
+    text = "x" * (tokens - 1)
+    folder = build(write("a.jsonl", [text]), sink=sinks.Olmo(dtype=dtype), packer=Pad(), seq_len=64)
+    assert problems(folder) == {}
+    (row,) = TokenDataset(folder / "train_000000.npy", 64)  # as a bare file, without the manifest
+    assert row["input_ids"].tolist() == byte_ids([text]) + [EOS] * (64 - tokens)
 
 
 def test_verify_finds_a_changed_manifest():

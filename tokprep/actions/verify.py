@@ -128,9 +128,9 @@ def _check_header(folder: Folder, shard: Shard) -> str | None:
     """Open the file as a trainer would, without the manifest."""
     if not (sink := sink_of(folder)).describes_itself or (ids := folder.ids(shard)) is None:
         return None
-    if not (file := sink.open_file(ids.path)):
-        return "has no header or index that its trainer would know"
     width = np.dtype(folder.manifest.dtype).itemsize
+    if not (file := sink.open_file(ids.path, width)):
+        return "has no header or index that its trainer would know"
     if (file.ids.offset, len(file.ids), file.ids.dtype.itemsize) != (shard.offset, shard.length, width):
         return "has a header or index that disagrees with the manifest"
     if file.ends is not None and not np.array_equal(file.ends, folder.segments(shard).map()["end"]):

@@ -82,8 +82,12 @@ class Sink:
         return layout.dtype.itemsize
 
     @classmethod
-    def open_file(cls, path: Path) -> TokenFile | None:
-        """Recognise a data file by its header or index, as its trainer would. A damaged one is a ValueError."""
+    def open_file(cls, path: Path, id_bytes: int | None = None) -> TokenFile | None:
+        """Open a data file by its own header or index, as its trainer would, or return None if it has another format.
+
+        `id_bytes` is the width of an id, if the caller knows it. Only a format that does not state the width uses it.
+        A damaged file raises a ValueError.
+        """
         return None
 
     @classmethod

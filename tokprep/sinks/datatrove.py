@@ -34,7 +34,7 @@ class Datatrove(Sink):
         )
 
     @classmethod
-    def open_file(cls, path: Path) -> TokenFile | None:
+    def open_file(cls, path: Path, id_bytes: int | None = None) -> TokenFile | None:
         if not (index := path.with_name(path.name + ".index")).exists():
             return None
         ends = np.fromfile(index, "<i8")

@@ -38,7 +38,7 @@ class Llmc(Sink):
         shard.keep_ids(".bin", _HEADER.pack(*_MAGIC[shard.ids.dtype.itemsize], len(shard.ids)))
 
     @classmethod
-    def open_file(cls, path: Path) -> TokenFile | None:
+    def open_file(cls, path: Path, id_bytes: int | None = None) -> TokenFile | None:
         with path.open("rb") as file:
             magic, version, count = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
         width = next((width for width, mark in _MAGIC.items() if mark == (magic, version)), None)

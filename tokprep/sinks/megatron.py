@@ -41,7 +41,7 @@ class Megatron(Sink):
                 file.write(np.arange(first, min(first + BLOCK_ITEMS, count + 1), dtype="<i8").data)
 
     @classmethod
-    def open_file(cls, path: Path) -> TokenFile | None:
+    def open_file(cls, path: Path, id_bytes: int | None = None) -> TokenFile | None:
         if path.suffix != ".bin" or not (index := path.with_suffix(".idx")).exists():
             return None
         with index.open("rb") as file:

@@ -29,7 +29,7 @@ class Npy(Sink):
         shard.keep_ids(".npy", npy_header(shard.ids.dtype, len(shard.ids)))
 
     @classmethod
-    def open_file(cls, path: Path) -> TokenFile | None:
+    def open_file(cls, path: Path, id_bytes: int | None = None) -> TokenFile | None:
         with path.open("rb") as file:
             if file.read(6) != np.lib.format.MAGIC_PREFIX:
                 return None

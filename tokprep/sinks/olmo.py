@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tokprep.arrays import FileArray
 from tokprep.errors import TokprepError, visible
 from tokprep.output.manifest import Manifest
 from tokprep.sinks.base import Sink
@@ -22,6 +23,7 @@ from tokprep.sinks.token_file import TokenFile, with_index
 from tokprep.tables import PADDING
 
 _ORIGIN = ("input", "after_byte", "record")
+_SAMPLE_IDS = 4096
 
 
 @dataclass(kw_only=True)
@@ -66,16 +68,16 @@ class Olmo(Sink):
                 )
 
     @classmethod
-    def open_file(cls, path: Path) -> TokenFile | None:
+    def open_file(cls, path: Path, id_bytes: int | None = None) -> TokenFile | None:
         if path.suffix != ".npy" or not (index := path.with_suffix(".csv.gz")).exists():
             return None
         with gzip.open(index) as lines:
             spans = np.fromiter((int(cell) for line in lines for cell in line.split(b",", 2)[:2]), np.int64)
         if not len(spans):
             return None
-        last, size = int(spans[-1]), path.stat().st_size
-        width = 1 << max(size // max(last, 1), 1).bit_length() - 1  # padding may follow the last document
-        return with_index(path, np.append(spans, size // width), max(size // width, last))
+        documents_end = int(spans[-1])
+        tokens = path.stat().st_size // (id_bytes or _infer_id_bytes(path, documents_end))
+        return with_index(path, np.append(spans, tokens), max(tokens, documents_end))
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
         tokenizer, pattern = manifest.tokenizer, shard_glob(manifest, folder)
@@ -87,6 +89,22 @@ class Olmo(Sink):
             *for_each_source(manifest, lambda name: f"paths: {shard_glob(manifest, folder, name)!r}"),
             *padding_note(manifest),
         ]
+
+
+def _infer_id_bytes(path: Path, documents_end: int) -> int:
+    """Work out the width of an id, which neither the file nor its table of documents states.
+
+    Any amount of padding may follow the last document, so the file's size does not tell. The right width is the
+    narrowest at which one repeated id is all that follows. Read narrower than that, the documents seem to end early,
+    and their own ids follow.
+    """
+    size = path.stat().st_size
+    widths = [width for width in (2, 4, 8) if size % width == 0 and width * documents_end <= size]
+    for width in widths:
+        rest = FileArray(path, np.dtype(f"<u{width}"), 0, size // width)[documents_end : documents_end + _SAMPLE_IDS]
+        if len(np.unique(rest)) <= 1:
+            return width
+    return max(widths, default=1)
 
 
 def _id_among(fields: dict[str, Any]) -> str | None:
