@@ -1,5 +1,7 @@
 """What a job asks of a sink, and the rules that most sinks share."""
 
+import os
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,6 +79,16 @@ class Sink:
         """The lines to give the trainer."""
         return []
 
+    def recipe_at(self, manifest: Manifest, location: Path | str) -> list[str]:
+        """Return the recipe for an output in a folder, or at a URL.
+
+        If the trainer cannot read from a URL, the first line downloads the output, and the others name that copy.
+        """
+        if isinstance(location, Path) or self.is_read_from_buckets:
+            return self.recipe(manifest, location)  # type: ignore[arg-type]
+        copy = _unused_folder(location.rpartition("/")[2])
+        return [shlex.join(["aws", "s3", "sync", location, str(copy)]), *self.recipe(manifest, copy)]
+
     def bytes_per_id(self, layout: Layout, vocabulary_size: int, text_bytes: float) -> float:
         """For `action=plan`. `text_bytes` is what an id stands for on average, or 0 if that is unknown."""
         return layout.dtype.itemsize
@@ -110,6 +122,16 @@ class Sink:
             raise TokprepError(f"Ids up to {largest_id:,} do not fit in {self.dtype}. Set sink.dtype={fitting[0]}.")
         check_choice("sink.dtype", self.dtype, ("auto", *self.id_types))
         return np.dtype(fitting[0] if self.dtype == "auto" else self.dtype).newbyteorder("<")
+
+
+def _unused_folder(name: str) -> Path:
+    """Choose outputs/NAME, or else outputs/NAME-2 and so on, so that a download overwrites nothing."""
+    folder = Path("outputs", name).absolute()
+    number = 1
+    while os.path.lexists(folder):
+        number += 1
+        folder = Path("outputs", f"{name}-{number}").absolute()
+    return folder
 
 
 def built_in(parent: type[Sink] = Sink) -> list[type[Sink]]:
