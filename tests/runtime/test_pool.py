@@ -1,11 +1,20 @@
-"""The pool, when its work is interrupted or cancelled."""
+"""The pool, when its work fails, or is interrupted or cancelled."""
 
+import errno
+import io
 import os
+import signal
+import subprocess
 import sys
 import threading
 from itertools import count
+from urllib.error import HTTPError
 
-from tests.support import slow
+import pytest
+
+from tests.support import build, slow
+from tokprep import TokprepError
+from tokprep.inputs import Input, Listing
 from tokprep.runtime.pool import Group, Pool
 
 
@@ -55,3 +64,133 @@ def test_a_result_that_comes_after_its_task_was_cancelled_is_discarded():
         os.write(tell, b"..")
         assert pool.next(pool.iterate(group, when_told, listen, "next")) == "next"
     assert discarded == ["late"]
+
+
+class MissingPage:
+    """A user's source whose download fails."""
+
+    def listing(self):
+        return Listing(inputs=[Input(path="page", size=1)])
+
+    def read(self, unit):
+        raise HTTPError("http://example.org/page", 404, "Not Found", {}, io.BytesIO())
+
+
+def test_an_http_error_from_a_users_source_is_named():
+    with pytest.raises(TokprepError, match="HTTPError: HTTP Error 404: Not Found"):
+        build(MissingPage())
+
+
+class HoldsALock(OSError):
+    def __init__(self, message):
+        super().__init__(message)
+        self.lock = threading.Lock()
+
+
+class TakesTwoArguments(TokprepError):
+    def __init__(self, name, remedy):
+        super().__init__(f"{name} is wrong. {remedy}")
+
+
+class WrapsItsArgument(TokprepError):
+    def __init__(self, name):
+        super().__init__(f"{name} is wrong.")
+
+
+class HasNoMessage(Exception):
+    def __str__(self):
+        raise AttributeError
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "message"),
+    [
+        (HoldsALock("no route"), OSError, "HoldsALock: no route$"),
+        (TakesTwoArguments("x", "Fix it."), TokprepError, r"^x is wrong\. Fix it\.$"),
+        (WrapsItsArgument("x"), TokprepError, r"^x is wrong\.$"),
+        (HasNoMessage(), RuntimeError, "(?s)HasNoMessage.*in fail"),
+        (SystemExit(3), RuntimeError, "SystemExit: 3"),
+        (FileNotFoundError(errno.ENOENT, "No such file", "a.txt"), FileNotFoundError, "No such file: 'a.txt'"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_any_exception_arrives_with_its_message_and_the_worker_lives_on(error, kind, message):
+    def fail():
+        raise error
+
+    with Pool(1, fail) as pool:
+        with pytest.raises(kind, match=message):
+            pool.next(pool.call(fail))
+        assert pool.next(pool.call(abs, -1)) == 1
+
+
+class CannotBeRebuilt:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ((threading.Lock,), "cannot pickle '_thread.lock'"),
+        ((CannotBeRebuilt,), "no number"),
+        ((id, threading.Lock()), "cannot pickle '_thread.lock'"),
+        ((id, CannotBeRebuilt()), "no number"),
+    ],
+)
+def test_a_result_or_argument_that_cannot_travel_is_no_dead_worker(call, message):
+    listen, tell = os.pipe()
+    with Pool(1) as pool:
+        pool.call(os.read, listen, 1)  # The next call has to wait, so the receiving thread sends it.
+        waiting = pool.call(*call)
+        os.write(tell, b".")
+        with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+            pool.next(waiting)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ((signal.raise_signal, signal.SIGKILL), "was killed, perhaps for want of memory"),
+        ((signal.raise_signal, signal.SIGUSR1), f"was killed by signal {signal.SIGUSR1:d}"),
+        ((os._exit, 7), "exited with status 7"),
+    ],
+)
+def test_a_dead_workers_cause_is_named(call, message):
+    with Pool(2) as pool, pytest.raises(TokprepError, match=message):
+        pool.next(pool.call(*call))
+
+
+SIGNAL_DURING_FORK = """
+import os, signal, sys, threading, time
+from tokprep.runtime.pool import Pool
+
+def interrupt():
+    os.kill(os.getpid(), signal.{name})
+    time.sleep(0.05)  # Whichever thread takes the signal, its handler is due within this hook.
+
+signal.signal(signal.{name}, signal.default_int_handler)
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+os.register_at_fork({hook}=interrupt)
+try:
+    with Pool(2) as pool:
+        print(pool.next(pool.call(str, "went on")))
+except KeyboardInterrupt:
+    print("stopped")
+assert signal.getsignal(signal.{name}) is signal.default_int_handler
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "hook", "printed"),
+    [
+        ("SIGINT", "before", "stopped"),
+        ("SIGTERM", "after_in_parent", "stopped"),
+        ("SIGINT", "after_in_child", "went on"),  # Only the job's own process decides what a signal means.
+    ],
+)
+def test_a_signal_is_not_lost_while_workers_are_forked(name, hook, printed):
+    """It runs in a process of its own, since a fork hook cannot be removed."""
+    program = SIGNAL_DURING_FORK.format(name=name, hook=hook)
+    done = subprocess.run([sys.executable, "-W", "ignore", "-c", program], capture_output=True, text=True, timeout=60)
+    assert (done.stdout.strip(), done.stderr) == (printed, "")

@@ -6,13 +6,14 @@ huge compressed file holds up neither another source of a mix nor the writing of
 
 import math
 import os
+import pickle
 import selectors
 import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from multiprocessing.connection import Connection, Pipe
@@ -20,7 +21,7 @@ from typing import Any
 
 from tokprep.errors import TokprepError
 from tokprep.runtime import network
-from tokprep.runtime.worker import work
+from tokprep.runtime.worker import STOP_SIGNALS, PackedError, work
 
 Function = Callable[..., Any]
 
@@ -67,6 +68,17 @@ class _Worker:
     pipe: Connection
     busy_with: Call | None = None
     abandoned: list[int] = field(default_factory=list)
+    exit_code: int | None = None  # Negative for a signal. None until the process has been waited for.
+
+    def kill(self) -> None:
+        if self.exit_code is None:
+            os.kill(self.process, signal.SIGKILL)
+
+    def join(self) -> int:
+        """Wait for the process to end, and return its exit code."""
+        if self.exit_code is None:
+            self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.process, 0)[1])
+        return self.exit_code
 
 
 class Pool:
@@ -83,7 +95,7 @@ class Pool:
         self._news = threading.Lock()  # `next` sleeps on it, and the receiver lets it go
         self._receiver = threading.Thread(target=self._receive, daemon=True)
         self._has_returned = False
-        self._lost: _Worker | None = None
+        self._lost: _Worker | BaseException | None = None
 
     def __len__(self) -> int:
         return self._size
@@ -93,13 +105,13 @@ class Pool:
 
     def __exit__(self, *_: object) -> None:
         for worker in self._workers:
-            os.kill(worker.process, signal.SIGKILL)
+            worker.kill()
         with suppress(RuntimeError):  # from Python 3.14, Ctrl-C can strike between taking a lock and its `with` block
             self._lock.release()
         if self._receiver.ident:
             self._receiver.join()
         for worker in self._workers:
-            os.waitpid(worker.process, 0)
+            worker.join()
             worker.pipe.close()
 
     def call(self, function: Function, *arguments: Any) -> Call:
@@ -113,7 +125,8 @@ class Pool:
         returns the generator comes before all else, so that it can start downloading them.
         """
         if not self._workers:
-            self._start()
+            with _signals_deferred():
+                self._start()
         sent = self._inherited.index(function) if function in self._inherited else function
         call = Call(next(self._numbers), (sent, arguments), group, early_bytes=early_bytes)
         with self._lock:
@@ -129,8 +142,10 @@ class Pool:
         while not (call.results or call.ended or self._lost):
             self._news.acquire()
         with self._lock:
+            if isinstance(self._lost, _Worker):
+                raise _death_of(self._lost)
             if self._lost:
-                raise _killed(self._lost)
+                raise self._lost
             if call.results:
                 result = self._take(call)
                 self._assign()
@@ -212,14 +227,25 @@ class Pool:
                 selector.register(worker.pipe, selectors.EVENT_READ, worker)
             while not self._lost:
                 for ready, _ in selector.select():
-                    try:
-                        self._deliver(ready.data, *ready.data.pipe.recv())
-                    except Exception:
-                        self._lost = ready.data
+                    self._lost = self._lost or self._receive_from(ready.data)
                     if self._news.locked():
                         self._news.release()
 
-    def _deliver(self, worker: _Worker, result: Any, ended: bool, error: BaseException | None) -> None:
+    def _receive_from(self, worker: _Worker) -> _Worker | BaseException | None:
+        """Take in one reply. Return the worker if it has died, or the error if its reply could not be handled."""
+        try:
+            reply = worker.pipe.recv_bytes()
+        except (EOFError, OSError):
+            return worker
+        except MemoryError as error:
+            return error
+        try:
+            self._deliver(worker, *pickle.loads(reply))
+        except BaseException as error:
+            return error
+        return None
+
+    def _deliver(self, worker: _Worker, result: Any, ended: bool, error: PackedError | None) -> None:
         with self._lock:
             call, worker.busy_with = worker.busy_with, None
             self._idle.append(worker)
@@ -228,7 +254,8 @@ class Pool:
                     call.results.append(result)
                     if call.group:
                         call.group.waiting_bytes += call.group.size_of(result)
-                call.error, call.ended = error, ended
+                call.error = error.unpack() if error else None
+                call.ended = ended
                 self._has_returned |= not call.group
                 if not ended:
                     self._paused.append(call)
@@ -237,8 +264,45 @@ class Pool:
             self._assign()
 
 
-def _killed(worker: _Worker) -> TokprepError:
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Hold back Ctrl-C and the other signals that stop a job, and handle them when the block ends.
+
+    Python ignores an exception from the hooks that run around a fork, so a KeyboardInterrupt in one would be lost.
+    A signal mask would not do: another thread would take the signal, and Python would still run its handler here.
+    """
+    if threading.current_thread() is not threading.main_thread():  # Handlers run only in the main thread.
+        yield
+        return
+    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    received: list[int] = []
+    try:
+        with ExitStack() as restore:
+            for number, handler in handlers.items():
+                if callable(handler):
+                    restore.callback(signal.signal, number, handler)
+                    signal.signal(number, lambda number, _: received.append(number))
+            yield
+    finally:
+        for number in received:
+            handlers[number](number, None)
+
+
+def _death_of(worker: _Worker) -> TokprepError:
+    """Explain why a worker's pipe has closed."""
+    worker.kill()  # A process that is already ending keeps its own exit code.
+    exit_code = worker.join()
+    name = f"A worker (process {worker.process})"
+    if exit_code == -signal.SIGKILL:
+        return TokprepError(
+            f"{name} was killed, perhaps for want of memory. "
+            "Run the same command to go on; if it happens again, lower resources.workers."
+        )
+    if exit_code < 0:
+        cause = f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)})"
+    else:
+        cause = f"exited with status {exit_code}"
     return TokprepError(
-        f"A worker (process {worker.process}) was killed, perhaps for want of memory. "
-        "Run the same command to go on; if it happens again, lower resources.workers."
+        f"{name} {cause}. Run the same command to go on; "
+        "if it happens again, set PYTHONFAULTHANDLER=1 to see where it crashes."
     )

@@ -3,20 +3,64 @@
 import ctypes
 import gc
 import os
+import pickle
 import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from tokprep.errors import TokprepError
 from tokprep.runtime import memory
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+"""The signals that stop a job: Ctrl-C, `kill`, and SLURM's warning that time is up. A worker resets their handlers."""
+
 _PR_SET_PDEATHSIG = 1
 
 number = 0
 """Which worker of its pool this process is."""
+
+
+class PackedError:
+    """A worker's exception, in a form that always reaches the job's process.
+
+    Many exceptions do not survive pickling: `urllib.error.HTTPError` cannot be rebuilt, and a panic in Rust has no
+    importable class. So each travels with a substitute of a plain class that says the same.
+    """
+
+    def __init__(self, error: BaseException) -> None:
+        self._summary = _summary(error)
+        self._pickled: bytes | None = None
+        self._substitute: Exception
+        if isinstance(error, TokprepError):
+            self._substitute = TokprepError(str(error))
+        elif isinstance(error, OSError):
+            self._substitute = OSError(self._summary)
+        elif isinstance(error, MemoryError):
+            self._substitute = MemoryError()
+        else:  # This is a bug in somebody's code, so its traceback matters more than its class.
+            trace = "".join(traceback.format_exception(error))
+            self._substitute = RuntimeError(f"In a worker: {self._summary}\n{trace}")
+            return
+        with suppress(Exception):
+            self._pickled = pickle.dumps(error)
+
+    def unpack(self) -> BaseException:
+        """Return the original exception if it can be rebuilt with the same message, or else its substitute."""
+        if self._pickled:
+            with suppress(Exception):
+                error = pickle.loads(self._pickled)
+                if _summary(error) == self._summary:
+                    return error
+        return self._substitute
+
+
+def _summary(error: BaseException) -> str:
+    """Return an exception's class and message, even if its `__str__` fails."""
+    return "".join(traceback.format_exception_only(error)).strip()
 
 
 def work(pipe: Connection, inherited: Sequence[Callable[..., Any]], parent: int, own_number: int) -> NoReturn:
@@ -26,7 +70,11 @@ def work(pipe: Connection, inherited: Sequence[Callable[..., Any]], parent: int,
         _detach(parent)
         generators: dict[int, Iterator[Any]] = {}
         while True:
-            pipe.send(_next_result(generators, inherited, *pipe.recv()))
+            request = pipe.recv_bytes()
+            try:
+                pipe.send((*_next_result(generators, inherited, *pickle.loads(request)), None))
+            except BaseException as error:  # It may also come from unpickling the request, or pickling the result.
+                pipe.send((None, True, PackedError(error)))
     finally:
         os._exit(1)
 
@@ -38,28 +86,23 @@ def _next_result(
     work: Any,
     only_begins: bool,
     abandoned: list[int],
-) -> tuple[Any, bool, Exception | None]:
-    """Gives a result, whether the call has ended, and its error."""
+) -> tuple[Any, bool]:
+    """Gives a result, and whether the call has ended."""
     for other in abandoned:
         generators.pop(other, None)
-    try:
-        if work:
-            function, arguments = work
-            returned = (inherited[function] if isinstance(function, int) else function)(*arguments)
-            if not isinstance(returned, Iterator):
-                return returned, True, None
-            if only_begins:
-                generators[call] = returned
-                return None, False, None
-        generator = returned if work else generators.pop(call)
-        result = next(generator, None)
-        if not (ended := result is None or getattr(result, "is_last", False)):
-            generators[call] = generator
-        return result, ended, None
-    except (TokprepError, OSError, MemoryError) as error:
-        return None, True, error
-    except BaseException as error:  # a panic in Rust is no Exception, and cannot be pickled
-        return None, True, RuntimeError(f"{type(error).__name__} in a worker: {error}\n{traceback.format_exc()}")
+    if work:
+        function, arguments = work
+        returned = (inherited[function] if isinstance(function, int) else function)(*arguments)
+        if not isinstance(returned, Iterator):
+            return returned, True
+        if only_begins:
+            generators[call] = returned
+            return None, False
+    generator = returned if work else generators.pop(call)
+    result = next(generator, None)
+    if not (ended := result is None or getattr(result, "is_last", False)):
+        generators[call] = generator
+    return result, ended
 
 
 def _detach(parent: int) -> None:
