@@ -2,7 +2,10 @@
 
 import base64
 import gzip
+import os
 import ssl
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -117,6 +120,30 @@ def test_a_typed_mix_keeps_them_apart_and_goes_on_with_fresh_signatures(by_query
     assert "Already finished" in printed and contents(folder) == before
     saved = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file()) + printed.encode()
     assert b"st4le" not in saved and b"fr3sh" not in saved
+
+
+def signed_urls(server, count, signature_length):
+    return [f"{server}?n={number}&sig={number:x>{signature_length}}" for number in range(count)]
+
+
+def test_many_signed_urls_stay_out_of_the_environment(by_query):
+    before = dict(os.environ)
+    assert len(texts_in(build(signed_urls(by_query, 40, 4000)))) == 3 * 40
+    assert not any("sig=" in value for name, value in os.environ.items() if name not in before)
+    subprocess.run([sys.executable, "-c", ""], check=True)
+
+
+@slow
+def test_many_typed_urls_reach_the_tasks_of_a_sweep(hub):
+    """Together they are longer than one environment variable may be."""
+    hub.plain_files["/a.jsonl"] = jsonl(["a"])
+    urls = signed_urls(f"{hub.url}/a.jsonl", 40, 4000)
+    lists = [
+        f"source.sources.{name}.path=[{','.join(half)}]" for name, half in {"a": urls[:20], "b": urls[20:]}.items()
+    ]
+    cli("source=mix", *lists, "tokenizer=bytes", "output_dir=out", "resources=parallel", "resources.tasks=2")
+    assert texts_in("out") == ["a"] * 40
+    assert {hub.url + request.path for request in hub.requests} == set(urls)
 
 
 def test_a_later_job_with_a_like_url_is_not_taken_for_finished(by_query):

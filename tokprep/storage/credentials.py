@@ -1,31 +1,40 @@
-"""Keeping the secret parts of a URL out of everything that is saved or printed.
+"""Keep the secret parts of a URL out of everything that is saved or printed.
 
-A URL is masked as soon as it comes in. The secrets wait in the environment, which workers and cluster tasks inherit.
+A URL is masked as soon as it comes in, and the rest of tokprep handles only the masked text. `unmask` gives the
+original back at the moment of a request.
+
 Whatever might be a secret is masked, so distinct URLs can look alike. Those of one job or command are then numbered
-in their order, which tells nothing of the secrets and stays the same with fresh signatures.
+in their order, which tells nothing about the secrets and stays the same with fresh signatures.
+
+The originals stay in memory, which forked workers inherit. Those from the command line also go into the environment,
+because the tasks of a sweep are new processes that get only the masked text.
 """
 
-import json
+import hashlib
 import os
 import re
 from collections.abc import Iterable
-from itertools import count
 
 from tokprep.errors import MASK, SECRET_WORDS
 
-_IN_USE, _TYPED = "TOKPREP_URL_SECRETS", "TOKPREP_TYPED_URL_SECRETS"
 _LOGIN = re.compile(r"(?<=://)[^/?#\s]+(?=@)")
-_PARAMETER = re.compile(rf"(?i)([?&][\w-]*(?:{SECRET_WORDS})[\w-]*=)[^&#]*")
+_SECRET_PARAMETER = re.compile(rf"(?i)([?&][\w-]*(?:{SECRET_WORDS})[\w-]*=)[^&#]*")
+
+# Both map a masked URL to its original.
+_in_use: dict[str, str] = {}
+_typed: dict[str, str] = {}
 
 
 class Masked(str):
-    """A masked URL that knows its original, since another job's may look the same."""
+    """A masked URL that carries its original, since another job's URL may look the same when masked."""
 
     original: str
 
 
 def mask(url: str, taken: dict[str, str] | None = None) -> str:
-    """Replace a URL's login and signature. `taken` collects the masked URLs that must stay apart, with their originals.
+    """Return a URL with its login and signature replaced, or unchanged if it has none.
+
+    `taken` maps the masked URLs that must stay distinct to their originals. This one is added to it.
 
     >>> mask("https://me:pw@example.org/a.jsonl?part=2&token=abc")
     'https://REDACTED@example.org/a.jsonl?part=2&token=REDACTED'
@@ -33,40 +42,58 @@ def mask(url: str, taken: dict[str, str] | None = None) -> str:
     >>> [mask(f"https://example.org/a?key={key}", taken).partition("?")[2] for key in "aba"]
     ['key=REDACTED', 'key=REDACTED-2', 'key=REDACTED']
     """
-    taken = {} if taken is None else taken
-    original = url.original if isinstance(url, Masked) else (_table(_IN_USE) | _table(_TYPED)).get(url, url)
-    if "://" not in original or _redact(original, 1) == original:
+    if "://" not in url:
         return url
-    text, numbers = str(url) if url != original else _redact(original, 1), count(2)
-    while taken.setdefault(text, original) != original:
-        text = _redact(original, next(numbers))
+    original = _original_of(url)
+    if _redact(original, 1) == original:
+        return url
+    if taken is None:
+        taken = {}
+    is_masked_already = url != original
+    text = str(url) if is_masked_already else _redact(original, 1)
+    number = 1
+    while taken.get(text, original) != original:
+        number += 1
+        text = _redact(original, number)
+    taken[text] = original
     masked = Masked(text)
     masked.original = original
     return masked
 
 
 def mask_typed(text: str) -> str:
-    """Mask a value of the command line, which reaches its job as plain text."""
-    typed = _table(_TYPED)
-    if isinstance(masked := mask(text, typed), Masked):
-        os.environ[_TYPED] = json.dumps(typed)
+    """Mask a value from the command line, and leave its original in the environment for the job that gets it."""
+    masked = mask(text, _typed)
+    if isinstance(masked, Masked):
+        os.environ[_variable_for(masked)] = masked.original
     return str(masked)
 
 
 def use(paths: Iterable[object]) -> None:
-    """From now on, `unmask` gives the originals of these."""
-    if originals := {path: path.original for path in paths if isinstance(path, Masked)}:
-        os.environ[_IN_USE] = json.dumps(_table(_IN_USE) | originals)
+    """Make `unmask` return the originals of these paths from now on."""
+    _in_use.update({path: path.original for path in paths if isinstance(path, Masked)})
 
 
 def unmask(url: str) -> str:
-    return _table(_IN_USE).get(url, url)
+    """Return the URL to request: the original of a masked one, and any other unchanged."""
+    return _in_use.get(url, url)
+
+
+def _original_of(url: str) -> str:
+    if isinstance(url, Masked):
+        return url.original
+    return os.environ.get(_variable_for(url)) or unmask(url)
+
+
+def _variable_for(masked_url: str) -> str:
+    """Name the environment variable that holds a typed URL.
+
+    Each URL has its own, because Linux starts no program if a single variable is over 128 KiB.
+    """
+    return "TOKPREP_URL_" + hashlib.sha256(os.fsencode(masked_url)).hexdigest()[:16]
 
 
 def _redact(url: str, number: int) -> str:
     word = MASK if number == 1 else f"{MASK}-{number}"
-    return _PARAMETER.sub(rf"\1{word}", _LOGIN.sub(word, url, count=1))
-
-
-def _table(variable: str) -> dict[str, str]:
-    return json.loads(os.environ.get(variable, "{}"))
+    without_login = _LOGIN.sub(word, url, count=1)
+    return _SECRET_PARAMETER.sub(rf"\1{word}", without_login)
