@@ -4,7 +4,7 @@ It is a pure function of each document, so that no result depends on where chunk
 in the columns that it declares, or mark a document as removed. It never deletes an entry.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -24,6 +24,7 @@ class Context(NamedTuple):
 
     name: str  # the transform's own
     tokenizer: Resolved
+    saved_settings: Mapping[str, Any] | None = None  # The transform's config, as the output has stored it.
 
 
 @dataclass(kw_only=True)
@@ -34,6 +35,7 @@ class Transform:
     """The entries of a mix to which it applies; by default, all."""
 
     name: ClassVar[str]  # unless the config gives it another
+    given_name = ""  # What a job's config calls it. Messages use this to name its keys.
 
     def __post_init__(self) -> None:
         if self.sources is not None:
@@ -55,6 +57,10 @@ class Transform:
     def contents(self) -> str | None:
         """A fingerprint of the files on which it depends."""
         return None
+
+    def cache_key(self) -> str | None:
+        """Return a hash of whatever else than its settings decides the results of the prepared transform."""
+        return self.contents()
 
     def apply(self, documents: Documents) -> None:
         raise NotImplementedError

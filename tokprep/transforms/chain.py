@@ -50,7 +50,7 @@ class Transforms:
         links = self.of_source(source)
         if any(isinstance(link.transform, Function) for link in links):
             return None
-        key = [[number, describe(transform), transform.contents()] for number, _, transform, _ in links]
+        key = [[number, describe(transform), transform.cache_key()] for number, _, transform, _ in links]
         is_random = any(isinstance(link.transform, Fim) for link in links)
         return [key, self.seed if is_random else None, self.exclusions.cache_key if self.exclusions else None]
 
@@ -104,7 +104,10 @@ def by_name(given: Mapping[str, Given] | Iterable[Given] | Given | None) -> dict
     ['lower', 'fim', 'lower_2']
     """
     if isinstance(given, Mapping):
-        return {str(name): _as_transform(one, f"transform.{name}") for name, one in given.items()}
+        chain = {str(name): _as_transform(one, f"transform.{name}") for name, one in given.items()}
+        for name, transform in chain.items():
+            transform.given_name = name
+        return chain
     named: dict[str, Transform] = {}
     for one in given if isinstance(given, list | tuple) else [given] * (given is not None):
         transform = _as_transform(one, "transform")

@@ -1,16 +1,14 @@
-"""Removing documents that share a run of words with an item of a benchmark."""
+"""The transform `decontaminate`: its settings and its messages. `benchmarks.py` does the matching."""
 
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Self
 
-import numpy as np
-
 from tokprep.errors import TokprepError
-from tokprep.settings import count
+from tokprep.settings import FREE, count
 from tokprep.sources import Files
 from tokprep.storage.listing import Paths
 from tokprep.transforms.base import Context, Place, Transform
@@ -19,14 +17,50 @@ from tokprep.transforms.documents import Documents
 from tokprep.transforms.duplicates import MOST_NGRAM
 from tokprep.transforms.words import words_of
 
+_SIZE_BITS = 8  # A match holds the number of the item, and in its lowest bits the length of the phrase.
+_ADVICE_FOR_SOURCES_ONLY = {"source.keep and ": "", "for ids, set source=tokens": "a benchmark has to be text"}
+
 
 @dataclass(kw_only=True)
 class Decontaminate(Transform):
-    """Each record under `path` is an item. One shorter than `ngram` words is matched whole, down to 8."""
+    """Remove the documents that quote a benchmark.
+
+    Each record under `path` is an item. A document is removed if it shares `ngram` words in a row with an item. A
+    shorter field or list element is matched whole, down to 8 words. Case, punctuation and spacing do not count.
+
+    Args:
+        path: The benchmarks: a file, folder, glob or URL, or a list of them.
+        text_key: The field that holds an item's text, or a list of fields.
+        ngram: How many words in a row make a match.
+        join: None makes each field and each list element an item of its own.
+        split: The split to take from a folder or an archive. By default, all are taken.
+        sources: The entries of a mix to which this applies. By default, all.
+
+    The other arguments say how to read the files, and are those of `tokprep.sources.Files`.
+
+    Example:
+        >>> mmlu = Decontaminate(path="mmlu/test", header=False, text_key=["1", "2", "3", "4", "5"])
+    """
 
     path: Paths
     text_key: str | Sequence[str] = "auto"
     ngram: int = 13
+    join: str | None = "\n"
+    where: str | None = None
+    chat: bool = False
+    on_error: str = field(default="fail", metadata=FREE)
+    max_document_bytes: int = field(default=64 << 20, metadata=FREE)
+    format: str = "auto"
+    encoding: str | None = None
+    records: str | None = None
+    document_per: str = "file"
+    separator: str | None = None
+    header: bool = True
+    delimiter: str = "auto"
+    quoted: bool = True
+    escape: str | None = None
+    split: str | None = None
+    revision: str | None = None
 
     name = "decontaminate"
 
@@ -35,60 +69,87 @@ class Decontaminate(Transform):
         self.ngram = count("transform.decontaminate.ngram", self.ngram)
         if self.ngram > MOST_NGRAM:
             raise self.invalid("ngram", f"is too long. Choose up to {MOST_NGRAM} words")
-        with _in_own_terms():
-            self._files = Files(path=self.path, text_key=self.text_key, split=None)
-        self.path, self.text_key = self._files.path, self._files.text_key
+        if self.join is not None and not re.fullmatch(r"\W+", str(self.join)):
+            raise self.invalid("join", "would change the words of the items. Leave it out, or set it to null")
+        with self._reading_benchmarks():
+            self._files = Files(**{key: getattr(self, key) for key in _READING_KEYS})
+        for key in _READING_KEYS:  # `Files` has put each value into its standard form.
+            setattr(self, key, getattr(self._files, key))
         self._items: Items | None = None
-        self._phrases: Phrases  # once it is prepared
+        self._phrases: Phrases  # `prepared` sets this.
+        self._keeps_old_rule = False
 
     def contents(self) -> str:
         return self._current_items().fingerprint
 
     def prepared(self, context: Context) -> Self:
-        items, ready = self._current_items(), copy(self)
-        ready._phrases = phrases = Phrases(items.words, self.ngram)
-        if len(phrases.unprotected) == len(items):
+        items = self._current_items()
+        ready = copy(self)
+        # Before this transform had the key `join`, it matched an item only as one joined text. An output that was begun
+        # then has to keep that rule, or its resumed and repaired shards would not fit the others.
+        was_begun_earlier = context.saved_settings is not None and "join" not in context.saved_settings
+        ready._keeps_old_rule = was_begun_earlier and items.has_several_texts
+        with self._reading_benchmarks():
+            ready._phrases = Phrases(items.joined() if ready._keeps_old_rule else items, self.ngram)
+        if len(ready._phrases.unprotected_items) == len(items):
             raise TokprepError(
                 f"transform.{context.name} could match nothing: it has {len(items):,} item(s), and none of "
-                f"{phrases.least} words or more. Check its path and text_key, or lower its ngram."
+                f"{ready._phrases.min_words} words or more. Check its path and text_key, or lower its ngram."
             )
         return ready
+
+    def cache_key(self) -> str:
+        return self._phrases.fingerprint
 
     @property
     def warnings(self) -> list[str]:
         assert self._items is not None
-        if not len(short := self._phrases.unprotected):
-            return self._items.warnings
-        return [
-            *self._items.warnings,
-            f"{len(short):,} of {len(self._items):,} benchmark items have under {self._phrases.least} words, and are "
-            f"unprotected. The first is {self._items.origin(int(short[0]))}.",
-        ]
+        warnings = [self._with_own_keys(warning) for warning in self._items.warnings]
+        if len(short_items := self._phrases.unprotected_items):
+            warnings.append(
+                f"{len(short_items):,} of {len(self._items):,} benchmark items have under {self._phrases.min_words} "
+                f"words, and are unprotected. The first is {self._items.origin(int(short_items[0]))}."
+            )
+        if self._keeps_old_rule:
+            warnings.append(
+                f"This output was begun by a release in which {self.name} matched the fields of an item only as one "
+                "joined text, so a document that quotes one short field stays. To remove those too, build it again "
+                "with overwrite=true."
+            )
+        return warnings
 
     def apply(self, documents: Documents) -> None:
-        places, items, sizes = self._phrases.find(words_of(documents.texts))
-        documents.remove(places, items.astype(np.int64) << 8 | sizes)
+        matches = self._phrases.find(words_of(documents.texts))
+        documents.remove(matches.documents, matches.items << _SIZE_BITS | matches.sizes)
 
     def explain(self, match: int) -> tuple[str, Place]:
         assert self._items is not None
-        item, size = divmod(match, 1 << 8)
-        return f"shares {size} words in a row with a benchmark item", self._items.place(item)
+        item, size = divmod(match, 1 << _SIZE_BITS)
+        return f"shares {size} words in a row with a benchmark item", self._items.location(item)
 
     def _current_items(self) -> Items:
-        """Local files are read again once they have changed, as they may between two runs in a notebook."""
+        """Return the items. Local files are read again if they have changed, as they may in a notebook."""
         if self._items is None or not all(file.is_remote for file in self._items.inputs):
-            with _in_own_terms():
+            with self._reading_benchmarks():
                 inputs = self._files.listing().inputs
                 if self._items is None or inputs != self._items.inputs:
                     self._items = read_items(self._files, inputs)
         return self._items
 
+    @contextmanager
+    def _reading_benchmarks(self) -> Iterator[None]:
+        """Have an error say that it is about the benchmarks, and not about the corpus."""
+        try:
+            yield
+        except TokprepError as error:
+            raise TokprepError(f"Cannot read the benchmarks: {self._with_own_keys(str(error))}") from None
 
-@contextmanager
-def _in_own_terms() -> Iterator[None]:
-    """The readers' advice names a source's keys."""
-    try:
-        yield
-    except TokprepError as error:
-        message = re.sub(r"\bsource\.(?=path|text_key)", "transform.decontaminate.", str(error))
-        raise TokprepError(f"Cannot read the benchmarks: {message}") from None
+    def _with_own_keys(self, message: str) -> str:
+        """Rewrite a reader's advice, such as `source.header=false`, to name the keys of this transform."""
+        for advice, replacement in _ADVICE_FOR_SOURCES_ONLY.items():
+            message = message.replace(advice, replacement)
+        return _SOURCE_PREFIX.sub(lambda _: f"transform.{self.given_name or self.name}.", message)
+
+
+_READING_KEYS = [setting.name for setting in fields(Decontaminate) if setting.name not in ("ngram", "sources")]
+_SOURCE_PREFIX = re.compile(rf"(?<![\w/.-])source\.(?=(?:{'|'.join(_READING_KEYS)})\b)")
