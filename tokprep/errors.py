@@ -30,6 +30,19 @@ _SHORTEST_SECRET = 16  # a placeholder such as "test" is also an ordinary word
 class TokprepError(Exception):
     """A failure that the user can act on. The message gives the cause and the remedy."""
 
+    def __str__(self) -> str:
+        return _visible_lines(super().__str__())
+
+
+def _make_record_visible(record: logging.LogRecord) -> bool:
+    """Escape a log message, which may quote a file name or a corpus's text."""
+    record.msg = _visible_lines(record.getMessage())
+    record.args = None
+    return True
+
+
+log.addFilter(_make_record_visible)
+
 
 @contextmanager
 def explained() -> Iterator[None]:
@@ -107,6 +120,10 @@ def visible(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def _visible_lines(text: str) -> str:
+    return "\n".join(map(visible, text.split("\n")))
 
 
 def few(items: Iterable[object], limit: int = 8) -> str:

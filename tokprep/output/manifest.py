@@ -8,9 +8,7 @@ import msgspec
 import xxhash
 
 from tokprep.errors import TokprepError, first_line
-
-FORMAT_VERSION = 2
-"""Of new outputs. A folder is finished and repaired in the version in which it was begun."""
+from tokprep.output.compat import FORMAT_VERSION, Compat
 
 MANIFEST = "manifest.json"
 CONFIG = "config.yaml"
@@ -47,6 +45,11 @@ class Shard(msgspec.Struct, kw_only=True):
     def set_name(self) -> str:
         """train, val, or val_SOURCE"""
         return f"{self.split}_{self.source}" if self.source else self.split
+
+    @property
+    def stem(self) -> str:
+        """Its name without an extension, from which the names of its sidecars follow."""
+        return self.index.removeprefix("index/").removesuffix(".segments")
 
     @property
     def hashes(self) -> str | None:
@@ -184,6 +187,15 @@ class Manifest(msgspec.Struct, kw_only=True):
     def is_sealed(self, content: bytes) -> bool:
         """Whether the bytes from which this was loaded are as they were written."""
         return xxhash.xxh3_64_hexdigest(_replace_last(content, self.xxh3 or _UNSEALED, _UNSEALED)) == self.xxh3
+
+    @property
+    def compat(self) -> Compat:
+        return Compat.of(self.format_version)
+
+    def seed_of(self, shard: Shard) -> int:
+        """Return the seed with which a shard's transforms ran. A source's own validation set has the rule's."""
+        has_own_set = shard.split == "val" and self.config.get("val_per_source")
+        return self.rule.seed if has_own_set else self.config["seed"]
 
     @property
     def rule(self) -> Rule:

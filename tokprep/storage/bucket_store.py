@@ -1,0 +1,478 @@
+"""An output in a bucket, for any service that stores objects. A subclass makes the requests to one kind of service.
+
+The bucket has the last word: a build starts with an empty working folder, and restores its work files from there.
+An object cannot be appended to, so a work file that grows is saved in *pieces*, named FILE@OFFSET.
+"""
+
+import errno
+import os
+import shutil
+import socket
+import tempfile
+import threading
+import time
+import uuid
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from tokprep.arrays import FileArray
+from tokprep.errors import TokprepError, visible, writing_to
+from tokprep.hashing import fingerprint
+from tokprep.settings import cache_root
+from tokprep.sizes import DEFAULT_SIZES, Sizes
+from tokprep.storage.lease import LeaseRecord, Sighting
+from tokprep.storage.local_store import LocalStore, inside
+from tokprep.storage.names import is_hidden
+from tokprep.storage.places import scratch_place
+from tokprep.storage.store import BLOCK_FOLDERS, PLAN, WORK, Location, OutputStore
+from tokprep.tables import Array
+
+Item = TypeVar("Item")
+
+LEASES = f"{WORK}/leases"
+REQUESTS_AT_ONCE = 8
+_MOST_PIECE_BYTES = 32 << 20
+_WORKERS_FOR_AN_UPLOADER = 8
+
+
+class Stat(NamedTuple):
+    """What a listing says of an object."""
+
+    size: int
+    version: str  # It changes with the content, like an ETag. It is empty if this process has just written the object.
+
+
+class Versioned(NamedTuple):
+    """The content of a small object, and its version."""
+
+    content: bytes
+    version: str
+
+
+class BucketStore(OutputStore):
+    """A store that keeps its files as objects. A subclass implements the abstract methods, one request each."""
+
+    location: str
+
+    def __init__(self, url: str, folder: Path | None = None, sizes: Sizes = DEFAULT_SIZES) -> None:
+        """A build passes its working `folder`, whose parent is for this job alone too. A reader needs none."""
+        self.location = url
+        self.sizes = sizes
+        self._working_folder = folder
+        self._temporary: tempfile.TemporaryDirectory[str] | None = None
+        self._owner = uuid.uuid4().hex  # Leases are signed with it.
+        self._listing: _Listing | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_listing": None, "_temporary": None}
+
+    @property
+    def folder(self) -> Path:  # type: ignore[override]
+        if self._working_folder is None:
+            self._temporary = tempfile.TemporaryDirectory(prefix="tokprep-")
+            self._working_folder = Path(self._temporary.name)
+        return self._working_folder
+
+    # What a kind of service has to implement
+
+    @abstractmethod
+    def list_objects(self, prefix: str) -> dict[str, Stat]:
+        """Return the objects whose names start with `prefix`."""
+
+    @abstractmethod
+    def get_object(self, name: str, span: range | None = None) -> Versioned | None:
+        """Return an object or a range of its bytes, or None if it is missing."""
+
+    @abstractmethod
+    def put_object(self, name: str, content: bytes) -> None:
+        """Write a small object."""
+
+    @abstractmethod
+    def put_object_if(self, name: str, content: bytes, version: str | None) -> str | None:
+        """Write an object if it still has this version, or for None if it is missing.
+
+        Return its new version, or None if the condition did not hold.
+        """
+
+    @abstractmethod
+    def upload(self, name: str, path: Path) -> None:
+        """Write an object of any size from a file. It appears whole or not at all."""
+
+    @abstractmethod
+    def download(self, name: str, path: Path) -> None:
+        """Copy an object of any size to a file, which appears whole or not at all."""
+
+    @abstractmethod
+    def delete_object(self, name: str) -> None:
+        """Delete an object, if it exists."""
+
+    # Listing and reading
+
+    def contains(self, location: Location) -> bool:
+        return f"{os.fspath(location)}/".startswith(f"{self.location}/")
+
+    def refresh(self) -> None:
+        self._listing = None
+
+    def exists(self) -> bool:
+        return bool(self._listed().objects)
+
+    def size(self, name: str) -> int | None:
+        stat = self._listed().objects.get(name)
+        return stat.size if stat else None
+
+    def children(self, folder: str = "") -> list[str]:
+        return sorted(self._listed().children(folder))
+
+    def names(self, folder: str = "") -> list[str]:
+        prefix = f"{folder}/" if folder else ""
+        names = (name for name in self._listed().objects if name.startswith(prefix))
+        return sorted(name for name in names if not any(map(is_hidden, name.removeprefix(prefix).split("/"))))
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        span = None
+        if start or stop is not None:
+            size = self._stat(name).size
+            span = range(start, size if stop is None else min(stop, size))
+            if not span:
+                return b""
+        if (stored := self.get_object(name, span)) is None:
+            raise self._missing(name)
+        return stored.content
+
+    def array(self, name: str, dtype: np.dtype[Any], offset: int, count: int) -> FileArray:
+        if not self._stat(name).version:
+            self.refresh()
+        return _ObjectArray(Path(name), dtype, offset, count, self, self._stat(name))
+
+    @contextmanager
+    def on_disk(self, names: Iterable[str]) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="tokprep-") as folder, self._named_in_errors(Path(folder)):
+            self._download_all(self._listed().objects.keys() & names, Path(folder))
+            yield Path(folder)
+
+    def local_copy(self, folder: str) -> Path:
+        stats = self.list_objects(f"{folder}/")
+        cached = LocalStore(cache_root() / "from-buckets" / fingerprint(stats))
+        with writing_to("tokprep's cache", cached.folder, "TOKPREP_CACHE"):
+            self._download_all([name for name, stat in stats.items() if cached.size(name) != stat.size], cached.folder)
+        return cached.folder / folder
+
+    # Writing
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        home = self.folder.parent
+        with (
+            self._named_in_errors(home),
+            self._named_in_errors(self.folder),
+            scratch_place(home).named_in_errors(),
+            LocalStore(home, self.sizes).lease("mirror"),
+        ):
+            try:
+                # This file outlives a kill. So a rerun on this machine knows its own dead leases, and need not wait.
+                owner_file = home / "owner"
+                if not owner_file.exists():
+                    owner_file.write_text(self._owner)
+                self._owner = owner_file.read_text()
+                self._empty_working_folder()
+                yield
+            finally:
+                if not any(self.folder.glob(f"{BLOCK_FOLDERS}*")):
+                    shutil.rmtree(home, ignore_errors=True)
+
+    def publish(self, name: str, path: Path) -> None:
+        self._upload_and_note(name, path)
+        path.unlink()
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
+        with LocalStore(self.folder).writing(name) as file:
+            yield file
+        self._upload_and_note(name, self.folder / name)
+
+    def delete(self, names: Iterable[str]) -> None:
+        self._delete_all(self._listed().objects.keys() & names)
+
+    def delete_folder(self, folder: str) -> None:
+        self._delete_all(self.list_objects(f"{folder}/"))
+        LocalStore(self.folder).delete_folder(folder)
+
+    def upload_processes(self, workers: int) -> int:
+        return max(workers // _WORKERS_FOR_AN_UPLOADER, 2)
+
+    # Work files
+
+    def save(self, name: str) -> None:
+        self._upload_and_note(name, self.folder / name)
+        self._delete_all(piece.object_name for piece in self._pieces(f"{name}@"))
+
+    def save_range(self, name: str, start: int, stop: int) -> None:
+        with (self.folder / name).open("rb") as file:
+            for offset in range(start, stop, _MOST_PIECE_BYTES):
+                self.save_bytes(name, os.pread(file.fileno(), min(_MOST_PIECE_BYTES, stop - offset), offset), offset)
+
+    def save_bytes(self, name: str, content: bytes, start: int | None = None) -> None:
+        object_name = name if start is None else f"{name}@{start}"
+        self.put_object(object_name, content)
+        self._note(object_name, len(content))
+
+    def discard(self, prefix: str, keep: Mapping[str, int] | None = None) -> None:
+        keep = keep or {}
+        unwanted = [piece for piece in self._pieces(prefix) if piece.start >= keep.get(piece.file, 0)]
+        self._delete_all(piece.object_name for piece in unwanted)
+
+    def restore(self, prefixes: Iterable[str]) -> None:
+        self._listed()  # One listing serves all prefixes.
+        by_file = defaultdict[str, list[_Piece]](list)
+        for prefix in prefixes:
+            for outdated in self.folder.glob(f"{prefix}*"):
+                _remove(outdated)
+            for piece in self._pieces(prefix):
+                by_file[piece.file].append(piece)
+        side_by_side(self._join_pieces, by_file.values())
+
+    # Leases
+
+    def lease_names(self) -> list[str]:
+        return sorted(name.removeprefix(f"{LEASES}/") for name in self.list_objects(f"{LEASES}/"))
+
+    def _lease_record(self, name: str) -> LeaseRecord:
+        return _LeaseObject(self, f"{LEASES}/{name}", self._owner)
+
+    # Helpers
+
+    def _listed(self) -> "_Listing":
+        if self._listing is None:
+            self._listing = _Listing(self.list_objects(""))
+        return self._listing
+
+    def _stat(self, name: str) -> Stat:
+        if (stat := self._listed().objects.get(name)) is None:
+            raise self._missing(name)
+        return stat
+
+    def _missing(self, name: str) -> FileNotFoundError:
+        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), f"{self}/{name}")
+
+    def _note(self, name: str, size: int) -> None:
+        if self._listing is not None:
+            self._listing.add(name, Stat(size, ""))
+
+    def _upload_and_note(self, name: str, path: Path) -> None:
+        self.upload(name, path)
+        self._note(name, path.stat().st_size)
+
+    def _download_all(self, names: Iterable[str], folder: Path) -> None:
+        def download(name: str) -> None:
+            path = inside(folder, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self.download(name, path)
+
+        side_by_side(download, names)
+
+    def _delete_all(self, names: Iterable[str]) -> None:
+        names = list(names)
+        side_by_side(self.delete_object, names)  # Not all services delete in batches.
+        if self._listing is not None:
+            self._listing.remove(names)
+
+    def _pieces(self, prefix: str) -> list["_Piece"]:
+        """Return what is saved of the work files whose names start with `prefix`, in the order in which it is joined."""
+        # A process that only uploads has no listing, and asks for these few names alone.
+        stats = self.list_objects(prefix) if self._listing is None else self._listing.starting_with(prefix)
+        return sorted(_Piece.of(name, stat.size) for name, stat in stats.items())
+
+    def _join_pieces(self, pieces: list["_Piece"]) -> None:
+        """Put one work file together in the working folder."""
+        path = inside(self.folder, pieces[0].file)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        whole_size = 0
+        for piece in pieces:
+            if piece.is_whole:
+                self.download(piece.object_name, path)
+                whole_size = piece.size
+                continue
+            with path.open("ab") as file:
+                is_superseded = piece.start + piece.size <= whole_size
+                follows_a_gap = piece.start > file.tell()  # A job was killed while it discarded the file.
+                if not is_superseded and not follows_a_gap:
+                    file.truncate(piece.start)
+                    file.write(self.read(piece.object_name))
+
+    def _empty_working_folder(self) -> None:
+        """Remove what a killed job has left. Its encoded blocks stay if the bucket's plan is still the same."""
+        self.refresh()
+        stored_plan = self.get_object(PLAN)
+        local_plan = self.folder / PLAN
+        has_same_plan = stored_plan and local_plan.exists() and local_plan.read_bytes() == stored_plan.content
+        for path in [*self.folder.glob("*"), *self.folder.glob(f"{WORK}/*")]:
+            name = self.name_of(path)
+            if name != WORK and not (has_same_plan and name.startswith(BLOCK_FOLDERS)):
+                _remove(path)
+        if stored_plan:
+            LocalStore(self.folder).write(PLAN, stored_plan.content)
+
+    @contextmanager
+    def _named_in_errors(self, local_copy: Path) -> Iterator[None]:
+        """Make errors about a local copy name the bucket, which is all that the user knows of."""
+        try:
+            yield
+        except TokprepError as error:
+            error.args = (str(error).replace(str(local_copy), self.location),)
+            raise
+
+
+class _Listing:
+    """The objects of an output, as they were listed and as this process has changed them since."""
+
+    def __init__(self, objects: dict[str, Stat]) -> None:
+        self.objects: dict[str, Stat] = {}
+        self._children = defaultdict[str, set[str]](set)
+        for name, stat in objects.items():
+            self.add(name, stat)
+
+    def children(self, folder: str) -> set[str]:
+        return self._children.get(folder, set())
+
+    def starting_with(self, prefix: str) -> dict[str, Stat]:
+        """Return the objects in the prefix's own folder whose names start with it."""
+        folder = prefix.rpartition("/")[0]
+        names = (f"{folder}/{child}" for child in self.children(folder))
+        return {name: self.objects[name] for name in names if name.startswith(prefix) and name in self.objects}
+
+    def add(self, name: str, stat: Stat) -> None:
+        self.objects[name] = stat
+        while name:
+            name, _, child = name.rpartition("/")
+            self._children[name].add(child)
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.objects.pop(name, None)
+            while name and not self.children(name):
+                name, _, child = name.rpartition("/")
+                self._children[name].discard(child)
+
+
+class _Piece(NamedTuple):
+    """An object that holds all or part of a work file. Pieces sort by file and offset, with a whole file first."""
+
+    file: str
+    start: int
+    is_partial: bool
+    size: int
+    object_name: str
+
+    @classmethod
+    def of(cls, object_name: str, size: int) -> "_Piece":
+        file, _, offset = object_name.partition("@")
+        return cls(file, int(offset) if offset.isdigit() else 0, offset.isdigit(), size, object_name)
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.is_partial
+
+
+class _LeaseObject(LeaseRecord):
+    """A lease as a small object. Its holder keeps rewriting it, on the condition that nobody else has."""
+
+    def __init__(self, store: BucketStore, name: str, owner: str) -> None:
+        """No other living process has the same `owner`, so a lease that it has signed is free."""
+        self.heartbeat_seconds = store.sizes.bucket_heartbeat_seconds
+        self.poll_seconds = self.heartbeat_seconds / 5
+        self._store = store
+        self._name = name
+        self._signature = f"{owner} {socket.gethostname()} ".encode()
+        self._renewals = count(time.time_ns())  # Each write differs, as the same content would keep its version.
+        self._version: str | None = None  # Of this process's last write. It is None once the lease is lost.
+        self._written_at = 0.0
+        self._renewing = threading.Lock()
+
+    def look(self) -> Sighting:
+        stored = self._store.get_object(self._name)
+        if stored is None:
+            return Sighting(None, is_free=True)
+        host = stored.content.decode(errors="replace").partition(" ")[2].partition(" ")[0]
+        return Sighting(
+            stored.version, is_free=stored.content.startswith(self._signature), holder=f"on {visible(host)}"
+        )
+
+    def take(self, seen: Sighting) -> bool:
+        return self._write(seen.version)
+
+    def renew(self) -> None:
+        with self._renewing:
+            if self._version:
+                self._write(self._version)
+
+    def is_ours(self) -> bool:
+        if time.monotonic() - self._written_at > self._store.sizes.lease_seconds / 2:
+            self.renew()
+        return self._version is not None
+
+    def release(self) -> None:
+        if self.is_ours():
+            self._store.delete_object(self._name)
+
+    def _write(self, version: str | None) -> bool:
+        started_at = time.monotonic()
+        written = self._store.put_object_if(self._name, self._signature + b"%d" % next(self._renewals), version)
+        if not written:
+            # A write whose reply was lost is tried again. It then fails, although the first try has taken effect.
+            stored = self._store.get_object(self._name)
+            written = stored.version if stored and stored.content.startswith(self._signature) else None
+        self._version = written
+        self._written_at = started_at
+        return written is not None
+
+
+@dataclass(frozen=True)
+class _ObjectArray(FileArray):
+    """An array in an object, read by ranged requests. Its `path` is the object's name."""
+
+    store: BucketStore
+    stat: Stat
+
+    def __getitem__(self, items: slice) -> Array:
+        first_item, stop_item, _ = items.indices(self.count)
+        start = self.offset + first_item * self.dtype.itemsize
+        stop = self.offset + max(stop_item, first_item) * self.dtype.itemsize
+        block_bytes = self.store.sizes.download_block_bytes
+        block_starts = range(start - start % block_bytes, stop, block_bytes)
+        content = b"".join(_read_block(self.store, str(self.path), self.stat, offset) for offset in block_starts)
+        return np.frombuffer(content[start - block_starts.start : stop - block_starts.start], self.dtype)
+
+    def map(self) -> Array:
+        return self[:]
+
+
+@lru_cache(8)
+def _read_block(store: BucketStore, name: str, stat: Stat, start: int) -> bytes:
+    stored = store.get_object(name, range(start, start + store.sizes.download_block_bytes))
+    if stored is None or stored.version != stat.version:
+        raise TokprepError(f"{store}/{name} has changed while it was read. Wait until it is at rest, then try again.")
+    return stored.content
+
+
+def side_by_side(request: Callable[[Item], object], items: Iterable[Item]) -> None:
+    """Make a request for each item, several at a time."""
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
+        list(threads.map(request, items))
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink()

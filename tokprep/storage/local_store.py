@@ -1,0 +1,271 @@
+"""An output in a folder on a disk, which several machines may share."""
+
+import errno
+import fcntl
+import os
+import shutil
+import socket
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+import numpy as np
+
+from tokprep.arrays import FileArray
+from tokprep.errors import TokprepError, visible
+from tokprep.sizes import DEFAULT_SIZES, Sizes
+from tokprep.storage import durable
+from tokprep.storage.lease import LeaseRecord, Sighting
+from tokprep.storage.names import is_hidden
+from tokprep.storage.places import output_place
+from tokprep.storage.store import WORK, Location, OutputStore
+
+LOCKS = f"{WORK}/locks"
+_UNKNOWN_HOST = "?"
+
+
+class LocalStore(OutputStore):
+    """A store whose working folder is the output itself."""
+
+    def __init__(self, folder: Path, sizes: Sizes = DEFAULT_SIZES) -> None:
+        self.location = folder
+        self.folder = folder
+        self.sizes = sizes
+        self._is_inside: dict[str, bool] = {}  # The answers of `contains` for folders, which many inputs share.
+
+    def contains(self, location: Location) -> bool:
+        path = os.fspath(location)
+        if "://" in path:
+            return False
+        if not self.folder.exists():
+            return False
+        if os.path.islink(path) or os.path.isdir(path):
+            folder = os.path.realpath(path)
+        else:
+            folder = os.path.dirname(path)
+        if folder not in self._is_inside:
+            real = Path(os.path.realpath(folder))
+            # `samefile` also sees through a bind mount, and through another case of the same letters.
+            self._is_inside[folder] = any(
+                above.exists() and above.samefile(self.folder) for above in (real, *real.parents)
+            )
+        return self._is_inside[folder]
+
+    def refresh(self) -> None:
+        pass
+
+    def exists(self) -> bool:
+        return self.folder.exists()
+
+    def size(self, name: str) -> int | None:
+        path = inside(self.folder, name)
+        return path.stat().st_size if path.exists() else None
+
+    def children(self, folder: str = "") -> list[str]:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return sorted(os.listdir(self.folder / folder))
+        return []
+
+    def names(self, folder: str = "") -> list[str]:
+        names = []
+        for parent, subfolders, files in os.walk(self.folder / folder):
+            subfolders[:] = [name for name in subfolders if not is_hidden(name)]
+            names += [self.name_of(Path(parent, name)) for name in files if not is_hidden(name)]
+        return sorted(names)
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        with inside(self.folder, name).open("rb") as file:
+            file.seek(start)
+            return file.read(-1 if stop is None else max(stop - start, 0))
+
+    def array(self, name: str, dtype: np.dtype[Any], offset: int, count: int) -> FileArray:
+        return FileArray(inside(self.folder, name), dtype, offset, count)
+
+    def on_disk(self, names: Iterable[str]) -> AbstractContextManager[Path]:
+        return nullcontext(self.folder)
+
+    def local_copy(self, folder: str) -> Path:
+        return inside(self.folder, folder)
+
+    def working(self) -> AbstractContextManager[object]:
+        return output_place(self.folder).named_in_errors()
+
+    def publish(self, name: str, path: Path) -> None:
+        target = inside(self.folder, name)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        os.replace(path, target)
+        for parent in PurePosixPath(name).parents:
+            durable.sync(self.folder / parent)
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
+        draft = self.folder / WORK / "draft"
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            yield file
+        durable.sync(draft)
+        self.publish(name, draft)
+
+    def delete(self, names: Iterable[str]) -> None:
+        paths = [inside(self.folder, name) for name in names]  # A name that leads out is refused before any deletion.
+        for path in paths:
+            path.unlink(missing_ok=True)
+        folders = {self.folder / parent for path in paths for parent in path.relative_to(self.folder).parents}
+        for folder in sorted(folders - {self.folder}, reverse=True):
+            with suppress(OSError):  # It holds something else.
+                folder.rmdir()
+        durable.sync_existing(folders)
+
+    def delete_folder(self, folder: str) -> None:
+        if (path := inside(self.folder, folder)).is_dir():
+            shutil.rmtree(path)
+
+    def upload_processes(self, workers: int) -> int:
+        return 0
+
+    # A rename leaves nothing behind, and the work files are in the output already.
+
+    def abort_uploads(self, names: Iterable[str]) -> None:
+        pass
+
+    def save(self, name: str) -> None:
+        pass
+
+    def save_range(self, name: str, start: int, stop: int) -> None:
+        pass
+
+    def save_bytes(self, name: str, content: bytes, start: int | None = None) -> None:
+        pass
+
+    def discard(self, prefix: str, keep: Mapping[str, int] | None = None) -> None:
+        pass
+
+    def restore(self, prefixes: Iterable[str]) -> None:
+        pass
+
+    def lease_names(self) -> list[str]:
+        return self.children(LOCKS)
+
+    def _lease_record(self, name: str) -> LeaseRecord:
+        return _LeaseFiles(self.folder / LOCKS / name, self.sizes)
+
+
+class _LeaseFiles(LeaseRecord):
+    """A lease as numbered files in a folder, which works on a shared file system without `flock`.
+
+    The holder is whoever created the highest number, as in `7.lease`. It renews the lease by touching that file, and
+    releases it by creating `7.free`. It also holds a `flock`, where that works. A process on the same host then knows
+    at once whether the holder is alive.
+    """
+
+    poll_seconds = 0.05
+
+    def __init__(self, folder: Path, sizes: Sizes) -> None:
+        self.heartbeat_seconds = sizes.heartbeat_seconds
+        self._folder = folder
+        self._number = 0  # Of this process's file, once it has taken the lease.
+
+    def look(self) -> Sighting:
+        number = self._newest_number()
+        is_locked = self._is_flocked()
+        try:
+            with self._file(number).open() as file:  # Opening the file makes NFS look at it again.
+                host, _, process = visible(file.read()).partition(" ")
+                touched_at = os.fstat(file.fileno()).st_mtime_ns
+        except FileNotFoundError:
+            return Sighting((number, 0), is_free=not is_locked, is_locked=is_locked)
+        has_ended = self._file(number).with_suffix(".free").exists() or host == socket.gethostname()
+        holder = f"process {process}" if host == _UNKNOWN_HOST else f"process {process} on {host}"
+        return Sighting(
+            (number, touched_at),
+            is_free=has_ended and not is_locked,
+            is_locked=is_locked,
+            holder=holder if process else "",
+        )
+
+    def take(self, seen: Sighting) -> bool:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._descriptor = os.open(self._folder / "flock", os.O_RDWR | os.O_CREAT, 0o666)
+        is_taken = False
+        try:
+            host = self._flock()
+            is_taken = host is not None and self._create(seen.version[0] + 1, host)
+        finally:
+            if not is_taken:
+                os.close(self._descriptor)
+        return is_taken
+
+    def renew(self) -> None:
+        os.utime(self._file(self._number))
+
+    def is_ours(self) -> bool:
+        return self._newest_number() == self._number
+
+    def release(self) -> None:
+        try:
+            self._file(self._number).with_suffix(".free").touch()
+        finally:
+            os.close(self._descriptor)
+
+    def _flock(self) -> str | None:
+        """Take the `flock`. Return the host name to sign the lease with, or None if another process has it."""
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return None if error.errno in (errno.EWOULDBLOCK, errno.EACCES) else _UNKNOWN_HOST
+        return socket.gethostname()
+
+    def _is_flocked(self) -> bool:
+        try:
+            with (self._folder / "flock").open("r+") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # It is shared, as others may be looking too.
+        except OSError as error:
+            return error.errno == errno.EWOULDBLOCK
+        return False
+
+    def _create(self, number: int, host: str) -> bool:
+        """Create a lease file, and remove the older ones. Return False if another process was quicker."""
+        self._number = number
+        try:
+            with self._file(number).open("x") as file:
+                file.write(f"{host} {os.getpid()}")
+        except FileExistsError:
+            return False
+        if not self.is_ours():
+            return False
+        for older in self._folder.glob("[0-9]*"):
+            if int(older.stem) < number:
+                older.unlink(missing_ok=True)
+        return True
+
+    def _file(self, number: int) -> Path:
+        return self._folder / f"{number}.lease"
+
+    def _newest_number(self) -> int:
+        return max((int(file.stem) for file in self._folder.glob("*.lease")), default=0)
+
+
+def inside(folder: Path, name: str) -> Path:
+    """Return the path of a file that a manifest or a journal names.
+
+    Those may come from a stranger, so a name or a link that leads out of the folder is refused.
+    """
+    relative = PurePosixPath(name)
+    if relative.is_absolute() or ".." in relative.parts or not relative.parts or "\0" in name:
+        raise _leads_out(folder, name)
+    path = folder
+    for part in relative.parts:
+        path /= part
+        if path.is_symlink() and not any(map(path.resolve().is_relative_to, _allowed_targets(folder.resolve()))):
+            raise _leads_out(folder, name)
+    return path
+
+
+def _allowed_targets(folder: Path) -> list[Path]:
+    """Return the folders that links may lead to. A download from the Hub links to its repository's `blobs` folder."""
+    return [folder, *(parent.parent / "blobs" for parent in folder.parents if parent.name == "snapshots")]
+
+
+def _leads_out(folder: Path, name: str) -> TokprepError:
+    return TokprepError(f"{folder} names a file outside itself, {visible(name)}. Get an intact copy of the folder.")

@@ -1,0 +1,169 @@
+"""`OutputStore` is where an output lives: a folder on a disk, or a folder in a bucket.
+
+Everything else reads and writes an output through this interface, by names such as "index/train_000000.segments".
+
+A build makes its files in a local *working folder*. It *publishes* each finished file, and it *saves* the work files
+that another machine would need to resume. For an output on a disk, the working folder is the output itself, so
+publishing is a rename and there is nothing to save.
+"""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from tokprep.arrays import FileArray
+from tokprep.sizes import Sizes
+from tokprep.storage.lease import Lease, LeaseRecord
+
+WORK = ".tokprep"
+"""The hidden folder of an output, for everything that only resuming, repairing and growing need."""
+
+PLAN = f"{WORK}/plan.json"
+
+BLOCK_FOLDERS = f"{WORK}/store-"
+"""The start of the name of each folder of encoded blocks. These stay in the working folder, and are never saved."""
+
+Location = str | os.PathLike[str]
+"""A path or a URL that names an output."""
+
+
+class OutputStore(ABC):
+    """The files of one output. A store can be pickled, and used in a forked process."""
+
+    location: Path | str  # How the user names the output. A string is a URL.
+    folder: Path  # The working folder.
+    sizes: Sizes
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    @property
+    def name(self) -> str:
+        """The last part of the output's path."""
+        return str(self.location).rpartition("/")[2]
+
+    def name_of(self, path: Path) -> str:
+        """Return the name under which a file of the working folder is stored."""
+        return str(path.relative_to(self.folder))
+
+    @abstractmethod
+    def contains(self, location: Location) -> bool:
+        """Return whether a path or URL leads to the output or into it, however it is spelled."""
+
+    # Listing
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Take note of what other processes have written. Until then, a store may answer from an earlier listing."""
+
+    @abstractmethod
+    def exists(self) -> bool:
+        """Return whether there is anything at the output's location."""
+
+    @abstractmethod
+    def size(self, name: str) -> int | None:
+        """Return a file's size in bytes, or None if it is missing."""
+
+    @abstractmethod
+    def children(self, folder: str = "") -> list[str]:
+        """Return the sorted names of the files and folders that lie directly in a folder, without that folder's."""
+
+    @abstractmethod
+    def names(self, folder: str = "") -> list[str]:
+        """Return the sorted, full names of the files at any depth in a folder, except for hidden ones."""
+
+    # Reading
+
+    @abstractmethod
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        """Return a file's bytes, or a range of them. Raise `FileNotFoundError` if it is missing."""
+
+    @abstractmethod
+    def array(self, name: str, dtype: np.dtype[Any], offset: int, count: int) -> FileArray:
+        """Return the `count` items that start at byte `offset` of a file. They are read when they are sliced."""
+
+    @abstractmethod
+    def on_disk(self, names: Iterable[str]) -> AbstractContextManager[Path]:
+        """Provide a local folder that has these files, as far as they exist, until the context ends."""
+
+    @abstractmethod
+    def local_copy(self, folder: str) -> Path:
+        """Return a local copy of a small folder, such as the tokenizer. It stays after this process has ended."""
+
+    # Writing. The caller holds a lease.
+
+    @abstractmethod
+    def working(self) -> AbstractContextManager[object]:
+        """Set the working folder up for a build, and clear it away afterwards."""
+
+    @abstractmethod
+    def publish(self, name: str, path: Path) -> None:
+        """Move a finished file from the working folder into the output. It appears whole or not at all."""
+
+    @abstractmethod
+    def writing(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        """Provide a file to write to. When the context ends, it replaces the stored one in a single step."""
+
+    def write(self, name: str, content: bytes) -> None:
+        """Replace a file in a single step."""
+        with self.writing(name) as file:
+            file.write(content)
+
+    @abstractmethod
+    def delete(self, names: Iterable[str]) -> None:
+        """Delete files, as far as they exist."""
+
+    @abstractmethod
+    def delete_folder(self, folder: str) -> None:
+        """Delete a folder with all that is in it."""
+
+    @abstractmethod
+    def abort_uploads(self, names: Iterable[str]) -> None:
+        """Remove what an interrupted `publish` of these files has left behind."""
+
+    @abstractmethod
+    def upload_processes(self, workers: int) -> int:
+        """Return how many processes should publish the shards of so many workers. With 0, the job's process does."""
+
+    # Work files. The caller has written them to the working folder, and synced them.
+
+    @abstractmethod
+    def save(self, name: str) -> None:
+        """Save all of a work file. It has at least the bytes that were saved of it before."""
+
+    @abstractmethod
+    def save_range(self, name: str, start: int, stop: int) -> None:
+        """Save the bytes by which a work file has grown. Those before `start` are saved already."""
+
+    @abstractmethod
+    def save_bytes(self, name: str, content: bytes, start: int | None = None) -> None:
+        """Save `content` as the bytes of a work file from `start` on, or as all of it.
+
+        This is for lines of the journal, which may be saved in another order than they were written in.
+        """
+
+    @abstractmethod
+    def discard(self, prefix: str, keep: Mapping[str, int] | None = None) -> None:
+        """Forget the saved work files whose names start with `prefix`, except for the first `keep[name]` bytes."""
+
+    @abstractmethod
+    def restore(self, prefixes: Iterable[str]) -> None:
+        """Bring the saved work files whose names start with one of the prefixes into the working folder."""
+
+    # Leases
+
+    def lease(self, name: str, *, wait: bool = False) -> Lease:
+        """Return the lease of this name. Enter it to hold it."""
+        return Lease(self._lease_record(name), self, self.sizes, wait=wait)
+
+    @abstractmethod
+    def lease_names(self) -> list[str]:
+        """Return the names of all leases that may be held now."""
+
+    @abstractmethod
+    def _lease_record(self, name: str) -> LeaseRecord: ...
