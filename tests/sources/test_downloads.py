@@ -18,7 +18,8 @@ from tokprep import TokprepError
 from tokprep.runtime import Resources
 from tokprep.runtime.pool import Pool
 from tokprep.sources import Hub
-from tokprep.storage.remote import ahead, hf, pieces
+from tokprep.storage.remote import hub as hub_client
+from tokprep.storage.remote import prefetch
 
 pytestmark = pytest.mark.usefixtures("no_long_waits")
 TEXTS = make_texts(6000)
@@ -27,10 +28,10 @@ PIECE_BYTES = 16 << 10
 
 @pytest.fixture(autouse=True)
 def _small_pieces_and_units(monkeypatch, tmp_path):
-    monkeypatch.setattr(pieces, "MOST_BYTES", PIECE_BYTES)
-    monkeypatch.setattr(ahead, "_BYTES_FOR_A_CONNECTION", 4 * PIECE_BYTES)
+    monkeypatch.setattr(prefetch, "MOST_BYTES", PIECE_BYTES)
+    monkeypatch.setattr(prefetch, "_BYTES_FOR_A_CONNECTION", 4 * PIECE_BYTES)
     monkeypatch.setattr("tokprep.units._REMOTE_STRIDES", (200_000, 200_000))
-    monkeypatch.setattr("tokprep.storage.remote.listings.cache_root", lambda: tmp_path / "cache")
+    monkeypatch.setattr("tokprep.storage.remote.hub.cache_root", lambda: tmp_path / "cache")
 
 
 def three_kinds(hub):
@@ -65,7 +66,7 @@ def test_one_compressed_file_comes_in_parallel_ranges(hub):
 
 
 def test_neighbouring_row_groups_share_a_request(hub, monkeypatch):
-    monkeypatch.setattr(pieces, "MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(prefetch, "MOST_BYTES", 1 << 20)
     hub.plain_files["/a.parquet"] = parquet_of(TEXTS, row_group_size=20, compression="none")
     assert texts_in(build(f"{hub.url}/a.parquet")) == TEXTS
     assert len(hub.requests) < 30  # for 300 row groups
@@ -132,7 +133,7 @@ def test_a_bad_token_is_named_and_never_shown(here, monkeypatch):
 
 
 def test_a_listing_that_stalls_is_given_up_and_tried_again(here, monkeypatch):
-    monkeypatch.setattr(hf, "TIMEOUT_SECONDS", 0.3)
+    monkeypatch.setattr(hub_client, "TIMEOUT_SECONDS", 0.3)
     here.faults.append(Fault("/tree/", 200, stall_seconds=60))
     assert texts_in(build(three_kinds(here))) == TEXTS
     assert [one.status for one in here.asked("/tree/")][:2] == [0, 200]

@@ -12,16 +12,15 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from tokprep.errors import TokprepError
-from tokprep.runtime import network
-from tokprep.runtime.worker import STOP_SIGNALS, PackedError, work
+from tokprep.runtime.worker import STOP_SIGNALS, PackedError, settings_for_workers, work
 
 Function = Callable[..., Any]
 
@@ -195,7 +194,7 @@ class Pool:
         return min(loads, key=loads.__getitem__)
 
     def _start(self) -> None:
-        parent, settings = os.getpid(), network.settings_for_workers()
+        parent, settings = os.getpid(), settings_for_workers()
         for number in range(self._size):
             ours, theirs = Pipe()
             if not (process := os.fork()):
@@ -306,3 +305,30 @@ def _death_of(worker: _Worker) -> TokprepError:
         f"{name} {cause}. Run the same command to go on; "
         "if it happens again, set PYTHONFAULTHANDLER=1 to see where it crashes."
     )
+
+
+Item = TypeVar("Item")
+
+
+class Backlog(Generic[Item]):
+    """Each item waits for its calls, and for the items before it."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._waiting: deque[tuple[Item, Sequence[Call]]] = deque()
+        self._calls = 0
+
+    def add(self, item: Item, calls: Sequence[Call] = ()) -> None:
+        self._waiting.append((item, calls))
+        self._calls += len(calls)
+
+    def finished(self, *, wait: bool = False) -> Iterator[tuple[Item, list[Any]]]:
+        """The items that are ready, with their calls' results. A backlog that is too long waits unasked."""
+        while self._waiting:
+            item, calls = self._waiting[0]
+            if not (wait or self._calls > 2 * len(self._pool) or all(call.ended for call in calls)):
+                return
+            results = [self._pool.next(call) for call in calls]  # an error stays first in line, and holds up the rest
+            self._waiting.popleft()
+            self._calls -= len(calls)
+            yield item, results

@@ -13,7 +13,6 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from tokprep.errors import TokprepError
-from tokprep.runtime import memory
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 """The signals that stop a job: Ctrl-C, `kill`, and SLURM's warning that time is up. A worker resets their handlers."""
@@ -117,5 +116,36 @@ def _detach(parent: int) -> None:
     # SLURM signals every process. A worker that died of it would make a task fail that is about to be requeued.
     signal.signal(signal.SIGTERM, signal.SIG_IGN if "SLURM_JOB_ID" in os.environ else signal.SIG_DFL)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    memory.tune()
+    tune_memory()
     gc.freeze()  # or the collector would copy every inherited page
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def tune_memory() -> None:
+    gc.set_threshold(100_000)  # nearly all objects here are flat, or live to the end
+    # glibc would hand each freed buffer of a few megabytes back to the kernel, and fault it in again for the next.
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # another C library
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)  # or else each thread that downloads would keep as much
+
+
+_CERTIFICATES = "/etc/ssl/cert.pem"
+
+
+def settings_for_workers() -> dict[str, str]:
+    """Call it before the fork, and put the result into each worker's environment."""
+    if sys.platform != "darwin":
+        return {}
+    from urllib import request
+
+    settings = {}
+    if not request.getproxies_environment():
+        settings = {f"{scheme}_proxy": url for scheme, url in request.getproxies().items()}
+        settings["no_proxy"] = "localhost,127.0.0.1"  # with any such variable, Python does not ask the system
+    if os.path.exists(_CERTIFICATES) and not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")):
+        settings["SSL_CERT_FILE"] = _CERTIFICATES
+    return settings

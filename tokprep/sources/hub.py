@@ -47,20 +47,20 @@ class Hub(FileSource):
             )
 
     def listing(self) -> Listing:
-        from tokprep.storage.remote import hf, listings
+        from tokprep.storage.remote import hub
 
-        commit = hf.commit_of(self.name, self.revision)
+        commit = hub.commit_of(self.name, self.revision)
         choice = [self.name, commit, self.config, self.lang, self.languages, self.data_dir, self.split]
-        inputs = listings.kept([*choice, version("datasets")], lambda: self._list_at(commit))
+        inputs = hub.kept([*choice, version("datasets")], lambda: self._list_at(commit))
         inputs = [
             replace(file, splittable=not _is_streamed(file) and may_split(file, self._options)) for file in inputs
         ]
         return Listing(inputs=inputs, commit=commit)
 
     def _list_at(self, commit: str) -> list[Input]:
-        from tokprep.storage.remote import hf
+        from tokprep.storage.remote import hub
 
-        builder = hf.ask(lambda: self._builder(commit), self.name, first_contact=True)
+        builder = hub.ask(lambda: self._builder(commit), self.name, first_contact=True)
         splits = {str(split): files for split, files in builder.config.data_files.items()}
         if self.split not in splits:
             raise TokprepError(
@@ -68,7 +68,7 @@ class Hub(FileSource):
             )
         paths = [str(path) for path in splits[self.split]]
         root = common_folder(paths)
-        sizes = {file.path: file.size for file in hf.files_below(hf.Location.parse(root))}
+        sizes = {file.path: file.size for file in hub.files_below(hub.Location.parse(root))}
         card, streamed = _card_options(builder), (_STREAMED_TABLE if builder.name == "csv" else _STREAMED)
         as_file = json.dumps(card, default=str) if card else ""
         return [
@@ -94,7 +94,7 @@ class Hub(FileSource):
         return dataclasses.replace(self._options, fields=fields, delimiter=delimiter)
 
     def _builder(self, commit: str) -> Any:
-        from tokprep.storage.remote import hf
+        from tokprep.storage.remote import hub
 
         datasets = _import_datasets()
         try:
@@ -119,7 +119,7 @@ class Hub(FileSource):
         except FileNotFoundError as error:
             # `datasets` raises this for several causes, and keeps only their text.
             if "gated dataset" in str(error):
-                raise hf.gated(self.name) from None
+                raise hub.gated(self.name) from None
             if "LocalEntryNotFoundError" in str(error):
                 raise ConnectionError from None
             raise TokprepError(
@@ -131,14 +131,14 @@ class Hub(FileSource):
         return config_for(str(self.lang), names, self.name) if self.lang and by_language else None
 
     def _stream(self, file: Input) -> Iterator[Records]:
-        from tokprep.storage.remote import hf
+        from tokprep.storage.remote import hub
 
         done, rows = 0, None
 
         def fetch() -> Any:
             nonlocal rows
             try:
-                rows = rows or islice(self._open_stream(file, hf.Location.parse(file.path).revision), done, None)
+                rows = rows or islice(self._open_stream(file, hub.Location.parse(file.path).revision), done, None)
                 return [*islice(rows, _RECORDS_AT_ONCE)]
             except Exception:
                 rows = None  # a retry opens the file again, and passes over what was handed on
@@ -146,7 +146,7 @@ class Hub(FileSource):
 
         collector = Collector(self.fields, "record")
         try:
-            while found := hf.ask(fetch, self.name):
+            while found := hub.ask(fetch, self.name):
                 for record in found:
                     collector.add(done := done + 1, record)
                 yield collector.take()

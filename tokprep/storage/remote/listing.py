@@ -11,8 +11,7 @@ from tokprep.storage import credentials
 from tokprep.storage.found import Found
 from tokprep.storage.names import fixed_folder, is_hidden
 from tokprep.storage.remote import s3
-from tokprep.storage.remote.http import check_status, send, size_and_stamp
-from tokprep.storage.remote.retries import retrying
+from tokprep.storage.remote.http import check_status, retrying, send, size_and_stamp
 
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 _AT_ONCE = 32
@@ -20,13 +19,13 @@ _AT_ONCE = 32
 
 def find(url: str) -> Found:
     if url.startswith("hf://"):
-        from tokprep.storage.remote import hf
+        from tokprep.storage.remote import hub
 
-        location = hf.Location.parse(url)
-        location = location._replace(revision=hf.commit_of(location.repository, location.revision))
+        location = hub.Location.parse(url)
+        location = location._replace(revision=hub.commit_of(location.repository, location.revision))
         url = str(location)
-        below = hf.files_below(location) if location.path and not re.search(r"[*?[]", url) else []
-        found = _select(url, below or hf.files_below(hf.Location.parse(fixed_folder(url))))
+        below = hub.files_below(location) if location.path and not re.search(r"[*?[]", url) else []
+        found = _select(url, below or hub.files_below(hub.Location.parse(fixed_folder(url))))
         found.commit = location.revision
         return found
     if url.startswith("s3://"):
@@ -48,14 +47,14 @@ def find_each(urls: list[str], find_one: Callable[[str], Found]) -> list[Found]:
 
 def pin(paths: list[str], revision: str) -> list[str]:
     """Put `source.revision` into the Hub URLs. It is one revision for all, or one for each, parted by commas."""
-    from tokprep.storage.remote import hf
+    from tokprep.storage.remote import hub
 
     hub_paths = [path for path in paths if path.startswith("hf://")]
     revisions = revision.split(",")
     if len(revisions) not in (1, len(hub_paths)) or not hub_paths:
         raise TokprepError(f"source.revision={revision} does not fit the {len(hub_paths)} hf:// URLs in source.path.")
     pinned = dict(zip(hub_paths, revisions * len(hub_paths), strict=False))
-    return [str(hf.Location.parse(path)._replace(revision=pinned[path])) if path in pinned else path for path in paths]
+    return [str(hub.Location.parse(path)._replace(revision=pinned[path])) if path in pinned else path for path in paths]
 
 
 def _select(url: str, candidates: Iterable[Input]) -> Found:

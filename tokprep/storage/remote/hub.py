@@ -1,19 +1,24 @@
 """The Hugging Face Hub: commits, file lists and addresses."""
 
+import os
 import re
+import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import unquote
 
 import httpx2
+import msgspec
 from huggingface_hub import HfApi, RepoFile, constants, errors, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers
 
 from tokprep.errors import TokprepError
+from tokprep.hashing import fingerprint
 from tokprep.inputs import Input
-from tokprep.storage.remote import listings
-from tokprep.storage.remote.http import is_refusal, same_host
-from tokprep.storage.remote.retries import Passing, Result, causes, retrying
+from tokprep.release import VERSION
+from tokprep.settings import cache_root
+from tokprep.storage.remote.http import Passing, Result, causes, is_refusal, retrying, same_host
 
 TIMEOUT_SECONDS = 30
 _URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+|[^/@]+(?=@))(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?")
@@ -111,7 +116,7 @@ def files_below(folder: Location) -> list[Input]:
         return [Input(path=str(folder._replace(path=file.path)), size=file.size) for file in files]
 
     # The client tries each page six times by itself.
-    return listings.kept([constants.ENDPOINT, str(folder)], lambda: ask(request, folder.repository, first_contact=True))
+    return kept([constants.ENDPOINT, str(folder)], lambda: ask(request, folder.repository, first_contact=True))
 
 
 def address(url: str) -> str:
@@ -146,3 +151,22 @@ def _try(action: Callable[[], Result]) -> Result:
 def _set_timeout(request: httpx2.Request) -> None:
     timeouts = request.extensions.get("timeout") or httpx2.Timeout(None).as_dict()
     request.extensions["timeout"] = {phase: seconds or TIMEOUT_SECONDS for phase, seconds in timeouts.items()}
+
+
+def kept(key: list[object], make: Callable[[], list[Input]]) -> list[Input]:
+    """A cache that is damaged or cannot be written only costs the time."""
+    path = cache_root() / "listings" / f"{fingerprint([VERSION, *key])}.json"
+    with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
+        checksum, _, content = path.read_text("utf-8").partition("\n")
+        if checksum == fingerprint(content):
+            return msgspec.json.decode(content, type=list[Input])
+    inputs = make()
+    content, draft = msgspec.json.encode(inputs).decode(), path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(f"{fingerprint(content)}\n{content}", "utf-8")
+        os.replace(draft, path)
+    except OSError:
+        with suppress(OSError):
+            draft.unlink()
+    return inputs
