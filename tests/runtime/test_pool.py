@@ -15,7 +15,7 @@ import pytest
 from tests.support import build, slow
 from tokprep import TokprepError
 from tokprep.inputs import Input, Listing
-from tokprep.runtime.pool import Group, Pool
+from tokprep.runtime.pool import Backlog, Group, Pool
 
 
 def forever():
@@ -64,6 +64,18 @@ def test_a_result_that_comes_after_its_task_was_cancelled_is_discarded():
         os.write(tell, b"..")
         assert pool.next(pool.iterate(group, when_told, listen, "next")) == "next"
     assert discarded == ["late"]
+
+
+def test_a_pool_without_workers_calls_at_once_and_raises_in_turn():
+    with Pool(0) as pool:
+        backlog = Backlog(pool)
+        backlog.add("first", [pool.call(os.getpid), pool.call(os.mkdir, "made")])
+        backlog.add("second", [pool.call(os.mkdir, "made")])
+        assert os.path.isdir("made")
+        finished = backlog.finished()
+        assert next(finished) == ("first", [os.getpid(), None])
+        with pytest.raises(FileExistsError):
+            next(finished)
 
 
 class MissingPage:

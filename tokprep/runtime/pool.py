@@ -114,7 +114,17 @@ class Pool:
             worker.pipe.close()
 
     def call(self, function: Function, *arguments: Any) -> Call:
-        """Have a worker call a plain function. That goes before any generator."""
+        """Have a worker call a plain function. That goes before any generator.
+
+        A pool of size 0 calls it at once, in this process. Its error is still raised only by `next`.
+        """
+        if self._size == 0:
+            call = Call(next(self._numbers), None, None, ended=True)
+            try:
+                call.results.append(function(*arguments))
+            except Exception as error:
+                call.error = error
+            return call
         return self.iterate(None, function, *arguments)
 
     def iterate(self, group: Group | None, function: Function, *arguments: Any, early_bytes: int = 0) -> Call:
