@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 
+from tests.sources.test_archives import archive, wet
 from tests.standin_hub import parquet_of
 from tests.support import cli, jsonl, manifest_of, texts_in, write
 from tokprep import Job, TokprepError
@@ -78,6 +79,7 @@ CASES = {
         "source.escape",
         ["C:\\dock", 'It read "no", so we left'],
     ),
+    "WET by another name": ({"a.warc": b"".join(wet(b"Ebb."))}, [], None, "source.format", ["Ebb."]),
     "surrogate": ({"a.jsonl": b'{"text": "Cut \\ud83d"}\n'}, [], None, "source.on_error", ["Cut \ufffd"]),
     "unmarked UTF-16": ({"a.txt": "Low".encode("utf-16-le")}, [], ["L\0o\0w\0"], "source.encoding", ["Low"]),
     "unmarked UTF-16 records": (
@@ -188,3 +190,70 @@ def test_the_summary_and_the_plan_say_what_is_read_and_warn_once():
     for done in (planned, built):
         assert re.search("other splits +c.jsonl", done.stdout)
         assert done.stderr.count("unlike kinds of file") == 1
+
+
+WARC = b"".join(wet(b"HTTP/1.1 200 OK\r\n\r\n<p>Low tide.</p>")).replace(b"conversion", b"response")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "arguments"),
+    [
+        ("a.warc", WARC, []),
+        ("a.warc.gz", gzip.compress(WARC), []),
+        ("a.jsonl", WARC, []),
+        ("a.warc", WARC, ["source.format=wet"]),
+    ],
+    ids=["plain", "compressed", "misnamed", "read as WET"],
+)
+def test_a_warc_is_told_apart_from_its_wet(name, content, arguments):
+    documents, message = typed(f"source.path={write(name, content)}", *arguments)
+    assert documents is None
+    assert "raw pages" in message and "WET files" in message and "format=text" not in message
+
+
+@pytest.mark.parametrize("content", [b"%PDF-1.7\n", b"SQLite format 3\0"])
+def test_a_binary_file_is_called_one(content):
+    assert "binary file" in typed(f"source.path={write('a.data', content)}")[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "setting", "format_name"),
+    [
+        ("a.txt", b"a", "text_key=body", "plain text"),
+        ("a.txt", b"a", "join=null", "plain text"),
+        ("a.txt", b"a", "records=data", "plain text"),
+        ("a.md", b"a", "delimiter=|", "plain text"),
+        ("a.zip", archive("zip", {"a.txt": b"a"}), "text_key=body", "plain text"),
+        ("a.jsonl", jsonl(["a"]), "document_per=paragraph", "JSON"),
+        ("a.jsonl", jsonl(["a"]), "header=false", "JSON"),
+        ("a.json.gz", gzip.compress(b'["a"]'), "quoted=false", "JSON"),
+        ("a.csv", b"text\na\n", "separator=x", "CSV"),
+        ("a.parquet", parquet_of(["a"]), "encoding=cp1252", "Parquet"),
+        ("a.csv", parquet_of(["a"]), "escape=x", "Parquet"),
+        ("a.wet", b"".join(wet(b"a")), "document_per=line", "WET"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_key_that_the_format_does_not_use_is_named(name, content, setting, format_name):
+    documents, message = typed(f"source.path={write(name, content)}", f"source.{setting}")
+    assert documents == ["a"]
+    assert f"source.{setting.partition('=')[0]} has no effect on this file, which is read as {format_name}." in message
+
+
+def test_a_glob_takes_a_file_whose_name_only_looks_like_metadata():
+    for name in ("main.py", "readme.py", "docs/README_maker.py", "README.md", "main.py.bak"):
+        write(f"d/{name}", name.encode())
+    documents, message = typed("source.path=d/**/*.py", "source.format=text")
+    assert (documents, message) == (["docs/README_maker.py", "main.py", "readme.py"], "")
+    assert typed("source.path=d/**/README.md") == (["README.md"], "")
+    assert typed("source.path=d/*.bak", "source.format=text") == (["main.py.bak"], "")
+    assert typed("source.path=d/main*", "source.format=text") == (["main.py"], "")
+
+
+def test_a_glob_warns_of_the_documentation_that_it_skips():
+    write("my data/a.md", b"page")
+    write("my data/docs/README.md", b"about")
+    documents, message = typed("source.path=my data/**/*.md")
+    assert documents == ["page"] and "docs/README.md" in message
+    assert typed(advice_in(message, "source.path")) == (["page", "about"], "")
+    assert not manifest_of("out")["sources"][0]["passed_over"]

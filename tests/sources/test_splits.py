@@ -86,3 +86,18 @@ def test_a_folder_of_format_1_keeps_the_files_that_it_was_begun_with(caplog):
     assert "holds other splits too" in caplog.text
     shutil.move("out", "old")
     assert "the ids match" in cli("reproduce=old", "output_dir=out").stdout
+
+
+def test_an_output_keeps_the_choice_of_files_that_a_glob_gave_it():
+    """An earlier release skipped readme.py, and listed it in the plan."""
+    write("d/main.py", b"main")
+    source = Files(path="d/*.py", format="text")
+    build(source)
+    plan_path = Path("out/.tokprep/plan.json")
+    plan = json.loads(plan_path.read_bytes())
+    plan["sources"][0]["passed_over"] = [str(write("d/readme.py", b"readme"))]
+    plan_path.write_text(json.dumps(plan))
+    for name in ("train_000000.npy", "manifest.json"):
+        Path("out", name).unlink()
+    assert texts_in(build(source)) == ["main"]
+    assert texts_in(build(source, "new")) == ["main", "readme"]

@@ -1,7 +1,8 @@
 """The settings that say how to read files, on disk or on the Hub."""
 
 import codecs
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from tokprep.errors import TokprepError
 from tokprep.inputs import Input
@@ -10,6 +11,20 @@ from tokprep.sources.fields import Fields
 from tokprep.sources.text_source import TextSource
 from tokprep.storage.choosing import Wanted
 from tokprep.storage.names import FORMATS, LESSER_FORMATS, archive_type, format_of, lesser_format_of
+
+# The keys that only some formats use.
+_FORMAT_KEYS = (
+    "text_key",
+    "join",
+    "encoding",
+    "document_per",
+    "separator",
+    "records",
+    "header",
+    "delimiter",
+    "quoted",
+    "escape",
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +40,7 @@ class ReadOptions:
     quoted: bool = True
     escape: str | None = None
     split: str | None = "train"
+    changed_keys: tuple[str, ...] = ()  # Those of `_FORMAT_KEYS` that differ from their defaults.
 
     def format_of(self, file: Input) -> str | None:
         return (format_of(file.name) or lesser_format_of(file.name)) if self.format == "auto" else self.format
@@ -69,5 +85,11 @@ class FileSource(TextSource):
             raise TokprepError("source.separator must not be empty, and goes with no source.document_per. Drop one.")
         if not self.header and not all(key == "auto" or (key.isdigit() and int(key)) for key in self.fields.keys):
             raise TokprepError("With source.header=false, columns have numbers from 1, as in source.text_key=2.")
-        names = ReadOptions.__dataclass_fields__.keys() - {"fields"}
-        self._options = ReadOptions(self.fields, **{name: getattr(self, name) for name in names})
+        names = ReadOptions.__dataclass_fields__.keys() - {"fields", "changed_keys"}
+        changed = tuple(key for key in _FORMAT_KEYS if getattr(self, key) != getattr(FileSource, key))
+        self._options = ReadOptions(self.fields, changed_keys=changed, **{name: getattr(self, name) for name in names})
+
+    def _with_fields(self, fields: Fields) -> Self:
+        source = super()._with_fields(fields)
+        source._options = replace(self._options, fields=fields)
+        return source

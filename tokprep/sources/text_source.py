@@ -1,11 +1,15 @@
 """The settings that all sources of text share."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 from tokprep.errors import TokprepError
+from tokprep.inputs import Input, Records, Unit
 from tokprep.settings import FREE, check_choice, check_flags, count
 from tokprep.sources.conversations import ConversationFields
+from tokprep.sources.field_survey import FieldSurvey
 from tokprep.sources.fields import Fields
 from tokprep.sources.keep import Keep, field_names
 
@@ -38,5 +42,26 @@ class TextSource:
         if self.chat and is_list and len(self.text_key) > 2:
             raise TokprepError("With source.chat, source.text_key names the messages, or a prompt and its completion.")
         settings = self.text_key, self.join, self.where, self.max_document_bytes, self.on_error == "replace"
-        self.fields = ConversationFields(*settings, train_on=self.train_on) if self.chat else Fields(*settings)
+        self.fields: Fields = ConversationFields(*settings, train_on=self.train_on) if self.chat else Fields(*settings)
         self.fields.keep = Keep(self.keep) if self.keep else None
+
+    def read(self, unit: Unit) -> Iterator[Records]:
+        """Yield the records of a unit."""
+        raise NotImplementedError
+
+    def _check_where(self, inputs: Sequence[Input]) -> list[str]:
+        """Look for the fields of `where` in a sample of the inputs, and return a warning for each that is missing.
+
+        A new job calls this once, before it writes anything. A field that looks misspelt raises an error.
+        """
+        if not self.fields.condition:
+            return []
+        survey = FieldSurvey(self.fields, self.fields.condition)
+        survey.sample(inputs, self._with_fields(survey).read)
+        return survey.report()
+
+    def _with_fields(self, fields: Fields) -> Self:
+        """Return a copy of this source that passes its records to other `fields`."""
+        source = copy.copy(self)
+        source.fields = fields
+        return source

@@ -76,6 +76,7 @@ class Condition:
 
     def __init__(self, text: str) -> None:
         self.fields: list[str] = []
+        self.optional_fields: set[str] = set()  # Those compared with null, which the user knows may be missing.
         try:
             if len(text) > _LONGEST:
                 raise ValueError
@@ -111,6 +112,8 @@ class Condition:
                 if isinstance(op, ast.In | ast.NotIn) != isinstance(expected, list):
                     raise ValueError
                 self.fields.append(".".join(path))
+                if expected is None:
+                    self.optional_fields.add(".".join(path))
                 comparison = Comparison(path, _OPERATORS[type(op)], expected)
                 return _Test(comparison.of_one, lambda masks: masks(comparison))
         raise ValueError

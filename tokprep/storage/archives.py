@@ -18,6 +18,10 @@ from tokprep.storage.names import LINK_MARK, archive_type, natural_key
 _RECORD_BITS = 40
 MOST_MEMBERS = (1 << 63 - _RECORD_BITS) - 2
 
+_MAX_HEADER_BYTES = 1 << 20  # All headers of one tar member together.
+_MAX_NAME_LENGTH = 4096
+_MAX_UNPACKED_AT_ONCE = 256 << 20
+
 Member = tuple[int, str, int, Callable[[], IO[bytes]]]
 """Its number from 1, its name, its size, and how to open it."""
 
@@ -56,7 +60,19 @@ def _in_zip(file: IO[bytes]) -> Iterator[tuple[str, int, Any]]:
     archive = zipfile.ZipFile(file)
     for info in sorted(archive.infolist(), key=lambda info: natural_key(info.filename)):
         if not info.is_dir():
-            yield info.filename, info.file_size, partial(archive.open, info)
+            yield info.filename, info.file_size, partial(_open_in_zip, archive, info)
+
+
+def _open_in_zip(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
+    """Open a member, unless reading one block of it would unpack too much.
+
+    With bzip2 and LZMA, zipfile unpacks all the compressed bytes that it reads, however large the result is.
+    """
+    if info.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+        blocks = max(info.compress_size // streams.BLOCK_BYTES, 1)
+        if info.file_size // blocks > _MAX_UNPACKED_AT_ONCE:
+            raise Damage(f"its {info.compress_size:,} bytes unpack to {info.file_size:,} at once; unpack the zip first")
+    return archive.open(info)
 
 
 def _in_tar(file: IO[bytes]) -> Iterator[tuple[str, int, Any]]:
@@ -79,10 +95,18 @@ class _Tar(tarfile.TarFile):
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a damaged or missing header for the archive's end, and says nothing."""
+    """A member's header that is checked more strictly than tarfile does.
+
+    tarfile silently takes a damaged or missing header for the archive's end, and it trusts any size that one declares.
+    """
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Any:
+        file = archive.fileobj
+        if not isinstance(
+            file, _HeaderReader
+        ):  # A header that follows an extended one shares its limit.
+            archive.fileobj = _HeaderReader(file, archive.pax_headers)
         try:
             info = super().fromtarfile(archive)
         except tarfile.HeaderError as error:
@@ -91,8 +115,31 @@ class _StrictHeader(tarfile.TarInfo):
             elif not (archive.has_end_mark and isinstance(error, tarfile.EmptyHeaderError)):  # type: ignore[attr-defined]
                 raise tarfile.ReadError(str(error)) from None
             raise
+        finally:
+            archive.fileobj = file
+        if len(info.name) > _MAX_NAME_LENGTH:
+            raise tarfile.ReadError(f"a member's name has over {_MAX_NAME_LENGTH:,} characters")
+        if info.size < 0:
+            raise tarfile.ReadError("a member has a negative size")
         archive.has_end_mark = False
         return info
+
+
+class _HeaderReader:
+    """Stands in for a tar file while one member's headers are parsed, and refuses to read more than the limit."""
+
+    def __init__(self, file: IO[bytes], global_headers: dict[str, str]) -> None:
+        self._file = file
+        self._bytes_left = _MAX_HEADER_BYTES - sum(len(key) + len(value) for key, value in global_headers.items())
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= self._bytes_left:
+            raise tarfile.ReadError(f"a member's headers declare over {_MAX_HEADER_BYTES:,} bytes")
+        self._bytes_left -= size
+        return self._file.read(size)
+
+    def tell(self) -> int:
+        return self._file.tell()
 
 
 class _Content(io.RawIOBase):

@@ -5,13 +5,15 @@ import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 
-from tokprep.errors import TokprepError, few
+from tokprep.errors import TokprepError, few, visible
 from tokprep.storage.names import (
     FORMATS,
     LESSER_FORMATS,
     is_metadata,
     kind_of,
+    may_describe_data,
     split_name,
     without_compression,
 )
@@ -40,24 +42,55 @@ class Choice:
     other_splits: list[str] = field(default_factory=list)
     has_the_split: bool = False
     warnings: list[str] = field(default_factory=list)
+    skipped_matches: list[str] = field(default_factory=list)
 
 
-def choose(sizes: Mapping[str, int], wanted: Wanted, root: str, *, by_split: bool) -> Choice:
+def choose(sizes: Mapping[str, int], wanted: Wanted, root: str, *, by_split: bool, glob: str = "") -> Choice:
     """`sizes` is by name within `root`. That ends in a slash, or else is an archive."""
-    candidates = [name for name in sizes if not is_metadata(name.rpartition("/")[2])]
+    candidates, skipped_matches = _without_metadata(list(sizes), glob)
     data = next((found for test in wanted.tests if (found := list(filter(test, candidates)))), candidates)
     data = list(dict.fromkeys([*data, *filter(wanted.also, candidates)]))
     choice = _split(data, wanted.split, root) if by_split and wanted.split else Choice(data)
     if wanted.is_text and data:
         unknown = sorted(set(candidates).difference(data))
         choice.warnings += _doubts({name: sizes[name] for name in choice.names}, unknown, len(data), root)
+        choice.skipped_matches = skipped_matches
     return choice
+
+
+def _without_metadata(names: list[str], glob: str) -> tuple[list[str], list[str]]:
+    """Return the files that may be data, and those that are skipped although `glob` asks for them.
+
+    A glob asks for a file if it spells out how the name ends, as `*.py` does and `train*` does not. Such a file is
+    skipped only if it may describe other files that the glob matches.
+
+    >>> _without_metadata(["a.py", "readme.py"], "*.py"), _without_metadata(["a.md", "README.md"], "*.md")
+    ((['a.py', 'readme.py'], []), (['a.md'], ['README.md']))
+    """
+    pattern = os.path.basename(glob)
+    candidates: list[str] = []
+    skipped_matches: list[str] = []
+    for name in names:
+        file_name = name.rpartition("/")[2]
+        if not is_metadata(file_name):
+            candidates.append(name)
+        elif not pattern.endswith("*") and fnmatchcase(file_name, pattern):
+            (skipped_matches if may_describe_data(file_name) else candidates).append(name)
+    return (candidates, sorted(skipped_matches)) if candidates else (skipped_matches, [])
 
 
 def no_such_split(split: str, where: str) -> NoSuchSplit:
     return NoSuchSplit(
         f"source.split={split} cannot apply: it chooses among the files of a folder or an archive by names such as "
         f"train, validation and test, and {where} has none such. Leave it out, and name the files in source.path."
+    )
+
+
+def skipped_matches_warning(glob: str, root: str, names: Sequence[str]) -> str:
+    entry = f"{root}**/{visible(os.path.basename(names[0]))}"
+    return (
+        f"{glob} matches files that were skipped, because their names mark them as documentation or metadata: "
+        f"{few(names, 3)}. To read such files too, add an entry, as in {shlex.quote(f'source.path=[{glob},{entry}]')}."
     )
 
 

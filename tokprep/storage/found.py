@@ -1,6 +1,6 @@
 """What a search for inputs finds, and the errors for one that is no longer as it was found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tokprep.errors import TokprepError
 from tokprep.inputs import Input
@@ -17,6 +17,7 @@ class Found:
     is_folder: bool = False
     has_the_split: bool = False  # its inputs are those of `source.split`
     commit: str | None = None
+    skipped_matches: list[str] = field(default_factory=list)
 
 
 def changed(file: Input) -> TokprepError:

@@ -10,7 +10,7 @@ from tokprep.errors import TokprepError, few
 from tokprep.inputs import Input, Listing
 from tokprep.settings import absolute
 from tokprep.storage import credentials, local
-from tokprep.storage.choosing import OF_THE_SPLIT, Wanted, choose, mixed_splits, no_such_split
+from tokprep.storage.choosing import OF_THE_SPLIT, Wanted, choose, mixed_splits, no_such_split, skipped_matches_warning
 from tokprep.storage.found import Found
 from tokprep.storage.names import archive_type, common_folder, natural_key
 
@@ -44,7 +44,7 @@ def list_paths(paths: Sequence[str], wanted: Wanted, *, into_outputs: bool = Fal
     listing = Listing(inputs=[], passed_over=[path for entry in found for path in entry.passed_over])
     unsorted: list[str] = []  # the files that are read whatever their split
     for path, entry in zip(paths, found, strict=True):
-        if not (chosen := entry.inputs if entry.named_outright else _choose(entry, wanted, listing)):
+        if not (chosen := entry.inputs if entry.named_outright else _choose(path, entry, wanted, listing)):
             others = f" Passed over: {few(listing.passed_over)}." if listing.passed_over else ""
             raise TokprepError(f"source.path={path} holds no data files.{others} Check the path, or name a file.")
         for file in sorted(chosen, key=lambda file: (natural_key(file.path), file.path)):
@@ -58,6 +58,10 @@ def list_paths(paths: Sequence[str], wanted: Wanted, *, into_outputs: bool = Fal
             )
             unsorted += [name] * (not entry.is_folder or (len(found) > 1 and not entry.has_the_split))
     listing.inputs = list(inputs.values())
+    listing.passed_over = [path for path in listing.passed_over if path not in inputs]  # Another entry may name them.
+    for path, entry in zip(paths, found, strict=True):
+        if skipped := [name for name in entry.skipped_matches if entry.root + name not in inputs]:
+            listing.warnings.append(skipped_matches_warning(path, entry.root, skipped))
     has_archives = any(archive_type(file.name) for file in listing.inputs)  # those are asked when they are read
     if split != "train" and not (has_archives or any(entry.has_the_split for entry in found)):
         raise no_such_split(split, few(paths, 3))
@@ -68,10 +72,12 @@ def list_paths(paths: Sequence[str], wanted: Wanted, *, into_outputs: bool = Fal
     return listing
 
 
-def _choose(entry: Found, wanted: Wanted, listing: Listing) -> list[Input]:
+def _choose(path: str, entry: Found, wanted: Wanted, listing: Listing) -> list[Input]:
     files = {file.path.removeprefix(entry.root): file for file in entry.inputs}
     sizes = {name: file.size for name, file in files.items()}
-    choice = choose(sizes, wanted, entry.root, by_split=entry.is_folder and not entry.has_the_split)
+    by_split = entry.is_folder and not entry.has_the_split
+    choice = choose(sizes, wanted, entry.root, by_split=by_split, glob="" if entry.is_folder else path)
+    entry.skipped_matches = choice.skipped_matches
     entry.has_the_split |= choice.has_the_split
     listing.other_splits += [files[name].path for name in choice.other_splits]
     listing.passed_over += sorted(files[name].path for name in files.keys() - {*choice.names, *choice.other_splits})

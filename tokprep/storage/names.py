@@ -23,6 +23,7 @@ _NOT_DATA = re.compile(
     r"|readme[._-].*|_(success|(common_)?metadata|started.*|committed.*)|~\$.*|.*(~|\.(tmp|bak|part|incomplete|crc))"
     r"|(dataset_infos?|dataset_dict|state|manifest|metadata|stats|croissant)\.json|cache-[0-9a-f]{16}.*\.arrow"
 )
+_METADATA_EXTENSIONS = ("", ".txt", ".text", ".md", ".markdown", ".rst", ".json", ".arrow")
 _DIGITS = re.compile(r"([0-9]+)")
 
 
@@ -80,6 +81,16 @@ def is_hidden(name: str) -> bool:
 
 def is_metadata(name: str) -> bool:
     return is_hidden(name) or name.endswith(LINK_MARK) or bool(_NOT_DATA.fullmatch(name))
+
+
+def may_describe_data(name: str) -> bool:
+    """Tell whether a file is metadata of a kind that is easily matched by a glob for the data beside it.
+
+    >>> [may_describe_data(name) for name in ("README.md", "dataset_info.json", "readme.py", "a.part")]
+    [True, True, False, False]
+    """
+    is_lock_file = name.startswith("~$")  # Excel leaves one beside an open table.
+    return is_metadata(name) and (is_lock_file or split_name(name)[1] in _METADATA_EXTENSIONS)
 
 
 def common_folder(paths: list[str]) -> str:

@@ -16,6 +16,11 @@ ALONE = "alone"
 
 _PARQUET, _ARROW = (b"PAR1",), (b"ARROW1", b"\xff\xff\xff\xff")
 _HTML = re.compile(rb"(?i)\s*<(!doctype html|html[\s>]|\?xml[^>]*>\s*<error>)")
+_WET_RECORD = re.compile(rb"(?im)^WARC-Type: *conversion")
+_IS_BINARY = (
+    "this is a binary file in a format that tokprep does not read; extract its text first "
+    "(if it is UTF-16 text, set source.format=text source.encoding=utf-16-le)"
+)
 
 
 def read_file(file: IO[bytes], unit: Unit, options: ReadOptions) -> Iterator[Records]:
@@ -43,16 +48,19 @@ def _read(file: IO[bytes], unit: Unit, options: ReadOptions) -> Iterator[Records
         from tokprep.sources.readers import columns
 
         if head.startswith(_PARQUET):
-            yield from columns.read_parquet(file, unit, options.fields, slice_groups=unit.input.detail == ALONE)
+            found = columns.read_parquet(file, unit, options.fields, slice_groups=unit.input.detail == ALONE)
+            yield from doubts.of_unused_keys(found, "parquet", options)
         elif not unit.start:
-            yield from columns.read_arrow(file, options.fields, is_stream=not head.startswith(_ARROW[0]))
+            found = columns.read_arrow(file, options.fields, is_stream=not head.startswith(_ARROW[0]))
+            yield from doubts.of_unused_keys(found, "arrow", options)
     elif _is_plain_lines(head, kind, options):
         lines = streams.whole_lines(file, unit.start, unit.end)
-        for records in _read_text(lines, head, kind, options, is_start=not unit.start):
+        found = _read_text(lines, head, kind, options, is_start=not unit.start)
+        for records in doubts.of_unused_keys(found, kind or "json", options):
             records.from_unit_start = True
             yield records
     elif not unit.start:
-        yield from _read_whole(file, head, kind, options)
+        yield from doubts.of_unused_keys(_read_whole(file, head, kind, options), kind or "json", options)
 
 
 def _read_whole(file: IO[bytes], head: bytes, kind: str | None, options: ReadOptions) -> Iterator[Records]:
@@ -112,6 +120,10 @@ def _problem(head: bytes, kind: str | None, options: ReadOptions) -> str | None:
         )
     if (head.startswith((*_PARQUET, *_ARROW, b"PK\x03\x04")) and kind != "text") or head[257:262] == b"ustar":
         return "this is an archive not named .zip or .tar, or a compressed Parquet or Arrow file; rename or unpack it"
+    if head.startswith(b"WARC/") and kind not in ("text", "wet"):
+        return "this is a WET file; set source.format=wet" if _WET_RECORD.search(head) else doubts.IS_WARC
+    if kind is None and head.lstrip()[:1] not in b"{[" and (head.startswith(b"%PDF-") or b"\0" in head):
+        return _IS_BINARY
     if kind not in ("json", "csv", "tsv", "text", "wet") and head.lstrip()[:1] not in b"{[":
         if kind:
             return f"this does not begin as {kind.capitalize()} files do; get the file again"

@@ -8,11 +8,42 @@ import msgspec
 
 from tokprep.inputs import Damage, Note, Records, Unit
 from tokprep.sources.fields import JOINED
+from tokprep.sources.options import ReadOptions
 from tokprep.storage.streams import BOM, HEAD_BYTES
 
 _ONE_DOCUMENT = "A whole JSON file became one document, joined from a list. For one of each item, set source.join=null"
 _IS_JSON = "A text file begins with a JSON object, and is taken as it is. For its records, set source.format=json"
 _HAS_NUL = "A text file has NUL characters. If it is UTF-16, name that, as in source.encoding=utf-16-le"
+IS_WARC = (
+    "this is a WARC file, which holds raw pages with their HTTP headers and HTML; read the crawl's WET files "
+    "(.warc.wet.gz) instead, or extract the text first"
+)
+
+_TABLE_KEYS = {"text_key", "join", "encoding", "header", "delimiter", "quoted", "escape"}
+_KEYS_BY_FORMAT = {
+    "json": ("JSON", {"text_key", "join", "encoding", "records"}),
+    "parquet": ("Parquet", {"text_key", "join"}),
+    "arrow": ("Arrow", {"text_key", "join"}),
+    "csv": ("CSV", _TABLE_KEYS),
+    "tsv": ("TSV", _TABLE_KEYS),
+    "wet": ("WET", {"text_key", "join", "encoding"}),
+    "text": ("plain text", {"encoding", "document_per", "separator"}),
+}
+
+
+def of_unused_keys(found: Iterator[Records], kind: str, options: ReadOptions) -> Iterator[Records]:
+    title, used = _KEYS_BY_FORMAT.get(kind, _KEYS_BY_FORMAT["json"])
+    warnings = [
+        f"source.{key} has no effect on this file, which is read as {title}. "
+        "If the file has another format, name that in source.format"
+        for key in options.changed_keys
+        if key not in used
+    ]
+    for records in found:
+        if records.texts:
+            records.notes += [(0, Note("warning", warning)) for warning in warnings]
+            warnings = []
+        yield records
 
 
 def of_plain_text(found: Iterator[Records], head: bytes, *, is_named: bool) -> Iterator[Records]:

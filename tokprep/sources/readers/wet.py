@@ -9,6 +9,7 @@ from tokprep.errors import first_line
 from tokprep.inputs import Damage, Records
 from tokprep.sources.fields import Fields
 from tokprep.sources.readers.collector import Collector
+from tokprep.sources.readers.doubts import IS_WARC
 from tokprep.storage.streams import BLOCK_BYTES, ByteStream, as_file
 from tokprep.tables import Status
 
@@ -30,8 +31,11 @@ def read(stream: ByteStream, fields: Fields) -> Iterator[Records]:
 
     pages = WARCIterator(as_file(bounded()), no_record_parse=True)
     pages.INC_RECORD = ""  # it would print the file's bytes
+    has_text = has_raw_pages = False
     try:
         for number, page in enumerate(pages, 1):
+            has_text |= page.rec_type == "conversion"
+            has_raw_pages |= page.rec_type == "response"
             allowed = received + (page.length or 0) + _MOST_HEADER_BYTES
             is_wanted = page.rec_type == "conversion" and (page.length or 0) <= fields.max_bytes
             text = page.raw_stream.read() if is_wanted and page.length else b""
@@ -52,3 +56,5 @@ def read(stream: ByteStream, fields: Fields) -> Iterator[Records]:
         yield collector.take()
         raise (error if isinstance(error, Damage) else Damage(f"this is no WET record ({first_line(error)})")) from None
     yield collector.take()
+    if has_raw_pages and not has_text:
+        raise Damage(IS_WARC)
