@@ -1,66 +1,72 @@
-"""The options of `shuffle`. Each says what it needs of the other stages, and puts a source's stream into its order."""
+"""The options of `shuffle`. Each tells the other stages what it needs, and reorders one source's stream.
+
+A worker gives every document a pseudo-random key. Shuffling is sorting by that key.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
 from tokprep.ordering.sorting import Sorter
-from tokprep.ordering.stream import UNLIMITED, Stream, Window
-from tokprep.ordering.windows import Windowed
+from tokprep.ordering.stream import UNLIMITED, Stream, Window, Windowed
 from tokprep.output.checkpoint import StreamState
 from tokprep.tables import Array
 
 
 @dataclass(frozen=True)
 class Shuffle:
-    """`shuffle=none`, and what the others have in common with it."""
+    """`shuffle=none`, which keeps the order. It is also the base of the other options."""
 
     seed: int
-    window: int  # in documents
+    window: int  # In documents.
 
-    uses_keys: ClassVar[bool] = False
-    reads_everything: ClassVar[bool] = False  # before it hands on the first document
-    moves_units: ClassVar[bool] = False
+    uses_keys: ClassVar[bool] = False  # Whether the workers have to give each document a key.
+    reads_everything: ClassVar[bool] = False  # Whether it reads the whole source before it emits a document.
+    moves_units: ClassVar[bool] = False  # Whether the source's units are read in a random order.
 
     @property
     def extra_documents(self) -> int:
-        """How far it reads beyond what is asked of it."""
+        """The number of documents that it may read beyond those that are consumed."""
         return 0
 
     def unit_order(self, epoch: int) -> tuple[int, int] | None:
+        """Return the seed of the order in which an epoch reads its units, or None for their own order."""
         return (self.seed, epoch) if self.moves_units else None
 
     def apply(self, stream: Stream, state: StreamState, sorter: Sorter) -> Stream:
+        """Return the stream in shuffled order, continuing from `state`."""
         return stream
 
 
 class WindowShuffle(Shuffle):
-    """The units in a random order, and then the documents of each window in the order of their keys."""
+    """`shuffle=window`: read the units in a random order, and sort each window of documents by key."""
 
-    uses_keys = moves_units = True
+    uses_keys = True
+    moves_units = True
 
     @property
     def extra_documents(self) -> int:
         return self.window
 
     def apply(self, stream: Stream, state: StreamState, sorter: Sorter) -> Stream:
-        return _Shuffled(stream, state, lambda: Window(self.window), sorter)
+        return _SortedByKey(stream, state, lambda: Window(self.window), sorter)
 
 
 class GlobalShuffle(Shuffle):
-    """All documents in the order of their keys: one window without end."""
+    """`shuffle=global`: sort all documents by key, as one window without a limit."""
 
-    uses_keys = reads_everything = True
+    uses_keys = True
+    reads_everything = True
 
     def apply(self, stream: Stream, state: StreamState, sorter: Sorter) -> Stream:
-        return _Shuffled(stream, state, lambda: Window(UNLIMITED, UNLIMITED), sorter)
+        return _SortedByKey(stream, state, lambda: Window(UNLIMITED, UNLIMITED), sorter)
 
 
 SHUFFLES: dict[str, type[Shuffle]] = {"none": Shuffle, "window": WindowShuffle, "global": GlobalShuffle}
 
 
-class _Shuffled(Windowed):
-    """Hands each window on in the order of its keys."""
+class _SortedByKey(Windowed):
+    """A stream that emits each window's documents in the order of their keys."""
 
     _FIELD = "handed_on"
 

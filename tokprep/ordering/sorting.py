@@ -1,4 +1,4 @@
-"""Sorting a table of any size by its keys. The order depends on none of the sizes here."""
+"""Sort a table of any size by its field `key`, in bounded memory. The result depends on none of the sizes here."""
 
 import shutil
 from collections.abc import Iterator
@@ -10,64 +10,86 @@ from tokprep.arrays import FileArray
 from tokprep.storage.places import Place
 from tokprep.tables import Array
 
-_BITS = 8
-_BUCKETS = 1 << _BITS
-_AT_ONCE = 1 << 16
+_KEY_BITS = 64
+_BUCKET_BITS = 8
+_BUCKETS = 1 << _BUCKET_BITS
+_ENTRIES_PER_TABLE = 1 << 16
 
 
 class Sorter:
-    """A radix sort. Beyond `in_memory` entries, it deals them into files by the next bits of the key."""
+    """A stable external radix sort.
 
-    def __init__(self, place: Place, in_memory: int, depth: int = 0) -> None:
-        self._place, self._in_memory, self._depth = place, in_memory, depth
+    Up to `in_memory` entries are sorted in memory. Beyond that, they are spilled into 256 bucket files under `scratch`,
+    by the key's first byte: 0x01ff... goes into file 1, and 0x0200... into file 2. Each file is then sorted in turn
+    by another `Sorter`, which spills by the second byte if it has to. `depth` is the number of bytes already used.
+    """
+
+    def __init__(self, scratch: Place, in_memory: int, depth: int = 0) -> None:
+        self._scratch = scratch
+        self._in_memory = in_memory
+        self._depth = depth
         self._held: list[Array] = []
         self._held_count = 0
-        self._dealt = np.zeros(_BUCKETS, np.int64)
+        self._spilled_counts = np.zeros(_BUCKETS, np.int64)  # The entries in each bucket's file.
         self._dtype = tables.ENTRY
 
     def add(self, table: Array) -> None:
-        self._held += [table] if len(table) else []
+        """Add entries to those that are to be sorted."""
+        if len(table):
+            self._held.append(table)
         self._held_count += len(table)
-        if self._held_count > self._in_memory and self._depth * _BITS < 64:
-            self._deal()
+        has_unused_bits = self._depth * _BUCKET_BITS < _KEY_BITS
+        if self._held_count > self._in_memory and has_unused_bits:
+            self._spill()
 
     def in_order(self, skip: int = 0) -> Iterator[Array]:
-        """All that was added. After that, it is empty."""
-        if not self._dealt.any():
-            table = self._take_held()
-            order = np.argsort(table["key"], kind="stable") if len(table) else table
-            yield from (table.take(order[start : start + _AT_ONCE]) for start in range(skip, len(table), _AT_ONCE))
+        """Yield the sorted entries as tables, without the first `skip`. The sorter is empty afterwards."""
+        if self._spilled_counts.any():
+            yield from self._sort_buckets(skip)
             return
-        self._deal()
-        for bucket, count in enumerate(self._dealt.tolist()):
+        table = self._take_held()
+        if len(table):
+            order = np.argsort(table["key"], kind="stable")
+            for start in range(skip, len(table), _ENTRIES_PER_TABLE):
+                yield table.take(order[start : start + _ENTRIES_PER_TABLE])
+
+    def clear(self) -> None:
+        """Remove the bucket files."""
+        if self._spilled_counts.any():
+            shutil.rmtree(self._scratch.folder, ignore_errors=True)
+        self._spilled_counts[:] = 0
+
+    def _sort_buckets(self, skip: int) -> Iterator[Array]:
+        self._spill()
+        for bucket, count in enumerate(self._spilled_counts.tolist()):
             if skip < count:
-                inner = Sorter(self._place / "bucket", self._in_memory, self._depth + 1)
-                stored = FileArray(self._place.folder / str(bucket), self._dtype, 0, count)
+                inner = Sorter(self._scratch / "bucket", self._in_memory, self._depth + 1)
+                stored = FileArray(self._scratch.folder / str(bucket), self._dtype, 0, count)
                 for start in range(0, count, self._in_memory):
                     inner.add(stored[start : start + self._in_memory])
                 yield from inner.in_order(skip)
             skip = max(skip - count, 0)
         self.clear()
 
-    def clear(self) -> None:
-        if self._dealt.any():
-            shutil.rmtree(self._place.folder, ignore_errors=True)
-        self._dealt[:] = 0
-
-    def _deal(self) -> None:
-        if not len(table := self._take_held()):
+    def _spill(self) -> None:
+        """Append the entries in memory to their buckets' files."""
+        table = self._take_held()
+        if not len(table):
             return
-        buckets = (table["key"] >> np.uint64(64 - _BITS * (self._depth + 1))).astype(np.uint8)
-        table, counts = table.take(np.argsort(buckets, kind="stable")), np.bincount(buckets, minlength=_BUCKETS)
-        with self._place.named_in_errors():
-            self._place.folder.mkdir(parents=True, exist_ok=True)
+        shift = np.uint64(_KEY_BITS - _BUCKET_BITS * (self._depth + 1))
+        buckets = (table["key"] >> shift).astype(np.uint8)
+        table = table.take(np.argsort(buckets, kind="stable"))
+        counts = np.bincount(buckets, minlength=_BUCKETS)
+        with self._scratch.named_in_errors():
+            self._scratch.folder.mkdir(parents=True, exist_ok=True)
             for bucket, entries in enumerate(np.split(table, np.cumsum(counts)[:-1])):
                 if len(entries):
-                    with (self._place.folder / str(bucket)).open("ab") as file:
+                    with (self._scratch.folder / str(bucket)).open("ab") as file:
                         file.write(tables.as_bytes(entries).data)
-        self._dealt += counts
+        self._spilled_counts += counts
         self._dtype = table.dtype
 
     def _take_held(self) -> Array:
-        held, self._held, self._held_count = self._held, [], 0
+        held, self._held = self._held, []
+        self._held_count = 0
         return tables.join(held)
