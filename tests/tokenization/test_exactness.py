@@ -1,7 +1,9 @@
 """The ids are AutoTokenizer's."""
 
 import json
+import mmap
 import shutil
+import sys
 from functools import cache
 
 import numpy as np
@@ -173,16 +175,36 @@ def test_a_mismatch_in_the_sample_stops_the_job_with_the_origin(monkeypatch, tmp
     assert not (tmp_path / "out/manifest.json").exists()
 
 
-def test_the_engine_is_reloaded_when_its_cache_outgrows_the_bound(monkeypatch):
-    monkeypatch.setattr(fast, "CACHE_BYTES", 1 << 20)
-    loads, load = [], fast.FastEngine._load
-    monkeypatch.setattr(fast.FastEngine, "_load", lambda self: loads.append(1) or load(self))
-    fresh = Encoder(Tokenizer(name="bytes").resolve())
+class CountingEngine(fast.FastEngine):
+    loads = 0
+
+    def _load(self):
+        self.loads += 1
+        super()._load()
+
+    def check(self, text):
+        ids, _, _ = self.encode([text], text + DOCUMENT_END.encode())
+        assert np.array_equal(ids[:-1], np.frombuffer(text, np.uint8))
+
+
+def test_the_engine_is_reloaded_when_its_cache_outgrows_the_bound():
+    engine = CountingEngine(Tokenizer(name="bytes").resolve(), cache_bytes=1 << 20)
     letters = np.random.default_rng(0).integers(97, 123, (6, 1 << 20), np.uint8)
     letters[:, ::12] = 32
     for text in letters:
-        assert np.array_equal(fresh.encode([text.tobytes()]).ids, text)
-    assert len(loads) > 1
+        engine.check(text.tobytes())
+    assert engine.loads > 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which memory is shared")
+@pytest.mark.parametrize(("sharing", "loads"), [(mmap.MAP_SHARED, 1), (mmap.MAP_PRIVATE, 2)])
+def test_other_memory_does_not_have_the_engine_reloaded_again_and_again(sharing, loads):
+    engine = CountingEngine(Tokenizer(name="bytes").resolve(), cache_bytes=100 << 20)
+    with mmap.mmap(-1, 200 << 20, sharing) as memory:
+        memory[::4096] = b"x" * (len(memory) // 4096)
+        for _ in range(30):
+            engine.check(b"one word " * 120_000)
+    assert engine.loads == loads
 
 
 @slow

@@ -77,9 +77,7 @@ LOADERS: dict[str, Callable[[dict[str, Any]], Encode]] = {"gigatoken": _gigatoke
 class FastEngine:
     """Gives ids and lengths as `ReferenceEngine` does."""
 
-    def __init__(self, resolved: Resolved) -> None:
-        import psutil
-
+    def __init__(self, resolved: Resolved, cache_bytes: int = CACHE_BYTES) -> None:
         facts = resolved.facts
         spec = open_json(definition(resolved))
         model, pre_tokenizer = open_json(spec["model"]), msgspec.json.decode(spec["pre_tokenizer"])
@@ -95,10 +93,9 @@ class FastEngine:
             stand_ins = {char: facts.size + number for number, char in enumerate(facts.missing_bytes, 1)}
             model["vocab"] = msgspec.json.decode(model["vocab"]) | stand_ins
         self._spec = spec | {"added_tokens": added, "model": model, "pre_tokenizer": pre_tokenizer}
-        self._load()
-        self._process = psutil.Process()
-        self._memory_limit = self._process.memory_info().rss + CACHE_BYTES
+        self._cache_bytes = cache_bytes
         self._unchecked_bytes = 0
+        self._load()
 
     def encode(self, texts: Sequence[bytes], joined: bytes) -> tuple[Array, Array, Array]:
         """Also gives the documents whose ids are of no use. `joined` has `DOCUMENT_END` after each text."""
@@ -122,13 +119,21 @@ class FastEngine:
 
     def _load(self) -> None:
         self._encode = LOADERS[self._name](self._spec)
+        self._memory_limit = _private_memory() + self._cache_bytes
 
     def _bound_cache(self, text_bytes: int) -> None:
         self._unchecked_bytes += text_bytes
         if self._unchecked_bytes < _CHECK_EVERY_BYTES:
             return
         self._unchecked_bytes = 0
-        if self._process.memory_info().rss > self._memory_limit:
+        if _private_memory() > self._memory_limit:
             del self._encode  # the only way to free its cache
             self._load()
-            self._unchecked_bytes = -4 * _CHECK_EVERY_BYTES  # the allocator may keep the memory: do not reload for that
+
+
+def _private_memory() -> int:
+    """Return the bytes that this process has in memory, without shared memory and mapped files."""
+    import psutil
+
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)  # Only Linux reports the shared part.
