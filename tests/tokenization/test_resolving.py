@@ -1,6 +1,7 @@
 """A saved tokenizer is held to the live one, and the resolver ends cleanly."""
 
 import json
+import re
 import resource
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
-from tests.support import ROOT, auto_ids, build, command, flat, ids_in, manifest_of, slow, wait_for, write
+from tests.support import ROOT, auto_ids, build, cli, command, flat, ids_in, manifest_of, slow, wait_for, write
 from tokprep import TokprepError, verify
 from tokprep.tokenization import Tokenizer
 from tokprep.tokenization.encoder import Encoder
@@ -113,6 +114,16 @@ def test_a_full_tokenizer_cache_is_named(tmp_path, monkeypatch):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)),
     )
     assert f"no room in the tokenizer cache, {tmp_path / 'cache'}" in done.stderr and "TOKPREP_CACHE=" in done.stderr
+
+
+def test_a_home_that_cannot_be_written_gets_advice_that_works(tmp_path):
+    home = write("home", b"Nobody can make a folder in a file, not even root.")
+    variables = {"HOME": str(home), "TOKPREP_CACHE": "", "XDG_CACHE_HOME": ""}
+    message = cli("tokenizer=bytes", "output_dir=out", ok=False, env=variables).stderr
+    assert f"Cannot write to the tokenizer cache, {home}/.cache/tokprep" in message and "output_dir" not in message
+    variable = re.search(r"`export (\w+)=FOLDER`", message)[1]
+    cli("tokenizer=bytes", "output_dir=out", env=variables | {variable: str(tmp_path / "elsewhere")})
+    assert ids_in("out")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a process with its parent")

@@ -1,8 +1,9 @@
 """A tokenizer as `AutoTokenizer` built it, saved in a folder that can be used without importing transformers."""
 
+import errno
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -10,10 +11,11 @@ from typing import Literal
 
 import msgspec
 
-from tokprep.errors import TokprepError, writing_to
+from tokprep.errors import FULL, TokprepError
 from tokprep.hashing import checksum
 from tokprep.settings import cache_root
 
+CANNOT_WRITE = (*FULL, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
 FACTS = "tokprep.json"
 RESOLVER_VERSION = 5
 """Raise this when the resolver would come to other facts, so that cached ones are not used."""
@@ -60,6 +62,7 @@ class Facts(msgspec.Struct, kw_only=True):
 class Resolved:
     folder: Path
     facts: Facts
+    template_name: str | None = field(default=None, compare=False)  # The file or tokenizer with its chat template.
 
     @classmethod
     def open(cls, folder: Path) -> "Resolved":
@@ -104,7 +107,7 @@ class Resolved:
         return self._with(split_special_tokens=False, special_tokens=[])
 
     def _with(self, **facts: object) -> "Resolved":
-        return Resolved(self.folder, msgspec.structs.replace(self.facts, **facts))
+        return replace(self, facts=msgspec.structs.replace(self.facts, **facts))
 
     @property
     def is_current(self) -> bool:
@@ -112,8 +115,26 @@ class Resolved:
         return self.facts.versions == library_versions(*self.facts.versions)
 
 
-def writing_to_cache() -> AbstractContextManager[None]:
-    return writing_to("the tokenizer cache", cache_root(), "TOKPREP_CACHE")
+@contextmanager
+def writing_to_cache() -> Iterator[None]:
+    """Turn a failure to write within the tokenizer cache, or to create its folder, into advice on how to move it."""
+    try:
+        yield
+    except OSError as error:
+        root = cache_root()
+        path = Path(error.filename or root)
+        if error.errno in CANNOT_WRITE and (path.is_relative_to(root) or root.is_relative_to(path)):
+            raise cache_error(error, "the tokenizer cache", root, "TOKPREP_CACHE") from error
+        raise
+
+
+def cache_error(error: OSError, cache_name: str, folder: Path, variable: str) -> TokprepError:
+    """Say that a cache cannot be written. An environment variable moves it, and no key of the config."""
+    problem = "There is no room in" if error.errno in FULL else "Cannot write to"
+    return TokprepError(
+        f"{problem} {cache_name}, {folder} ({error.strerror}). "
+        f"Move it to a folder that you can write to with `export {variable}=FOLDER`, then run the command again."
+    )
 
 
 def library_versions(*more: str) -> dict[str, str]:

@@ -5,6 +5,7 @@ steps are told on standard output, and a failure is the last line of standard er
 """
 
 import ctypes
+import errno
 import gc
 import json
 import os
@@ -19,7 +20,7 @@ from typing import Any
 import msgspec
 import tokenizers
 
-from tokprep.errors import FULL, TokprepError, explained, first_line, writing_to
+from tokprep.errors import TokprepError, explained, first_line
 from tokprep.hashing import checksum, fingerprint, quick_fingerprint
 from tokprep.tokenization.choosing import choose_engine
 from tokprep.tokenization.engines import ReferenceEngine, auto_ids, definition, open_json, parsed_but_for_merges
@@ -27,7 +28,15 @@ from tokprep.tokenization.libraries import SENTENCEPIECE_FILE
 from tokprep.tokenization.named import PATTERNS
 from tokprep.tokenization.native import Native, holds_ranks, read_native
 from tokprep.tokenization.probes import PLAIN_PROBES, everyday_texts, probes
-from tokprep.tokenization.resolved import FACTS, Facts, Resolved, library_versions, writing_to_cache
+from tokprep.tokenization.resolved import (
+    CANNOT_WRITE,
+    FACTS,
+    Facts,
+    Resolved,
+    cache_error,
+    library_versions,
+    writing_to_cache,
+)
 from tokprep.tokenization.tokenizer import STEP, settings_beside
 
 _ENCODING_METHODS = {"__call__", "encode", "_encode_plus", "_batch_encode_plus"}
@@ -111,7 +120,7 @@ def _load(name: str, revision: str | None, trust_remote_code: bool, native: Nati
     except MemoryError:
         raise
     except Exception as error:
-        _raise_if_download_had_no_room(error)
+        _raise_if_hub_cache_is_unwritable(error)
         if "trust_remote_code" in str(error):
             raise TokprepError(
                 f"The tokenizer {name} runs its own Python code. If you trust it, set tokenizer.trust_remote_code=true."
@@ -130,13 +139,18 @@ def _load(name: str, revision: str | None, trust_remote_code: bool, native: Nati
     return auto
 
 
-def _raise_if_download_had_no_room(error: BaseException | None) -> None:
-    from huggingface_hub.constants import HF_HUB_CACHE
+def _raise_if_hub_cache_is_unwritable(error: BaseException | None) -> None:
+    """Look through an error and its causes for a failure to write in one of the Hub client's caches."""
+    from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
 
     while error:  # transformers wraps it in an error of its own
-        if isinstance(error, OSError) and error.errno in FULL:
-            with writing_to("the Hub's cache", HF_HUB_CACHE, "HF_HUB_CACHE"):
-                raise OSError(error.errno, error.strerror)
+        if isinstance(error, OSError) and error.errno in CANNOT_WRITE and error.errno != errno.ENOENT:
+            path = Path(error.filename or HF_HUB_CACHE)
+            if Path(HF_HUB_CACHE).is_relative_to(path) or path.is_relative_to(HF_HUB_CACHE):
+                variable = "HF_HUB_CACHE" if "HF_HUB_CACHE" in os.environ else "HF_HOME"
+                raise cache_error(error, "the Hub's cache", Path(HF_HUB_CACHE), variable) from error
+            if Path(HF_HOME).is_relative_to(path) or path.is_relative_to(HF_HOME):  # It holds a tokenizer's own code.
+                raise cache_error(error, "the Hub's cache", Path(HF_HOME), "HF_HOME") from error
         error = error.__cause__ or error.__context__
 
 

@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tokprep.errors import TokprepError, few, first_line, log
@@ -72,14 +72,14 @@ class Tokenizer:
         """
         options = self._options() | {"for_chat": for_chat}
         if (entry := self._cache_entry(options)) and (resolved := Resolved.open_if_sound(entry)):
-            return resolved
+            return replace(resolved, template_name=self.chat_template or self.name)
         log.info(f"Preparing the tokenizer {self.name}{' for conversations' * for_chat}. This happens once.")
         started = time.monotonic()
         with writing_to_cache():
             resolved = Resolved.open(self._fill_cache(options))
         _preparations.append(time.monotonic() - started)
         log.info(f"  prepared in {_preparations[-1]:.1f} s")
-        return resolved
+        return replace(resolved, template_name=self.chat_template or self.name)
 
     def _fill_cache(self, options: dict[str, object]) -> Path:
         root = cache_root() / "tokenizers"
