@@ -2,6 +2,7 @@
 
 import csv
 import json
+from pathlib import Path
 
 import pytest
 
@@ -120,3 +121,19 @@ def test_messages_as_plain_text_still_work_with_a_warning(save):
     )
     assert texts_in(folder) == ["a\nb\nc\nd"] * 2
     assert "set source.chat=true" in manifest_of(folder)["warnings"][-1]
+
+
+@pytest.mark.parametrize("depth", [150, 990])
+@pytest.mark.parametrize("where", ["arguments", "arguments as text", "tools", "chat_template_kwargs"])
+def test_a_deeply_nested_value_is_damage(where, depth):
+    def record(depth):
+        call = {"function": {"name": "f", "arguments": "VALUE" if "arguments" in where else {}}}
+        more = {"tools": {"tools": ["VALUE"]}, "chat_template_kwargs": {"chat_template_kwargs": "VALUE"}}
+        line = json.dumps({"messages": [user("a <|endoftext|>"), reply("b", tool_calls=[call])], **more.get(where, {})})
+        value = '{"a":' * depth + "1" + "}" * depth
+        return line.replace('"VALUE"', json.dumps(value) if where == "arguments as text" else value) + "\n"
+
+    path = write("a.jsonl", (record(depth) + record(90)).encode())
+    assert len(shown(path, CALLING, on_error="skip")) == 1
+    assert manifest_of("out")["skipped"]["damaged"] == 1
+    assert "nested over 100 levels deep" in Path("out/skipped.log").read_text()

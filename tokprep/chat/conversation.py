@@ -4,9 +4,12 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from tokprep.storage.nesting import MAX_VALUE_DEPTH, nests_deeper_than
+
 Message = dict[str, Any]
 Span = tuple[int, int]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+TOO_DEEP = f"it holds a value, such as a tool call's arguments, that is nested over {MAX_VALUE_DEPTH} levels deep"
 
 
 class Unusable(Exception):
@@ -64,4 +67,12 @@ def _all_of(message: Message) -> Iterator[str]:
 
 
 def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    """Write a value as JSON. One that is nested too deeply to be rendered is refused."""
+    try:
+        text = json.dumps(value, ensure_ascii=False)
+    except RecursionError:
+        raise Unusable(TOO_DEEP) from None
+    may_be_deep = text.count("[") + text.count("{") > MAX_VALUE_DEPTH
+    if may_be_deep and nests_deeper_than(value, MAX_VALUE_DEPTH):
+        raise Unusable(TOO_DEEP)
+    return text

@@ -4,6 +4,7 @@ import json
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, chain, pairwise
 from operator import itemgetter
@@ -23,8 +24,8 @@ from tokprep.chat.frames import Frame
 from tokprep.chat.places import unused_character
 from tokprep.chat.replies import Replies
 from tokprep.chat.settings import ChatSettings
-from tokprep.chat.template import Template
-from tokprep.chat.turns import Turns
+from tokprep.chat.template import Template, Watchdog
+from tokprep.chat.turns import Turns, said
 from tokprep.errors import TokprepError
 from tokprep.inputs import Note, Records
 from tokprep.tables import Status
@@ -36,8 +37,9 @@ _role_of = itemgetter("role")
 class Renderer:
     def __init__(self, settings: ChatSettings, date: str | None) -> None:
         self._settings = settings
+        self._watchdog = Watchdog(settings.name)
         self._templates: dict[str, Template] = {
-            name: Template(settings.templates[name], settings.special_tokens, date)
+            name: Template(settings.templates[name], settings.special_tokens, date, self._watchdog)
             for name in ("default", "tool_use")
             if name in settings.templates
         }
@@ -51,9 +53,12 @@ class Renderer:
                 f"The chat template writes {', '.join(lacking)}, which the tokenizer takes for plain text. If they are "
                 f"meant as tokens, add them with 'tokenizer.extra_tokens=[{','.join(lacking)}]'."
             )
+        with self._watchdog.watching(), suppress(Unusable):
+            template.render(template.fitted([said("user", "Hello."), said("assistant", "Hello.")]), {})
         if needs_mask and not template.has_tags:
             try:
-                turns = self._turns(template, "{}")
+                with self._watchdog.watching():
+                    turns = self._turns(template, "{}")
             except Unusable as error:
                 raise TokprepError(
                     f"The replies cannot be told from the rest, as {error}. Set tokenizer.chat_template to a copy with "
@@ -65,15 +70,20 @@ class Renderer:
 
     def render_all(self, found: Iterator[Records], *, trains_all: bool) -> Iterator[Records]:
         for records in found:
-            for place, conversation in enumerate(records.texts):
-                if isinstance(conversation, Conversation) and conversation:
-                    try:
-                        records.notes += [(place, note) for note in self.render(conversation, trains_all=trains_all)]
-                        if not conversation.rendered.trained:
-                            records.texts[place], records.skips[place] = b"", (Status.UNTRAINED, "")
-                    except Unusable as error:
-                        records.texts[place], records.skips[place] = b"", (Status.DAMAGED, str(error))
+            with self._watchdog.watching():
+                self._render_records(records, trains_all=trains_all)
             yield records
+
+    def _render_records(self, records: Records, *, trains_all: bool) -> None:
+        for place, conversation in enumerate(records.texts):
+            if isinstance(conversation, Conversation) and conversation:
+                self._watchdog.conversation = conversation
+                try:
+                    records.notes += [(place, note) for note in self.render(conversation, trains_all=trains_all)]
+                    if not conversation.rendered.trained:
+                        records.texts[place], records.skips[place] = b"", (Status.UNTRAINED, "")
+                except Unusable as error:
+                    records.texts[place], records.skips[place] = b"", (Status.DAMAGED, str(error))
 
     def render(self, conversation: Conversation, *, trains_all: bool) -> list[Note]:
         messages, variables, mark = conversation.messages, conversation.variables, ""

@@ -29,6 +29,7 @@ class ChatSettings:
     added_tokens: list[str]
     control_tokens: list[str]  # the special ones, but for `tokenizer.extra_tokens` that the template does not write
     keeps_special_text: bool
+    name: str = "the tokenizer"  # Where the templates come from, for messages.
 
     @classmethod
     def of(cls, tokenizer: Resolved) -> "ChatSettings":
@@ -47,6 +48,7 @@ class ChatSettings:
             [*dict.fromkeys([*(token.content for token in added.added_tokens), *facts.special_tokens])],
             [*facts.special_tokens, *(token for token in facts.extra_tokens if token in templates["default"])],
             facts.split_special_tokens,
+            tokenizer.template_name or str(tokenizer.folder),
         )
 
     @property

@@ -2,16 +2,22 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
 
-from tokprep.chat.conversation import REASONING_KEYS, Message, Span, Unusable, texts_of
+from tokprep.chat.conversation import REASONING_KEYS, TOO_DEEP, Conversation, Message, Span, Unusable, texts_of
+from tokprep.chat.cpu_timer import cpu_timer
 from tokprep.errors import TokprepError, first_line
+from tokprep.storage.nesting import MAX_VALUE_DEPTH, nests_deeper_than
 
 _TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_MAX_SECONDS = 5
+_MAX_BYTES = 512 << 20
+_CHECK_EVERY_SECONDS = 0.05
 _ARGUMENTS = '{"place":  "here"}'
 
 
@@ -33,14 +39,77 @@ def _by_type(is_safe: Callable[[Any, str, Any], bool]) -> Callable[[Any, str, An
     return remembered
 
 
+class _Runaway(BaseException):
+    """Stops a template that is over a limit. It is no `Exception`, as Jinja and `Template` catch those."""
+
+
+class Watchdog:
+    """Stops the job when a template loops without end, or fills the memory.
+
+    The conversation does not count as damaged, because a slow machine would then write another output than a quick one.
+    """
+
+    def __init__(self, template_name: str) -> None:
+        import psutil
+
+        self._current_process = psutil.Process
+        self.conversation: Conversation | None = None  # The one being rendered, or None for made-up ones.
+        self._template_name = template_name
+        self._watched: object = None
+        self._start_seconds = 0.0
+        self._start_bytes = 0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Apply the limits within this block. They start afresh whenever `conversation` is set to another."""
+        self.conversation = None
+        self._watched = self
+        try:
+            with cpu_timer(self._check, _CHECK_EVERY_SECONDS):
+                yield
+        except _Runaway as problem:
+            raise self._refusal(str(problem)) from None
+        except MemoryError:
+            raise self._refusal("run out of memory") from None
+
+    def _check(self) -> None:
+        conversation = self.conversation
+        seconds = time.thread_time()
+        memory_bytes = self._current_process().memory_info().rss
+        if conversation is not self._watched:
+            self._watched = conversation
+            self._start_seconds = seconds
+            self._start_bytes = memory_bytes
+
+        # A template may rightly take longer for more messages, and for longer ones.
+        message_count = len(conversation.wanted) if conversation else 0
+        text_bytes = len(conversation or b"")
+        max_seconds = _MAX_SECONDS + message_count / 100 + text_bytes / 1e6
+        max_bytes = _MAX_BYTES + 100 * text_bytes
+        if seconds - self._start_seconds > max_seconds:
+            raise _Runaway(f"run for over {max_seconds:.0f} seconds")
+        if memory_bytes - self._start_bytes > max_bytes:
+            raise _Runaway(f"taken over {max_bytes >> 20:,} MB of memory")
+
+    def _refusal(self, problem: str) -> TokprepError:
+        subject = "a short test conversation"
+        if self.conversation:
+            subject = f"the conversation that begins {self.conversation[:60].decode(errors='ignore')!r}"
+        return TokprepError(
+            f"The chat template of {self._template_name} has {problem} on {subject}, so it probably loops without end. "
+            "Fix it, or set tokenizer.chat_template to another."
+        )
+
+
 class Template:
-    def __init__(self, source: str, special_tokens: Mapping[str, str], date: str | None) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], date: str | None, watchdog: Watchdog) -> None:
         from jinja2 import TemplateSyntaxError
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         self.has_tags = bool(_TAG.search(source))
         try:
-            self._compiled = _compile_jinja_template(source)
+            with watchdog.watching():  # Jinja works out constant expressions as it compiles.
+                self._compiled = _compile_jinja_template(source)
         except TemplateSyntaxError as error:
             raise TokprepError(
                 f"The chat template is not valid Jinja, in line {error.lineno}: {first_line(error)}. "
@@ -100,7 +169,7 @@ class Template:
         arguments = function.get("arguments")
         if isinstance(arguments, str) and not self._takes_arguments_as_text:
             with suppress(ValueError):
-                return function | {"arguments": json.loads(arguments)}
+                return function | {"arguments": _parse_arguments(arguments)}
         if isinstance(arguments, dict) and self._takes_arguments_as_text and not self._takes_arguments_as_data:
             return function | {"arguments": json.dumps(arguments, ensure_ascii=False)}
         return function
@@ -128,3 +197,13 @@ class Template:
                 [{"role": "user", "content": content}, reply or {"role": "assistant", "content": content}], {}
             )
         return ""
+
+
+def _parse_arguments(text: str) -> Any:
+    try:
+        arguments = json.loads(text)
+    except RecursionError:
+        raise Unusable(TOO_DEEP) from None
+    if nests_deeper_than(arguments, MAX_VALUE_DEPTH):
+        raise Unusable(TOO_DEEP)
+    return arguments

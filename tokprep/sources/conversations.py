@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from tokprep.chat.conversation import REASONING_KEYS, Conversation, Message, with_strings
+from tokprep.chat.conversation import REASONING_KEYS, Conversation, Message, Unusable, with_strings
 from tokprep.errors import few
 from tokprep.inputs import Note
 from tokprep.sources.fields import CHAT_KEYS, Fields, NoField, Unreadable
@@ -87,6 +87,8 @@ class ConversationFields(Fields):
             wanted = [is_wanted and number == last for number, is_wanted in enumerate(wanted)]
         try:
             return Conversation.of(messages, _variables(record), wanted)
+        except Unusable as error:
+            raise Unreadable(str(error)) from None
         except TypeError as error:
             if "bytes" in str(error):
                 raise _Undecoded from None
