@@ -1,5 +1,7 @@
 """A user's own transform, and what plan, inspect and verify make of transforms."""
 
+import logging
+import re
 import subprocess
 import sys
 from functools import partial
@@ -7,13 +9,26 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, build, cli, inspect, job, make_texts, manifest_of, plan, texts_in, verify, write
+from tests.support import (
+    ROOT,
+    build,
+    cli,
+    inspect,
+    job,
+    make_texts,
+    manifest_of,
+    plan,
+    texts_in,
+    verify,
+    wait_for,
+    write,
+)
 from tests.transforms.planting import SAMPLE, removed_in
 from tokprep import TokprepError
 from tokprep.actions.page import write_page
 from tokprep.cli.views import inspect_text
 from tokprep.sources import Files
-from tokprep.transforms import Dedup, Length
+from tokprep.transforms import Dedup, Function, Length
 
 
 def shortened(text, to=5):
@@ -48,6 +63,27 @@ def test_a_function_changes_and_drops_texts_and_its_arguments_are_part_of_the_id
 def test_a_function_that_fails_is_named_with_the_record(function, cause):
     with pytest.raises(TokprepError, match=f"failed on .*a.jsonl, record 1: .*{cause}"):
         build(write("a.jsonl", ["a"]), transform=[function])
+
+
+class Impatient(Function):
+    _stall_seconds = 0.05
+
+
+def waits_for_the_warning(text):
+    return text != "slow" or wait_for(lambda: "record 2" in Path("log").read_text())
+
+
+def backtracks(text):
+    return text != "slow" or not re.fullmatch("(a+)+b", "a" * 24)
+
+
+@pytest.mark.parametrize("function", [waits_for_the_warning, backtracks])
+def test_a_function_that_stalls_is_named_with_the_record_and_may_go_on(function, monkeypatch):
+    with open("log", "w") as file:
+        monkeypatch.setattr(logging.getLogger("tokprep"), "handlers", [logging.StreamHandler(file)])
+        folder = build(write("a.jsonl", ["quick", "slow", "last"]), transform={"mine": Impatient(function)})
+    assert re.search(r"The transform mine has been on .*a.jsonl, record 2 for", Path("log").read_text())
+    assert texts_in(folder) == ["quick", "slow", "last"]
 
 
 @pytest.mark.parametrize("shuffle", ["none", "global"])
