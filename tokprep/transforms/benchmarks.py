@@ -172,7 +172,8 @@ def _read_records(files: Files, file: Input, warnings: dict[str, str]) -> Iterat
     for block in replace(files, join=None).read(Unit(file, 0, file.size)):
         for _, note in block.notes:
             has_fields |= note.kind == "field"
-            if note.kind == "warning":
+            is_about_join = note.text.startswith("source.join ")  # It was set here, and not by the user.
+            if note.kind == "warning" and not is_about_join:
                 warnings.setdefault(note.text, file.path)
         for record in _group_by_record(block, file):
             record_count += 1
