@@ -11,8 +11,7 @@ import pyarrow.parquet as pq
 
 from tests.support import ROOT
 from tokprep.sources.fields import Fields
-from tokprep.sources.readers.column_texts import by_column
-from tokprep.sources.readers.columns import _by_row
+from tokprep.sources.readers.arrow import _by_row, by_column
 
 STRING, CODED = pa.string(), pa.dictionary(pa.int8(), pa.string())
 NODE = pa.struct({"text": STRING, "text_idx": STRING})
@@ -105,8 +104,8 @@ def test_ordinary_nested_rows_need_neither_python_rows_nor_pandas():
 import sys
 sys.path.insert(0, {str(ROOT)!r})
 from tokprep.sources import Files, Unit
-from tokprep.sources.readers import columns
-del columns._by_row
+from tokprep.sources.readers import arrow
+del arrow._by_row
 source = Files(path="a.parquet", where="n>0")
 (file,) = source.listing().inputs
 print(*(records.texts for records in source.read(Unit(file, 0, file.size))), "pandas" in sys.modules)

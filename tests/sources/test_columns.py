@@ -9,7 +9,7 @@ import pytest
 from tests.sources.test_formats import parquet
 from tests.support import make_texts, write
 from tokprep.sources import Files, Unit
-from tokprep.sources.readers import row_groups
+from tokprep.sources.readers import parquet as parquet_reader
 
 LONG = "long " * 50_000
 COPIES = [LONG] * 400
@@ -121,12 +121,12 @@ def test_a_damaged_page_loses_the_rows_that_it_always_lost():
 def test_units_of_files_read_in_turn_look_at_few_row_groups(monkeypatch):
     looks = []
 
-    class Watched(row_groups.RowGroup):
+    class Watched(parquet_reader.RowGroup):
         def __getattribute__(self, name):
             looks.append(name)
             return super().__getattribute__(name)
 
-    monkeypatch.setattr(row_groups, "RowGroup", Watched)
+    monkeypatch.setattr(parquet_reader, "RowGroup", Watched)
     texts = make_texts(500)
     source = Files(path=[write(name, parquet(texts, row_group_size=1)) for name in ("a.parquet", "b.parquet")])
     files = source.listing().inputs

@@ -12,7 +12,7 @@ from tests.support import build, jsonl, make_texts, origins_in, texts_in, write
 from tokprep import TokprepError
 from tokprep.sources import Files, Unit
 from tokprep.sources.fields import Fields
-from tokprep.sources.readers import json_values
+from tokprep.sources.readers import json_arrays
 from tokprep.storage import streams
 
 cuts = st.lists(st.integers(0, 400), max_size=12)
@@ -41,7 +41,7 @@ def test_the_line_splitter(data, places, limit, end):
 @given(some_texts, cuts, st.sampled_from([None, 1]))
 def test_the_array_splitter(texts, places, indent):
     records = [{"a": [{}, [text]], "text": text} if len(text) % 2 else text for text in texts]
-    found = json_values.read(
+    found = json_arrays.read(
         iter(pieces(json.dumps(records, indent=indent).encode(), places)), Fields("auto", "", None, 9999)
     )
     assert [text.decode() for records in found for text in records.texts] == texts

@@ -13,7 +13,7 @@ from tokprep.errors import TokprepError, few, log, visible
 from tokprep.inputs import Input, Note, Records, Unit
 from tokprep.sources.fields import Fields
 from tokprep.sources.where import Condition, Incomparable
-from tokprep.storage.names import archive_type
+from tokprep.storage.file_names import archive_type
 from tokprep.tables import Status
 
 _MAX_FILES = 8

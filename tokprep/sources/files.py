@@ -8,14 +8,11 @@ from msgspec.structs import replace
 
 from tokprep.errors import TokprepError
 from tokprep.inputs import Input, Listing, Records, Unit
-from tokprep.sources.options import FileSource, ReadOptions
-from tokprep.sources.readers import may_split, read_unit
-from tokprep.sources.readers.dispatch import ALONE
-from tokprep.sources.readers.ranges import FindRanges, ranges_of
-from tokprep.sources.text_source import TextSource
-from tokprep.storage.choosing import Wanted
-from tokprep.storage.listing import Paths, clean_paths, list_paths
-from tokprep.storage.names import archive_type
+from tokprep.sources.options import FileSource, ReadOptions, TextSource
+from tokprep.sources.readers import FindRanges, may_split, ranges_of, read_unit
+from tokprep.sources.readers.detect import ALONE
+from tokprep.storage.discovery import Paths, Wanted, clean_paths, list_paths
+from tokprep.storage.file_names import archive_type
 
 _FEW_FILES = 8
 _SAMPLE = Path(__file__).parents[1] / "data" / "sample"

@@ -11,8 +11,8 @@ from tokprep.describing import describe, target_of
 from tokprep.errors import TokprepError
 from tokprep.inputs import Damage, Input, Listing, Records, Unit
 from tokprep.settings import FREE
+from tokprep.sources.options import TextSource
 from tokprep.sources.readers.collector import Collector
-from tokprep.sources.text_source import TextSource
 
 _RECORDS_BYTES = 1 << 20
 _ROWS_AT_ONCE = 1024
@@ -57,7 +57,7 @@ class InMemory(TextSource):
                 yield collector.take()
 
     def _rows(self, start: int, stop: int) -> Iterator[Records]:
-        from tokprep.sources.readers.columns import read_batches
+        from tokprep.sources.readers.arrow import read_batches
 
         in_arrow = self.data.with_format("arrow")
         for first in range(start, stop, _ROWS_AT_ONCE):

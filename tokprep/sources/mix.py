@@ -10,7 +10,7 @@ from tokprep.inputs import Source
 from tokprep.sources.files import Files
 from tokprep.sources.given import as_source
 from tokprep.sources.tokens import Tokens
-from tokprep.storage.listing import clean_paths
+from tokprep.storage.discovery import clean_paths
 
 _LEAST_WEIGHT = 2.0**-900  # any count of tokens can be divided by it
 

@@ -13,7 +13,7 @@ from typing import IO, Any, cast
 from tokprep.errors import first_line
 from tokprep.inputs import Damage
 from tokprep.storage import streams
-from tokprep.storage.names import LINK_MARK, archive_type, natural_key
+from tokprep.storage.file_names import LINK_MARK, archive_type, natural_key
 
 _RECORD_BITS = 40
 MOST_MEMBERS = (1 << 63 - _RECORD_BITS) - 2
@@ -103,9 +103,7 @@ class _StrictHeader(tarfile.TarInfo):
     @classmethod
     def fromtarfile(cls, archive: Any) -> Any:
         file = archive.fileobj
-        if not isinstance(
-            file, _HeaderReader
-        ):  # A header that follows an extended one shares its limit.
+        if not isinstance(file, _HeaderReader):  # A header that follows an extended one shares its limit.
             archive.fileobj = _HeaderReader(file, archive.pax_headers)
         try:
             info = super().fromtarfile(archive)

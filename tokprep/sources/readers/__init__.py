@@ -2,15 +2,14 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 from tokprep.inputs import Input, Records, Unit
 from tokprep.sources.options import ReadOptions
-from tokprep.sources.readers.dispatch import read_file
-from tokprep.storage.found import vanished
-from tokprep.storage.local import check_unchanged
-from tokprep.storage.names import archive_type, split_name
+from tokprep.sources.readers.detect import ALONE, read_file
+from tokprep.storage.file_names import archive_type, split_name
+from tokprep.storage.input_files import check_unchanged, vanished
 from tokprep.storage.streams import HEAD_BYTES
 
 
@@ -52,3 +51,25 @@ def _open(unit: Unit) -> IO[bytes]:
 def _check_unchanged(expected: Input, file: IO[bytes]) -> None:
     if isinstance(file, io.BufferedReader):
         check_unchanged(expected, os.fstat(file.fileno()))
+
+
+FindRanges = Callable[[IO[bytes]], Iterable[range]]
+
+_LINE_END_BYTES = 64 << 10
+_SMALL_PARQUET_BYTES = 256 << 10  # one request for all of it beats one for the footer and one for the text
+
+
+def ranges_of(unit: Unit, options: ReadOptions) -> FindRanges:
+    file = unit.input
+    if kind := archive_type(file.name):
+        # A compressed tar is read through twice. The readers of other archives jump.
+        ranges = [range(file.size)] * 2 if kind == "tar" and not file.name.lower().endswith(".tar") else []
+    elif options.format_of(file) == "parquet" and file.size > _SMALL_PARQUET_BYTES:
+        from tokprep.sources.readers.parquet import ColumnChunks
+
+        return ColumnChunks(unit, options.fields, slice_groups=file.detail == ALONE)
+    elif unit.start:
+        ranges = [range(HEAD_BYTES), range(unit.start - 1, unit.end + _LINE_END_BYTES)]
+    else:
+        ranges = [range(unit.end + _LINE_END_BYTES)]
+    return lambda _: ranges

@@ -9,8 +9,8 @@ from tokprep.errors import TokprepError, few
 from tokprep.inputs import Damage, Input, Note, Records, Unit
 from tokprep.sources.options import ReadOptions
 from tokprep.storage.archives import MOST_MEMBERS, in_member, members
-from tokprep.storage.choosing import OF_THE_SPLIT, choose, no_such_split
-from tokprep.storage.names import archive_type, is_hidden
+from tokprep.storage.discovery import OF_THE_SPLIT, choose, no_such_split
+from tokprep.storage.file_names import archive_type, is_hidden
 from tokprep.tables import Status
 
 _LARGEST_HELD_BYTES = 256 << 20

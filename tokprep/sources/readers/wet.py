@@ -9,7 +9,6 @@ from tokprep.errors import first_line
 from tokprep.inputs import Damage, Records
 from tokprep.sources.fields import Fields
 from tokprep.sources.readers.collector import Collector
-from tokprep.sources.readers.doubts import IS_WARC
 from tokprep.storage.streams import BLOCK_BYTES, ByteStream, as_file
 from tokprep.tables import Status
 
@@ -58,3 +57,9 @@ def read(stream: ByteStream, fields: Fields) -> Iterator[Records]:
     yield collector.take()
     if has_raw_pages and not has_text:
         raise Damage(IS_WARC)
+
+
+IS_WARC = (
+    "this is a WARC file, which holds raw pages with their HTTP headers and HTML; read the crawl's WET files "
+    "(.warc.wet.gz) instead, or extract the text first"
+)

@@ -1,11 +1,14 @@
 """Plain text: a document for each file, line or paragraph."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
-from tokprep.inputs import Damage, Records
+import msgspec
+
+from tokprep.inputs import Damage, Note, Records
 from tokprep.sources.fields import Fields
 from tokprep.sources.readers.collector import Collector
-from tokprep.storage.streams import BOM, ByteStream, lines, never_within
+from tokprep.storage.streams import BOM, HEAD_BYTES, ByteStream, lines, never_within
 from tokprep.tables import Status
 
 _ONE_DOCUMENT = "The whole file became one document. Check source.separator; where lines end in \\r\\n, type them so"
@@ -78,3 +81,26 @@ def read_separated(stream: ByteStream, fields: Fields, separator: bytes) -> Iter
     if number == 1 and collector.size:
         collector.warn(_ONE_DOCUMENT)
         yield collector.take()
+
+
+_IS_JSON = "A text file begins with a JSON object, and is taken as it is. For its records, set source.format=json"
+
+
+_HAS_NUL = "A text file has NUL characters. If it is UTF-16, name that, as in source.encoding=utf-16-le"
+
+
+def of_plain_text(found: Iterator[Records], head: bytes, *, is_named: bool) -> Iterator[Records]:
+    """`is_named` says that the user has asked for plain text."""
+    warnings = [_HAS_NUL] * (b"\0" in head) + [_IS_JSON] * (not is_named and _begins_as_json(head))
+    for records in found:
+        if records.texts:
+            records.notes += [(0, Note("warning", warning)) for warning in warnings]
+            warnings = []
+        yield records
+
+
+def _begins_as_json(head: bytes) -> bool:
+    line = head.removeprefix(BOM).lstrip().partition(b"\n")[0]
+    with suppress(ValueError, RecursionError):
+        return isinstance(msgspec.json.decode(line), dict)
+    return line.startswith(b'{"') and len(line) > HEAD_BYTES // 2
