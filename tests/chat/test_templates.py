@@ -10,9 +10,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.chat.talk import reply, user
 from tests.support import FULL, ROOT, needs
-from tokprep.chat.conversation import Conversation, Unusable
-from tokprep.chat.rendering import Renderer
-from tokprep.chat.settings import ChatSettings
+from tokprep.chat.encode import Renderer
+from tokprep.chat.records import Conversation, Unusable
+from tokprep.chat.template import ChatSettings
 
 SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": []}

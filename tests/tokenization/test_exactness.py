@@ -16,9 +16,9 @@ from tests.support import GPT2, auto, auto_ids, build, byte_ids, flat, ids_in, m
 from tests.tokenization.made import SAMPLE
 from tokprep import TokprepError
 from tokprep.sinks import Npy
-from tokprep.tokenization import Tokenizer, fast, patterns, suspects
+from tokprep.tokenization import Tokenizer, fast, patterns, unicode_mismatches
 from tokprep.tokenization.encoder import Encoder
-from tokprep.tokenization.named import PATTERNS
+from tokprep.tokenization.native import PATTERNS
 from tokprep.tokenization.shapes import DOCUMENT_END
 
 PYTHIA, SMOL = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -68,9 +68,13 @@ def test_the_derived_suspects_are_new_letters_and_not_everyday_ones():
 @pytest.mark.parametrize("pattern", ["llama3", "o200k_base"])
 def test_trying_characters_in_runs_finds_what_trying_each_among_words_finds(pattern):
     steps = [patterns._split(PATTERNS[pattern]), patterns._TO_BYTES]
-    trial = suspects._Trial("gigatoken", None, {"type": "Sequence", "pretokenizers": steps}, None)
+    trial = unicode_mismatches._Trial("gigatoken", None, {"type": "Sequence", "pretokenizers": steps}, None)
     chars = "".join(map(chr, [*range(0x80, 0xD800), *range(0xE000, 0x20000)]))
-    assert trial.differing(chars, suspects._in_runs) == trial.differing(chars, suspects._among_words) != []
+    assert (
+        trial.differing(chars, unicode_mismatches._in_runs)
+        == trial.differing(chars, unicode_mismatches._among_words)
+        != []
+    )
 
 
 def test_bytes_tokenizer_is_what_auto_tokenizer_makes_of_its_saved_form():

@@ -20,8 +20,7 @@ from tokprep import TokprepError, verify
 from tokprep.tokenization import Tokenizer, resolved
 from tokprep.tokenization.decoder import Decoder
 from tokprep.tokenization.encoder import Encoder
-from tokprep.tokenization.named import PATTERNS, special_tokens_of
-from tokprep.tokenization.native import read_native
+from tokprep.tokenization.native import PATTERNS, read_native, special_tokens_of
 from tokprep.tokenization.probes import probes
 
 TEXTS = [*SAMPLE, " a  b" + " " * 31 + "c ", "<s>a</s> <|end|>", "ﬁ ２０ \u088f's ▁a <m>", "a\n \n ", "1234567"]

@@ -16,13 +16,12 @@ from transformers import PreTrainedTokenizerFast
 
 from tests.support import slow
 from tests.tokenization.made import SAMPLE, byte_level, llama_like
-from tokprep.tokenization import choosing, resolver
-from tokprep.tokenization.encoder import Encoder
+from tokprep.tokenization import resolver
+from tokprep.tokenization.encoder import CharacterScanner, Encoder, StringScanner
 from tokprep.tokenization.engines import ReferenceEngine
 from tokprep.tokenization.fast import LOADERS
-from tokprep.tokenization.named import PATTERNS
+from tokprep.tokenization.native import PATTERNS
 from tokprep.tokenization.patterns import GPT2_PATTERN, as_one_pattern
-from tokprep.tokenization.scanner import CharacterScanner, StringScanner
 from tokprep.tokenization.shapes import steps_of, why_not_fast
 
 LLAMA3 = (
@@ -62,7 +61,7 @@ def isolated(pattern):
 def resolved(backend, folder):
     auto = PreTrainedTokenizerFast(tokenizer_object=backend)
     saved = resolver._save(auto, folder, [], None, split_special_tokens=True)
-    choosing.choose_engine(saved, for_chat=False)
+    resolver.choose_engine(saved, for_chat=False)
     return saved
 
 
@@ -234,7 +233,7 @@ def test_a_long_text_starts_no_thread_and_a_refused_one_goes_to_the_reference(tm
 
 
 def test_the_probes_catch_what_the_shape_check_lets_through(monkeypatch, tmp_path):
-    monkeypatch.setattr(choosing, "why_not_fast", lambda engine, *_: engine != "gigatoken")
+    monkeypatch.setattr(resolver, "why_not_fast", lambda engine, *_: engine != "gigatoken")
     assert "other ids" in resolved(with_tokens(AddedToken("he", single_word=True)), tmp_path / "saved").facts.why_slow
 
 

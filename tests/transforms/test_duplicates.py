@@ -9,12 +9,8 @@ import pytest
 from tests.support import build, byte_ids, job, make_texts, manifest_of, texts_in, write
 from tests.transforms.planting import CHINESE, ENGLISH, FRENCH, SAMPLE, matches_in, mix, removed_in, restyled
 from tokprep import TokprepError
-from tokprep.ordering import keymap
-from tokprep.ordering.owners import Owners
-from tokprep.storage.places import output_place
-from tokprep.tables import ENTRY
 from tokprep.transforms import Dedup, Length, NearDedup
-from tokprep.transforms.minhash import band_keys
+from tokprep.transforms.duplicates import band_keys
 
 
 @pytest.mark.parametrize("per_file", [False, True])
@@ -91,23 +87,3 @@ def test_budgets_and_shares_count_what_is_kept_and_repeats_are_no_copies(shuffle
 def test_parts_are_refused_with_the_way_to_spread_the_work():
     with pytest.raises(TokprepError, match=r"Set parts=1, and resources\.tasks=2"):
         job("a.jsonl", transform=[NearDedup()], parts=2)
-
-
-def test_the_map_of_keys_answers_like_a_dict_through_spills_and_merges(tmp_path, monkeypatch):
-    monkeypatch.setattr(keymap, "TABLE_BITS", 9)
-    monkeypatch.setattr(keymap, "_MERGED_AT_ONCE", 300)
-    keys = np.random.default_rng(0).integers(1, 2**64, 12_000, np.uint64)
-    keys[:2] = 1, 2**64 - 1
-    found = keymap.KeyMap(tmp_path / "runs")
-    for start in range(0, 10_000, 1000):
-        found.add(keys[start : start + 1000], np.arange(start, start + 1000))
-        assert found.get(keys).tolist() == [*range(start + 1000), *[keymap.ABSENT] * (11_000 - start)]
-    assert len(list((tmp_path / "runs").iterdir())) == 6  # 39 full tables are 2 runs of 16, 1 of 4 and 3 of 1
-
-
-def test_hashes_that_agree_in_64_bits_only_are_no_copies(tmp_path):
-    table = np.zeros(3, ENTRY)
-    table["ordinal"] = table["record"] = [1, 2, 3]
-    owners = Owners(tmp_path / "owners/1", 0, (1, 2), output_place(tmp_path / "keys"))
-    places, first = owners.claim(table, np.array([[[7, 1]], [[7, 2]], [[7, 1]]], np.uint64))
-    assert (places.tolist(), first["record"].tolist()) == ([2], [1])

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from tokprep.chat.conversation import REASONING_KEYS, Conversation, Message, Unusable, with_strings
+from tokprep.chat.records import REASONING_KEYS, Conversation, Message, Unusable, with_strings
 from tokprep.errors import few
 from tokprep.inputs import Note
 from tokprep.sources.fields import CHAT_KEYS, Fields, NoField, Unreadable

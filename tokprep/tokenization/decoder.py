@@ -8,7 +8,7 @@ from tokprep.batch import cut_into_lists
 from tokprep.tables import Array
 from tokprep.tokenization.engines import load_with_transformers
 from tokprep.tokenization.resolved import Resolved
-from tokprep.tokenization.spelling import Spellings
+from tokprep.tokenization.token_bytes import Spellings
 
 
 class Decoder:

@@ -12,10 +12,10 @@ import msgspec
 import numpy as np
 
 from tokprep.tables import Array
+from tokprep.tokenization.encoder import few_places
 from tokprep.tokenization.engines import definition, open_json
 from tokprep.tokenization.patterns import simplified, stays_whole
 from tokprep.tokenization.resolved import Resolved
-from tokprep.tokenization.scanner import few_places
 from tokprep.tokenization.shapes import DOCUMENT_END, is_byte_level, steps_of
 
 Encode = Callable[[bytes], Array]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from tokprep.chat.conversation import Conversation, texts_of
+from tokprep.chat.records import Conversation, texts_of
 from tokprep.errors import TokprepError, visible
 from tokprep.hashing import scramble
 from tokprep.inputs import Input, Records, Unit

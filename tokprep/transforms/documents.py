@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tokprep.batch import Batch, replace_entries
-from tokprep.chat.conversation import Conversation
-from tokprep.chat.encoding import ChatEncoder
+from tokprep.chat.encode import ChatEncoder
+from tokprep.chat.records import Conversation
 from tokprep.errors import TokprepError
 from tokprep.inputs import NOT_TRAINED
 from tokprep.schema import MASK

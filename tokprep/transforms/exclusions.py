@@ -15,8 +15,8 @@ from tokprep.output.checkpoint import SPLITS
 from tokprep.output.manifest import Earlier, Rule
 from tokprep.tables import Array, Status
 from tokprep.tokenization.resolved import Facts
-from tokprep.transforms.builtin import holds_out
 from tokprep.transforms.documents import Documents
+from tokprep.transforms.id_transforms import holds_out
 
 KEY = np.dtype("<u8")
 _SHORTEST_PREFIX = 64  # in tokens

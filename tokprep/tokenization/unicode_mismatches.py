@@ -12,8 +12,8 @@ import tokenizers
 
 from tokprep.hashing import fingerprint
 from tokprep.settings import cache_root
+from tokprep.tokenization.engines import tiktoken_encoder
 from tokprep.tokenization.fast import LOADERS
-from tokprep.tokenization.libraries import tiktoken_encoder
 from tokprep.tokenization.resolved import RESOLVER_VERSION, library_versions
 from tokprep.tokenization.shapes import Spec, byte_alphabet, is_byte_level, steps_of
 

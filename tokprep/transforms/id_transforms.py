@@ -1,0 +1,98 @@
+"""The transforms that a job's other settings ask for. Orders and splits follow from them: they may never change."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokprep.batch import Batch
+from tokprep.hashing import scramble
+from tokprep.output.manifest import Rule
+from tokprep.schema import MASK, Column
+from tokprep.tables import Array, Status, count_up
+from tokprep.transforms.base import Origin
+from tokprep.transforms.documents import trained_tokens
+
+_VALIDATION = 0x76616C  # keeps the split apart from every other use of the seed
+
+
+@dataclass(frozen=True)
+class ShuffleKey:
+    """Gives each document its place in a shuffled order. Parts that share all units each keep a range of the keys."""
+
+    seed: int
+    columns = (Column("key", "<u8"),)
+
+    def on_ids(self, batch: Batch, origin: Origin) -> Batch:
+        batch.table["key"] = self._keys(batch.table, origin.epoch)
+        if origin.share.key_range:
+            batch.table["status"][~self.in_range(batch.table, *origin.share.key_range)] = Status.OTHER_PART
+        return batch
+
+    def in_range(self, table: Array, part: int, parts: int) -> Array:
+        """By the first epoch's keys, so that a document stays in one part."""
+        return (self._keys(table, 0) >> np.uint64(32)) * np.uint64(parts) >> np.uint64(32) == part
+
+    def _keys(self, table: Array, epoch: int) -> Array:
+        unit = table["input"].astype(np.uint64) << np.uint64(32) | table["piece"]
+        return scramble(self.seed, epoch, unit, table["ordinal"])
+
+
+@dataclass(frozen=True)
+class HoldOut:
+    """Marks the documents of the validation split, by the hash of their text. Later epochs leave them out."""
+
+    rule: Rule
+    columns = (Column("held_out", "?"),)
+
+    def on_ids(self, batch: Batch, origin: Origin) -> Batch:
+        if self.rule.fraction:
+            table = batch.table
+            table["held_out"] = holds_out(self.rule, table["hash"])
+            if origin.epoch:
+                table["status"][table["held_out"] & (table["status"] != Status.OTHER_PART)] = Status.BLANK
+        return batch
+
+
+def holds_out(rule: Rule, hashes: Array) -> Array:
+    return scramble(rule.seed, _VALIDATION, hashes) < np.uint64(int(rule.fraction * 2**64))
+
+
+@dataclass(frozen=True)
+class SeparatorFirst:
+    """For a sink whose trainer expects the EOS before each document."""
+
+    separator: int
+    columns = ()
+
+    def on_ids(self, batch: Batch, origin: Origin) -> Batch:
+        return batch.move_separator(self.separator, to_front=True)
+
+
+@dataclass(frozen=True)
+class Overflow:
+    choice: str  # `auto` drops conversations alone
+    row_tokens: int
+    chat_sources: Collection[int]
+
+    columns = (Column("overflow", "<u4"),)  # the tokens that a document has lost
+
+    def on_ids(self, batch: Batch, origin: Origin) -> Batch:
+        table = batch.table
+        is_long = (table["length"] > self.row_tokens) & (table["status"] == Status.KEPT)
+        if self.choice == "auto" and origin.source not in self.chat_sources:
+            is_long &= trained_tokens(batch) < table["length"]  # a conversation that came as tokens
+        if not is_long.any():
+            return batch
+        if self.choice != "truncate":
+            table["status"][is_long], table["overflow"][is_long] = Status.TOO_LONG, table["length"][is_long]
+            return batch
+        fits = count_up(table["length"]) < self.row_tokens
+        table["overflow"] = np.maximum(table["length"] - self.row_tokens, 0)
+        table["length"] -= table["overflow"]
+        batch = Batch(batch.ids[fits], table, {name: values[fits] for name, values in batch.columns.items()})
+        if MASK.name in batch.columns:
+            is_lost = is_long & (trained_tokens(batch) == 0)
+            table["status"][is_lost] = Status.UNTRAINED
+            table["overflow"][is_lost] += self.row_tokens
+        return batch
