@@ -75,25 +75,12 @@ class _Openings:
         return np.sort(np.concatenate(found))
 
 
-def few_places(flags: Array) -> Array:
-    """What `np.flatnonzero` gives. Where few are set, looking at eight at a time is over twice as fast.
-
-    >>> few_places(np.isin(np.arange(20), [0, 9, 10, 19])).tolist()
-    [0, 9, 10, 19]
-    """
-    whole = len(flags) // 8 * 8
-    eights = flags[:whole].view(np.uint64)
-    found = np.flatnonzero(eights != 0)
-    within = np.flatnonzero(eights.take(found).view(bool))
-    return np.append(found.take(within >> 3) * 8 + (within & 7), whole + np.flatnonzero(flags[whole:]))
-
-
 def _places_of(byte: int, text: bytes) -> Array:
     places, place = [], -1
     while (place := text.find(byte, place + 1)) >= 0:
         places.append(place)
         if len(places) > 100 + place // _RARE_ONE_IN:
-            return few_places(np.frombuffer(text, np.uint8) == byte)
+            return np.flatnonzero(np.frombuffer(text, np.uint8) == byte)
     return np.array(places, np.int64)
 
 

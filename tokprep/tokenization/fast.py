@@ -12,7 +12,6 @@ import msgspec
 import numpy as np
 
 from tokprep.tables import Array
-from tokprep.tokenization.encoder import few_places
 from tokprep.tokenization.engines import definition, open_json
 from tokprep.tokenization.patterns import simplified, stays_whole
 from tokprep.tokenization.resolved import Resolved
@@ -103,7 +102,7 @@ class FastEngine:
         if self._byte_level:
             # An added token parts a text as surely as separate calls do, and spares a call for each document.
             ids = self._attempt(joined)
-            marks = few_places(ids >= self._size)
+            marks = np.flatnonzero(ids >= self._size)
             if len(marks) == len(texts) and ids[-1] == self._size:
                 return ids, np.diff(marks, prepend=-1), marks[:0]
         documents = list(map(self._attempt, texts))
