@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from tokprep.errors import few
-from tokprep.inputs import REPLACED, Note
+from tokprep.inputs import REPLACED, Damage, Note
 from tokprep.sources.keep import Keep
 from tokprep.sources.where import Condition, Incomparable
 from tokprep.tables import Status
@@ -56,6 +56,21 @@ class Fields:
             for key, path in zip(self.keys, self.paths, strict=True)
         ]
         return [name for some in found for name in some] if all(found) else []
+
+    def needed_columns(self, names: Collection[str]) -> list[str]:
+        """Return the columns of a table that have to be read, with the best text column first."""
+        if not (columns := self.text_columns(names)):
+            raise Damage(self.missing(names))
+        return list(dict.fromkeys(columns + self.other_columns(names)))
+
+    def other_columns(self, names: Collection[str]) -> list[str]:
+        """Return the columns of a table that are compared, filtered on or kept."""
+        compared = [field.partition(".")[0] for field in self.condition.fields] if self.condition else []
+        if absent := [name for name in compared if name not in names]:
+            raise Damage(f"source.where needs a column named {absent[0]}, but there are only {', '.join(names)}")
+        tests = [test for item in self.filters for test in ([item] if isinstance(item[0], str) else item)]
+        optional = [name for name, *_ in tests] + list(self.keep.top_keys if self.keep else ())
+        return compared + [name for name in optional if name in names]
 
     def missing(self, names: Collection[str]) -> str:
         wanted = " or ".join(AUTO_KEYS) if self.keys == ["auto"] else " and ".join(self.keys)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from tokprep.errors import TokprepError
-from tokprep.inputs import Note, Records
+from tokprep.inputs import Note
 from tokprep.output.folder import Folder
 from tokprep.output.origins import source_configs
 from tokprep.storage.nesting import MAX_VALUE_DEPTH, nests_deeper_than
@@ -61,19 +61,6 @@ class Keep:
             notes += [Note("warning", _TOO_LONG.format(name)) for name in too_long]
             line = _encode({name: value for name, value in kept.items() if name not in too_long})
         return line + b"\n"
-
-    def add_to(self, records: Records, parsed: Sequence[Any], first_number: int) -> Records:
-        """For texts that were taken out of consecutive records in some quicker way."""
-        records.kept, notes = [], list[Note]()
-        line, last = b"", None
-        for place, number in enumerate(records.numbers or ()):
-            if number != last:
-                line, last = b"" if place in records.skips else self.line(parsed[number - first_number], notes), number
-            records.kept.append(line)
-            if notes:
-                records.notes += [(place, note) for note in notes]
-                notes.clear()
-        return records
 
 
 def _encode(value: Any) -> bytes:

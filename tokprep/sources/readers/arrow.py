@@ -10,7 +10,7 @@ from tokprep.errors import TokprepError, few, first_line
 from tokprep.inputs import Damage, Note, Records
 from tokprep.sources.fields import Fields, NoField
 from tokprep.sources.readers.arrow_sizes import dictionary_bytes, in_blocks
-from tokprep.sources.readers.collector import Collector
+from tokprep.sources.readers.collector import Collector, finish_batch
 from tokprep.sources.where import Comparison, Incomparable
 from tokprep.storage.streams import BLOCK_BYTES
 from tokprep.tables import Array, Status
@@ -28,7 +28,7 @@ def read_arrow(file: IO[bytes], fields: Fields, *, is_stream: bool) -> Iterator[
 
 def read_batches(batches: Iterable[Any], columns: list[str], fields: Fields, done: int = 0) -> Iterator[Records]:
     """`done` rows come before them."""
-    names = _wanted_columns(columns, fields)
+    names = fields.needed_columns(columns)
     for batch in (batch.select(names) for batch in batches):
         for start in range(0, batch.num_rows, MOST_ROWS):
             yield from _read_batch(batch.slice(start, MOST_ROWS), done + start, fields)
@@ -46,16 +46,15 @@ def _to_records(batch: Any, done: int, fields: Fields) -> Records:
     plain = fields.plain_keys and (fields.keys == ["auto"] or fields.keys[0] in batch.schema.names)
     if plain and not fields.filters and (texts := _plain_texts(batch.column(0), fields)) is not None:
         records = Records(texts, numbers, noun="row", notes=[(0, Note("field", batch.schema.names[0]))])
-        return _with_kept(records, batch, done, fields)
+        return _finish(records, batch, fields)
     passing = _passing(batch, fields.filters)
     found = by_column(batch, numbers, passing, fields)
-    return _with_kept(found, batch, done, fields) if found else _by_row(batch, numbers, passing, fields)
+    return _finish(found, batch, fields) if found else _by_row(batch, numbers, passing, fields)
 
 
-def _with_kept(records: Records, batch: Any, done: int, fields: Fields) -> Records:
-    if not fields.keep:
-        return records
-    return fields.keep.add_to(records, _python_rows(batch.select(_kept_columns(batch.schema.names, fields))), done + 1)
+def _finish(records: Records, batch: Any, fields: Fields) -> Records:
+    names = batch.schema.names
+    return finish_batch(records, fields, lambda keys: _python_rows(batch.select([key for key in keys if key in names])))
 
 
 def _by_row(batch: Any, numbers: range, passing: Array, fields: Fields) -> Records:
@@ -119,26 +118,6 @@ def _plain_texts(column: Any, fields: Fields) -> list[bytes] | None:
         return None
     texts = column.view(pa.binary() if pa.types.is_string(column.type) else pa.large_binary()).to_pylist()
     return texts if max(map(len, texts), default=0) <= fields.max_bytes else None
-
-
-def _wanted_columns(names: list[str], fields: Fields) -> list[str]:
-    """The best text column comes first."""
-    if not (columns := fields.text_columns(names)):
-        raise Damage(fields.missing(names))
-    return list(dict.fromkeys(columns + _other_columns(names, fields)))
-
-
-def _other_columns(names: list[str], fields: Fields) -> list[str]:
-    """Those that are needed for something else than their text."""
-    compared = [field.partition(".")[0] for field in fields.condition.fields] if fields.condition else []
-    if absent := [name for name in compared if name not in names]:
-        raise Damage(f"source.where needs a column named {absent[0]}, but there are only {', '.join(names)}")
-    tests = [test for item in fields.filters for test in ([item] if isinstance(item[0], str) else item)]
-    return compared + [name for name, *_ in tests if name in names] + _kept_columns(names, fields)
-
-
-def _kept_columns(names: list[str], fields: Fields) -> list[str]:
-    return [name for name in fields.keep.top_keys if name in names] if fields.keep else []
 
 
 MOST_ROWS = 4096

@@ -1,6 +1,6 @@
 """Gathering records one by one, where no faster way applies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tokprep.inputs import Note, Records
@@ -62,3 +62,22 @@ class Collector:
         self._skips: dict[int, tuple[Status, str]] = {}
         self._notes: list[tuple[int, Note]] = []
         self._knows_field, self.size = False, 0
+
+
+def finish_batch(records: Records, fields: Fields, parse: Callable[[tuple[str, ...]], Sequence[Any]]) -> Records:
+    """Add the kept fields to texts that a reader has taken out of consecutive records in bulk."""
+    if not fields.keep or not records.numbers:
+        return records
+    parsed = parse(fields.keep.top_keys)
+    first_number = records.numbers[0]
+    records.kept, notes = [], list[Note]()
+    line, last = b"", None
+    for place, number in enumerate(records.numbers):
+        if number != last:
+            line = b"" if place in records.skips else fields.keep.line(parsed[number - first_number], notes)
+            last = number
+        records.kept.append(line)
+        if notes:
+            records.notes += [(place, note) for note in notes]
+            notes.clear()
+    return records

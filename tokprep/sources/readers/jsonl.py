@@ -1,9 +1,7 @@
 """JSON Lines."""
 
-import codecs
 import json
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -14,7 +12,7 @@ import msgspec
 from tokprep.errors import few, visible
 from tokprep.inputs import Note, Records
 from tokprep.sources.fields import Fields, Unreadable, is_conversation
-from tokprep.sources.readers.collector import Collector
+from tokprep.sources.readers.collector import Collector, finish_batch
 from tokprep.storage.nesting import any_too_deep, is_too_deep, room_to_recurse
 from tokprep.storage.streams import BOM, ByteStream, lines
 from tokprep.tables import Status
@@ -24,7 +22,6 @@ _decode_any = msgspec.json.Decoder().decode
 _decode_leniently = json.JSONDecoder(strict=False, parse_int=lambda digits: _whole_number(digits)).raw_decode
 _GAP = re.compile(r"[ \t\r\n\ufeff]*")
 _TOO_DEEP = "the record is nested too deeply"
-_LONG_RECORD_BYTES = 500
 
 
 def read(stream: ByteStream, fields: Fields, end: bytes) -> Iterator[Records]:
@@ -51,40 +48,19 @@ def plain_records(records: list[bytes], numbers: range, fields: Fields, noun: st
     """
     for place, key in enumerate(fields.plain_keys):
         with suppress(ValueError, RecursionError):
-            texts = _texts(records, fields.plain_keys[: place + 1])
+            decode = _decoder(fields.plain_keys[: place + 1])
+            texts = [decode(record).text.encode() for record in records]
             found = Records(texts, numbers, noun=noun, notes=[(0, Note("field", key))])
             if any_too_deep(records, texts):
                 return None
-            if fields.keep:
-                fields.keep.add_to(found, list(map(_decoder_of_some(fields.keep.top_keys), records)), numbers.start)
-            return found
+            return finish_batch(found, fields, lambda keys: list(map(_decoder_of_some(keys), records)))
     return None
 
 
-def _texts(records: list[bytes], keys: tuple[str, ...]) -> list[bytes]:
-    """Beyond ASCII, the way from UTF-8 through `str` and back costs more than the parsing."""
-    as_str, as_written = _decoder(keys, str), _decoder(keys, msgspec.Raw)
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of escapes that Python lacks
-        return [
-            (len(record) > _LONG_RECORD_BYTES and not record.isascii() and _unescaped(as_written(record).text))
-            or as_str(record).text.encode()
-            for record in records
-        ]
-
-
-def _unescaped(value: msgspec.Raw) -> bytes | None:
-    r"""A JSON string's text. Python's bytes have all of JSON's escapes but \u and \/, which leave a backslash."""
-    written = memoryview(value)
-    if written[0] != ord('"') or b"\\" in (text := codecs.escape_decode(written[1:-1])[0]):
-        return None
-    text.decode()  # which raises unless it is UTF-8
-    return text
-
-
 @cache
-def _decoder(keys: tuple[str, ...], kind: type) -> Callable[[bytes], Any]:
+def _decoder(keys: tuple[str, ...]) -> Callable[[bytes], Any]:
     *absent, key = keys
-    members: list[Any] = [("text", kind), *((f"absent_{place}", None, None) for place in range(len(absent)))]
+    members: list[Any] = [("text", str), *((f"absent_{place}", None, None) for place in range(len(absent)))]
     names = dict(zip((member[0] for member in members), [key, *absent], strict=True))
     return msgspec.json.Decoder(msgspec.defstruct("Record", members, rename=names, gc=False)).decode
 

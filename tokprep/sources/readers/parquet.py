@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from tokprep.errors import first_line
 from tokprep.inputs import Damage, Input, Records, Unit
 from tokprep.sources.fields import AUTO_KEYS, Fields
-from tokprep.sources.readers.arrow import MOST_ROWS, _other_columns, _read_batch, _wanted_columns
+from tokprep.sources.readers.arrow import MOST_ROWS, _read_batch
 from tokprep.sources.readers.arrow_sizes import dictionary_bytes
 from tokprep.storage.streams import BLOCK_BYTES
 from tokprep.tables import Status
@@ -118,12 +118,12 @@ def _wanted_leaves(parquet: Any, fields: Fields) -> list[str]:
     paths = [parquet.schema.column(index).path for index in range(len(parquet.schema))]
     text_names = {*AUTO_KEYS, *(key.rpartition(".")[2].lower() for key in fields.keys)}
     leaves: list[str] = []
-    for name in _wanted_columns(names, fields):
+    for name in fields.needed_columns(names):
         below = [path for path in paths if path.startswith(name + ".")]
         texts = [
             path for path in below if [p for p in path.lower().split(".") if p not in _LIST_LEVELS][-1] in text_names
         ]
-        is_whole = fields.takes_whole_columns or name in _other_columns(names, fields)
+        is_whole = fields.takes_whole_columns or name in fields.other_columns(names)
         leaves += texts if texts and not is_whole else [name]
     return leaves
 
