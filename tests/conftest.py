@@ -103,7 +103,7 @@ def here(hub, monkeypatch, tmp_path):
 @pytest.fixture
 def no_long_waits(monkeypatch):
     for name in ("WAITS_SECONDS", "FIRST_CONTACT_WAITS_SECONDS"):
-        monkeypatch.setattr(f"tokprep.storage.remote.retries.{name}", (0, 0, 0))
+        monkeypatch.setattr(f"tokprep.storage.remote.http.{name}", (0, 0, 0))
 
 
 @pytest.fixture

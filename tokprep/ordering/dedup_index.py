@@ -19,8 +19,7 @@ import numpy as np
 
 from tokprep import tables
 from tokprep.arrays import FileArray
-from tokprep.output.damage import cut_back
-from tokprep.storage import durable
+from tokprep.output.logs import AppendLog
 from tokprep.storage.places import Place
 from tokprep.tables import Array, as_bytes
 
@@ -54,16 +53,12 @@ class DedupIndex:
         self, log: Path, size: int, shape: tuple[int, int], scratch: Place, *, table_bits: int = TABLE_BITS
     ) -> None:
         self.log = log
+        self._appender = AppendLog(log, size)
         self._scratch = scratch
         self._map = KeyMap(scratch.folder, table_bits)
         origin = [(name, tables.ENTRY[name]) for name in (*_IDENTITY_FIELDS, "record", "after_byte")]
         self._row_type = np.dtype([*origin, ("keys", "<u8", shape)])  # A key that the document does not own is 0.
         self._row_count = size // self._row_type.itemsize
-        if not log.exists() and not self._row_count:
-            log.parent.mkdir(exist_ok=True)
-            log.touch()
-            durable.sync_existing([log.parent, log.parent.parent])
-        cut_back(log, size)
         stored = FileArray(log, self._row_type, 0, self._row_count)
         for first in range(0, self._row_count, _LOG_ROWS_PER_READ):
             self._add_to_map(stored[first : first + _LOG_ROWS_PER_READ], first)
@@ -71,7 +66,7 @@ class DedupIndex:
     @property
     def size(self) -> int:
         """The length of the log in bytes."""
-        return self._row_count * self._row_type.itemsize
+        return self._appender.size
 
     def claim(self, table: Array, keys: Array) -> tuple[Array, Array]:
         """Make each document, in order, the owner of those of its keys that have none, and find the duplicates.
@@ -122,8 +117,7 @@ class DedupIndex:
     def _append(self, table: Array, keys: Array) -> None:
         rows = tables.convert(table, self._row_type)
         rows["keys"] = keys
-        with self.log.open("ab") as file:
-            file.write(as_bytes(rows).data)
+        self._appender.append(as_bytes(rows).data)
         self._add_to_map(rows, self._row_count)
         self._row_count += len(rows)
 
