@@ -8,9 +8,10 @@ import signal
 import sys
 from typing import NoReturn
 
+from tokprep.cli.pipes import ignore_closed_pipes
 from tokprep.config.location import CONF, IS_INSTALLED
 from tokprep.errors import TokprepError, log
-from tokprep.runtime import memory
+from tokprep.runtime.worker import tune_memory
 
 
 class _Stopped(KeyboardInterrupt):
@@ -36,7 +37,8 @@ def main() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if not IS_INSTALLED:  # a cluster's tasks have to find this checkout, installed or not
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CONF.parent), os.environ.get("PYTHONPATH")]))
-    memory.tune()
+    tune_memory()
+    ignore_closed_pipes()
     log.addFilter(_NotAgainSoon())
     signal.signal(signal.SIGTERM, _stop)
     try:

@@ -1,14 +1,13 @@
 """What a person reads when a build ends."""
 
 import json
-import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tokprep.building import Result
 from tokprep.errors import few, log, visible
-from tokprep.job import Job, location_of
+from tokprep.job import Job
 from tokprep.output.folder import Folder
 from tokprep.output.manifest import REMOVED, SKIPPED, Kind, Manifest, SourceReport
 
@@ -44,16 +43,10 @@ def summarize(job: Job, result: Result, seconds: float) -> str:
     if job.reproduce:
         lines.append(("reproduce", f"the ids match those of {job.reproduce}"))
     lines.append(("output", shown(result.folder)))
-    lines += [("" if place else "to read it", line) for place, line in enumerate(_recipe(job, manifest))]
+    lines += [
+        ("" if place else "to read it", line) for place, line in enumerate(job.sink.recipe_at(manifest, result.folder))
+    ]
     return ("Already finished." if result.was_finished else f"Finished in {seconds:.1f} s.") + "\n" + aligned(lines)
-
-
-def _recipe(job: Job, manifest: Manifest) -> list[str]:
-    location: Any = location_of(job)
-    if isinstance(location, Path) or job.sink.is_read_from_buckets:
-        return job.sink.recipe(manifest, location)
-    copy = Path("outputs", location.name).absolute()
-    return [shlex.join(["aws", "s3", "sync", location.url, str(copy)]), *job.sink.recipe(manifest, copy)]
 
 
 def contents(manifest: Manifest, shares: Sequence[Line] | None = None) -> list[Line]:
