@@ -9,25 +9,30 @@ import io
 import json
 import math
 import re
+import select
+import socket
+import ssl
 import threading
 import time
 from dataclasses import dataclass, field
+from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import PurePosixPath
 from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import trustme
 
 TOKEN = "hf_madeUpForTheStandIn"
-_API = re.compile(r"/api/datasets/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)(?:/(.*))?)?")
+_API = re.compile(r"/api/datasets/([^/]+/[^/]+)(?:/(revision|tree|paths-info|auth-check)(?:/([^/]+)(?:/(.*))?)?)?")
 _RESOLVE = re.compile(r"/datasets/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
 
 
 @dataclass
 class Request:
     path: str
-    headers: dict
+    headers: Message  # Its keys ignore case.
     port: int  # the client's, which tells connections apart
     at: float = field(default_factory=time.monotonic)
     status: int = 0
@@ -44,6 +49,7 @@ class Fault:
     times: int = 1
     after: int = 0
     headers: dict = field(default_factory=dict)
+    body: bytes = b""
     stall_seconds: float = 0
 
 
@@ -51,6 +57,7 @@ class StandinHub:
     def __init__(self):
         self.commits, self.heads, self.gated, self.plain_files = {}, {}, set(), {}
         self.requests, self.faults, self.takes_ranges = [], [], True
+        self.tunnels = []
         self.page, self.delay_seconds = 3, 0
         self.resolve_limit, self.resolves, self.window_ends = math.inf, 0, 0  # for each second
         self.lock, self.in_flight = threading.Lock(), 0
@@ -117,6 +124,15 @@ class StandinHub:
         return sum(request.sent for request in self.asked(pattern))
 
 
+def tls_for_loopback(ca_path, name="127.0.0.1"):
+    """Return a server's TLS context, whose certificate a new authority has signed. That is written to `ca_path`."""
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(ca_path)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert(name).configure_cert(context)
+    return context
+
+
 def parquet_of(records, **options):
     out = io.BytesIO()
     pq.write_table(pa.Table.from_pylist([{"text": r} if isinstance(r, str) else r for r in records]), out, **options)
@@ -149,7 +165,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.query = {key: values[0] for key, values in parse_qs(url.query).items()}
         with self.hub.lock:
             self.hub.in_flight += 1
-            self.record = Request(unquote(self.path), dict(self.headers), self.client_address[1])
+            self.record = Request(unquote(self.path), self.headers, self.client_address[1])
             self.hub.requests.append(self.record)
             self.record.in_flight, fault = self.hub.in_flight, self.take_fault()
         time.sleep(self.hub.delay_seconds + (fault.stall_seconds if fault else 0))
@@ -157,7 +173,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.hub.in_flight -= 1
         self.cuts = bool(fault) and not fault.status
         if fault and fault.status:
-            self.send(fault.status, {"error": "a fault"}, fault.headers)
+            self.send(fault.status, fault.body or {"error": "a fault"}, fault.headers)
         elif self.headers.get("Authorization", "").startswith("Bearer") and TOKEN not in self.headers["Authorization"]:
             self.send(401, {"error": "Invalid credentials in Authorization header"})
         elif url.path.startswith("/cdn/") and self.query.get("range") not in (None, self.headers.get("Range")):
@@ -174,6 +190,21 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD = do_POST = answer
 
+    def do_CONNECT(self):
+        """Act as a proxy, and relay bytes to a port on loopback until either side closes."""
+        self.server.hub.tunnels.append(self.path)
+        self.close_connection = True
+        with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as target:
+            self.send_response(200)
+            self.end_headers()
+            peers = {self.connection: target, target: self.connection}
+            while True:
+                sender = select.select(list(peers), [], [])[0][0]
+                data = sender.recv(1 << 16)
+                if not data:
+                    return
+                peers[sender].sendall(data)
+
     def take_fault(self):
         for fault in self.hub.faults:
             if fault.times and re.search(fault.pattern, self.record.path):
@@ -189,6 +220,8 @@ class _Handler(BaseHTTPRequestHandler):
         sha = self.hub.heads[name] if revision in ("", "main") else revision
         if (files := self.hub.commits.get((name, sha))) is None:
             return self.fail(404, "RevisionNotFound")
+        if action == "auth-check" and self.is_locked_out(name):
+            return self.refuse_as_gated(name)
         if action == "resolve":
             return self.resolve(name, sha, files, path)
         if action == "tree":
@@ -213,8 +246,8 @@ class _Handler(BaseHTTPRequestHandler):
     def resolve(self, name, sha, files, path):
         if self.is_over_the_limit():
             return self.send(429, {"error": "too many requests"}, {"RateLimit": '"resolvers";r=0;t=1'})
-        if name in self.hub.gated and path != "README.md" and self.headers.get("Authorization") != f"Bearer {TOKEN}":
-            return self.fail(401, "GatedRepo")
+        if self.is_locked_out(name) and path != "README.md":
+            return self.refuse_as_gated(name)
         headers = {"X-Repo-Commit": sha}
         if path not in files:
             return self.fail(404, "EntryNotFound", headers)
@@ -223,6 +256,12 @@ class _Handler(BaseHTTPRequestHandler):
         headers |= {"X-Linked-Size": len(files[path]), "X-Linked-Etag": _oid(files[path])}
         signature = urlencode({"Signature": "s3cr3t", "range": self.headers.get("Range", "")})
         return self.send(302, b"", headers | {"Location": f"{self.hub.cdn}/cdn/{name}/{sha}/{path}?{signature}"})
+
+    def is_locked_out(self, name):
+        return name in self.hub.gated and self.headers.get("Authorization") != f"Bearer {TOKEN}"
+
+    def refuse_as_gated(self, name):
+        self.fail(401, "GatedRepo", {"X-Error-Message": f"Access to dataset {name} is restricted."})
 
     def is_over_the_limit(self):
         with (hub := self.hub).lock:

@@ -4,26 +4,31 @@ import gzip
 import os
 import random
 import sys
+import time
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 from urllib import request
 
 import pytest
 
 from tests.interrupting import crashes
-from tests.standin_hub import TOKEN, Fault, parquet_of
+from tests.standin_hub import TOKEN, Fault, parquet_of, tls_for_loopback
 from tests.support import FULL, build, byte_ids, contents, ids_in, job, jsonl, make_texts, slow, texts_in
 from tokprep import TokprepError
+from tokprep.inputs import Input
 from tokprep.runtime import Resources
 from tokprep.runtime.pool import Pool
 from tokprep.sources import Hub
+from tokprep.storage.remote import http, prefetch
 from tokprep.storage.remote import hub as hub_client
-from tokprep.storage.remote import prefetch
+from tokprep.storage.remote.file import RemoteFile
 
 pytestmark = pytest.mark.usefixtures("no_long_waits")
 TEXTS = make_texts(6000)
 PIECE_BYTES = 16 << 10
+BLOCKED = {"X-Error-Message": "Not in your region."}
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +36,7 @@ def _small_pieces_and_units(monkeypatch, tmp_path):
     monkeypatch.setattr(prefetch, "MOST_BYTES", PIECE_BYTES)
     monkeypatch.setattr(prefetch, "_BYTES_FOR_A_CONNECTION", 4 * PIECE_BYTES)
     monkeypatch.setattr("tokprep.units._REMOTE_STRIDES", (200_000, 200_000))
-    monkeypatch.setattr("tokprep.storage.remote.hub.cache_root", lambda: tmp_path / "cache")
+    monkeypatch.setenv("TOKPREP_CACHE", str(tmp_path / "cache"))
 
 
 def three_kinds(hub):
@@ -109,10 +114,11 @@ def test_faults_and_kills_change_no_byte(here):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (Fault("/cdn/", 403, times=999), r"Cannot reach hf://.*HTTP 403, 4 tries"),
+        (Fault("/cdn/", 403, times=999), r"Cannot reach hf://.* \(127.0.0.1:\d+: HTTP 403, 4 tries"),
         (Fault("/cdn/", 402, times=999), "allowance is used up"),
         (Fault("/resolve/", 402, times=999), "allowance is used up"),
-        (Fault("/resolve/", 403, times=999), "a/b is gated"),
+        (Fault("/resolve/", 403, times=999, headers={"X-Error-Code": "GatedRepo"}), "a/b is gated"),
+        (Fault("/resolve/", 403, times=999, headers=BLOCKED), r"refuses access to a/b \(HTTP 403: Not in your region"),
     ],
 )
 def test_each_refusal_of_a_download_has_its_own_cause(here, fault, message):
@@ -121,6 +127,39 @@ def test_each_refusal_of_a_download_has_its_own_cause(here, fault, message):
         build(three_kinds(here))
     here.faults.clear()
     assert texts_in(build(three_kinds(here))) == TEXTS
+
+
+@pytest.mark.parametrize("route", [r"/api/datasets/a/b(\?|$)", "README.md", "/tree/"])
+def test_a_403_while_listing_gives_the_hubs_reason_at_once(here, route):
+    here.commit("a/b", {"train.jsonl": jsonl(["a"])}, {"default": "*.jsonl"})
+    here.faults.append(Fault(route, 403, times=999, headers=BLOCKED))
+    with pytest.raises(TokprepError, match=r"refuses access to a/b \(HTTP 403: Not in your region") as raised:
+        Hub(name="a/b").listing()
+    assert "gated" not in str(raised.value)
+
+
+def test_a_gated_data_set_gives_the_hubs_reason(here):
+    here.commit("a/b", {"train.jsonl": jsonl(["a"])}, {"default": "*.jsonl"})
+    here.gated.add("a/b")
+    with pytest.raises(TokprepError, match=r"a/b is gated .*Access to dataset a/b is restricted.*hf auth login"):
+        Hub(name="a/b").listing()
+
+
+def test_a_retry_names_the_cdn_if_that_is_what_failed(here, caplog, monkeypatch):
+    monkeypatch.setattr(http, "time", SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: None))
+    monkeypatch.setattr(http, "_quiet_until", 0.0)
+    commit = here.commit("a/b", {"a.jsonl": b"content"})
+    here.faults.append(Fault("/cdn/", 503, headers={"Retry-After": "20"}))
+    with caplog.at_level("INFO"), RemoteFile(Input(path=f"hf://datasets/a/b@{commit}/a.jsonl", size=7), 7) as file:
+        assert file.read() == b"content"
+    assert f"({here.cdn.removeprefix('http://')}: HTTP 503). Trying again in 20 s." in caplog.text
+
+
+def test_the_hubs_bad_certificate_is_named_at_once(here, monkeypatch):
+    url = here.behind_tls(tls_for_loopback("ca.pem"))
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
+    with pytest.raises(TokprepError, match=f"certificate of {url.removeprefix('https://')} .*SSL_CERT_FILE"):
+        Hub(name="a/b").listing()
 
 
 def test_a_bad_token_is_named_and_never_shown(here, monkeypatch):

@@ -3,21 +3,22 @@
 import base64
 import gzip
 import os
-import ssl
+import socket
 import subprocess
 import sys
 import threading
+import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
-import trustme
 
-from tests.standin_hub import Fault, parquet_of
+from tests.standin_hub import Fault, parquet_of, tls_for_loopback
 from tests.support import build, cli, contents, job, jsonl, make_texts, slow, texts_in
 from tokprep import Job, TokprepError
 from tokprep.sources import Files, Ingredient, Mix
+from tokprep.storage.remote import http
 
 TEXTS = make_texts(3000)
 pytestmark = pytest.mark.usefixtures("no_long_waits")
@@ -160,11 +161,8 @@ def test_a_masked_url_keeps_the_folder_name_of_the_first_release():
 @pytest.fixture
 def secure_url(hub, tmp_path):
     """Of a file behind TLS, whose certificate is signed by the authority in ca.pem."""
-    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     hub.plain_files["/a.jsonl"] = jsonl(TEXTS)
-    return hub.behind_tls(context) + "/a.jsonl"
+    return hub.behind_tls(tls_for_loopback(tmp_path / "ca.pem")) + "/a.jsonl"
 
 
 def test_https_is_read_through_a_cut_connection(hub, secure_url, tmp_path):
@@ -174,19 +172,115 @@ def test_https_is_read_through_a_cut_connection(hub, secure_url, tmp_path):
     assert texts_in("out") == TEXTS
 
 
-def test_a_server_with_an_unknown_certificate_is_asked_nothing(hub, secure_url):
-    with pytest.raises(TokprepError, match=r"Cannot reach .*ConnectError"):
+def test_an_unknown_certificate_is_named_and_the_remedy_works(hub, secure_url, tmp_path, monkeypatch):
+    host = urlsplit(secure_url).netloc
+    with pytest.raises(TokprepError, match=f"certificate of {host} cannot be verified: unable to get .*SSL_CERT_FILE"):
         build(secure_url)
     assert not hub.requests
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "absent.pem"))
+    with pytest.raises(TokprepError, match=r"Cannot read certificates from .*absent.pem"):
+        build(secure_url)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    assert texts_in(build(secure_url)) == TEXTS
 
 
-def test_the_environments_proxy_is_used(hub):
+def test_a_certificate_for_another_host_is_refused(hub, tmp_path, monkeypatch):
+    url = hub.behind_tls(tls_for_loopback(tmp_path / "ca.pem", name="example.org"))
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    with pytest.raises(TokprepError, match="cannot be verified: IP address mismatch"):
+        build(f"{url}/a.jsonl")
+
+
+@pytest.fixture
+def closed_port():
+    """A host and port on which nothing listens."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{unused.getsockname()[1]}"
+
+
+def redirect(pattern, location, **headers):
+    return Fault(pattern, 302, times=999, headers={"Location": location, **headers})
+
+
+def test_a_failure_after_a_redirect_names_the_host_that_failed(hub, closed_port):
+    hub.faults.append(redirect("a.jsonl", f"http://{closed_port}/a.jsonl?Signature=t0psecret"))
+    with pytest.raises(TokprepError, match=rf"\({closed_port}: Connection refused, 4 tries\)") as raised:
+        build(f"{hub.url}/a.jsonl")
+    assert "t0psecret" not in "".join(traceback.format_exception(raised.value))
+
+
+def test_a_login_and_cookies_follow_redirects_but_the_login_stays_on_its_server(hub):
+    hub.plain_files["/c.jsonl"] = jsonl(["a"])
+    hub.faults.append(redirect("a.jsonl", f"{hub.url}/b.jsonl", **{"Set-Cookie": "visit=1; Path=/b.jsonl"}))
+    hub.faults.append(redirect("b.jsonl", f"{hub.cdn}/c.jsonl"))
+    assert texts_in(build(hub.url.replace("//", "//me:p%40%C3%A9@") + "/a.jsonl")) == ["a"]
+    second = hub.asked("b.jsonl")[0].headers
+    assert second["Authorization"] == "Basic " + base64.b64encode("me:p@é".encode()).decode()
+    assert second["Cookie"] == "visit=1"
+    assert not any("Authorization" in request.headers for request in hub.asked("c.jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("location", "message"),
+    [
+        ("/a.jsonl", "redirects without end"),
+        ("ftp://127.0.0.1/a.jsonl", "not a valid http or https URL"),
+        ("http://[broken/a.jsonl", "not a valid http or https URL"),
+    ],
+)
+def test_a_useless_redirect_is_named(hub, location, message):
+    hub.faults.append(redirect("a.jsonl", location))
+    with pytest.raises(TokprepError, match=message):
+        build(f"{hub.url}/a.jsonl")
+
+
+def test_an_expired_link_gives_the_services_reason_and_no_more_of_its_answer(hub):
+    body = b"<Error><Code>ExpiredToken</Code><Message>It&apos;s over.\x1b[2J</Message><Token-0>t0p</Token-0></Error>"
+    hub.faults.append(Fault("a.jsonl", 400, body=body))
+    with pytest.raises(TokprepError, match=r"HTTP 400: ExpiredToken: It's over.\\x1b\[2J\. .*fresh link") as raised:
+        build(f"{hub.url}/a.jsonl")
+    assert "t0p" not in str(raised.value)
+
+
+@pytest.fixture
+def set_proxies(monkeypatch):
+    """Replace the environment's proxies, which a process otherwise reads only once for each server."""
+
+    def set_proxies(**variables):
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            monkeypatch.delenv(name)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        http._client.cache_clear()
+
+    yield set_proxies
+    http._client.cache_clear()
+
+
+def test_the_environments_proxy_is_used_with_its_login(hub, set_proxies):
     """The stand-in's two servers have the same files, so one can play the proxy of the other."""
     hub.plain_files["/a.jsonl"] = jsonl(TEXTS)
-    proxy = {"http_proxy": hub.cdn, "no_proxy": "", "NO_PROXY": ""}
-    cli(f"source.path={hub.url}/a.jsonl", "tokenizer=bytes", "output_dir=out", env=proxy)
-    assert texts_in("out") == TEXTS
-    assert {request.path for request in hub.requests} == {f"{hub.url}/a.jsonl"}  # only a proxy is told the host
+    set_proxies(http_proxy=hub.cdn.replace("//", "//me:hunter2@"))
+    assert texts_in(build(f"{hub.url}/a.jsonl")) == TEXTS
+    assert {request.path for request in hub.requests} == {f"{hub.url}/a.jsonl"}  # Only a proxy is told the host.
+    assert hub.requests[-1].headers["proxy-authorization"] == "Basic " + base64.b64encode(b"me:hunter2").decode()
+
+
+def test_https_goes_through_a_proxys_tunnel(hub, secure_url, set_proxies, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    set_proxies(https_proxy=hub.cdn)
+    assert texts_in(build(secure_url)) == TEXTS
+    assert set(hub.tunnels) == {urlsplit(secure_url).netloc}
+
+
+def test_a_proxy_that_is_down_is_named_and_no_proxy_avoids_it(hub, set_proxies, closed_port):
+    hub.plain_files["/a.jsonl"] = jsonl(["a"])
+    set_proxies(all_proxy=closed_port)
+    with pytest.raises(TokprepError, match=f"the proxy {closed_port}: Connection refused"):
+        build(f"{hub.url}/a.jsonl")
+    set_proxies(all_proxy=closed_port, no_proxy="example.org,127.0.0.1")
+    assert texts_in(build(f"{hub.url}/a.jsonl")) == ["a"]
 
 
 def test_a_programs_debug_log_shows_no_signature(hub, caplog):

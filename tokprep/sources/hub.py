@@ -51,7 +51,7 @@ class Hub(FileSource):
 
         commit = hub.commit_of(self.name, self.revision)
         choice = [self.name, commit, self.config, self.lang, self.languages, self.data_dir, self.split]
-        inputs = hub.kept([*choice, version("datasets")], lambda: self._list_at(commit))
+        inputs = hub.cached_listing([*choice, version("datasets")], lambda: self._list_at(commit))
         inputs = [
             replace(file, splittable=not _is_streamed(file) and may_split(file, self._options)) for file in inputs
         ]
@@ -60,7 +60,7 @@ class Hub(FileSource):
     def _list_at(self, commit: str) -> list[Input]:
         from tokprep.storage.remote import hub
 
-        builder = hub.ask(lambda: self._builder(commit), self.name, first_contact=True)
+        builder = hub.call(lambda: self._builder(commit), self.name, first_contact=True)
         splits = {str(split): files for split, files in builder.config.data_files.items()}
         if self.split not in splits:
             raise TokprepError(
@@ -68,7 +68,7 @@ class Hub(FileSource):
             )
         paths = [str(path) for path in splits[self.split]]
         root = common_folder(paths)
-        sizes = {file.path: file.size for file in hub.files_below(hub.Location.parse(root))}
+        sizes = {file.path: file.size for file in hub.files_below(hub.HubPath.parse(root))}
         card, streamed = _card_options(builder), (_STREAMED_TABLE if builder.name == "csv" else _STREAMED)
         as_file = json.dumps(card, default=str) if card else ""
         return [
@@ -119,9 +119,9 @@ class Hub(FileSource):
         except FileNotFoundError as error:
             # `datasets` raises this for several causes, and keeps only their text.
             if "gated dataset" in str(error):
-                raise hub.gated(self.name) from None
+                hub.check_access(self.name)
             if "LocalEntryNotFoundError" in str(error):
-                raise ConnectionError from None
+                raise ConnectionError from error
             raise TokprepError(
                 f"Found no data in {self.name}: {first_line(error)}. Check source.config and source.data_dir."
             ) from None
@@ -138,7 +138,7 @@ class Hub(FileSource):
         def fetch() -> Any:
             nonlocal rows
             try:
-                rows = rows or islice(self._open_stream(file, hub.Location.parse(file.path).revision), done, None)
+                rows = rows or islice(self._open_stream(file, hub.HubPath.parse(file.path).revision), done, None)
                 return [*islice(rows, _RECORDS_AT_ONCE)]
             except Exception:
                 rows = None  # a retry opens the file again, and passes over what was handed on
@@ -146,7 +146,7 @@ class Hub(FileSource):
 
         collector = Collector(self.fields, "record")
         try:
-            while found := hub.ask(fetch, self.name):
+            while found := hub.call(fetch, self.name):
                 for record in found:
                     collector.add(done := done + 1, record)
                 yield collector.take()

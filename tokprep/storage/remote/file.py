@@ -1,35 +1,38 @@
-"""A remote file that reads like a local one, and picks up at the same byte when a connection breaks."""
+"""Read a remote file like a local one, and go on at the same byte when a connection breaks."""
 
 import io
 import os
-from collections.abc import Iterator
-from contextlib import closing, suppress
-
-import httpx2
+from collections.abc import Mapping
+from contextlib import suppress
 
 from tokprep.inputs import Input
 from tokprep.storage import credentials
 from tokprep.storage.found import changed, vanished
 from tokprep.storage.names import format_of
-from tokprep.storage.remote import s3
-from tokprep.storage.remote.http import Passing, check_status, is_refusal, retrying, same_host, send, size_and_stamp
+from tokprep.storage.remote import http
+from tokprep.storage.remote.http import Response, TransientError
 from tokprep.storage.remote.links import Link, link_of
 
-_MOST_AHEAD_BYTES = 16 << 20
+_MAX_READ_AHEAD_BYTES = 16 << 20
 
 
 class RemoteFile(io.RawIOBase):
-    """It uses one connection, and only while it is being read."""
+    """A seekable, read-only file whose bytes come from range requests. It uses one connection at a time.
+
+    Args:
+        file: The file to read. It is an error if the server's size or stamp differs from this one's.
+        likely_end: The offset at which the reader will probably stop, so that little is downloaded past it.
+    """
 
     def __init__(self, file: Input, likely_end: int) -> None:
-        self._file, self._likely_end, self._link = file, likely_end, link_of(file.path)
+        self._body: _Body | None = None
+        self._file = file
+        self._likely_end = likely_end
+        self._link = link_of(file.path)
         self._position = 0
-        self._reads_ahead = format_of(file.name) != "parquet"  # there, what follows a column is another column
-        self._streak = 0  # bytes read since the last jump
-        self._response: httpx2.Response | None = None
-        self._body: Iterator[bytes] = iter(())
-        self._body_end = 0
-        self._spare, self._spare_at = memoryview(b""), 0  # received, but not yet read
+        self._bytes_since_seek = 0
+        # In Parquet, the bytes after a column belong to another column, which may not be wanted.
+        self._reads_ahead = format_of(file.name) != "parquet"
 
     def readable(self) -> bool:
         return True
@@ -38,9 +41,10 @@ class RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        target = offset + (0, self._position, self._file.size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.size}
+        target = origins[whence] + offset
         if target != self._position:
-            self._streak = 0
+            self._bytes_since_seek = 0
         self._position = target
         return target
 
@@ -48,133 +52,136 @@ class RemoteFile(io.RawIOBase):
         stop = self._file.size if size < 0 else min(self._position + size, self._file.size)
         parts = []
         while self._position < stop:
-            parts.append(self._some(stop))
-            self._position += len(parts[-1])
-            self._streak += len(parts[-1])
+            part = self._read_part(stop)
+            parts.append(part)
+            self._position += len(part)
+            self._bytes_since_seek += len(part)
         return b"".join(parts)
 
     def close(self) -> None:
-        self._hang_up()
+        self._close_body()
         super().close()
 
-    def _some(self, stop: int) -> memoryview:
-        """Some bytes from the present position, and none from `stop` on."""
-        return retrying(lambda: self._receive(stop), self._file.path)
+    def _read_part(self, stop: int) -> memoryview:
+        """Return at least one byte from the current position, and none from `stop` on.
 
-    def _receive(self, stop: int) -> memoryview:
+        Each call has all its retries, so a download goes on for as long as it gains bytes.
+        """
+        return http.retrying(lambda: self._try_read_part(stop), self._file.path)
+
+    def _try_read_part(self, stop: int) -> memoryview:
         try:
-            if not (self._spare_at == self._position or (self._ignores_ranges and self._spare_at < self._position)):
-                self._hang_up()
-            fresh = False
-            while self._spare_at + len(self._spare) <= self._position:
-                self._spare_at += len(self._spare)
-                self._spare = memoryview(next(self._body, b""))
-                if not self._spare:
-                    if fresh:
-                        raise httpx2.ReadError("the reply ended early")
-                    self._request(stop)
-                    fresh = True
-                elif self._spare_at + len(self._spare) == self._body_end:
-                    with suppress(httpx2.TransportError):
-                        next(self._body, None)  # only then is the connection free for another request
+            if self._body and (part := self._body.read(self._position, stop)):
+                return part
+            self._close_body()
+            self._body = self._open_body(stop)
+            if part := self._body.read(self._position, stop):
+                return part
+            raise TransientError(http.host_of(self._body.response.url), "the response ended early")
         except BaseException:
-            self._hang_up()
+            self._close_body()
             raise
-        part = self._spare[self._position - self._spare_at : stop - self._spare_at]
-        reached = self._position + len(part)
-        self._spare, self._spare_at = self._spare[reached - self._spare_at :], reached
+
+    def _open_body(self, stop: int) -> "_Body":
+        """Request the bytes from the current position up to `stop`, and more if they will probably be read."""
+        if self._reads_ahead:
+            # Requests grow as reading goes on, end at the likely end, and start small again past it.
+            distance_from_end = abs(self._likely_end - self._position)
+            read_ahead = min(self._bytes_since_seek, distance_from_end, _MAX_READ_AHEAD_BYTES)
+            stop = min(max(stop, self._position + read_ahead), self._file.size)
+        response = _request_range(self._file, self._link, self._position, stop)
+        self._check_response(response)
+        if response.is_range:
+            return _Body(response, self._position, stop)
+        return _Body(response, 0, self._file.size)
+
+    def _check_response(self, response: Response) -> None:
+        """Let a subclass close a successful response and refuse it."""
+
+    def _close_body(self) -> None:
+        if self._body:
+            self._body.response.close()
+        self._body = None
+
+
+class _Body:
+    """The body of a response, which holds the bytes of a file from `start` up to `end`."""
+
+    def __init__(self, response: Response, start: int, end: int) -> None:
+        self.response = response
+        self._end = end
+        self._buffer = memoryview(b"")  # Bytes that were received but not yet read.
+        self._offset = start  # Where in the file the buffer begins.
+
+    def read(self, position: int, stop: int) -> memoryview | None:
+        """Return some of the file's bytes from `position` up to `stop`, or None if that needs a new request."""
+        # A server that ignores ranges would start at byte 0 again, so skipping forward here is cheaper.
+        may_skip = not self.response.is_range
+        if position < self._offset or (position > self._offset and not may_skip):
+            return None
+        while self._offset + len(self._buffer) <= position:
+            if not self._refill():
+                return None
+        skipped = position - self._offset
+        part = self._buffer[skipped : stop - self._offset]
+        self._buffer = self._buffer[skipped + len(part) :]
+        self._offset = position + len(part)
         return part
 
-    def _request(self, stop: int) -> None:
-        self._hang_up()
-        # Requests grow as reading goes on, stop at the likely end, and start small again beyond it.
-        ahead = min(self._streak, _MOST_AHEAD_BYTES, abs(self._likely_end - self._position)) if self._reads_ahead else 0
-        stop = min(max(stop, self._position + ahead), self._file.size)
-        self._response = request(self._file, self._link, self._position, stop)
-        self._spare_at, self._body_end = (0, self._file.size) if self._ignores_ranges else (self._position, stop)
-        self._body = self._response.iter_raw()
-
-    @property
-    def _ignores_ranges(self) -> bool:
-        return self._response is not None and self._response.status_code != 206
-
-    def _hang_up(self) -> None:
-        if self._response is not None:
-            self._response.close()
-        self._response, self._body, self._spare, self._spare_at = None, iter(()), memoryview(b""), self._position
+    def _refill(self) -> bool:
+        """Replace the buffer by the next bytes of the body, and return whether there were any."""
+        self._offset += len(self._buffer)
+        self._buffer = memoryview(self.response.read())
+        if self._offset + len(self._buffer) == self._end:
+            with suppress(TransientError):
+                self.response.read()  # Only a read at the end frees the connection for another request.
+        return bool(self._buffer)
 
 
-_MOST_REDIRECTS = 10
-
-
-def request(file: Input, link: Link, start: int, stop: int) -> httpx2.Response:
-    """One try. The reply has those bytes, or the whole file if the server ignores ranges."""
-    wanted = {"Range": f"bytes={start}-{stop - 1}"}
-    if file.path.startswith("hf://"):
-        response = _from_hub(file, link, wanted)
-    elif file.path.startswith("s3://"):
-        response = send(s3.signed_url(file.path), wanted)
-    else:
-        response = _from_web(credentials.unmask(file.path), link, wanted)
-    _check(response, file)
-    size, stamp = size_and_stamp(response)
-    if size not in (None, file.size) or (stamp and file.stamp and stamp != file.stamp):
-        response.close()
-        raise changed(file)
-    return response
-
-
-def _from_web(url: str, link: Link, wanted: dict[str, str]) -> httpx2.Response:
-    if direct := link.get():
-        if not is_refusal(response := send(direct, wanted)):
-            return response
-        response.close()  # its signature has run out, or was for another range
-        link.forget(direct)
-    response = send(url, wanted)
-    if response.is_success and not same_host(response.url, url):
-        link.get(lambda: str(response.url))
-    return response
-
-
-def _from_hub(file: Input, link: Link, wanted: dict[str, str]) -> httpx2.Response:
-    from tokprep.storage.remote import hub
-
-    url = link.get(lambda: _resolve(file))
-    response = send(url, hub.headers_for(url) | wanted)
-    if hub.is_passing(response):
-        response.close()
-        link.forget(url)
-        raise Passing(response)
-    return response
-
-
-def _resolve(file: Input) -> str:
-    """Without a range, as the CDN's signature would hold for that one alone."""
-    from tokprep.storage.remote import hub
-
-    url = hub.address(file.path)
-    for _ in range(_MOST_REDIRECTS):
-        with closing(send(url, hub.headers_for(url), "HEAD", follow=False)) as response:
-            response.read()
-            if not response.next_request:
-                _check(response, file)
-                break
-        if not hub.is_the_hub(url := str(response.next_request.url)):
-            break
-    return url
-
-
-def _check(response: httpx2.Response, file: Input) -> None:
-    if response.is_success:
-        return
-    response.close()
-    if response.status_code in (404, 410):
-        raise vanished(file)
-    if response.status_code == 416:
-        raise changed(file)
+def _request_range(file: Input, link: Link, start: int, stop: int) -> Response:
+    """Request a range of a file once. The response holds the whole file if the server ignores ranges."""
+    headers = {"Range": f"bytes={start}-{stop - 1}"}
+    # The modules for the Hub and S3 are imported late, because their libraries are slow to import.
     if file.path.startswith("hf://"):
         from tokprep.storage.remote import hub
 
-        if refusal := hub.refusal(response, hub.Location.parse(file.path).repository):
-            raise refusal
-    check_status(response, file.path)
+        response = hub.download(file.path, link, headers)
+        _check_still_there(response, file)
+        hub.check_download(response, file.path)
+    elif file.path.startswith("s3://"):
+        from tokprep.storage.remote import s3
+
+        response = s3.download(file.path, headers)
+        _check_still_there(response, file)
+        s3.check_download(response, file.path)
+    else:
+        response = _download_from_web(credentials.unmask(file.path), link, headers)
+        _check_still_there(response, file)
+        http.check_status(response, file.path)
+    has_other_size = response.file_size not in (None, file.size)
+    has_other_stamp = response.stamp and file.stamp and response.stamp != file.stamp
+    if has_other_size or has_other_stamp:
+        response.close()
+        raise changed(file)
+    return response
+
+
+def _download_from_web(url: str, link: Link, headers: Mapping[str, str]) -> Response:
+    """Request an http(s) URL once. If it redirects to another server, later requests go straight there."""
+    if direct_url := link.get():
+        response = http.send(direct_url, headers)
+        if not response.is_refusal:
+            return response
+        link.forget(direct_url)  # Its signature has expired, or was for another range.
+    response = http.send(url, headers)
+    if response.is_success and not http.same_origin(response.url, url):
+        link.get_or_find(lambda: response.url)
+    return response
+
+
+def _check_still_there(response: Response, file: Input) -> None:
+    """Raise the errors for a file that was deleted or has shrunk since it was listed."""
+    if response.status in (404, 410):
+        raise vanished(file)
+    if response.status == 416:  # The range lies past the file's end.
+        raise changed(file)

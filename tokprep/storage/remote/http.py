@@ -1,229 +1,452 @@
-"""Requests on kept-alive connections, and what their answers mean."""
+"""Send HTTP requests over kept-alive connections, and retry those that fail.
+
+Every failure becomes one of two errors. A `TransientError` may go away, so `retrying` waits and tries again. A
+`TokprepError` will not, and tells the user what to do. Neither quotes the URL of a request, which may be signed.
+"""
 
 import logging
 import os
+import re
+import ssl
+import string
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import urllib.request
+from base64 import b64encode
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from functools import cache
-from typing import TypeVar
-from urllib.request import getproxies
+from html import unescape
+from http.cookiejar import CookieJar
+from typing import Any, NamedTuple, Self, TypeVar
+from urllib.parse import quote, unquote_to_bytes, urljoin
 
-import httpcore2
-import httpx2
+import certifi
 import urllib3
-from huggingface_hub.errors import OfflineModeIsEnabled
-from urllib3 import exceptions
+from urllib3.util import Url, parse_url
+from urllib3.util.ssl_match_hostname import CertificateError
 
-from tokprep.errors import TokprepError, log, redacted
+from tokprep.errors import TokprepError, first_line, log, redacted, visible
 
 Result = TypeVar("Result")
 
 WAITS_SECONDS = (0.5, 1, 2, 4, 8, 16, 30, 60, 60, 60)
-"""Between the tries of one request, unless the server names a wait. A request that gains bytes starts afresh."""
+"""The waits between the tries of one request, unless the server asks for longer."""
 
 FIRST_CONTACT_WAITS_SECONDS = WAITS_SECONDS[:3]
-"""For a server that has never answered, which more likely has the wrong name than a bad minute."""
+"""The waits for a server that has never answered. Its name is more likely wrong than the server down."""
 
-TRY_LATER = (408, 429)
-_LONGEST_WAIT_SECONDS = 3600
-_quiet_until = 0.0
+MAX_REDIRECTS = 20
+
+_MAX_WAIT_SECONDS = 3600
+_MIN_LOGGED_WAIT_SECONDS = 4
+_TIMEOUT = urllib3.Timeout(connect=15, read=60)
+_READ_BYTES = 1 << 20  # Large reads fill one buffer in C, which leaves the core to the tokenizer.
+_ERROR_BODY_BYTES = 8 << 10
+_MAX_HOSTS = 100
+_MAX_IDLE_CONNECTIONS_PER_HOST = 512
+_NETWORK_REMEDY = (
+    "Check the network and any proxy, then run the same command to go on; "
+    "or download the files elsewhere and use source=files source.path=FOLDER."
+)
 
 
-class Passing(Exception):
-    """A refusal that is worth another try, whatever its status."""
+class CaBundle(NamedTuple):
+    """A file of the certificate authorities to trust, and the environment variable that sets it."""
 
-    def __init__(self, response: httpx2.Response) -> None:
+    variable: str
+    path: str | None  # None stands for the system's authorities.
+
+    @classmethod
+    def default(cls) -> "CaBundle":
+        return cls("SSL_CERT_FILE", os.environ.get("SSL_CERT_FILE") or None)
+
+
+@dataclass
+class Response:
+    """A server's answer. Only a successful one has a body, which the caller has to close."""
+
+    url: str
+    status: int
+    headers: Mapping[str, str]
+    error_code: str = ""  # The service's name for the error, such as "ExpiredToken".
+    error_message: str = ""
+    body: urllib3.BaseHTTPResponse | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def is_success(self) -> bool:
+        return 200 <= self.status < 300
+
+    @property
+    def is_range(self) -> bool:
+        """Whether the body holds the requested range. A server that ignores ranges sends the whole file."""
+        return self.status == 206
+
+    @property
+    def is_transient(self) -> bool:
+        """Whether the server is busy or broken, so that the same request may succeed later."""
+        return self.status in (408, 429) or self.status >= 500
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the request failed, and would fail again."""
+        return not (self.is_success or self.is_transient)
+
+    @property
+    def reason(self) -> str:
+        """The status and the service's own explanation, safe to print.
+
+        >>> Response("", 400, {}, "ExpiredToken", "The provided token has expired.").reason
+        'HTTP 400: ExpiredToken: The provided token has expired'
+        """
+        parts = [f"HTTP {self.status}", self.error_code, self.error_message.strip()]
+        text = redacted(": ".join(part for part in parts if part))
+        return visible(text[:400].rstrip("."))
+
+    @property
+    def redirect_url(self) -> str | None:
+        """The absolute URL to which this response redirects, if it does."""
+        location = self.headers.get("Location")
+        if self.status not in (301, 302, 303, 307, 308) or not location:
+            return None
+        # Python decodes headers as Latin-1, so this escapes the very bytes that the server sent.
+        location = quote(location, safe=string.punctuation, encoding="latin-1")
+        try:
+            return urljoin(self.url, location)
+        except ValueError:
+            return location  # Whoever requests it refuses it.
+
+    @property
+    def file_size(self) -> int | None:
+        """The size of the whole file, even if the response holds only a range of it."""
+        if self.status == 200:
+            size = self.headers.get("Content-Length", "")
+        else:
+            size = self.headers.get("Content-Range", "").rpartition("/")[2]
+        return int(size) if size.isdecimal() else None
+
+    @property
+    def stamp(self) -> str:
+        """A text that changes when the file does, or "" if the server gives none."""
+        return self.headers.get("ETag") or self.headers.get("Last-Modified") or ""
+
+    def read(self) -> bytes:
+        """Return the next part of the body, or b"" at its end."""
+        if self.body is None:
+            return b""
+        try:
+            return self.body.read(_READ_BYTES, decode_content=False)
+        except urllib3.exceptions.HTTPError as error:
+            raise TransientError.from_connection(error, host_of(self.url)) from None
+
+    def close(self) -> None:
+        """Free the connection. It is used again only if the body was read to its end."""
+        if self.body is not None:
+            self.body.close()
+            self.body.release_conn()
+
+
+class TransientError(Exception):
+    """A failure that may go away, such as a broken connection or a busy server."""
+
+    def __init__(self, host: str, cause: str, response: Response | None = None, remedy: str = _NETWORK_REMEDY) -> None:
+        super().__init__(f"{host}: {cause}")
         self.response = response
+        self.remedy = remedy
+
+    @classmethod
+    def from_response(cls, response: Response) -> "TransientError":
+        return cls(host_of(response.url), response.reason, response)
+
+    @classmethod
+    def from_connection(cls, error: BaseException, host: str) -> "TransientError":
+        """Describe any HTTP library's error by the system error behind it, which quotes no URL."""
+        system_errors = [cause for cause in causes(error) if isinstance(cause, OSError) and cause.args]
+        if not system_errors:
+            return cls(host, "the connection broke")
+        return cls(host, system_errors[-1].strerror or first_line(system_errors[-1]))
+
+
+# Requests
+
+
+def send(
+    url: str,
+    headers: Mapping[str, str],
+    method: str = "GET",
+    *,
+    follow_redirects: bool = True,
+    ca_bundle: CaBundle | None = None,
+) -> Response:
+    """Send a request once, and return the response whatever its status.
+
+    A login in the URL is sent as basic authentication. No Authorization header follows a redirect to another server.
+    """
+    client = _client(os.getpid())
+    ca_bundle = ca_bundle or CaBundle.default()
+    request_headers = urllib3.HTTPHeaderDict({"Accept": "*/*", "Accept-Encoding": "identity", **headers})
+    for _ in range(MAX_REDIRECTS):
+        address = _parse(url)
+        if address.auth:
+            request_headers["Authorization"] = _basic_authorization(address.auth)
+        response = client.request(method, address, request_headers, ca_bundle)
+        next_url = response.redirect_url
+        if not (follow_redirects and next_url):
+            return response
+        if not (same_origin(url, next_url) or _is_upgrade_to_https(url, next_url)):
+            request_headers.discard("Authorization")
+        url = next_url
+    raise TokprepError(f"{host_of(url)} redirects without end. Check source.path.")
+
+
+def check_status(response: Response, path: str) -> None:
+    """Raise the error that an unsuccessful response stands for. `path` names the file in messages."""
+    if response.is_transient:
+        raise TransientError.from_response(response)
+    if response.status in (401, 403):
+        raise TokprepError(f"{path} refuses access ({response.reason}). Check the credentials, or get a fresh link.")
+    if response.is_refusal:
+        raise TokprepError(f"{path} answers {response.reason}. Check source.path; if it is signed, get a fresh link.")
+
+
+def host_of(url: str) -> str:
+    """Return a URL's host and port, without its login."""
+    return _parse(url).netloc or ""
+
+
+def same_origin(url: str, other_url: str) -> bool:
+    """Return whether two URLs have the same scheme, host and port."""
+    return _origin(url) == _origin(other_url)
+
+
+def _origin(url: str) -> tuple[str | None, str | None, int]:
+    address = _parse(url)
+    default_port = 443 if address.scheme == "https" else 80
+    return address.scheme, address.host, address.port or default_port
+
+
+def _is_upgrade_to_https(url: str, next_url: str) -> bool:
+    host = _parse(url).host
+    return _origin(url) == ("http", host, 80) and _origin(next_url) == ("https", host, 443)
+
+
+def _parse(url: str) -> Url:
+    with suppress(urllib3.exceptions.LocationValueError):
+        address = parse_url(url)
+        if address.scheme in ("http", "https") and address.host:
+            return address
+    shown = visible(redacted(url.partition("?")[0]))
+    raise TokprepError(f"{shown} is not a valid http or https URL. Check source.path and any proxy.")
+
+
+def _basic_authorization(login: str) -> str:
+    """Turn the `user:password` of a URL into the value of an authorization header."""
+    user, _, password = login.partition(":")
+    return "Basic " + b64encode(unquote_to_bytes(f"{user}:{password}")).decode()
+
+
+class _Client:
+    """The connections and cookies of one process. Its threads share them."""
+
+    def __init__(self) -> None:
+        self._cookies = CookieJar()
+        self._lock = threading.Lock()
+        self._managers: dict[tuple[str | None, CaBundle | None], urllib3.PoolManager] = {}
+        self._proxies: dict[tuple[str | None, str | None], str | None] = {}  # By scheme and host.
+
+    def request(self, method: str, address: Url, headers: urllib3.HTTPHeaderDict, ca_bundle: CaBundle) -> Response:
+        """Send one request, and follow no redirect."""
+        url = address._replace(auth=None).url
+        manager = self._manager_for(address, ca_bundle)
+        cookie_request = urllib.request.Request(url)  # The cookie jar takes only this class.
+        self._cookies.add_cookie_header(cookie_request)
+        headers = headers | cookie_request.header_items()
+        try:
+            reply = manager.urlopen(
+                method, url, headers=headers, timeout=_TIMEOUT, retries=False, redirect=False, preload_content=False
+            )
+        except urllib3.exceptions.HTTPError as error:
+            host = host_of(url)
+            check_certificate_error(error, host, ca_bundle)
+            if isinstance(error, urllib3.exceptions.ProxyError) and manager.proxy:
+                host = f"the proxy {manager.proxy.netloc}"
+            raise TransientError.from_connection(error, host) from None
+        self._cookies.extract_cookies(reply, cookie_request)  # type: ignore[arg-type]
+        response = Response(url, reply.status, reply.headers, body=reply)
+        if not response.is_success:
+            _read_error(response, reply)
+        return response
+
+    def _manager_for(self, address: Url, ca_bundle: CaBundle) -> urllib3.PoolManager:
+        with self._lock:
+            server = (address.scheme, address.netloc)
+            if server not in self._proxies:
+                self._proxies[server] = _proxy_for(address)
+            # Loading certificates is slow, and plain HTTP needs none.
+            key = (self._proxies[server], ca_bundle if address.scheme == "https" else None)
+            if key not in self._managers:
+                self._managers[key] = _new_manager(*key)
+            return self._managers[key]
+
+
+@cache
+def _client(pid: int) -> _Client:
+    """Return the client of a process. A forked worker must not use its parent's connections."""
+    # These loggers print URLs, and a program that uses tokprep may show their messages.
+    for name in ("httpx2", "urllib3.connection", "urllib3.connectionpool"):
+        logging.getLogger(name).addFilter(_redact_record)
+    return _Client()
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    record.msg = redacted(record.getMessage())
+    record.args = None
+    return True
+
+
+def _proxy_for(address: Url) -> str | None:
+    """Return the proxy that `http_proxy`, `https_proxy`, `all_proxy` and `no_proxy` choose for an address."""
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(str(address.scheme)) or proxies.get("all")
+    if not proxy or urllib.request.proxy_bypass(str(address.netloc)):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _new_manager(proxy: str | None, ca_bundle: CaBundle | None) -> urllib3.PoolManager:
+    options: dict[str, Any] = {"num_pools": _MAX_HOSTS, "maxsize": _MAX_IDLE_CONNECTIONS_PER_HOST}
+    if ca_bundle:
+        options["ssl_context"] = tls_context(ca_bundle)
+    if not proxy:
+        return urllib3.PoolManager(**options)
+    if proxy.startswith("socks"):
+        try:
+            from urllib3.contrib.socks import SOCKSProxyManager
+        except ImportError:
+            raise TokprepError("A SOCKS proxy needs PySocks. Install it with: pip install PySocks") from None
+        return SOCKSProxyManager(proxy, **options)
+    if login := _parse(proxy).auth:
+        options["proxy_headers"] = {"Proxy-Authorization": _basic_authorization(login)}
+    return urllib3.ProxyManager(proxy, **options)
+
+
+def _read_error(response: Response, reply: urllib3.BaseHTTPResponse) -> None:
+    """Take the service's explanation from an unsuccessful response, and close it.
+
+    The Hub explains in two headers, and S3 and its like in XML. The rest of the XML may quote credentials.
+    """
+    text = ""
+    with response, suppress(urllib3.exceptions.HTTPError):
+        text = reply.read(_ERROR_BODY_BYTES, decode_content=False).decode(errors="replace")
+    response.body = None
+    response.error_code = response.headers.get("X-Error-Code") or _xml_field(text, "Code")
+    response.error_message = response.headers.get("X-Error-Message") or _xml_field(text, "Message")
+
+
+def _xml_field(text: str, tag: str) -> str:
+    match = re.search(f"<{tag}>([^<]*)</{tag}>", text)
+    return unescape(match[1]) if match else ""
+
+
+# Certificates
+
+
+def tls_context(ca_bundle: CaBundle) -> ssl.SSLContext:
+    """Make a TLS context that trusts the authorities in a bundle."""
+    try:
+        context = ssl.create_default_context(cafile=ca_bundle.path)
+    except OSError as error:
+        raise TokprepError(
+            f"Cannot read certificates from {ca_bundle.path}: {first_line(error)}. "
+            f"Set {ca_bundle.variable} to a file of certificates in PEM format."
+        ) from None
+    # A Python that was built elsewhere, as python.org's and uv's are, may not find the system's file.
+    if not (ca_bundle.path or ssl.get_default_verify_paths().cafile):
+        context.load_verify_locations(certifi.where())
+    return context
+
+
+def check_certificate_error(error: BaseException | None, host: str, ca_bundle: CaBundle) -> None:
+    """Raise a TokprepError if any HTTP library's error comes from a bad certificate, which no retry would fix."""
+    for cause in causes(error):
+        if isinstance(cause, ssl.SSLCertVerificationError | CertificateError):
+            problem = getattr(cause, "verify_message", None) or first_line(cause)
+            raise TokprepError(
+                f"The TLS certificate of {host} cannot be verified: {problem.rstrip('.')}. If the server or a proxy "
+                f"has its own certificate authority, set {ca_bundle.variable} to a PEM file that includes it."
+            ) from None
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and the errors that led to it, outermost first, even those hidden by `raise ... from None`."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+# Retries
 
 
 def retrying(action: Callable[[], Result], what: str, *, first_contact: bool = False) -> Result:
+    """Call `action` until it raises no TransientError or ConnectionError, and wait longer each time.
+
+    `what` names the file or service in messages. With `first_contact`, a server that does not answer at all is given
+    up after a few seconds.
+    """
     tries = 0
     while True:
         try:
             return action()
-        except Exception as error:
-            failure = next((cause for cause in causes(error) if _may_pass(cause)), None)
-            if failure is None:
-                raise
-            response = getattr(failure, "response", None)
-            waits = FIRST_CONTACT_WAITS_SECONDS if first_contact and response is None else WAITS_SECONDS
-            # The library's own message may quote a signed URL.
-            cause = type(failure).__name__ if response is None else f"HTTP {response.status_code}"
-            if tries >= len(waits):
-                raise TokprepError(
-                    f"Cannot reach {what} ({cause}, {tries + 1} tries). Check the network and any proxy, then run the "
-                    "same command to go on; or download the files elsewhere and use source=files source.path=FOLDER."
-                ) from None
-            wait = max(waits[tries], min(_named_wait(response), _LONGEST_WAIT_SECONDS))
-            if wait >= 4:
-                _announce(f"{cause} from {what}. Trying again in {wait:.0f} s.", wait)
-            time.sleep(wait)
-            tries += 1
+        except TransientError as error:
+            failure = error
+        except ConnectionError as error:
+            failure = TransientError.from_connection(error, "its server")
+        tries += 1
+        has_answered = failure.response is not None
+        waits = FIRST_CONTACT_WAITS_SECONDS if first_contact and not has_answered else WAITS_SECONDS
+        if tries > len(waits):
+            raise TokprepError(f"Cannot reach {what} ({failure}, {tries} tries). {failure.remedy}")
+        requested_wait = _requested_wait(failure.response) if failure.response else 0
+        wait = max(waits[tries - 1], min(requested_wait, _MAX_WAIT_SECONDS))
+        _log_retry(f"Cannot reach {what} ({failure}). Trying again in {wait:.0f} s.", wait)
+        time.sleep(wait)
 
 
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The Hub's clients wrap one error in another."""
-    while error is not None:
-        yield error
-        error = error.__cause__
+_quiet_until = 0.0
 
 
-def status_of(error: BaseException) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
-
-
-def _announce(message: str, wait: float) -> None:
-    """Once for all of this process's connections."""
+def _log_retry(message: str, wait: float) -> None:
+    """Log a long wait, but only once for all the threads that wait at the same time."""
     global _quiet_until
-    if time.monotonic() >= _quiet_until:
-        _quiet_until = time.monotonic() + wait
+    now = time.monotonic()
+    if wait >= _MIN_LOGGED_WAIT_SECONDS and now >= _quiet_until:
+        _quiet_until = now + wait
         log.info(message)
 
 
-def _may_pass(error: BaseException) -> bool:
-    status = status_of(error)
-    broken = isinstance(error, httpx2.TransportError | ConnectionError) and not isinstance(error, OfflineModeIsEnabled)
-    return broken or isinstance(error, Passing) or status in TRY_LATER or (status or 0) >= 500
-
-
-def _named_wait(response: httpx2.Response | None) -> float:
-    if response is None:
-        return 0
-    if after := response.headers.get("Retry-After"):
+def _requested_wait(response: Response) -> float:
+    """Return the seconds that the server asks us to wait, or 0."""
+    if retry_after := response.headers.get("Retry-After"):
+        if retry_after.isdecimal():
+            return int(retry_after)
         try:
-            return int(after) if after.isdigit() else (parsedate_to_datetime(after) - datetime.now(UTC)).total_seconds()
+            return (parsedate_to_datetime(retry_after) - datetime.now(UTC)).total_seconds()
         except (ValueError, TypeError):
             return 0
-    from huggingface_hub.utils import parse_ratelimit_headers  # slow to import
+    if response.status != 429:
+        return 0
+    from huggingface_hub.utils import parse_ratelimit_headers  # It is slow to import.
 
-    limit = parse_ratelimit_headers(response.headers)  # the Hub's own header, in whole seconds
-    return limit.reset_in_seconds + 1 if limit and response.status_code == 429 else 0
-
-
-_READ_BYTES = 1 << 20
-_MOST_HOSTS, _MOST_IDLE = 100, 512  # the latter counts the connections to each
-_ERRORS: dict[type[Exception], type[httpx2.TransportError]] = {
-    exceptions.NewConnectionError: httpx2.ConnectError,  # before the timeout, of which it is a subclass
-    exceptions.ConnectTimeoutError: httpx2.ConnectTimeout,
-    exceptions.ReadTimeoutError: httpx2.ReadTimeout,
-    exceptions.SSLError: httpx2.ConnectError,
-    exceptions.HTTPError: httpx2.ReadError,
-}
-
-
-class Transport(httpx2.BaseTransport):
-    """Redirects and retries are left to the caller."""
-
-    def __init__(self) -> None:
-        context = httpx2.create_ssl_context()
-        self._pools = urllib3.PoolManager(_MOST_HOSTS, maxsize=_MOST_IDLE, ssl_context=context, cert_reqs="REQUIRED")
-
-    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        url, timeout = request.url, request.extensions["timeout"]
-        with _as_httpx_errors():
-            pool = self._pools.connection_from_host(url.raw_host.decode(), url.port, url.scheme)
-            reply = pool.urlopen(
-                request.method,
-                url.raw_path.decode(),
-                headers={name.decode(): value.decode("latin-1") for name, value in request.headers.raw},
-                timeout=urllib3.Timeout(connect=timeout["connect"], read=timeout["read"]),
-                retries=False,
-                redirect=False,
-                assert_same_host=False,
-                preload_content=False,
-            )
-        headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in reply.headers.items()]
-        return httpx2.Response(reply.status, headers=headers, stream=_Body(reply))
-
-
-class _Body(httpx2.SyncByteStream):
-    def __init__(self, reply: urllib3.BaseHTTPResponse) -> None:
-        self._reply = reply
-
-    def __iter__(self) -> Iterator[bytes]:
-        with _as_httpx_errors():
-            while part := self._reply.read(_READ_BYTES, decode_content=False):
-                yield part
-
-    def close(self) -> None:
-        """A connection whose reply was read to its end is back in its pool already."""
-        self._reply.close()
-        self._reply.release_conn()
-
-
-@contextmanager
-def _as_httpx_errors() -> Iterator[None]:
-    try:
-        yield
-    except exceptions.HTTPError as error:
-        kind = next(kind for cause, kind in _ERRORS.items() if isinstance(error, cause))
-        raise kind(type(error).__name__) from None  # the message may quote a signed URL
-
-
-_locks: dict[int, threading.Lock] = {}  # by process, as a fork may catch one held
-
-
-def send(url: str, headers: dict[str, str], method: str = "GET", *, follow: bool = True) -> httpx2.Response:
-    """The connection is used again only if the body is read to its end.
-
-    httpx drops the Authorization header on a redirect to another host.
-    """
-    with _locks.setdefault(os.getpid(), threading.Lock()):
-        client = _client(os.getpid())
-    request = client.build_request(method, url, headers=headers | {"Accept-Encoding": "identity"})
-    return client.send(request, stream=True, follow_redirects=follow)
-
-
-def check_status(response: httpx2.Response, path: str) -> None:
-    """Only a failure that may pass is left to the library, whose message quotes the signed URL."""
-    if response.is_success:
-        return
-    response.close()
-    if response.status_code in (401, 403):
-        raise TokprepError(
-            f"{path} refuses access (HTTP {response.status_code}). Check the credentials, or get a fresh link."
-        )
-    if is_refusal(response):
-        raise TokprepError(f"{path} answers HTTP {response.status_code}. Check source.path.")
-    response.raise_for_status()
-
-
-def is_refusal(response: httpx2.Response) -> bool:
-    return 300 <= response.status_code < 500 and response.status_code not in TRY_LATER
-
-
-def same_host(one: httpx2.URL | str, other: httpx2.URL | str) -> bool:
-    one, other = httpx2.URL(one), httpx2.URL(other)
-    return (one.scheme, one.netloc) == (other.scheme, other.netloc)
-
-
-def size_and_stamp(response: httpx2.Response) -> tuple[int | None, str]:
-    """The size of the whole file, and a mark of its version."""
-    size = response.headers.get("Content-Length", "")
-    if response.status_code != 200:
-        size = response.headers.get("Content-Range", "").rpartition("/")[2]
-    stamp = response.headers.get("ETag") or response.headers.get("Last-Modified") or ""
-    return int(size) if size.isdigit() else None, stamp
-
-
-@cache
-def _client(process: int) -> httpx2.Client:
-    """One for each process: a forked worker must not share its parent's connections."""
-    for name in ("httpx2", "urllib3.connection", "urllib3.connectionpool"):  # they log URLs, which a program may show
-        logging.getLogger(name).addFilter(_without_secrets)
-    timeout = httpx2.Timeout(60, connect=15)
-    if not getproxies().keys() & {"http", "https", "all"}:
-        return httpx2.Client(timeout=timeout, transport=Transport())
-    # httpx follows the environment's proxies only with its own connections.
-    httpcore2.HTTP11Connection.READ_NUM_BYTES = 1 << 20  # for each read, a thread has to wait for the GIL
-    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=30)
-    return httpx2.Client(timeout=timeout, limits=limits)
-
-
-def _without_secrets(record: logging.LogRecord) -> bool:
-    record.msg, record.args = redacted(record.getMessage()), None
-    return True
+    limit = parse_ratelimit_headers(response.headers)
+    return limit.reset_in_seconds + 1 if limit else 0  # The Hub gives whole seconds.

@@ -1,113 +1,94 @@
-"""The Hugging Face Hub: commits, file lists and addresses."""
+"""Talk to the Hugging Face Hub: find a data set's commit, list its files, and download their bytes.
+
+Commits and listings come from the Hub's own client, through `call`. Bytes come through `http`, which takes less CPU.
+"""
 
 import os
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-import httpx2
 import msgspec
 from huggingface_hub import HfApi, RepoFile, constants, errors, get_session, hf_hub_url
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers, httpx
 
 from tokprep.errors import TokprepError
 from tokprep.hashing import fingerprint
 from tokprep.inputs import Input
 from tokprep.release import VERSION
 from tokprep.settings import cache_root
-from tokprep.storage.remote.http import Passing, Result, causes, is_refusal, retrying, same_host
+from tokprep.storage.remote import http
+from tokprep.storage.remote.http import Response, Result, TransientError
+from tokprep.storage.remote.links import Link
 
 TIMEOUT_SECONDS = 30
-_URL = re.compile(r"hf://datasets/([^/@]+/[^/@]+|[^/@]+(?=@))(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?")
+
+_TOKENS_PAGE = "https://huggingface.co/settings/tokens"
+_URL = re.compile(
+    r"hf://datasets/"
+    r"(?P<repository>[^/@]+/[^/@]+|[^/@]+(?=@))"  # An old data set has no owner, and then needs a revision.
+    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?"
+    r"(?:/(?P<path>.*))?"
+)
 
 
-class Location(NamedTuple):
+class HubPath(NamedTuple):
+    """The parts of an hf:// URL. `str` puts them together again."""
+
     repository: str
     revision: str | None
     path: str
 
     @classmethod
-    def parse(cls, url: str) -> "Location":
+    def parse(cls, url: str) -> "HubPath":
+        """Split an hf:// URL.
+
+        >>> HubPath.parse("hf://datasets/a/b@v1/data/x.parquet")
+        HubPath(repository='a/b', revision='v1', path='data/x.parquet')
         """
-        >>> Location.parse("hf://datasets/a/b@v1/data/x.parquet")
-        Location(repository='a/b', revision='v1', path='data/x.parquet')
-        """
-        if not (match := _URL.fullmatch(url)):
+        match = _URL.fullmatch(url)
+        if not match:
             raise TokprepError(f"{url} is not a data set's URL. Write it like hf://datasets/OWNER/NAME/data/*.parquet.")
-        return cls(match[1], match[2] and unquote(match[2]), match[3] or "")
+        revision = unquote(match["revision"]) if match["revision"] else None
+        return cls(match["repository"], revision, match["path"] or "")
 
     def __str__(self) -> str:
-        return f"hf://datasets/{self.repository}{f'@{self.revision}' if self.revision else ''}/{self.path}"
+        revision = f"@{self.revision}" if self.revision else ""
+        return f"hf://datasets/{self.repository}{revision}/{self.path}"
 
 
-def ask(action: Callable[[], Result], repository: str, *, first_contact: bool = False) -> Result:
-    """Call the Hub's client, with retries, and with a way out for each kind of refusal."""
-    try:
-        return retrying(lambda: _try(action), f"the Hub for {repository}", first_contact=first_contact)
-    except Exception as error:
-        for cause in causes(error):
-            if isinstance(cause, errors.OfflineModeIsEnabled):
-                raise TokprepError(
-                    f"{repository} is on the Hub, but offline mode is on. Unset HF_HUB_OFFLINE, or download the files "
-                    "elsewhere and use source=files source.path=FOLDER."
-                ) from None
-            if isinstance(cause, errors.HfHubHTTPError) and (refused := refusal(cause.response, repository)):
-                raise refused from None
-            if isinstance(cause, errors.RevisionNotFoundError):
-                raise TokprepError(f"{repository} has no such revision. Check source.revision.") from None
-            if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError):
-                raise TokprepError(
-                    f"The Hub has no data set named {repository}, or it is private. "
-                    "Check the name; for a private one, log in with `hf auth login`."
-                ) from None
-        raise
-
-
-def refusal(response: httpx2.Response, repository: str) -> TokprepError | None:
-    """What is particular to the Hub, if anything."""
-    status, code = response.status_code, response.headers.get("X-Error-Code")
-    if status == 402:
-        return TokprepError(
-            f"The Hub sends no more of {repository}, as the download allowance is used up (HTTP 402). Log in with "
-            "`hf auth login` if you have not, or raise the account's allowance, or wait; then run the same command."
-        )
-    if status == 401 and "Authorization" in response.request.headers:
-        return TokprepError(
-            "The Hub does not accept your token, which is wrong, revoked or expired. Correct or unset HF_TOKEN if that "
-            "is set, or else run `hf auth login --force`. New tokens are at https://huggingface.co/settings/tokens."
-        )
-    return gated(repository) if code == "GatedRepo" or status == 403 else None
-
-
-def gated(repository: str) -> TokprepError:
-    return TokprepError(
-        f"{repository} is gated. Accept its terms at https://huggingface.co/datasets/{repository}, "
-        "then log in with `hf auth login` or set HF_TOKEN."
-    )
-
-
-def is_passing(response: httpx2.Response) -> bool:
-    """The Hub decides on access. Its CDN refuses a signature that has run out, and now and then a sound one."""
-    return is_refusal(response) and response.status_code != 402 and not is_the_hub(response.url)
+# Commits and listings
 
 
 def commit_of(repository: str, revision: str | None) -> str:
+    """Return the commit that a branch or tag points to. None stands for the default branch."""
+
     def request() -> str:
-        return str(HfApi().dataset_info(repository, revision=revision, timeout=TIMEOUT_SECONDS, expand=["sha"]).sha)
+        info = HfApi().dataset_info(repository, revision=revision, timeout=TIMEOUT_SECONDS, expand=["sha"])
+        return str(info.sha)
 
-    return ask(request, repository, first_contact=True)
+    return call(request, repository, first_contact=True)
 
 
-def files_below(folder: Location) -> list[Input]:
-    """`folder` is at a commit. That never changes, so these inputs need no stamp."""
+def check_access(repository: str) -> None:
+    """Raise a TokprepError with the Hub's own reason if the user may not read a data set."""
+    call(lambda: HfApi().auth_check(repository, repo_type="dataset"), repository)
+
+
+def files_below(folder: HubPath) -> list[Input]:
+    """List the files in a folder and its subfolders.
+
+    The folder's revision has to be a commit. That never changes, so the list is cached and the files need no stamp.
+    """
 
     def request() -> list[Input]:
-        where = folder.path.strip("/") or None
+        path = folder.path.strip("/") or None
         tree = HfApi().list_repo_tree(
-            folder.repository, where, recursive=True, revision=folder.revision, repo_type="dataset"
+            folder.repository, path, recursive=True, revision=folder.revision, repo_type="dataset"
         )
         try:
             files = [entry for entry in tree if isinstance(entry, RepoFile)]
@@ -115,58 +96,203 @@ def files_below(folder: Location) -> list[Input]:
             return []
         return [Input(path=str(folder._replace(path=file.path)), size=file.size) for file in files]
 
-    # The client tries each page six times by itself.
-    return kept([constants.ENDPOINT, str(folder)], lambda: ask(request, folder.repository, first_contact=True))
+    # The client tries each page six times by itself, so a few more tries are enough.
+    key: list[object] = [constants.ENDPOINT, str(folder)]
+    return cached_listing(key, lambda: call(request, folder.repository, first_contact=True))
 
 
-def address(url: str) -> str:
-    repository, revision, path = Location.parse(url)
-    return hf_hub_url(repository, path, repo_type="dataset", revision=revision)
+def cached_listing(key: list[object], list_files: Callable[[], list[Input]]) -> list[Input]:
+    """Return the listing saved on disk under `key`, or else call `list_files` and save what it returns.
 
-
-def headers_for(url: str) -> dict[str, str]:
-    """The token goes to the Hub alone."""
-    return build_hf_headers(library_name="tokprep") if is_the_hub(url) else {}
-
-
-def is_the_hub(url: httpx2.URL | str) -> bool:
-    return same_host(url, constants.ENDPOINT)
-
-
-def _try(action: Callable[[], Result]) -> Result:
-    """The client lists without a timeout, and takes none for that. A program's other calls stay as they are."""
-    hooks = get_session().event_hooks["request"]
-    hooks.append(_set_timeout)
-    try:
-        return action()
-    except Exception as error:
-        for cause in causes(error):
-            if isinstance(cause, errors.HfHubHTTPError) and is_passing(cause.response):
-                raise Passing(cause.response) from None
-        raise
-    finally:
-        hooks.remove(_set_timeout)
-
-
-def _set_timeout(request: httpx2.Request) -> None:
-    timeouts = request.extensions.get("timeout") or httpx2.Timeout(None).as_dict()
-    request.extensions["timeout"] = {phase: seconds or TIMEOUT_SECONDS for phase, seconds in timeouts.items()}
-
-
-def kept(key: list[object], make: Callable[[], list[Input]]) -> list[Input]:
-    """A cache that is damaged or cannot be written only costs the time."""
+    The key has to name a commit. A cache that is damaged or cannot be written only costs time.
+    """
     path = cache_root() / "listings" / f"{fingerprint([VERSION, *key])}.json"
     with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
         checksum, _, content = path.read_text("utf-8").partition("\n")
         if checksum == fingerprint(content):
             return msgspec.json.decode(content, type=list[Input])
-    inputs = make()
-    content, draft = msgspec.json.encode(inputs).decode(), path.with_suffix(f".{uuid.uuid4().hex}")
+    inputs = list_files()
+    _save_listing(path, inputs)
+    return inputs
+
+
+def _save_listing(path: Path, inputs: list[Input]) -> None:
+    content = msgspec.json.encode(inputs).decode()
+    temporary = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(f"{fingerprint(content)}\n{content}", "utf-8")
-        os.replace(draft, path)
+        temporary.write_text(f"{fingerprint(content)}\n{content}", "utf-8")
+        os.replace(temporary, path)
     except OSError:
         with suppress(OSError):
-            draft.unlink()
-    return inputs
+            temporary.unlink()
+
+
+# The Hub's client
+
+
+def call(action: Callable[[], Result], repository: str, *, first_contact: bool = False) -> Result:
+    """Run code that uses `huggingface_hub` or `datasets`, retry its transient errors, and explain the others."""
+    what = f"the Hub for {repository}"
+    return http.retrying(lambda: _call_once(action, repository), what, first_contact=first_contact)
+
+
+def _call_once(action: Callable[[], Result], repository: str) -> Result:
+    # The client lists files without a timeout, and has no argument for one. So a hook adds it during this call.
+    hooks = get_session().event_hooks["request"]
+    hooks.append(_add_timeout)
+    try:
+        return action()
+    except TokprepError:
+        raise
+    except Exception as error:
+        if translated := _translate(error, repository):
+            raise translated from None
+        raise
+    finally:
+        hooks.remove(_add_timeout)
+
+
+def _add_timeout(request: httpx.Request) -> None:
+    timeouts = request.extensions.get("timeout") or httpx.Timeout(None).as_dict()
+    request.extensions["timeout"] = {phase: seconds or TIMEOUT_SECONDS for phase, seconds in timeouts.items()}
+
+
+def _translate(error: Exception, repository: str) -> Exception | None:
+    """Return the TransientError or TokprepError that a client's error stands for, if it is about the Hub."""
+    hub_host = http.host_of(constants.ENDPOINT)
+    for cause in http.causes(error):
+        if isinstance(cause, errors.OfflineModeIsEnabled):
+            return TokprepError(
+                f"{repository} is on the Hub, but offline mode is on. Unset HF_HUB_OFFLINE, or download the files "
+                "elsewhere and use source=files source.path=FOLDER."
+            )
+        if isinstance(cause, errors.HFValidationError):
+            return _no_such_data_set(repository)
+        if isinstance(cause, httpx.TransportError):
+            host = hub_host
+            with suppress(RuntimeError):  # The error has no request.
+                host = http.host_of(str(cause.request.url))
+            http.check_certificate_error(cause, host, http.CaBundle.default())
+            return TransientError.from_connection(cause, host)
+        # `datasets` looks for files that need not exist, so a missing one explains nothing.
+        if isinstance(cause, errors.HfHubHTTPError) and not isinstance(cause, errors.EntryNotFoundError):
+            return _translate_response(cause, repository)
+    if any(isinstance(cause, ConnectionError) for cause in http.causes(error)):
+        return TransientError.from_connection(error, hub_host)
+    return None
+
+
+def _translate_response(error: errors.HfHubHTTPError, repository: str) -> Exception:
+    reply = error.response
+    code = reply.headers.get("X-Error-Code", "")
+    response = Response(str(reply.url), reply.status_code, reply.headers, code, error.server_message or "")
+    if response.is_transient or _is_stale_link(response):
+        return TransientError.from_response(response)
+    if denial := _access_error(response, repository):
+        return denial
+    if isinstance(error, errors.RevisionNotFoundError):
+        return TokprepError(f"{repository} has no such revision. Check source.revision.")
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return _no_such_data_set(repository)
+    return TokprepError(f"The Hub refuses a request for {repository} ({response.reason}). Check the source's settings.")
+
+
+def _no_such_data_set(repository: str) -> TokprepError:
+    return TokprepError(
+        f"The Hub has no data set named {repository}, or it is private. "
+        "Check the name; for a private one, log in with `hf auth login`."
+    )
+
+
+def _access_error(response: Response, repository: str) -> TokprepError | None:
+    """Return the error for a response that denies the user access, or None for any other response."""
+    if response.status == 402 or response.error_code == "EgressLimitReached":
+        return TokprepError(
+            f"The Hub sends no more of {repository}, as the download allowance is used up ({response.reason}). "
+            "Log in with `hf auth login` if you have not, or raise the account's allowance, or wait; "
+            "then run the same command."
+        )
+    if response.status == 401 and "authorization" in build_hf_headers():
+        return TokprepError(
+            f"The Hub does not accept your token, which is wrong, revoked or expired ({response.reason}). Correct or "
+            f"unset HF_TOKEN if that is set, or else run `hf auth login --force`. New tokens are at {_TOKENS_PAGE}."
+        )
+    if response.error_code == "GatedRepo":
+        return TokprepError(
+            f"{repository} is gated ({response.reason}). Accept its terms at "
+            f"https://huggingface.co/datasets/{repository}, then log in with `hf auth login` or set HF_TOKEN."
+        )
+    if response.status == 403:
+        return TokprepError(
+            f"The Hub refuses access to {repository} ({response.reason}). Check that your account may read it, "
+            f"and that your token has that permission: {_TOKENS_PAGE}."
+        )
+    return None
+
+
+# Downloads
+
+
+def download(url: str, link: Link, headers: Mapping[str, str]) -> Response:
+    """Request the file at an hf:// URL once. `link` remembers where its bytes are, for the next request."""
+    try:
+        direct_url = link.get_or_find(lambda: _find_direct_url(url))
+    except _NoLink as failure:
+        return failure.response
+    response = http.send(direct_url, {**_headers_for(direct_url), **headers})
+    if _is_stale_link(response):
+        link.forget(direct_url)
+        raise TransientError.from_response(response)
+    return response
+
+
+def check_download(response: Response, url: str) -> None:
+    """Raise the error that an unsuccessful download stands for, with the Hub's own reason."""
+    if response.is_refusal and (denial := _access_error(response, HubPath.parse(url).repository)):
+        raise denial
+    http.check_status(response, url)
+
+
+class _NoLink(Exception):
+    """The Hub did not say where a file's bytes are."""
+
+    def __init__(self, response: Response) -> None:
+        self.response = response
+
+
+def _find_direct_url(url: str) -> str:
+    """Follow the Hub's redirects until they end or lead to its CDN.
+
+    It asks for no range, because the CDN's signature would then be valid for that range alone.
+    """
+    repository, revision, path = HubPath.parse(url)
+    direct_url = hf_hub_url(repository, path, repo_type="dataset", revision=revision)
+    for _ in range(http.MAX_REDIRECTS):
+        with http.send(direct_url, _headers_for(direct_url), "HEAD", follow_redirects=False) as response:
+            response.read()  # This keeps the connection for the next request.
+        if not response.redirect_url:
+            if not response.is_success:
+                raise _NoLink(response)
+            break
+        direct_url = response.redirect_url
+        if not _is_the_hub(direct_url):
+            break
+    return direct_url
+
+
+def _is_stale_link(response: Response) -> bool:
+    """Return whether the CDN refused a link, so that a fresh one may work.
+
+    The Hub itself decides on access. Its CDN refuses a signature that has expired, and sometimes a valid one.
+    """
+    return response.is_refusal and response.status != 402 and not _is_the_hub(response.url)
+
+
+def _headers_for(url: str) -> dict[str, str]:
+    """Return the headers with the user's token, which goes only to the Hub and never to its CDN."""
+    return build_hf_headers(library_name="tokprep") if _is_the_hub(url) else {}
+
+
+def _is_the_hub(url: str) -> bool:
+    return http.same_origin(url, constants.ENDPOINT)

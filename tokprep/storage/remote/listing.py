@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable
-from contextlib import closing
 from multiprocessing.pool import ThreadPool
 
 from tokprep.errors import TokprepError
@@ -10,8 +9,7 @@ from tokprep.inputs import Input
 from tokprep.storage import credentials
 from tokprep.storage.found import Found
 from tokprep.storage.names import fixed_folder, is_hidden
-from tokprep.storage.remote import s3
-from tokprep.storage.remote.http import check_status, retrying, send, size_and_stamp
+from tokprep.storage.remote.http import check_status, retrying, send
 
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 _AT_ONCE = 32
@@ -21,16 +19,18 @@ def find(url: str) -> Found:
     if url.startswith("hf://"):
         from tokprep.storage.remote import hub
 
-        location = hub.Location.parse(url)
+        location = hub.HubPath.parse(url)
         location = location._replace(revision=hub.commit_of(location.repository, location.revision))
         url = str(location)
         below = hub.files_below(location) if location.path and not re.search(r"[*?[]", url) else []
-        found = _select(url, below or hub.files_below(hub.Location.parse(fixed_folder(url))))
+        found = _select(url, below or hub.files_below(hub.HubPath.parse(fixed_folder(url))))
         found.commit = location.revision
         return found
     if url.startswith("s3://"):
+        from tokprep.storage.remote import s3
+
         fixed = re.split(r"[*?[]", url)[0]
-        return _select(url, [one] if fixed == url and (one := s3.one_object(url)) else s3.objects(fixed))
+        return _select(url, [one] if fixed == url and (one := s3.find_object(url)) else s3.objects(fixed))
     if url.startswith(("https://", "http://")):
         file = retrying(lambda: _look_at(url), url, first_contact=True)
         return Found(url.partition("?")[0].rpartition("/")[0] + "/", [file], [], named_outright=True)
@@ -54,7 +54,7 @@ def pin(paths: list[str], revision: str) -> list[str]:
     if len(revisions) not in (1, len(hub_paths)) or not hub_paths:
         raise TokprepError(f"source.revision={revision} does not fit the {len(hub_paths)} hf:// URLs in source.path.")
     pinned = dict(zip(hub_paths, revisions * len(hub_paths), strict=False))
-    return [str(hub.Location.parse(path)._replace(revision=pinned[path])) if path in pinned else path for path in paths]
+    return [str(hub.HubPath.parse(path)._replace(revision=pinned[path])) if path in pinned else path for path in paths]
 
 
 def _select(url: str, candidates: Iterable[Input]) -> Found:
@@ -79,12 +79,12 @@ def _select(url: str, candidates: Iterable[Input]) -> Found:
 
 def _look_at(url: str) -> Input:
     # A URL that is signed for GET refuses HEAD.
-    with closing(send(credentials.unmask(url), {"Range": "bytes=0-0"})) as response:
-        if response.status_code == 416:
+    with send(credentials.unmask(url), {"Range": "bytes=0-0"}) as response:
+        if response.status == 416:
             return Input(path=url, size=0)
         check_status(response, url)
-        size, stamp = size_and_stamp(response)
-        if response.status_code == 206:
+        size, stamp = response.file_size, response.stamp
+        if response.status == 206:
             response.read()  # which keeps the connection
     if size is None:
         raise TokprepError(f"{url} does not tell its size, so a cut-off reply would go unnoticed. Download it first.")

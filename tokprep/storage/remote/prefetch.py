@@ -15,6 +15,7 @@ from typing import IO, cast
 
 from tokprep.inputs import Input, Unit
 from tokprep.storage.remote.file import RemoteFile
+from tokprep.storage.remote.http import Response
 
 MOST_BYTES = 2 << 20
 _LEAST_BYTES = 64 << 10
@@ -69,14 +70,14 @@ class _PieceOfFile(RemoteFile):
         super().__init__(file, piece.stop)
         self._piece = piece
 
-    def _receive(self, stop: int) -> memoryview:
+    def _try_read_part(self, stop: int) -> memoryview:
         if self._piece.is_dropped:  # or its retries would keep a connection from the others for minutes
             raise CancelledError
-        return super()._receive(stop)
+        return super()._try_read_part(stop)
 
-    def _request(self, stop: int) -> None:
-        super()._request(stop)
-        if self._ignores_ranges and self._piece.start:
+    def _check_response(self, response: Response) -> None:
+        if not response.is_range and self._piece.start:
+            response.close()
             raise NoRanges
 
 
@@ -201,7 +202,7 @@ class _FetchedFile(RemoteFile):
         self._unit, self._ahead, self._pieces = unit, ahead, pieces
         self._kept: deque[tuple[int, bytes]] = deque(maxlen=_KEPT_PIECES)
 
-    def _some(self, stop: int) -> memoryview:
+    def _read_part(self, stop: int) -> memoryview:
         position = self._position
         for start, content in self._kept:
             if start <= position < start + len(content):
@@ -211,10 +212,10 @@ class _FetchedFile(RemoteFile):
                 self._kept.appendleft(
                     (piece.start, self._ahead.take(self._unit, self._pieces, piece, stop - piece.stop))
                 )
-                return self._some(stop)
+                return self._read_part(stop)
             self._ahead.close()
             self._pieces = []
-        return super()._some(stop)
+        return super()._read_part(stop)
 
 
 def _done(pieces: list[Piece]) -> Future[list[Piece]]:
