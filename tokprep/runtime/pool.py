@@ -1,7 +1,15 @@
-"""Forked workers that call functions, and run generators one result at a time.
+"""A pool of forked workers that call functions, and run generators one result at a time.
 
-A generator stays with the worker that began it, but between results that worker may turn to a more pressing call. So a
-huge compressed file holds up neither another source of a mix nor the writing of a shard.
+A generator stays with the worker that started it, but between two results that worker may run a more urgent call. So
+one huge compressed file delays neither another source of a mix nor the writing of a shard.
+
+>>> with Pool(2) as pool:
+...     total = pool.call(sum, [1, 2, 3])
+...     letters = pool.iterate(Group(), iter, "ab")
+...     pool.next(total), pool.next(letters), pool.next(letters), pool.next(letters)
+(6, 'a', 'b', None)
+
+One thread uses a pool. A second thread, the receiver, takes in the workers' replies and gives them their next calls.
 """
 
 import math
@@ -20,81 +28,109 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, Generic, TypeVar
 
 from tokprep.errors import TokprepError
-from tokprep.runtime.worker import STOP_SIGNALS, PackedError, settings_for_workers, work
+from tokprep.runtime.worker import STOP_SIGNALS, Function, Invocation, Reply, Request, network_environment, serve
 
-Function = Callable[..., Any]
+Item = TypeVar("Item")
 
 
 @dataclass(eq=False)
 class Group:
-    """Generators whose results one consumer takes in order. The group with the fewest bytes waiting goes first."""
+    """Generators whose results go to one consumer, and share a limit on how many bytes may wait for it.
 
-    most_bytes: float = math.inf  # beyond this, only the call that the consumer waits for goes on
+    Attributes:
+        most_bytes: While this much is waiting, only a call that the consumer waits for goes on.
+        size_of: Returns the size of a result in bytes.
+        discard: Frees a result of a cancelled call.
+        waiting_bytes: The size of the results that have arrived and were not taken yet.
+    """
+
+    most_bytes: float = math.inf
     size_of: Callable[[Any], int] = lambda result: 0
-    discard: Callable[[Any], None] = lambda result: None  # for what a cancelled call has made, or still makes
+    discard: Callable[[Any], None] = lambda result: None
     waiting_bytes: int = 0
 
 
 @dataclass(eq=False)
 class Call:
+    """A function or generator that was given to a pool. `Pool.next` gets its results."""
+
     number: int
-    work: tuple[Function | int, tuple[Any, ...]] | None  # until a worker has it
-    group: Group | None
+    invocation: Invocation | None  # None once it has been sent to a worker.
+    group: Group | None  # None for a plain function.
+    early_bytes: int = 0  # See `Pool.iterate`.
     worker: "_Worker | None" = None
     results: deque[Any] = field(default_factory=deque)
-    awaited: bool = False
-    early_bytes: int = 0  # of its input, if it was begun early
+    is_awaited: bool = False
     ended: bool = False
     error: BaseException | None = None
 
     @property
-    def only_begins(self) -> bool:
-        return bool(self.early_bytes and self.work)
+    def needs_early_start(self) -> bool:
+        """Whether its next step is only to create the generator, so that its downloads start."""
+        return self.early_bytes > 0 and self.invocation is not None
 
     @property
     def may_run(self) -> bool:
         has_room = not self.group or self.group.waiting_bytes < self.group.most_bytes
-        return has_room or self.only_begins or (self.awaited and not self.results)
+        blocks_consumer = self.is_awaited and not self.results
+        return has_room or blocks_consumer or self.needs_early_start
 
     @property
-    def rank(self) -> tuple[bool, int, bool, int]:
-        return not self.only_begins, self.group.waiting_bytes if self.group else -1, not self.awaited, self.number
+    def priority(self) -> tuple[bool, int, bool, int]:
+        """A sort key that puts the most urgent call first.
+
+        Early starts come first, then plain functions, then the group with the fewest bytes waiting. Among equals, a
+        call that is awaited comes first, and then the oldest.
+        """
+        waiting_bytes = self.group.waiting_bytes if self.group else -1
+        return not self.needs_early_start, waiting_bytes, not self.is_awaited, self.number
 
 
 @dataclass(eq=False)
 class _Worker:
-    process: int
+    """The pool's view of one worker process."""
+
+    pid: int
     pipe: Connection
-    busy_with: Call | None = None
-    abandoned: list[int] = field(default_factory=list)
+    running: Call | None = None
+    cancelled: list[int] = field(default_factory=list)  # The numbers of cancelled calls, until it has been told.
     exit_code: int | None = None  # Negative for a signal. None until the process has been waited for.
 
     def kill(self) -> None:
         if self.exit_code is None:
-            os.kill(self.process, signal.SIGKILL)
+            os.kill(self.pid, signal.SIGKILL)
 
     def join(self) -> int:
         """Wait for the process to end, and return its exit code."""
         if self.exit_code is None:
-            self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.process, 0)[1])
+            _, status = os.waitpid(self.pid, 0)
+            self.exit_code = os.waitstatus_to_exitcode(status)
         return self.exit_code
 
 
 class Pool:
-    """Workers inherit the functions in `inherited`, so those need not be picklable. It serves one calling thread."""
+    """Worker processes, which are forked at the first call and killed when the `with` block ends.
+
+    Args:
+        size: The number of workers. With 0, `call` runs functions in this process, and `iterate` cannot be used.
+        inherited: Functions that the workers get through the fork, so that they need not be picklable.
+    """
 
     def __init__(self, size: int, *inherited: Function) -> None:
-        self._size, self._inherited = size, inherited
+        self._size = size
+        self._inherited = inherited
         self._workers: list[_Worker] = []
         self._idle: list[_Worker] = []
-        self._paused: list[Call] = []  # calls that have not ended, and that no worker is busy with
-        self._numbers = count()
-        # Not a Condition: it is written in Python, so Ctrl-C can strike inside it and leave its lock held.
+        self._paused: list[Call] = []  # The calls that have not ended, and that no worker is running.
+        self._call_numbers = count()
+        # These two stand in for a Condition. That is written in Python, so Ctrl-C inside it can leave its lock held.
         self._lock = threading.RLock()
-        self._news = threading.Lock()  # `next` sleeps on it, and the receiver lets it go
+        self._wake_up = threading.Lock()  # The caller sleeps by acquiring it, and the receiver releases it.
         self._receiver = threading.Thread(target=self._receive, daemon=True)
-        self._has_returned = False
-        self._lost: _Worker | BaseException | None = None
+        self._a_function_ended = False
+        # Either of these ends the receiver, and makes every later `next` raise.
+        self._dead_worker: _Worker | None = None
+        self._receiver_error: BaseException | None = None
 
     def __len__(self) -> int:
         return self._size
@@ -105,7 +141,8 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         for worker in self._workers:
             worker.kill()
-        with suppress(RuntimeError):  # from Python 3.14, Ctrl-C can strike between taking a lock and its `with` block
+        # From Python 3.14 on, Ctrl-C can come between taking a lock and entering its `with` block.
+        with suppress(RuntimeError):
             self._lock.release()
         if self._receiver.ident:
             self._receiver.join()
@@ -114,163 +151,223 @@ class Pool:
             worker.pipe.close()
 
     def call(self, function: Function, *arguments: Any) -> Call:
-        """Have a worker call a plain function. That goes before any generator.
-
-        A pool of size 0 calls it at once, in this process. Its error is still raised only by `next`.
-        """
-        if self._size == 0:
-            call = Call(next(self._numbers), None, None, ended=True)
-            try:
-                call.results.append(function(*arguments))
-            except Exception as error:
-                call.error = error
-            return call
-        return self.iterate(None, function, *arguments)
+        """Have a worker call a plain function, ahead of the generators. An error is raised only by `next`."""
+        if self._size > 0:
+            return self.iterate(None, function, *arguments)
+        call = Call(next(self._call_numbers), invocation=None, group=None, ended=True)
+        try:
+            call.results.append(function(*arguments))
+        except Exception as error:
+            call.error = error
+        return call
 
     def iterate(self, group: Group | None, function: Function, *arguments: Any, early_bytes: int = 0) -> Call:
-        """Have a worker run a generator, which must not yield None. A result whose `is_last` is true ends it.
+        """Have a worker run the generator that `function` returns.
 
-        With `early_bytes`, the call goes at once to the worker with the fewest of those. There, the function that
-        returns the generator comes before all else, so that it can start downloading them.
+        The generator must not yield None. A result whose attribute `is_last` is true ends it, which saves a request.
+
+        `early_bytes` is the size of the remote input that the generator will read. If it is given, the call is
+        assigned at once to the worker with the least such input. That worker calls `function` before anything else,
+        so that the downloads can start.
         """
         if not self._workers:
             with _signals_deferred():
-                self._start()
-        sent = self._inherited.index(function) if function in self._inherited else function
-        call = Call(next(self._numbers), (sent, arguments), group, early_bytes=early_bytes)
+                self._start_workers()
+        function_or_index = self._inherited.index(function) if function in self._inherited else function
+        call = Call(next(self._call_numbers), Invocation(function_or_index, arguments), group, early_bytes)
         with self._lock:
             if early_bytes:
-                call.worker = self._least_loaded()
+                call.worker = self._least_loaded_worker()
             self._paused.append(call)
-            self._assign()
+            self._dispatch()
         return call
 
     def next(self, call: Call) -> Any:
-        """Wait for a function's result, or for a generator's next one. None means that there are no more."""
-        self._await(call)
-        while not (call.results or call.ended or self._lost):
-            self._news.acquire()
+        """Wait for a function's result, or for a generator's next one. Return None if there are no more."""
+        self._mark_awaited(call)
+        while not self._is_ready(call):
+            self._wake_up.acquire()
         with self._lock:
-            if isinstance(self._lost, _Worker):
-                raise _death_of(self._lost)
-            if self._lost:
-                raise self._lost
+            if self._dead_worker:
+                raise _explain_death(self._dead_worker)
+            if self._receiver_error:
+                raise self._receiver_error
             if call.results:
-                result = self._take(call)
-                self._assign()
+                result = self._take_result(call)
+                self._dispatch()
                 return result
         if call.error:
             raise call.error
         return None
 
     def wait(self, call: Call) -> bool:
-        """Wait until `next` need not, and say so; or only until some plain call has ended, which may need seeing to."""
-        self._await(call)
-        while not (call.results or call.ended or self._lost):
-            if self._has_returned:
-                self._has_returned = False
+        """Wait until `next(call)` would not block, and return True.
+
+        Return False earlier if any plain function ends meanwhile, so that the caller can handle its result.
+        """
+        self._mark_awaited(call)
+        while not self._is_ready(call):
+            if self._a_function_ended:
+                self._a_function_ended = False
                 return False
-            self._news.acquire()
+            self._wake_up.acquire()
         return True
 
     def cancel(self, call: Call) -> None:
+        """End a call, and discard its results, including one that a worker is still making."""
         with self._lock:
             if not call.ended:
                 call.ended = True
-                with suppress(ValueError):
+                with suppress(ValueError):  # It is running.
                     self._paused.remove(call)
                 if call.worker:
-                    call.worker.abandoned.append(call.number)
+                    call.worker.cancelled.append(call.number)
             while call.results and call.group:
-                call.group.discard(self._take(call))
+                call.group.discard(self._take_result(call))
 
-    def _await(self, call: Call) -> None:
-        if not call.awaited:
+    @property
+    def _is_broken(self) -> bool:
+        return self._dead_worker is not None or self._receiver_error is not None
+
+    def _is_ready(self, call: Call) -> bool:
+        return bool(call.results) or call.ended or self._is_broken
+
+    def _mark_awaited(self, call: Call) -> None:
+        if not call.is_awaited:
             with self._lock:
-                call.awaited = True
-                self._assign()
+                call.is_awaited = True
+                self._dispatch()
 
-    def _take(self, call: Call) -> Any:
+    def _take_result(self, call: Call) -> Any:
         result = call.results.popleft()
         if call.group:
             call.group.waiting_bytes -= call.group.size_of(result)
         return result
 
-    def _least_loaded(self) -> _Worker:
+    def _least_loaded_worker(self) -> _Worker:
+        """Return the worker whose unfinished generators have the least input."""
         loads = dict.fromkeys(self._workers, 0)
-        for call in [*self._paused, *(worker.busy_with for worker in self._workers)]:
-            if call and call.worker and call.group:
-                loads[call.worker] += call.early_bytes or sys.maxsize  # it may go on for long
-        return min(loads, key=loads.__getitem__)
+        running = [worker.running for worker in self._workers if worker.running]
+        for call in self._paused + running:
+            if call.worker and call.group:
+                loads[call.worker] += call.early_bytes or sys.maxsize  # One of unknown size may run for long.
+        return min(self._workers, key=lambda worker: loads[worker])
 
-    def _start(self) -> None:
-        parent, settings = os.getpid(), settings_for_workers()
-        for number in range(self._size):
-            ours, theirs = Pipe()
-            if not (process := os.fork()):
-                for pipe in [ours, *(worker.pipe for worker in self._workers)]:
-                    pipe.close()
-                os.environ.update(settings)
-                work(theirs, self._inherited, parent, number)
-            self._workers.append(_Worker(process, ours))
-            theirs.close()
-        self._idle = self._workers[::-1]
+    def _start_workers(self) -> None:
+        parent_pid = os.getpid()
+        environment = network_environment()
+        for index in range(self._size):
+            our_end, workers_end = Pipe()
+            pid = os.fork()
+            if pid == 0:
+                our_end.close()
+                for earlier_worker in self._workers:
+                    earlier_worker.pipe.close()
+                os.environ.update(environment)
+                serve(workers_end, self._inherited, parent_pid, index)
+            self._workers.append(_Worker(pid, our_end))
+            workers_end.close()
+        self._idle = self._workers[::-1]  # Workers are taken from the end of this list.
         self._receiver.start()
 
-    def _assign(self) -> None:
+    def _dispatch(self) -> None:
+        """Give the most urgent paused calls to idle workers. The caller holds the lock."""
         if not self._idle:
             return
-        possible = [call for call in self._paused if not (call.worker and call.worker.busy_with) and call.may_run]
-        for call in sorted(possible, key=lambda call: call.rank):
-            if self._idle and not (worker := call.worker or self._idle[-1]).busy_with:
-                self._idle.remove(worker)
-                self._paused.remove(call)
-                message = call.number, call.work, call.only_begins, worker.abandoned
-                call.worker, call.work, worker.busy_with, worker.abandoned = worker, None, call, []
-                with suppress(OSError):  # it has died, which the receiver notices
-                    worker.pipe.send(message)
+        runnable = [call for call in self._paused if not (call.worker and call.worker.running) and call.may_run]
+        for call in sorted(runnable, key=lambda call: call.priority):
+            if not self._idle:
+                return
+            worker = call.worker or self._idle[-1]
+            if not worker.running:
+                self._send(call, worker)
+
+    def _send(self, call: Call, worker: _Worker) -> None:
+        """Ask an idle worker for the next result of a paused call."""
+        request = Request(call.number, call.invocation, call.needs_early_start, worker.cancelled)
+        self._idle.remove(worker)
+        self._paused.remove(call)
+        call.worker = worker
+        call.invocation = None
+        worker.running = call
+        worker.cancelled = []
+        with suppress(OSError):  # The worker has died, which the receiver will notice.
+            worker.pipe.send(request)
 
     def _receive(self) -> None:
+        """Take in replies until a worker dies. That is also how the receiver ends when the pool is closed."""
         with selectors.DefaultSelector() as selector:
             for worker in self._workers:
                 selector.register(worker.pipe, selectors.EVENT_READ, worker)
-            while not self._lost:
-                for ready, _ in selector.select():
-                    self._lost = self._lost or self._receive_from(ready.data)
-                    if self._news.locked():
-                        self._news.release()
+            while not self._is_broken:
+                for key, _ in selector.select():
+                    try:
+                        self._receive_from(key.data)
+                    except BaseException as error:  # For example, the reply cannot be unpickled.
+                        self._receiver_error = error
+                    if self._wake_up.locked():
+                        self._wake_up.release()
 
-    def _receive_from(self, worker: _Worker) -> _Worker | BaseException | None:
-        """Take in one reply. Return the worker if it has died, or the error if its reply could not be handled."""
+    def _receive_from(self, worker: _Worker) -> None:
         try:
-            reply = worker.pipe.recv_bytes()
+            message = worker.pipe.recv_bytes()
         except (EOFError, OSError):
-            return worker
-        except MemoryError as error:
-            return error
-        try:
-            self._deliver(worker, *pickle.loads(reply))
-        except BaseException as error:
-            return error
-        return None
-
-    def _deliver(self, worker: _Worker, result: Any, ended: bool, error: PackedError | None) -> None:
+            self._dead_worker = self._dead_worker or worker
+            return
+        reply: Reply = pickle.loads(message)
         with self._lock:
-            call, worker.busy_with = worker.busy_with, None
+            call = worker.running
+            assert call
+            worker.running = None
             self._idle.append(worker)
-            if call and not call.ended:
-                if result is not None:
-                    call.results.append(result)
-                    if call.group:
-                        call.group.waiting_bytes += call.group.size_of(result)
-                call.error = error.unpack() if error else None
-                call.ended = ended
-                self._has_returned |= not call.group
-                if not ended:
-                    self._paused.append(call)
-            elif call and call.group and result is not None:
-                call.group.discard(result)
-            self._assign()
+            if not call.ended:
+                self._store_reply(call, reply)
+            elif call.group and reply.result is not None:  # The call was cancelled while it ran.
+                call.group.discard(reply.result)
+            self._dispatch()
+
+    def _store_reply(self, call: Call, reply: Reply) -> None:
+        if reply.result is not None:
+            call.results.append(reply.result)
+            if call.group:
+                call.group.waiting_bytes += call.group.size_of(reply.result)
+        if reply.error:
+            call.error = reply.error.unpack()
+        call.ended = reply.ended
+        if not call.group:
+            self._a_function_ended = True
+        if not call.ended:
+            self._paused.append(call)
+
+
+class Backlog(Generic[Item]):
+    """A queue of items that wait for plain calls in a pool, and leave in the order in which they were added."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._queue: deque[tuple[Item, Sequence[Call]]] = deque()
+        self._call_count = 0
+
+    def add(self, item: Item, calls: Sequence[Call] = ()) -> None:
+        """Append an item, which is finished when all of `calls` have ended."""
+        self._queue.append((item, calls))
+        self._call_count += len(calls)
+
+    def finished(self, *, wait: bool = False) -> Iterator[tuple[Item, list[Any]]]:
+        """Remove and yield the finished items at the front, each with the results of its calls.
+
+        With `wait`, wait for all items. Without it, wait only while there are over two calls for each worker.
+        """
+        while self._queue:
+            item, calls = self._queue[0]
+            is_too_long = self._call_count > 2 * len(self._pool)
+            if not (wait or is_too_long or all(call.ended for call in calls)):
+                return
+            # If this raises, the item stays at the front, so no later item is ever yielded before it.
+            results = [self._pool.next(call) for call in calls]
+            self._queue.popleft()
+            self._call_count -= len(calls)
+            yield item, results
 
 
 @contextmanager
@@ -297,11 +394,11 @@ def _signals_deferred() -> Iterator[None]:
             handlers[number](number, None)
 
 
-def _death_of(worker: _Worker) -> TokprepError:
-    """Explain why a worker's pipe has closed."""
+def _explain_death(worker: _Worker) -> TokprepError:
+    """Return the error for a worker whose pipe has closed."""
     worker.kill()  # A process that is already ending keeps its own exit code.
     exit_code = worker.join()
-    name = f"A worker (process {worker.process})"
+    name = f"A worker (process {worker.pid})"
     if exit_code == -signal.SIGKILL:
         return TokprepError(
             f"{name} was killed, perhaps for want of memory. "
@@ -315,30 +412,3 @@ def _death_of(worker: _Worker) -> TokprepError:
         f"{name} {cause}. Run the same command to go on; "
         "if it happens again, set PYTHONFAULTHANDLER=1 to see where it crashes."
     )
-
-
-Item = TypeVar("Item")
-
-
-class Backlog(Generic[Item]):
-    """Each item waits for its calls, and for the items before it."""
-
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        self._waiting: deque[tuple[Item, Sequence[Call]]] = deque()
-        self._calls = 0
-
-    def add(self, item: Item, calls: Sequence[Call] = ()) -> None:
-        self._waiting.append((item, calls))
-        self._calls += len(calls)
-
-    def finished(self, *, wait: bool = False) -> Iterator[tuple[Item, list[Any]]]:
-        """The items that are ready, with their calls' results. A backlog that is too long waits unasked."""
-        while self._waiting:
-            item, calls = self._waiting[0]
-            if not (wait or self._calls > 2 * len(self._pool) or all(call.ended for call in calls)):
-                return
-            results = [self._pool.next(call) for call in calls]  # an error stays first in line, and holds up the rest
-            self._waiting.popleft()
-            self._calls -= len(calls)
-            yield item, results

@@ -1,25 +1,39 @@
-"""A progress bar on a terminal, and a plain line now and then in a log."""
+"""Show a job's progress: as a bar on a terminal, and otherwise as a log line every few seconds."""
 
 import logging
 import shutil
 import sys
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokprep.errors import log
 from tokprep.figures import duration, short
 
 LINE_EVERY_SECONDS = 10.0
-_BAR_AFTER_SECONDS = 0.3
+_BAR_AFTER_SECONDS = 0.3  # A job that is quicker than this shows no bar.
+_BAR_EVERY_SECONDS = 0.1
+
+
+class _Measurement(NamedTuple):
+    time: float
+    tokens: int
+    fraction: float
 
 
 class Progress:
+    """A display of the tokens so far, their rate and the time left. Use it in a `with` block.
+
+    Args:
+        label: What each log line begins with.
+        shares_terminal: Whether other jobs print to the same terminal, where their bars would overwrite each other.
+    """
+
     def __init__(self, label: str, *, shares_terminal: bool) -> None:
         self._label = label
-        self._on_terminal = sys.stderr.isatty() and not shares_terminal
+        self._draws_bar = sys.stderr.isatty() and not shares_terminal
         self._bar: Any = None
-        self._start: tuple[float, int, float] | None = None
-        self._due = time.monotonic() + (_BAR_AFTER_SECONDS if self._on_terminal else LINE_EVERY_SECONDS)
+        self._first: _Measurement | None = None  # Rates count from here, since a resumed job does not start at 0.
+        self._due_at = time.monotonic() + (_BAR_AFTER_SECONDS if self._draws_bar else LINE_EVERY_SECONDS)
 
     def __enter__(self) -> "Progress":
         return self
@@ -30,25 +44,33 @@ class Progress:
 
     @property
     def is_due(self) -> bool:
-        return self._start is None or time.monotonic() >= self._due
+        """Whether `update` would use its arguments now. If not, the caller need not compute them."""
+        return self._first is None or time.monotonic() >= self._due_at
 
     def update(self, tokens: int, fraction: float) -> None:
+        """Report the tokens so far, and the fraction of the work that is done."""
         now = time.monotonic()
-        self._start = began, first_tokens, first_fraction = self._start or (now, tokens, fraction)
-        if now < self._due or now == began or not log.isEnabledFor(logging.INFO):
+        if self._first is None:
+            self._first = _Measurement(now, tokens, fraction)
+        elapsed = now - self._first.time
+        if now < self._due_at or elapsed == 0 or not log.isEnabledFor(logging.INFO):
             return
-        self._due = now + (0.1 if self._on_terminal else LINE_EVERY_SECONDS)
-        fraction = min(fraction, 0.99)
-        gained = fraction - first_fraction
-        left = duration((now - began) * (1 - fraction) / gained) if gained > 0 else "?"
-        text = f"{short(tokens)} tokens, {short((tokens - first_tokens) / (now - began))} tokens/s, ETA {left}"
-        if not self._on_terminal:
+        self._due_at = now + (_BAR_EVERY_SECONDS if self._draws_bar else LINE_EVERY_SECONDS)
+        fraction = min(fraction, 0.99)  # It is an estimate, and 100% would look like a hang.
+        gained = fraction - self._first.fraction
+        time_left = duration(elapsed * (1 - fraction) / gained) if gained > 0 else "?"
+        rate = (tokens - self._first.tokens) / elapsed
+        text = f"{short(tokens)} tokens, {short(rate)} tokens/s, ETA {time_left}"
+        if self._draws_bar:
+            self._draw_bar(fraction, text)
+        else:
             log.info(f"{self._label}: {fraction:.0%}, {text}")
-            return
+
+    def _draw_bar(self, fraction: float, text: str) -> None:
         if self._bar is None:
             from tqdm import tqdm
 
-            columns, rows = shutil.get_terminal_size()  # tqdm draws nothing on a terminal that tells no size
+            columns, rows = shutil.get_terminal_size()  # tqdm draws nothing on a terminal that reports no size.
             layout = "{percentage:3.0f}% |{bar:25}| {desc}"
             self._bar = tqdm(total=1, bar_format=layout, leave=False, ncols=columns, nrows=rows)
         self._bar.n = fraction

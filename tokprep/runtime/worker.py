@@ -1,4 +1,4 @@
-"""The life of a forked worker: get the next result of whichever call the pool names, and send it back."""
+"""The code that runs in a forked worker: set the process up, then answer the pool's requests one at a time."""
 
 import ctypes
 import gc
@@ -10,17 +10,52 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tokprep.errors import TokprepError
+
+Function = Callable[..., Any]
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 """The signals that stop a job: Ctrl-C, `kill`, and SLURM's warning that time is up. A worker resets their handlers."""
 
+_MACOS_CERTIFICATES = "/etc/ssl/cert.pem"
+
+# Options of the C functions prctl and mallopt.
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 
 number = 0
-"""Which worker of its pool this process is."""
+"""The index of this process among its pool's workers."""
+
+
+# Messages between the pool and a worker
+
+
+class Invocation(NamedTuple):
+    """A function and its arguments."""
+
+    function: Function | int  # A number is an index into the functions that the worker inherited.
+    arguments: tuple[Any, ...]
+
+
+class Request(NamedTuple):
+    """The pool's request for the next result of a call."""
+
+    call_number: int
+    invocation: Invocation | None  # Only a call's first request has one.
+    start_only: bool  # Create the generator, but do not run it yet.
+    cancelled: list[int]  # The numbers of other calls, whose generators the worker should drop.
+
+
+class Reply(NamedTuple):
+    """A worker's answer to one request."""
+
+    result: Any
+    ended: bool
+    error: "PackedError | None" = None
 
 
 class PackedError:
@@ -62,90 +97,95 @@ def _summary(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error)).strip()
 
 
-def work(pipe: Connection, inherited: Sequence[Callable[..., Any]], parent: int, own_number: int) -> NoReturn:
+# The worker's life
+
+
+def serve(pipe: Connection, inherited: Sequence[Function], parent_pid: int, index: int) -> NoReturn:
+    """Answer requests until the pool kills this process. Call it right after the fork."""
     global number
     try:
-        number = own_number
-        _detach(parent)
+        number = index
+        _set_up_process(parent_pid)
         generators: dict[int, Iterator[Any]] = {}
         while True:
-            request = pipe.recv_bytes()
+            message = pipe.recv_bytes()
             try:
-                pipe.send((*_next_result(generators, inherited, *pickle.loads(request)), None))
+                pipe.send(_answer(pickle.loads(message), generators, inherited))
             except BaseException as error:  # It may also come from unpickling the request, or pickling the result.
-                pipe.send((None, True, PackedError(error)))
+                pipe.send(Reply(None, ended=True, error=PackedError(error)))
     finally:
-        os._exit(1)
+        os._exit(1)  # Never return into the parent's code.
 
 
-def _next_result(
-    generators: dict[int, Iterator[Any]],
-    inherited: Sequence[Any],
-    call: int,
-    work: Any,
-    only_begins: bool,
-    abandoned: list[int],
-) -> tuple[Any, bool]:
-    """Gives a result, and whether the call has ended."""
-    for other in abandoned:
-        generators.pop(other, None)
-    if work:
-        function, arguments = work
-        returned = (inherited[function] if isinstance(function, int) else function)(*arguments)
+def _answer(request: Request, generators: dict[int, Iterator[Any]], inherited: Sequence[Function]) -> Reply:
+    """Run a call up to its next result. `generators` holds the unfinished calls, by their numbers."""
+    for call_number in request.cancelled:
+        generators.pop(call_number, None)
+    if request.invocation:
+        function, arguments = request.invocation
+        if isinstance(function, int):
+            function = inherited[function]
+        returned = function(*arguments)
         if not isinstance(returned, Iterator):
-            return returned, True
-        if only_begins:
-            generators[call] = returned
-            return None, False
-    generator = returned if work else generators.pop(call)
+            return Reply(returned, ended=True)
+        generators[request.call_number] = returned
+        if request.start_only:
+            return Reply(None, ended=False)
+    generator = generators.pop(request.call_number)
     result = next(generator, None)
-    if not (ended := result is None or getattr(result, "is_last", False)):
-        generators[call] = generator
-    return result, ended
+    ended = result is None or getattr(result, "is_last", False)
+    if not ended:
+        generators[request.call_number] = generator
+    return Reply(result, ended)
 
 
-def _detach(parent: int) -> None:
-    """Die with the job, and leave every signal's meaning to it."""
+def _set_up_process(parent_pid: int) -> None:
+    """Make this process die with its parent, and leave it to the parent to act on signals."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
+    if os.getppid() != parent_pid:  # The parent died before that took effect.
         os._exit(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's handler would requeue the task once for each worker
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's handler would requeue the task once for each worker.
     signal.signal(signal.SIGCONT, signal.SIG_DFL)
-    # SLURM signals every process. A worker that died of it would make a task fail that is about to be requeued.
+    # SLURM signals every process. If a worker died of that, a task that is about to be requeued would fail.
     signal.signal(signal.SIGTERM, signal.SIG_IGN if "SLURM_JOB_ID" in os.environ else signal.SIG_DFL)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     tune_memory()
-    gc.freeze()  # or the collector would copy every inherited page
-
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+    gc.freeze()  # Otherwise the garbage collector would write to every inherited page, and so copy it.
 
 
 def tune_memory() -> None:
-    gc.set_threshold(100_000)  # nearly all objects here are flat, or live to the end
-    # glibc would hand each freed buffer of a few megabytes back to the kernel, and fault it in again for the next.
-    if sys.platform == "linux":
-        with suppress(AttributeError):  # another C library
-            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)  # or else each thread that downloads would keep as much
+    """Make the garbage collector and malloc do less work.
+
+    This affects the whole process. So it is for workers and the command line, and not for a program that imports us.
+    """
+    gc.set_threshold(100_000)  # Nearly all objects here hold no others, or live to the end.
+    if sys.platform != "linux":
+        return
+    with suppress(AttributeError):  # Only glibc has mallopt.
+        mallopt = ctypes.CDLL(None).mallopt
+        # glibc would return each freed buffer of a few megabytes to the kernel, and fault it in again for the next.
+        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        mallopt(_M_ARENA_MAX, 1)  # Otherwise each download thread would keep that much free memory too.
 
 
-_CERTIFICATES = "/etc/ssl/cert.pem"
+def network_environment() -> dict[str, str]:
+    """Return the environment variables that let a worker use the network on macOS. Call it before the fork.
 
-
-def settings_for_workers() -> dict[str, str]:
-    """Call it before the fork, and put the result into each worker's environment."""
+    There, HTTP clients ask the system's frameworks for proxies and certificates, which crashes a forked process. They
+    all look at the environment first.
+    """
     if sys.platform != "darwin":
         return {}
     from urllib import request
 
-    settings = {}
+    variables = {}
     if not request.getproxies_environment():
-        settings = {f"{scheme}_proxy": url for scheme, url in request.getproxies().items()}
-        settings["no_proxy"] = "localhost,127.0.0.1"  # with any such variable, Python does not ask the system
-    if os.path.exists(_CERTIFICATES) and not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")):
-        settings["SSL_CERT_FILE"] = _CERTIFICATES
-    return settings
+        variables = {f"{scheme}_proxy": url for scheme, url in request.getproxies().items()}
+        variables["no_proxy"] = "localhost,127.0.0.1"  # With any such variable, Python does not ask the system.
+    has_certificates = os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")
+    if not has_certificates and os.path.exists(_MACOS_CERTIFICATES):
+        variables["SSL_CERT_FILE"] = _MACOS_CERTIFICATES
+    return variables
