@@ -21,5 +21,8 @@ class Sizes:
     upload_part_bytes: int = 32 << 20  # The size of one part of a multipart upload.
     download_block_bytes: int = 4 << 20  # An array in a bucket is read in blocks of this size.
 
+    # Remote inputs
+    download_piece_bytes: int = 2 << 20  # The most that one request of a prefetcher asks for.
+
 
 DEFAULT_SIZES = Sizes()

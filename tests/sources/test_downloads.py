@@ -31,10 +31,13 @@ PIECE_BYTES = 16 << 10
 BLOCKED = {"X-Error-Message": "Not in your region."}
 
 
+def use_pieces_of(size, monkeypatch):
+    monkeypatch.setattr(prefetch.DownloadPool.__init__, "__defaults__", (size,))
+
+
 @pytest.fixture(autouse=True)
 def _small_pieces_and_units(monkeypatch, tmp_path):
-    monkeypatch.setattr(prefetch, "MOST_BYTES", PIECE_BYTES)
-    monkeypatch.setattr(prefetch, "_BYTES_FOR_A_CONNECTION", 4 * PIECE_BYTES)
+    use_pieces_of(PIECE_BYTES, monkeypatch)
     monkeypatch.setattr("tokprep.units._REMOTE_STRIDES", (200_000, 200_000))
     monkeypatch.setenv("TOKPREP_CACHE", str(tmp_path / "cache"))
 
@@ -49,8 +52,8 @@ def three_kinds(hub):
     return "hf://datasets/a/b/train-*"
 
 
-def with_connections(one, connections, workers=2):
-    return replace(one, resources=Resources(workers=workers, connections=connections))
+def with_connections(base_job, connections, workers=2):
+    return replace(base_job, resources=Resources(workers=workers, connections=connections))
 
 
 @pytest.mark.parametrize("connections", [1, 8])
@@ -59,19 +62,19 @@ def test_each_file_is_resolved_once_and_connections_are_kept(here, connections):
     assert texts_in(with_connections(job(three_kinds(here)), connections).run().folder) == TEXTS
     assert [len(here.asked(f"/resolve/.*train-{number}")) for number in range(3)] == [1, 1, 1]
     ranges = here.asked("/cdn/")
-    assert {one.status for one in ranges} == {206}
-    assert len({one.port for one in ranges}) <= max(connections, 2) < len(ranges) / 3
+    assert {asked.status for asked in ranges} == {206}
+    assert len({asked.port for asked in ranges}) <= max(connections, 2) < len(ranges) / 3
 
 
 def test_one_compressed_file_comes_in_parallel_ranges(hub):
     hub.plain_files["/a.jsonl.gz"], hub.delay_seconds = gzip.compress(jsonl(TEXTS), 0), 0.03
     assert texts_in(with_connections(job(f"{hub.url}/a.jsonl.gz"), 6, workers=1).run().folder) == TEXTS
-    assert 4 <= max(one.in_flight for one in hub.requests) <= 6
+    assert 4 <= max(asked.in_flight for asked in hub.requests) <= 6
     assert hub.bytes_sent("a.jsonl") < 1.1 * len(hub.plain_files["/a.jsonl.gz"])
 
 
 def test_neighbouring_row_groups_share_a_request(hub, monkeypatch):
-    monkeypatch.setattr(prefetch, "MOST_BYTES", 1 << 20)
+    use_pieces_of(1 << 20, monkeypatch)
     hub.plain_files["/a.parquet"] = parquet_of(TEXTS, row_group_size=20, compression="none")
     assert texts_in(build(f"{hub.url}/a.parquet")) == TEXTS
     assert len(hub.requests) < 30  # for 300 row groups
@@ -95,7 +98,7 @@ def test_a_failure_past_the_budget_does_not_matter(here):
 def test_the_limit_on_resolves_is_waited_out(here):
     here.resolve_limit = 2
     assert texts_in(build(three_kinds(here))) == TEXTS
-    statuses = [one.status for one in here.asked("/resolve/")]
+    statuses = [asked.status for asked in here.asked("/resolve/")]
     assert statuses.count(302) == 3 < len(statuses)
 
 
@@ -107,7 +110,7 @@ def test_faults_and_kills_change_no_byte(here):
         if not crashes(job(**settings).run, step, workers_too=True):
             break
     assert step > 12 and contents("out") == expected
-    assert {403, 503} < {one.status for one in here.requests}
+    assert {403, 503} < {asked.status for asked in here.requests}
 
 
 @pytest.mark.thinned
@@ -175,7 +178,7 @@ def test_a_listing_that_stalls_is_given_up_and_tried_again(here, monkeypatch):
     monkeypatch.setattr(hub_client, "TIMEOUT_SECONDS", 0.3)
     here.faults.append(Fault("/tree/", 200, stall_seconds=60))
     assert texts_in(build(three_kinds(here))) == TEXTS
-    assert [one.status for one in here.asked("/tree/")][:2] == [0, 200]
+    assert [asked.status for asked in here.asked("/tree/")][:2] == [0, 200]
 
 
 def test_a_commits_listing_is_kept_on_disk(here):

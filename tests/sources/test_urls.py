@@ -103,7 +103,7 @@ def test_urls_that_are_masked_alike_stay_apart(by_query, parameter):
     assert texts_in(build(mix_of(*urls), "mix")) == ["smith", "jones"] * 3
     assert texts_in(build([*urls, urls[0]], "list")) == ["smith"] * 3 + ["jones"] * 3
     jobs = [job(url, name) for url, name in zip(urls, "ab", strict=True)]
-    assert [texts_in(one.run().folder) for one in jobs] == [["smith"] * 3, ["jones"] * 3]
+    assert [texts_in(each_job.run().folder) for each_job in jobs] == [["smith"] * 3, ["jones"] * 3]
 
 
 @slow

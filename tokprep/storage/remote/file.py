@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from tokprep.inputs import Input
 from tokprep.storage import credentials
-from tokprep.storage.found import changed, vanished
-from tokprep.storage.names import format_of
+from tokprep.storage.file_names import format_of
+from tokprep.storage.input_files import changed, vanished
 from tokprep.storage.remote import http
 from tokprep.storage.remote.http import Response, TransientError
 from tokprep.storage.remote.links import Link, link_of

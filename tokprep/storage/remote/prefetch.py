@@ -1,224 +1,288 @@
-"""Downloading in threads of a worker what that worker is going to decode.
+"""Download the bytes that a worker is going to read, in threads of that worker.
 
-It is only ever a short cut. What was not foreseen, or has not yet begun, the reader fetches by itself; and a failed
-download keeps its error until the reader gets there.
+A `Prefetcher` is given the units that will be read. For each unit it asks the file's format which byte ranges the
+reader needs, cuts those into pieces, and downloads the first pieces in parallel. Whenever the reader takes a piece,
+more are started.
+
+Prefetching never changes a result. The reader downloads for itself whatever was not foreseen or has not started yet,
+and a failed download raises its error only when the reader gets there.
 """
 
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import IO, cast
 
 from tokprep.inputs import Input, Unit
+from tokprep.sizes import DEFAULT_SIZES
 from tokprep.storage.remote.file import RemoteFile
 from tokprep.storage.remote.http import Response
 
-MOST_BYTES = 2 << 20
-_LEAST_BYTES = 64 << 10
-_FREE_GAP_BYTES = 16 << 10
+FindRanges = Callable[[IO[bytes]], Iterable[range]]
+"""Given the open file, return the byte ranges that its reader will ask for, in that order."""
+
+_MIN_PIECE_BYTES = 64 << 10
+_NEGLIGIBLE_GAP_BYTES = 16 << 10  # Downloading a gap this small is cheaper than another request.
+_PIECES_PER_CONNECTION = 4
+_MIN_MEMORY_SHARES = 4  # The first prefetcher leaves memory for those that begin after it.
+_RECENT_PIECES = 4  # Readers return to a file's header, and alternate between its columns.
+
+current_prefetcher: ContextVar["Prefetcher | None"] = ContextVar("current_prefetcher", default=None)
+"""The pipeline sets this around a source's `read`, so that sources need not know about prefetching."""
 
 
-class NoRanges(Exception):
-    """The server sends the whole file for every piece."""
+def open_unit(unit: Unit) -> RemoteFile:
+    """Open a unit's remote file, with its prefetched pieces if it has any."""
+    prefetcher = current_prefetcher.get()
+    prefetched_file = prefetcher.open(unit) if prefetcher else None
+    return prefetched_file or RemoteFile(unit.input, unit.end)
+
+
+class DownloadPool:
+    """The download threads of one worker, and the memory that its prefetchers share.
+
+    Args:
+        connections: How many requests may be in flight. The reader's own counts as one.
+        piece_bytes: The most that one request asks for.
+    """
+
+    def __init__(self, connections: int, piece_bytes: int = DEFAULT_SIZES.download_piece_bytes) -> None:
+        self.threads = ThreadPoolExecutor(connections - 1)
+        self.piece_bytes = piece_bytes
+        self.active: set[Prefetcher] = set()
+        self._memory_bytes = connections * _PIECES_PER_CONNECTION * piece_bytes
+
+    @property
+    def bytes_per_prefetcher(self) -> int:
+        return self._memory_bytes // max(len(self.active), _MIN_MEMORY_SHARES)
 
 
 @dataclass(eq=False)
-class Piece:
+class _Piece:
+    """The range of a file that one request downloads."""
+
     start: int
     stop: int
-    content: Future[bytes] | None = None
-    is_dropped: bool = False
+    content: Future[bytes] | None = None  # None until a thread has been asked to download it.
+    is_cancelled: bool = False
 
-    def fetch(self, file: Input) -> bytes:
-        with _PieceOfFile(file, self) as remote:
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def download(self, file: Input) -> bytes:
+        with _PieceFile(file, self) as remote:
             remote.seek(self.start)
-            return remote.read(self.stop - self.start)
+            return remote.read(self.size)
 
-    def drop(self) -> None:
-        self.is_dropped = True
+    def cancel(self) -> None:
+        self.is_cancelled = True
         if self.content:
             self.content.cancel()
 
 
-def cut(ranges: Iterable[range], expected_bytes: float) -> list[Piece]:
-    """Join neighbours where the gap adds little, and cut what is long. Pieces start small if little is expected.
+def _cut_into_pieces(ranges: Iterable[range], expected_bytes: float, max_bytes: int) -> list[_Piece]:
+    """Join ranges that nearly touch, and cut those that are too long for one request.
 
-    >>> found = cut([range(0, 9), range(20, 30), range(10**6, 4 * 10**6)], float("inf"))
-    >>> [(piece.start, piece.stop) for piece in found]
-    [(0, 30), (1000000, 3097152), (3097152, 4000000)]
+    Here the first two ranges are joined, and the third is cut:
+
+    >>> ranges = [range(0, 9), range(20, 30), range(1_000_000, 4_000_000)]
+    >>> [(piece.start, piece.stop) for piece in _cut_into_pieces(ranges, float("inf"), 2_000_000)]
+    [(0, 30), (1000000, 3000000), (3000000, 4000000)]
+
+    If few bytes are expected to be read, the pieces start small and grow, so that little is downloaded in vain.
     """
-    joined: list[range] = []
-    for wanted in filter(None, ranges):
-        if joined and 0 <= wanted.start - joined[-1].stop <= max(len(wanted) // 8, _FREE_GAP_BYTES):
-            wanted = range(joined.pop().start, wanted.stop)
-        joined.append(wanted)
-    pieces, done = [], 0
-    for wanted in joined:
-        while wanted:
-            size = min(int(min(max(expected_bytes / 4, done / 4, _LEAST_BYTES), MOST_BYTES)), len(wanted))
-            pieces.append(Piece(wanted.start, wanted.start + size))
-            wanted, done = wanted[size:], done + size
+    pieces = []
+    bytes_so_far = 0
+    for span in _join_neighbours(ranges):
+        start = span.start
+        while start < span.stop:
+            preferred_size = max(expected_bytes / 4, bytes_so_far / 4, _MIN_PIECE_BYTES)
+            size = int(min(preferred_size, max_bytes, span.stop - start))
+            pieces.append(_Piece(start, start + size))
+            start += size
+            bytes_so_far += size
     return pieces
 
 
-class _PieceOfFile(RemoteFile):
-    def __init__(self, file: Input, piece: Piece) -> None:
+def _join_neighbours(ranges: Iterable[range]) -> list[range]:
+    """Join each range to the one before it if the gap between them adds little. Empty ranges are left out."""
+    joined: list[range] = []
+    for span in filter(None, ranges):
+        max_gap = max(len(span) // 8, _NEGLIGIBLE_GAP_BYTES)
+        if joined and 0 <= span.start - joined[-1].stop <= max_gap:
+            joined[-1] = range(joined[-1].start, span.stop)
+        else:
+            joined.append(span)
+    return joined
+
+
+@dataclass(eq=False)
+class _QueuedUnit:
+    """A unit that waits to be read. Finding its ranges may take requests too, so a thread plans its pieces."""
+
+    unit: Unit
+    find_ranges: FindRanges
+    plan: Future[list[_Piece]] | None = None  # The reader removes each piece from this list as it takes it.
+
+    @property
+    def pieces(self) -> list[_Piece] | None:
+        """The pieces that the reader has not taken yet, or None if planning has not succeeded so far."""
+        plan = self.plan
+        has_succeeded = plan is not None and plan.done() and not plan.cancelled() and not plan.exception()
+        return plan.result() if plan and has_succeeded else None
+
+
+class Prefetcher:
+    """The downloads for some units that will be read in order.
+
+    Args:
+        pool: The worker's threads and memory.
+        expected_bytes: How much will probably be read before the job has enough. It may be infinite.
+    """
+
+    def __init__(self, pool: DownloadPool, expected_bytes: float) -> None:
+        self._pool = pool
+        self._expected_bytes = expected_bytes
+        self._queue: deque[_QueuedUnit] = deque()
+        self._taken_bytes = 0
+        self._lock = threading.RLock()
+
+    def add(self, unit: Unit, find_ranges: FindRanges) -> None:
+        """Append a unit to those that will be read."""
+        self._queue.append(_QueuedUnit(unit, find_ranges))
+
+    def begin(self) -> None:
+        """Start downloading. Opening a unit does this too."""
+        self._pool.active.add(self)
+        self._start_downloads()
+
+    def open(self, unit: Unit) -> RemoteFile | None:
+        """Open a unit and cancel those before it. Return None if it is not in the queue."""
+        queued = next((queued for queued in self._queue if queued.unit == unit), None)
+        if not queued:
+            return None
+        self._cancel_units(before=queued)
+        self.begin()
+        assert queued.plan
+        if queued.plan.cancel():  # No thread has got to it, and the reader would only wait for one.
+            plan: Future[list[_Piece]] = Future()
+            plan.set_result(self._plan_pieces(queued))
+            queued.plan = plan
+            self._start_downloads()
+        return _PrefetchedFile(unit, self, queued.plan.result())
+
+    def take(self, file: Input, pieces: list[_Piece], piece: _Piece, further_bytes: int) -> bytes:
+        """Remove a piece from its unit's `pieces`, and return its content.
+
+        `further_bytes` is how much the reader has already asked for past this piece.
+        """
+        with self._lock:
+            pieces.remove(piece)
+            self._taken_bytes += piece.size
+            if piece.content and piece.content.cancel():  # No thread has got to it.
+                piece.content = None
+            self._start_downloads(further_bytes)
+        return piece.content.result() if piece.content else piece.download(file)
+
+    def close(self) -> None:
+        """Cancel all remaining downloads, and leave the memory to other prefetchers."""
+        self._cancel_units(before=None)
+        self._pool.active.discard(self)
+
+    def _start_downloads(self, requested_bytes: int = 0) -> None:
+        """Make sure that the next pieces are being downloaded, as far ahead as is useful and fits in memory."""
+        with self._lock:
+            expected_rest = self._expected_bytes - self._taken_bytes
+            # Once more was read than expected, stay ahead by a quarter of what was read.
+            useful_bytes = max(expected_rest, self._taken_bytes / 4, requested_bytes, 1)
+            room = min(useful_bytes, self._pool.bytes_per_prefetcher)
+            for queued in self._queue:
+                if room <= 0:
+                    return
+                if not queued.plan:
+                    queued.plan = self._pool.threads.submit(self._plan_pieces, queued)
+                    queued.plan.add_done_callback(self._after_planning)
+                pieces = queued.pieces
+                if pieces is None:
+                    room -= queued.unit.size  # Until its ranges are known, assume that all of it is needed.
+                    continue
+                for piece in pieces:
+                    if room <= 0:
+                        return
+                    if not piece.content:
+                        piece.content = self._pool.threads.submit(piece.download, queued.unit.input)
+                    room -= piece.size
+
+    def _plan_pieces(self, queued: _QueuedUnit) -> list[_Piece]:
+        file = queued.unit.input
+        with RemoteFile(file, queued.unit.end) as remote:
+            ranges = queued.find_ranges(cast(IO[bytes], remote))
+            within_file = (range(max(span.start, 0), min(span.stop, file.size)) for span in ranges)
+            return _cut_into_pieces(within_file, self._expected_bytes, self._pool.piece_bytes)
+
+    def _after_planning(self, plan: Future[list[_Piece]]) -> None:
+        if not plan.cancelled():
+            self._start_downloads()
+
+    def _cancel_units(self, before: _QueuedUnit | None) -> None:
+        """Remove the units before this one from the queue, or all if it is None, and cancel their downloads."""
+        with self._lock:
+            while self._queue and self._queue[0] is not before:
+                queued = self._queue.popleft()
+                if queued.plan:
+                    queued.plan.cancel()
+                for piece in queued.pieces or ():
+                    piece.cancel()
+
+
+class _RangesIgnored(Exception):
+    """The server sends the whole file for every piece, so prefetching would only waste bytes."""
+
+
+class _PieceFile(RemoteFile):
+    """The file through which one piece is downloaded."""
+
+    def __init__(self, file: Input, piece: _Piece) -> None:
         super().__init__(file, piece.stop)
         self._piece = piece
 
     def _try_read_part(self, stop: int) -> memoryview:
-        if self._piece.is_dropped:  # or its retries would keep a connection from the others for minutes
+        if self._piece.is_cancelled:  # Otherwise its retries could hold a thread for minutes.
             raise CancelledError
         return super()._try_read_part(stop)
 
     def _check_response(self, response: Response) -> None:
-        if not response.is_range and self._piece.start:
+        if not response.is_range and self._piece.start > 0:
             response.close()
-            raise NoRanges
+            raise _RangesIgnored
 
 
-_BYTES_FOR_A_CONNECTION = 4 * MOST_BYTES
-_USUAL_SHARES = 4
-_KEPT_PIECES = 4  # readers come back to a file's head, and go to and fro between columns
+class _PrefetchedFile(RemoteFile):
+    """A remote file that reads from prefetched pieces where it can, and sends its own requests elsewhere."""
 
-current: ContextVar["Ahead | None"] = ContextVar("ahead", default=None)
-"""Set around a source's `read`, which need not know of it."""
-
-
-def open_unit(unit: Unit) -> RemoteFile:
-    ahead = current.get()
-    return (ahead and ahead.open(unit)) or RemoteFile(unit.input, unit.end)
-
-
-class Downloads:
-    """One worker's threads, and the memory that its reads share. The reader's own connection counts as one."""
-
-    def __init__(self, connections: int) -> None:
-        self.threads = ThreadPoolExecutor(connections - 1)
-        self.begun: set[Ahead] = set()
-        self._bytes = connections * _BYTES_FOR_A_CONNECTION
-
-    @property
-    def share(self) -> int:
-        return self._bytes // max(len(self.begun), _USUAL_SHARES)
-
-
-@dataclass(eq=False)
-class _Download:
-    unit: Unit
-    find_ranges: Callable[[IO[bytes]], Iterable[range]]
-    pieces: Future[list[Piece]] | None = None  # those that the reader has not yet touched
-
-    @property
-    def known_pieces(self) -> list[Piece] | None:
-        plan = self.pieces
-        return plan.result() if plan and plan.done() and not plan.cancelled() and not plan.exception() else None
-
-
-@dataclass(eq=False)
-class Ahead:
-    """The downloads for some units that will be read in order. They begin when told to, or when one is opened."""
-
-    downloads: Downloads
-    expected_bytes: float  # after these, the reading may well stop
-    _waiting: deque[_Download] = field(default_factory=deque)
-    _taken_bytes: int = 0
-    _lock: threading.RLock = field(default_factory=threading.RLock)
-
-    def add(self, unit: Unit, find_ranges: Callable[[IO[bytes]], Iterable[range]]) -> None:
-        """`find_ranges` names the bytes that the reader will ask for, in their order. It may look into the file."""
-        self._waiting.append(_Download(unit, find_ranges))
-
-    def begin(self) -> None:
-        self.downloads.begun.add(self)
-        self._fill()
-
-    def open(self, unit: Unit) -> RemoteFile | None:
-        download = next((download for download in self._waiting if download.unit == unit), None)
-        if not download:
-            return None
-        self._drop(until=download)
-        self.begin()
-        assert download.pieces
-        if download.pieces.cancel():
-            download.pieces = _done(self._plan(download))
-            self._fill()
-        return _FetchedFile(unit, self, download.pieces.result())
-
-    def take(self, unit: Unit, pieces: list[Piece], piece: Piece, asked_bytes: int) -> bytes:
-        with self._lock:
-            pieces.remove(piece)
-            self._taken_bytes += piece.stop - piece.start
-            has_begun = piece.content and not piece.content.cancel()
-            self._fill(asked_bytes)
-        return piece.content.result() if has_begun and piece.content else piece.fetch(unit.input)
-
-    def close(self) -> None:
-        self._drop(until=None)
-        self.downloads.begun.discard(self)
-
-    def _fill(self, asked_bytes: int = 0) -> None:
-        """Past what was expected, it stays ahead by a quarter of what has been read."""
-        with self._lock:
-            useful = max(self.expected_bytes - self._taken_bytes, self._taken_bytes / 4, asked_bytes, 1)
-            room, submit = min(useful, self.downloads.share), self.downloads.threads.submit
-            for download in self._waiting:
-                if room <= 0:
-                    return
-                if not download.pieces:
-                    download.pieces = submit(self._plan, download)
-                    download.pieces.add_done_callback(lambda plan: None if plan.cancelled() else self._fill())
-                if (pieces := download.known_pieces) is None:
-                    room -= download.unit.size
-                for piece in pieces or ():
-                    if room <= 0:
-                        return
-                    piece.content = piece.content or submit(piece.fetch, download.unit.input)
-                    room -= piece.stop - piece.start
-
-    def _plan(self, download: _Download) -> list[Piece]:
-        source = download.unit.input
-        with RemoteFile(source, download.unit.end) as file:
-            ranges = download.find_ranges(cast(IO[bytes], file))
-            return cut((range(max(one.start, 0), min(one.stop, source.size)) for one in ranges), self.expected_bytes)
-
-    def _drop(self, until: _Download | None) -> None:
-        with self._lock:
-            while self._waiting and self._waiting[0] is not until:
-                download = self._waiting.popleft()
-                if download.pieces:
-                    download.pieces.cancel()
-                for piece in download.known_pieces or ():
-                    piece.drop()
-
-
-class _FetchedFile(RemoteFile):
-    def __init__(self, unit: Unit, ahead: Ahead, pieces: list[Piece]) -> None:
+    def __init__(self, unit: Unit, prefetcher: Prefetcher, pieces: list[_Piece]) -> None:
         super().__init__(unit.input, unit.end)
-        self._unit, self._ahead, self._pieces = unit, ahead, pieces
-        self._kept: deque[tuple[int, bytes]] = deque(maxlen=_KEPT_PIECES)
+        self._prefetcher = prefetcher
+        self._pieces = pieces
+        self._recent: deque[tuple[int, bytes]] = deque(maxlen=_RECENT_PIECES)  # The offset and content of each.
 
     def _read_part(self, stop: int) -> memoryview:
         position = self._position
-        for start, content in self._kept:
+        for start, content in self._recent:
             if start <= position < start + len(content):
                 return memoryview(content)[position - start : stop - start]
-        if piece := next((piece for piece in self._pieces if piece.start <= position < piece.stop), None):
-            with suppress(NoRanges):
-                self._kept.appendleft(
-                    (piece.start, self._ahead.take(self._unit, self._pieces, piece, stop - piece.stop))
-                )
-                return self._read_part(stop)
-            self._ahead.close()
+        piece = next((piece for piece in self._pieces if piece.start <= position < piece.stop), None)
+        if piece is None:
+            return super()._read_part(stop)
+        try:
+            content = self._prefetcher.take(self._file, self._pieces, piece, stop - piece.stop)
+        except _RangesIgnored:
+            self._prefetcher.close()
             self._pieces = []
-        return super()._read_part(stop)
-
-
-def _done(pieces: list[Piece]) -> Future[list[Piece]]:
-    future: Future[list[Piece]] = Future()
-    future.set_result(pieces)
-    return future
+            return super()._read_part(stop)
+        self._recent.appendleft((piece.start, content))
+        return memoryview(content)[position - piece.start : stop - piece.start]
