@@ -1,4 +1,11 @@
-"""Data sets on the Hugging Face Hub. `datasets` says which files make up a split, and tokprep's readers read them."""
+"""The source for data sets on the Hugging Face Hub.
+
+The `datasets` library says which files make up a split. tokprep's own readers then read them, which is much faster. A
+file that they cannot read as the data set's card demands is streamed through `datasets` instead.
+
+The choice is stored in each input's `detail`. For a streamed file, that is a prefix and the name of the config. For any
+other, it is the card's reading options as JSON, or empty.
+"""
 
 import copy
 import dataclasses
@@ -16,22 +23,40 @@ from tokprep.errors import TokprepError, few, first_line
 from tokprep.inputs import Input, Listing, Records, Unit
 from tokprep.sources.languages import config_for
 from tokprep.sources.options import FileSource, ReadOptions
-from tokprep.sources.readers import may_split, read_unit
+from tokprep.sources.readers import FindRanges, may_split, ranges_of, read_unit
 from tokprep.sources.readers.collector import Collector
-from tokprep.sources.readers.ranges import FindRanges, ranges_of
-from tokprep.storage.names import common_folder, format_of
+from tokprep.storage.file_names import common_folder, format_of
 
-_STREAMED = "datasets:"  # starts the `detail` of a file that only `datasets` can read; the config's name follows
-_STREAMED_TABLE = "datasets table:"  # likewise, but a cell such as NA stays text
-_RECORDS_AT_ONCE = 1000
+_STREAMED = "datasets:"
+_STREAMED_CSV = "datasets table:"  # It is read so that a cell such as NA stays text.
+_RECORDS_PER_BATCH = 1000
 
 
 @dataclass(kw_only=True)
 class Hub(FileSource):
+    """A data set on the Hugging Face Hub, which is read in place and need not be downloaded first.
+
+    It also takes the arguments of `Files` that say how to read records, such as `split`, `text_key` and `where`.
+
+    Args:
+        name: The data set, as OWNER/NAME.
+        config: The config, also called subset. A data set with several needs this or `lang`, unless it has a default.
+        lang: A language tag such as "fr" or "zh-TW", which chooses the config of that language.
+        languages: "many" if the data set has a config for each language, or else the code of its only language. With
+            None, `lang` chooses a config whenever there are several.
+        data_dir: A folder of the data set, to read only the files in it.
+        revision: A branch, tag or commit. An output records the commit, and keeps to it when it resumes.
+
+    Example:
+        >>> from tokprep import Job
+        >>> source = Hub(name="HuggingFaceFW/fineweb-edu", config="sample-10BT")
+        >>> job = Job(source=source, max_tokens=100_000_000)
+    """
+
     name: str
     config: str | None = None
     lang: str | None = None
-    languages: str | None = None  # "many", with a config for each, or the code of the only one
+    languages: str | None = None
     data_dir: str | None = None
     revision: str | None = None
 
@@ -47,20 +72,41 @@ class Hub(FileSource):
             )
 
     def listing(self) -> Listing:
-        from tokprep.storage.remote import hub
+        """List the files of the config and split, at the commit that `revision` points to now."""
+        from tokprep.storage.remote import hub  # It is slow to import, and local jobs do not need it.
 
         commit = hub.commit_of(self.name, self.revision)
-        choice = [self.name, commit, self.config, self.lang, self.languages, self.data_dir, self.split]
-        inputs = hub.cached_listing([*choice, version("datasets")], lambda: self._list_at(commit))
-        inputs = [
-            replace(file, splittable=not _is_streamed(file) and may_split(file, self._options)) for file in inputs
-        ]
+        selection = [self.name, commit, self.config, self.lang, self.languages, self.data_dir, self.split]
+        files = hub.cached_listing([*selection, version("datasets")], lambda: self._list_files(commit))
+        inputs = [replace(file, splittable=not _is_streamed(file) and may_split(file, self._options)) for file in files]
         return Listing(inputs=inputs, commit=commit)
 
-    def _list_at(self, commit: str) -> list[Input]:
+    def read(self, unit: Unit) -> Iterator[Records]:
+        """Yield the records of a unit. This runs in a worker."""
+        if _is_streamed(unit.input):
+            return self._stream(unit.input)
+        return read_unit(unit, self._options_for(unit.input))
+
+    def _ranges_of(self, unit: Unit) -> FindRanges | None:
+        """Return the function that finds the bytes to prefetch for a unit, or None if they cannot be foreseen."""
+        if _is_streamed(unit.input):
+            return None
+        return ranges_of(unit, self._options_for(unit.input))
+
+    def _options_for(self, file: Input) -> ReadOptions:
+        """Combine the user's reading options with those of the card. The user's delimiter wins."""
+        card_options = json.loads(file.detail or "{}")
+        fields = copy.copy(self.fields)
+        fields.filters = card_options.get("filters", [])
+        delimiter = card_options.get("delimiter", "auto") if self.delimiter == "auto" else self.delimiter
+        return dataclasses.replace(self._options, fields=fields, delimiter=delimiter)
+
+    # Listing
+
+    def _list_files(self, commit: str) -> list[Input]:
         from tokprep.storage.remote import hub
 
-        builder = hub.call(lambda: self._builder(commit), self.name, first_contact=True)
+        builder = hub.call(lambda: self._load_builder(commit), self.name, first_contact=True)
         splits = {str(split): files for split, files in builder.config.data_files.items()}
         if self.split not in splits:
             raise TokprepError(
@@ -69,39 +115,21 @@ class Hub(FileSource):
         paths = [str(path) for path in splits[self.split]]
         root = common_folder(paths)
         sizes = {file.path: file.size for file in hub.files_below(hub.HubPath.parse(root))}
-        card, streamed = _card_options(builder), (_STREAMED_TABLE if builder.name == "csv" else _STREAMED)
-        as_file = json.dumps(card, default=str) if card else ""
+        card_options = _card_options(builder)
         return [
             Input(
-                path=path,
-                size=sizes[path],
-                name=path.removeprefix(root),
-                detail=as_file if card is not None and format_of(path) else streamed + builder.config.name,
+                path=path, size=sizes[path], name=path.removeprefix(root), detail=_detail(path, builder, card_options)
             )
             for path in paths
         ]
 
-    def read(self, unit: Unit) -> Iterator[Records]:
-        return self._stream(unit.input) if _is_streamed(unit.input) else read_unit(unit, self._options_for(unit.input))
-
-    def _ranges_of(self, unit: Unit) -> FindRanges | None:
-        return None if _is_streamed(unit.input) else ranges_of(unit, self._options_for(unit.input))
-
-    def _options_for(self, file: Input) -> ReadOptions:
-        card, fields = json.loads(file.detail or "{}"), copy.copy(self.fields)
-        fields.filters = card.get("filters", [])
-        delimiter = card.get("delimiter", "auto") if self.delimiter == "auto" else self.delimiter
-        return dataclasses.replace(self._options, fields=fields, delimiter=delimiter)
-
-    def _builder(self, commit: str) -> Any:
+    def _load_builder(self, commit: str) -> Any:
+        """Return the `datasets.DatasetBuilder` of the chosen config, which knows its files and how to read them."""
         from tokprep.storage.remote import hub
 
-        datasets = _import_datasets()
         try:
-            config = self.config
-            if config is None:
-                config = self._choose_config(datasets.get_dataset_config_names(self.name, revision=commit))
-            return datasets.load_dataset_builder(self.name, config, data_dir=self.data_dir, revision=commit)
+            config = self._choose_config(commit)
+            return _import_datasets().load_dataset_builder(self.name, config, data_dir=self.data_dir, revision=commit)
         except RuntimeError as error:
             if "scripts are no longer supported" not in str(error):
                 raise
@@ -110,82 +138,130 @@ class Hub(FileSource):
                 f"source=files 'source.path=hf://datasets/{self.name}/**/*.jsonl*' (see its page for their names)."
             ) from None
         except ValueError as error:
-            names = datasets.get_dataset_config_names(self.name, revision=commit)
-            if self.config in names or (self.config is None and len(names) == 1):
-                raise TokprepError(f"`datasets` cannot open {self.name}: {first_line(error)}.") from None
-            near = get_close_matches(self.config or "", names, n=8, cutoff=0.3) or names
-            problem = f"has no config named {self.config}" if self.config else "has several configs"
-            raise TokprepError(f"{self.name} {problem}. Set source.config to one such as: {few(near)}.") from None
+            raise self._config_error(error, commit) from None
         except FileNotFoundError as error:
-            # `datasets` raises this for several causes, and keeps only their text.
+            # `datasets` raises this for several causes, and names them only in its text.
             if "gated dataset" in str(error):
                 hub.check_access(self.name)
-            if "LocalEntryNotFoundError" in str(error):
+            if "LocalEntryNotFoundError" in str(error):  # A download failed. `hub.call` finds out why.
                 raise ConnectionError from error
             raise TokprepError(
                 f"Found no data in {self.name}: {first_line(error)}. Check source.config and source.data_dir."
             ) from None
 
-    def _choose_config(self, names: Any) -> str | None:
-        by_language = self.languages == "many" or (self.languages is None and len(names) > 1)
-        return config_for(str(self.lang), names, self.name) if self.lang and by_language else None
+    def _choose_config(self, commit: str) -> str | None:
+        """Return the config that the user named or that `lang` stands for, or None for the data set's default."""
+        if self.config is not None:
+            return self.config
+        names = self._config_names(commit)
+        has_config_per_language = self.languages == "many" or (self.languages is None and len(names) > 1)
+        if self.lang and has_config_per_language:
+            return config_for(str(self.lang), names, self.name)
+        return None
+
+    def _config_names(self, commit: str) -> list[str]:
+        return _import_datasets().get_dataset_config_names(self.name, revision=commit)
+
+    def _config_error(self, error: ValueError, commit: str) -> TokprepError:
+        """Explain a ValueError from `datasets`, which usually means that the config is wrong or missing."""
+        names = self._config_names(commit)
+        config_is_valid = self.config in names or (self.config is None and len(names) == 1)
+        if config_is_valid:
+            return TokprepError(f"`datasets` cannot open {self.name}: {first_line(error)}.")
+        suggestions = get_close_matches(self.config or "", names, n=8, cutoff=0.3) or names
+        problem = f"has no config named {self.config}" if self.config else "has several configs"
+        return TokprepError(f"{self.name} {problem}. Set source.config to one such as: {few(suggestions)}.")
+
+    # Streaming through `datasets`
 
     def _stream(self, file: Input) -> Iterator[Records]:
         from tokprep.storage.remote import hub
 
-        done, rows = 0, None
+        records_read = 0
+        stream: Iterator[Any] | None = None
 
-        def fetch() -> Any:
-            nonlocal rows
+        def next_batch() -> list[Any]:
+            nonlocal stream
             try:
-                rows = rows or islice(self._open_stream(file, hub.HubPath.parse(file.path).revision), done, None)
-                return [*islice(rows, _RECORDS_AT_ONCE)]
+                if stream is None:
+                    stream = islice(self._open_stream(file), records_read, None)
+                return list(islice(stream, _RECORDS_PER_BATCH))
             except Exception:
-                rows = None  # a retry opens the file again, and passes over what was handed on
+                stream = None  # A retry opens the file again, and skips the records that were read already.
                 raise
 
         collector = Collector(self.fields, "record")
         try:
-            while found := hub.call(fetch, self.name):
-                for record in found:
-                    collector.add(done := done + 1, record)
+            while batch := hub.call(next_batch, self.name):
+                for record in batch:
+                    records_read += 1
+                    collector.add(records_read, record)
                 yield collector.take()
         except TokprepError:
             raise
         except Exception as error:
             raise TokprepError(
-                f"`datasets` cannot read {file.path} after record {done}: {first_line(error)}."
+                f"`datasets` cannot read {file.path} after record {records_read}: {first_line(error)}."
             ) from error
 
-    def _open_stream(self, file: Input, commit: str | None) -> Iterator[Any]:
-        config, files = file.detail.partition(":")[2], {self.split: [file.path]}
-        options = {"na_filter": False} if file.detail.startswith(_STREAMED_TABLE) else {}
-        stream = _import_datasets().load_dataset(
-            self.name, config, data_files=files, split=self.split, revision=commit, streaming=True, **options
+    def _open_stream(self, file: Input) -> Iterator[Any]:
+        from tokprep.storage.remote import hub
+
+        config = file.detail.partition(":")[2]
+        options = {"na_filter": False} if file.detail.startswith(_STREAMED_CSV) else {}
+        dataset = _import_datasets().load_dataset(
+            self.name,
+            config,
+            data_files={self.split: [file.path]},
+            split=self.split,
+            revision=hub.HubPath.parse(file.path).revision,
+            streaming=True,
+            **options,
         )
-        return iter(stream.decode(False) if stream.features else stream)
+        if dataset.features:
+            dataset = dataset.decode(False)  # Images and audio stay bytes.
+        return iter(dataset)
 
 
 def _is_streamed(file: Input) -> bool:
-    return file.detail.startswith((_STREAMED, _STREAMED_TABLE))
+    return file.detail.startswith((_STREAMED, _STREAMED_CSV))
+
+
+def _detail(path: str, builder: Any, card_options: dict[str, Any] | None) -> str:
+    """Return the `detail` of an input, which says how to read it."""
+    if card_options is None or not format_of(path):
+        prefix = _STREAMED_CSV if builder.name == "csv" else _STREAMED
+        return prefix + builder.config.name
+    return json.dumps(card_options, default=str) if card_options else ""
 
 
 def _card_options(builder: Any) -> dict[str, Any] | None:
-    """What tokprep's readers must know of a data set's card; None if it asks for something that they cannot do."""
+    """Return the reading options in a data set's card, or None if tokprep's readers cannot follow them."""
     config = builder.config
     if builder.name == "csv":
-        usual, delimiter = type(config)().pd_read_csv_kwargs, config.pd_read_csv_kwargs["sep"]
-        if len(delimiter) > 1 or config.pd_read_csv_kwargs | {"sep": usual["sep"]} != usual:
-            return None
-        return {} if delimiter == usual["sep"] else {"delimiter": delimiter}
-    if builder.name == "parquet" and config.filters:
-        return {"filters": config.filters}
-    return {} if builder.name in ("parquet", "arrow") or (builder.name == "json" and not config.field) else None
+        return _csv_options(config)
+    if builder.name == "parquet":
+        return {"filters": config.filters} if config.filters else {}
+    if builder.name == "arrow" or (builder.name == "json" and not config.field):
+        return {}
+    return None
+
+
+def _csv_options(config: Any) -> dict[str, Any] | None:
+    """Return a CSV config's options, or None if it changes anything except the delimiter."""
+    options = config.pd_read_csv_kwargs
+    defaults = type(config)().pd_read_csv_kwargs
+    if options == defaults:
+        return {}
+    delimiter = options["sep"]
+    if len(delimiter) <= 1 and options == defaults | {"sep": delimiter}:
+        return {"delimiter": delimiter}
+    return None
 
 
 def _import_datasets() -> Any:
     import datasets
 
-    datasets.config.USE_PARQUET_EXPORT = False  # it would ask a second server for column types, which are not needed
+    datasets.config.USE_PARQUET_EXPORT = False  # It would ask a second server for column types, which we do not need.
     datasets.disable_progress_bars()
     return datasets
