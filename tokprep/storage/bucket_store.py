@@ -288,7 +288,7 @@ class BucketStore(OutputStore):
             self._listing.remove(names)
 
     def _pieces(self, prefix: str) -> list["_Piece"]:
-        """Return what is saved of the work files whose names start with `prefix`, in the order in which it is joined."""
+        """Return the saved pieces of the work files whose names start with `prefix`, in order."""
         # A process that only uploads has no listing, and asks for these few names alone.
         stats = self.list_objects(prefix) if self._listing is None else self._listing.starting_with(prefix)
         return sorted(_Piece.of(name, stat.size) for name, stat in stats.items())

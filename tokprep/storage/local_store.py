@@ -40,10 +40,8 @@ class LocalStore(OutputStore):
             return False
         if not self.folder.exists():
             return False
-        if os.path.islink(path) or os.path.isdir(path):
-            folder = os.path.realpath(path)
-        else:
-            folder = os.path.dirname(path)
+        is_plain_file = not os.path.islink(path) and not os.path.isdir(path)
+        folder = os.path.dirname(path) if is_plain_file else path
         if folder not in self._is_inside:
             real = Path(os.path.realpath(folder))
             # `samefile` also sees through a bind mount, and through another case of the same letters.
