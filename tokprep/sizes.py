@@ -24,5 +24,9 @@ class Sizes:
     # Remote inputs
     download_piece_bytes: int = 2 << 20  # The most that one request of a prefetcher asks for.
 
+    # Searching an output
+    search_task_tokens: int = 1 << 23  # How much of a shard one worker searches at a time.
+    search_block_tokens: int = 1 << 18  # How much of that is decoded at once. It should fit the processor's cache.
+
 
 DEFAULT_SIZES = Sizes()

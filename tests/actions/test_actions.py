@@ -190,6 +190,19 @@ def test_corpus_text_stays_text_on_the_terminal_and_on_the_page():
     assert "</pre><script>alert(1)</script>" in "".join(text)
 
 
+@pytest.mark.parametrize("action", ["inspect", "verify", "search"])
+def test_the_names_of_a_damaged_shard_and_its_folder_stay_text_on_the_terminal(action):
+    name = "a\x1b[2J\nb"
+    write(f"d/{name}.jsonl", ["abc"])
+    folder = build("d", "out\x9b", per_file=True)
+    arguments = [f"action={action}", f"output_dir='{folder}'", "text=b", "resources.workers=1"]
+    said = cli(*arguments).stdout
+    write(folder / f"{name}.npy", b"short")
+    refusal = cli(*arguments, ok=False).stderr
+    assert r"a\x1b[2J\nb.npy" in refusal
+    assert (said + refusal).replace("\n", "").isprintable()
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])
 def test_plan_estimates_from_a_sample(name, monkeypatch):
     texts = [text * 30 for text in make_texts(1500)]

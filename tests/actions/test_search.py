@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from pathlib import Path
 
 import pytest
 
@@ -10,10 +11,11 @@ import tokprep
 from tests.pipeline.test_user_packers import NextFit
 from tests.support import FULL, GPT2, ROOT, build, cli, inspect, make_texts, manifest_of, slow, write
 from tokprep import TokprepError
-from tokprep.actions import search, spelled
 from tokprep.packers import BestFit, Pad
 from tokprep.sinks import Jsonl, Llmc, Megatron, Npy, Parquet, Text, Torch
+from tokprep.sizes import Sizes
 from tokprep.sources import Files, Ingredient, Mix
+from tokprep.storage.local_store import LocalStore
 from tokprep.tokenization import Tokenizer
 
 TEXTS = [*make_texts(30, words=(1, 50)), "a" * 300, "end of <|endoftext|> or </s>"]
@@ -36,10 +38,10 @@ CASES = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def _many_cuts(monkeypatch):
-    monkeypatch.setattr(search, "STRETCH_TOKENS", 410)
-    monkeypatch.setattr(spelled, "BLOCK_TOKENS", 53)
+def search(folder, text, **options):
+    """Search in tiny ranges and blocks, so that these cut many documents too."""
+    store = LocalStore(Path(folder).absolute(), Sizes(search_task_tokens=410, search_block_tokens=53))
+    return tokprep.search(store, text, **options)
 
 
 def plainly(texts, needle):
@@ -58,7 +60,7 @@ def needles(texts, seed, count):
 
 
 def check(folder, texts, needle):
-    found, expected = tokprep.search(folder, needle, hits=12, workers=1), plainly(texts, needle)
+    found, expected = search(folder, needle, hits=12, workers=1), plainly(texts, needle)
     assert (found.count, len(found.hits), found.warnings) == (len(expected), min(len(expected), 12), []), needle
     for hit in found.hits:
         assert hit.kept == {"id": hit.record - 1} and hit.input.endswith("a.jsonl")
@@ -92,24 +94,24 @@ def test_tokens_of_several_characters_and_of_parts_of_one():
 
 def test_hits_come_in_order_and_name_the_token_in_which_they_begin():
     folder = build(write("a.jsonl", ["xxab", "abab", "bxab"]), seq_len=3, shard_tokens=3)
-    found = tokprep.search(folder, "ab", hits=3)
+    found = search(folder, "ab", hits=3)
     assert (found.count, found.row_noun) == (4, "row")
     assert [(hit.row, hit.token, hit.record) for hit in found.hits] == [(0, 2, 1), (1, 5, 2), (2, 7, 2)]
-    assert [hit.row for hit in tokprep.search(folder, "ab", seq_len=5).hits] == [0, 1, 1, 2]
-    assert tokprep.search(folder, "ab", hits=0).count == 4
+    assert [hit.row for hit in search(folder, "ab", seq_len=5).hits] == [0, 1, 1, 2]
+    assert search(folder, "ab", hits=0).count == 4
 
 
 def test_each_epoch_of_a_scattered_document_counts():
     entry = Ingredient(source=Files(path=write("a.jsonl", ["0123456789", "abcdefghijk"])), max_epochs=30)
     folder = build(Mix(sources={"a": entry}), packer=BestFit(), seq_len=8, shuffle_window=5)
-    assert [tokprep.search(folder, needle).count for needle in ("6789", "ghij", "67ij")] == [30, 30, 0]
+    assert [search(folder, needle).count for needle in ("6789", "ghij", "67ij")] == [30, 30, 0]
 
 
 def test_the_documents_of_one_record_are_never_joined():
     source = Files(path=write("a.jsonl", [{"text": ["01234567a", "ABCDEFGHijkl", "m" * 16 + "n"]}]), join=None)
     folder = build(source, packer=BestFit(), seq_len=8)
-    assert [tokprep.search(folder, needle).count for needle in ("Ha", "7i", "mn")] == [0, 0, 1]
-    assert "may also cross 1 cut" in tokprep.search(folder, "Hi").warnings[0]
+    assert [search(folder, needle).count for needle in ("Ha", "7i", "mn")] == [0, 0, 1]
+    assert "may also cross 1 cut" in search(folder, "Hi").warnings[0]
 
 
 def test_a_tokenizer_that_changes_the_text():
@@ -123,17 +125,17 @@ def test_a_tokenizer_that_changes_the_text():
     backend.decoder = decoders.WordPiece()
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="[SEP]").save_pretrained("uncased")
     folder = build(write("a.jsonl", ["a river", "The Rivers-Café", "cafe"]), tokenizer=Tokenizer(name="uncased"))
-    found = tokprep.search(folder, "Rivers-Café")
+    found = search(folder, "Rivers-Café")
     assert [(hit.record, hit.before) for hit in found.hits] == [(2, "the ")]
     assert "stores that text as 'rivers - cafe'" in found.warnings[0]
     with pytest.raises(TokprepError, match="keeps nothing"):
-        tokprep.search(folder, "\n")
+        search(folder, "\n")
 
 
 def test_rows_of_text_say_what_they_cannot_know():
     folder = build(write("a.jsonl", ["abcdefghij", "klmn"]), sink=Text(container="jsonl"), seq_len=4)
-    assert [(hit.row, hit.record) for hit in tokprep.search(folder, "cdef").hits] == [(0, 1)]
-    found = tokprep.search(folder, "kl")
+    assert [(hit.row, hit.record) for hit in search(folder, "cdef").hits] == [(0, 1)]
+    found = search(folder, "kl")
     assert [(hit.row, hit.origin) for hit in found.hits] == [(2, None)] and "sink=text" in found.warnings[0]
 
 
@@ -141,7 +143,7 @@ def test_format_1():
     folder = ROOT / "tests/fixtures/format_1"
     (row,) = inspect(folder, "train", 1, None)["rows"]
     segment = max(row["segments"], key=lambda segment: segment["tokens"])
-    hits = tokprep.search(folder, segment["text"].removesuffix("<|endoftext|>").strip("\ufffd")).hits
+    hits = search(folder, segment["text"].removesuffix("<|endoftext|>").strip("\ufffd")).hits
     assert (1, segment["origin"], {}) in [(hit.row, hit.origin, hit.kept) for hit in hits]
 
 
@@ -157,7 +159,7 @@ def test_a_damaged_shard():
     path = (folder := build(write("a.jsonl", ["abc"]))) / manifest_of(folder)["shards"][0]["file"]
     path.write_bytes(path.read_bytes()[:-4] + b"\xff" * 4)
     with pytest.raises(TokprepError, match="action=verify"):
-        tokprep.search(folder, "a")
+        search(folder, "a")
 
 
 def test_the_command_takes_its_text_as_typed_and_shows_it_safely():

@@ -24,7 +24,7 @@ from tests.support import (
     write,
 )
 from tokprep import TokprepError
-from tokprep.actions.page import write_page
+from tokprep.actions.html import write_page
 from tokprep.cli.summary import aligned
 from tokprep.cli.views import inspect_text, plan_lines
 from tokprep.packers import BestFit, Concat, Pad

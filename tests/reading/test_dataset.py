@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, default_collate
 from tests.support import build, byte_ids, make_texts, write
 from tokprep import TokenDataset, TokenSampler, TokprepError, sinks
 from tokprep.packers import BestFit
-from tokprep.reading import dataset
 
 TEXTS = make_texts(30)
 ROWS = np.array(byte_ids(TEXTS)[: len(byte_ids(TEXTS)) // 50 * 50]).reshape(-1, 50).tolist()
@@ -77,12 +76,13 @@ def test_a_collate_function_that_changes_items_is_obeyed():
     assert next(iter(DataLoader(data, 2, collate_fn=shorten)))["input_ids"].tolist() == [row[:2] for row in ROWS[:2]]
 
 
-def test_open_files_are_bounded(monkeypatch):
-    monkeypatch.setattr(dataset, "MOST_OPEN_FILES", 4)
-    data = TokenDataset(build(write("a.jsonl", TEXTS), shard_tokens=200, seq_len=50), labels=True)
+def test_open_files_are_bounded():
+    folder = build(write("a.jsonl", TEXTS), shard_tokens=100, seq_len=50)
+    data = TokenDataset([folder] * 3, labels=True)
+    assert 3 * len(list(folder.glob("*.npy"))) > 100
     before = psutil.Process().num_fds()
-    assert all_of(data) == ROWS
-    assert psutil.Process().num_fds() <= before + 4
+    assert all_of(data) == ROWS * 3
+    assert psutil.Process().num_fds() <= before + 64
 
 
 def test_unfinished_and_truncated_outputs_are_refused():

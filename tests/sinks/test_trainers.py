@@ -12,8 +12,8 @@ import yaml
 from tests.support import auto, auto_ids, build, flat, job, make_texts, manifest_of, needs, write
 from tokprep import TokprepError, sinks
 from tokprep.cli import summary
-from tokprep.output.folder import Folder
 from tokprep.packers import BestFit, Pad
+from tokprep.reading.output import Output
 from tokprep.tokenization import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -36,7 +36,7 @@ def rows_of(tokens, width):
 
 
 def recipe_of(sink, folder):
-    return sink.recipe(Folder.open(folder).manifest, folder)
+    return sink.recipe(Output.open(folder).manifest, folder)
 
 
 def test_megatron(case):
@@ -198,7 +198,7 @@ def test_llmc_has_flags_for_each_of_its_trainers(case):
 @pytest.mark.parametrize(("tokens", "is_enough"), [(10_000_000, False), (10_485_761, False), (10_485_762, True)])
 def test_too_little_validation_for_modded_nanogpt_is_pointed_out(tokens, is_enough):
     folder = build(write("a.jsonl", TEXTS), sink=sinks.Llmc(), val_fraction=0.3)
-    manifest = Folder.open(folder).manifest
+    manifest = Output.open(folder).manifest
     manifest.tokenizer.eos_id = 50256
     next(shard for shard in manifest.shards if shard.split == "val").length = tokens
     assert any("val_tokens=11M" in line for line in sinks.Llmc().recipe(manifest, folder)) != is_enough

@@ -10,7 +10,7 @@ from tests.standin_hub import parquet_of
 from tests.support import EOS, build, byte_ids, ids_in, make_texts, manifest_of, origins_in, write
 from tokprep import TokprepError, sinks
 from tokprep.packers import Pad
-from tokprep.sources import Tokens, token_documents
+from tokprep.sources import Tokens
 from tokprep.tokenization import Tokenizer
 
 # The EOS inside a text shows whether boundaries come from an index.
@@ -48,14 +48,33 @@ def test_files_from_elsewhere_are_read_by_their_own_index(sink):
     assert documents_in(build(Tokens(path="elsewhere"))) == DOCUMENTS
 
 
-def test_a_file_without_an_index_is_cut_after_each_eos(monkeypatch):
+def test_a_file_without_an_index_is_cut_after_each_eos():
     texts = make_texts(2000)
-    np.array(byte_ids(texts) + [7] * 30_000, np.uint32).tofile("bare.npy")
-    monkeypatch.setattr(token_documents, "LONGEST_RUN_TOKENS", 10_000)
-    found = documents_in(build(Tokens(path="bare.npy", dtype="uint32")))
-    assert found[:2000] == [byte_ids([text]) for text in texts]
-    assert [token for run in found[2000:] for token in run] == [7] * 30_000
-    assert max(map(len, found)) <= 20_000
+    np.array(byte_ids(texts) + [7] * 30, np.uint32).tofile("bare.npy")
+    folder = build(Tokens(path="bare.npy", dtype="uint32"))
+    assert documents_in(folder) == [*(byte_ids([text]) for text in texts), [7] * 30]
+    assert manifest_of(folder)["warnings"] == []
+
+
+def test_a_file_without_any_eos_gets_a_warning_whose_advice_works():
+    np.array(list(b"Low tide.!High tide.!"), np.uint16).tofile("bare.bin")
+    source = Tokens(path="bare.bin", dtype="uint16")
+    (warning,) = manifest_of(build(source))["warnings"]
+    assert "bare.bin" in warning and "no EOS (id 256)" in warning and "tokenizer.eos_token" in warning
+    folder = build(source, "again", tokenizer=Tokenizer(name="bytes", eos_token="!"))
+    assert documents_in(folder) == [list(b"Low tide.!"), list(b"High tide.!")]
+    assert manifest_of(folder)["warnings"] == []
+
+
+def test_millions_of_ids_without_an_eos_are_cut_with_a_warning():
+    block = 4_194_304
+    ids = np.full(2 * block + 5, 7, np.uint16)
+    ids[9] = EOS
+    np.save("long.npy", ids)
+    folder = build(Tokens(path="long.npy"))
+    assert np.load(folder / "index/train_000000.segments")["end"].tolist() == [10, 2 * block, 2 * block + 5]
+    (warning,) = manifest_of(folder)["warnings"]
+    assert "no EOS (id 256) in 4,194,304 ids" in warning
 
 
 def test_a_real_npy_file_is_told_by_its_header():

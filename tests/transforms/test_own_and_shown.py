@@ -25,7 +25,7 @@ from tests.support import (
 )
 from tests.transforms.planting import SAMPLE, removed_in
 from tokprep import TokprepError
-from tokprep.actions.page import write_page
+from tokprep.actions.html import write_page
 from tokprep.cli.views import inspect_text
 from tokprep.sources import Files
 from tokprep.transforms import Dedup, Function, Length

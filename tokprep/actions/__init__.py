@@ -1,1 +1,4 @@
-"""Looking before and after a build: plan, inspect and verify. Each gives plain data, which the command line shows."""
+"""What can be done with a job besides building it: plan, inspect, verify and search.
+
+Each action returns plain data. `cli/views.py` shows that on a terminal, and `html.py` as a page.
+"""

@@ -1,31 +1,91 @@
-"""`action=inspect`: what an output holds."""
+"""`action=inspect`: report an output's totals and document lengths, and decode some of its rows."""
 
 import zipfile
+from collections import Counter
 from collections.abc import Iterator
-from itertools import accumulate, islice
+from itertools import islice, pairwise
+from typing import Any, Literal
 
+import msgspec
 import numpy as np
 
-from tokprep.actions.contents import Contents, Row, Segment, Unfinished
-from tokprep.actions.removed import removed_examples
-from tokprep.actions.unfinished import progress, unfinished_plan
-from tokprep.chat.showing import stretches
+from tokprep.actions.unfinished import Unfinished, progress, unfinished_plan
+from tokprep.actions.verify import read_input_records
+from tokprep.chat.showing import Stretch, stretches
 from tokprep.errors import TokprepError, explained, few
-from tokprep.output import index
-from tokprep.output.files import Location, files_at
-from tokprep.output.folder import Folder
-from tokprep.output.manifest import Shard
-from tokprep.output.origins import Origin, origins_of
+from tokprep.output.files import files_at
+from tokprep.output.logs import origin_in_words
+from tokprep.output.manifest import REMOVED, SourceReport, Split, TokenizerReport
+from tokprep.output.sidecars import MASK
+from tokprep.reading.output import Output, Span, SplitReader
 from tokprep.settings import optional_count
-from tokprep.sinks.stored import has_ids, read_ids, stored_texts
-from tokprep.tables import PADDING, Array
+from tokprep.storage.store import Location
 from tokprep.tokenization.decoder import Decoder
 
-_EDGES = np.array([0, *(1 << power for power in range(33))])
-_MOST_SEGMENTS = 50_000_000  # beyond this, the histogram is made from some of the shards
-_TOTALS = ("format", "dtype", "tokens", "documents", "seq_len", "splits", "skipped", "dropped", "counts", "stopped_by")
+_HISTOGRAM_EDGES = np.array([0, *(1 << power for power in range(33))])
+_MOST_SEGMENTS_IN_HISTOGRAM = 50_000_000  # Beyond this, the histogram is made from some of the shards.
 
-Span = tuple[Shard, int, int]
+_EXAMPLES_PER_TRANSFORM = 3
+_EXAMPLE_CHARACTERS = 300
+_MOST_REMOVED_LINES = 1_000_000  # How far into removed.log to look for examples.
+
+
+class Segment(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """A piece of one document in a row, or padding."""
+
+    tokens: int
+    origin: str  # Its file and record, or "padding".
+    kept: dict[str, Any]  # The fields of `source.keep`.
+    position: int  # Of its first token in its document.
+    text: str | None
+    ids: list[int] | None
+    stretches: list[Stretch] | None = None  # With a loss mask: its text, cut into what is trained and what is not.
+
+
+class Row(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """A decoded row, or a document if the output has no rows."""
+
+    row: int
+    file: str
+    segments: list[Segment]
+    text: str | None = None  # Only if the format stores text and no ids.
+
+
+class Removed(msgspec.Struct, kw_only=True):
+    """A document that a transform has removed."""
+
+    transform: str
+    origin: str
+    reason: str
+    matched: str | None  # The origin of the earlier document of which it is a copy.
+    kept: dict[str, Any]
+    text: str | None  # Its first characters, if its input is still there.
+
+
+class Contents(msgspec.Struct, kw_only=True):
+    """What a finished output holds. The fields up to `sources` are the manifest's, and the rest describe one split."""
+
+    folder: str
+    finished: Literal[True] = True
+    format: str
+    dtype: str
+    tokens: int
+    documents: int
+    seq_len: int | None
+    splits: dict[str, Split]
+    skipped: dict[str, int]
+    dropped: dict[str, int]
+    counts: dict[str, int]
+    stopped_by: str | None
+    warnings: list[str]
+    tokenizer: TokenizerReport
+    sources: list[SourceReport]
+    split: str
+    tokens_by_source: dict[str, int]
+    histogram: list[dict[str, int]]  # Each bin says how many `documents` have `from` so many tokens `to` so many.
+    row_noun: str  # "row", or "document" if the output has no rows.
+    rows: list[Row]
+    removed: list[Removed]  # A few examples for each transform.
 
 
 def inspect(
@@ -36,134 +96,225 @@ def inspect(
     seq_len: int | None = None,
     trust_remote_code: bool = False,
 ) -> Contents | Unfinished:
-    """An output's totals, and its first, middle and last rows, or the one `row`.
+    """Report an output's totals, and decode its first, middle and last rows. An output without rows shows documents.
 
-    Rows are as stored, or `seq_len` long if that is given. An output that has no rows shows documents.
+    Args:
+        folder: The output's path, or its `s3://` URL.
+        split: `"train"`, `"val"`, or `"val_SOURCE"` for one source's validation set.
+        row: Decode only this row, counted from 0.
+        seq_len: Cut rows of this length, in place of the stored ones.
+        trust_remote_code: Allow a tokenizer that comes with its own code to run.
+
+    Returns:
+        The `Contents`. If the output is not finished, its `finished` is false, and it tells how far the build has come.
+
+    Example::
+
+        contents = tokprep.inspect("outputs/web", row=1234)
+        for segment in contents.rows[0].segments:
+            print(segment.origin, segment.text)
     """
-    row, seq_len = optional_count("row", row, minimum=0), optional_count("seq_len", seq_len)
+    row = optional_count("row", row, minimum=0)
+    seq_len = optional_count("seq_len", seq_len)
     with explained():
-        if plan := unfinished_plan(files := files_at(folder)):
+        files = files_at(folder)
+        if plan := unfinished_plan(files):
             return progress(files, plan)
-        return _contents(Folder.open(folder), str(split), row, seq_len, trust_remote_code)
+        return _contents(Output.open(folder), str(split), row, seq_len, trust_remote_code)
 
 
-def _contents(folder: Folder, split: str, row: int | None, seq_len: int | None, trust_remote_code: bool) -> Contents:
-    manifest, shards = folder.manifest, folder.shards(split)
-    width = (seq_len if has_ids(folder) else None) or manifest.row_tokens or manifest.seq_len
-    total = sum(shard.length for shard in shards) // width if width else sum(shard.documents for shard in shards)
-    if row is not None and row >= total:
-        raise TokprepError(f"row={row} is past the end: the {split} split has {total:,}, counted from 0.")
-    numbers = sorted({0, total // 2, total - 1})[-total:] if row is None else [row]
-    decoder = Decoder(folder.tokenizer(), trust_remote_code) if has_ids(folder) else None
+def field_lines(fields: dict[str, Any]) -> list[str]:
+    """Format a document's kept fields for people, one to a line.
+
+    >>> field_lines({"id": "a", "tags": ["b", None]})
+    ['id: a', 'tags: ["b",null]']
+    """
+    return [
+        f"{name}: {value if isinstance(value, str) else msgspec.json.encode(value).decode()}"
+        for name, value in fields.items()
+    ]
+
+
+def _contents(
+    output: Output, split_name: str, row: int | None, seq_len: int | None, trust_remote_code: bool
+) -> Contents:
+    manifest = output.manifest
+    split = output.split(split_name)
+    row_length = output.row_length(seq_len)
+    total = len(split) // row_length if row_length else sum(shard.entry.documents for shard in split.shards)
+    if row is None:
+        numbers = sorted({0, total // 2, total - 1}) if total else []
+    elif row < total:
+        numbers = [row]
+    else:
+        raise TokprepError(f"row={row} is past the end: the {split_name} split has {total:,}, counted from 0.")
+    decoder = Decoder(output.tokenizer(), trust_remote_code) if output.has_ids else None
     try:
-        rows = [_row(folder, shards, number, width, decoder) for number in numbers if total]
-        removed = removed_examples(folder) if row is None else []
+        rows = [_read_row(split, number, row_length, decoder) for number in numbers]
+        removed = _removed_examples(output) if row is None else []
     except (IndexError, ValueError, OverflowError, zipfile.BadZipFile):
-        raise TokprepError(f"{folder.path} is damaged. Find the bad file with action=verify.") from None
+        raise TokprepError(f"{output.path} is damaged. Find the bad file with action=verify.") from None
+    if split_name == "train":
+        tokens_by_source = {source.name: source.tokens for source in manifest.sources}
+    else:
+        tokens_by_source = _count_tokens_by_source(split)
     return Contents(
-        folder=str(folder.path),
-        **{key: getattr(manifest, key) for key in (*_TOTALS, "warnings", "tokenizer", "sources")},
-        split=split,
-        tokens_by_source=_tokens_by_source(folder, split, shards),
-        histogram=_histogram(folder, shards),
-        row_noun="row" if width else "document",
+        folder=str(output.path),
+        format=manifest.format,
+        dtype=manifest.dtype,
+        tokens=manifest.tokens,
+        documents=manifest.documents,
+        seq_len=manifest.seq_len,
+        splits=manifest.splits,
+        skipped=manifest.skipped,
+        dropped=manifest.dropped,
+        counts=manifest.counts,
+        stopped_by=manifest.stopped_by,
+        warnings=manifest.warnings,
+        tokenizer=manifest.tokenizer,
+        sources=manifest.sources,
+        split=split_name,
+        tokens_by_source=tokens_by_source,
+        histogram=_histogram(split),
+        row_noun="row" if row_length else "document",
         rows=rows,
         removed=removed,
     )
 
 
-def _tokens_by_source(folder: Folder, split: str, shards: list[Shard]) -> dict[str, int]:
-    sources = folder.manifest.sources
-    if split == "train":
-        return {source.name: source.tokens for source in sources}
-    stops, tokens = np.array([source.inputs[1] for source in sources]), np.zeros(len(sources) + 1)  # and padding
-    for block, lengths in (pair for shard in shards for pair in _with_lengths(folder, shard)):
-        tokens += np.bincount(stops.searchsorted(block["input"], "right"), lengths, len(tokens))
-    return {source.name: int(count) for source, count in zip(sources, tokens, strict=False)}
+def _count_tokens_by_source(split: SplitReader) -> dict[str, int]:
+    """Count each source's tokens in the index. The manifest has these numbers only for the training split."""
+    sources = split.output.manifest.sources
+    input_stops = np.array([source.inputs[1] for source in sources])
+    tokens = np.zeros(len(sources) + 1)  # The last entry collects the padding.
+    for shard in split.shards:
+        for segments in shard.segment_blocks():
+            source_numbers = input_stops.searchsorted(segments.table["input"], "right")
+            tokens += np.bincount(source_numbers, segments.lengths, len(tokens))
+    return {source.name: int(count) for source, count in zip(sources, tokens[:-1], strict=True)}
 
 
-def _with_lengths(folder: Folder, shard: Shard) -> Iterator[tuple[Array, Array]]:
-    reached = 0
-    for block in folder.segments(shard).blocks():
-        yield block, np.diff(block["end"].astype(np.int64), prepend=reached)
-        reached = int(block["end"][-1])
+def _histogram(split: SplitReader) -> list[dict[str, int]]:
+    """Count the documents by length, in bins that double in size.
 
-
-def _histogram(folder: Folder, shards: list[Shard]) -> list[dict[str, int]]:
-    """A document is longer than n if one of its segments holds its token n. So segments need not be joined."""
-    longer = np.zeros(len(_EDGES), np.int64)
-    for shard in shards[:: sum(shard.segments for shard in shards) // _MOST_SEGMENTS + 1]:
-        for block, lengths in _with_lengths(folder, shard):
-            real = block["input"] != PADDING
-            starts = block["position"][real].astype(np.int64)
-            longer += np.searchsorted(np.sort(starts), _EDGES, "right")
-            longer -= np.searchsorted(np.sort(starts + lengths[real]), _EDGES, "right")
-    counts = np.maximum(-np.diff(longer), 0)
+    A document is longer than n if one of its segments holds its token n. So the segments need not be joined, and may
+    even lie apart.
+    """
+    total_segments = sum(shard.entry.segments for shard in split.shards)
+    step = total_segments // _MOST_SEGMENTS_IN_HISTOGRAM + 1
+    longer_than_edge = np.zeros(len(_HISTOGRAM_EDGES), np.int64)
+    for shard in split.shards[::step]:
+        for segments in shard.segment_blocks():
+            is_text = ~segments.is_padding
+            starts = segments.table["position"][is_text].astype(np.int64)
+            stops = starts + segments.lengths[is_text]
+            longer_than_edge += np.searchsorted(np.sort(starts), _HISTOGRAM_EDGES, "right")
+            longer_than_edge -= np.searchsorted(np.sort(stops), _HISTOGRAM_EDGES, "right")
+    counts = np.maximum(-np.diff(longer_than_edge), 0)
     filled = np.flatnonzero(counts)
-    return (
-        [
-            {"from": int(_EDGES[bucket]) + 1, "to": int(_EDGES[bucket + 1]), "documents": int(counts[bucket])}
-            for bucket in range(filled[0], filled[-1] + 1)
-        ]
-        if len(filled)
-        else []
-    )
+    if not len(filled):
+        return []
+    edges = _HISTOGRAM_EDGES.tolist()
+    return [
+        {"from": edges[number] + 1, "to": edges[number + 1], "documents": int(counts[number])}
+        for number in range(filled[0], filled[-1] + 1)
+    ]
 
 
-def _row(folder: Folder, shards: list[Shard], number: int, width: int | None, decoder: Decoder | None) -> Row:
-    start, stop = (number * width, (number + 1) * width) if width else _document(folder, shards, number)
-    segments: list[Segment] = []
-    spans = list(_spans(shards, start, stop))
-    for shard, first, last in spans:
-        found, lengths = index.overlapping(folder.segments(shard).map(), first, last)
-        runs = (
-            np.split(read_ids(folder, shard, first, last), np.cumsum(lengths)[:-1]) if decoder else [None] * len(found)
-        )
-        place = index.first_ending_after(folder.segments(shard).map(), first)
-        columns = origins_of(folder, shard, place, place + len(found)), found["position"].tolist(), lengths.tolist()
-        made = [_segment(*parts, decoder) for parts in zip(*columns, runs, strict=True)]
-        if decoder and (mask := folder.mask(shard)) is not None:
-            for segment, flags in zip(made, np.split(mask[first:last], np.cumsum(lengths)[:-1]), strict=True):
-                segment.stretches = stretches(np.array(segment.ids), flags, decoder) if segment.ids else None
-        segments += made
-    row = Row(row=number, file=few(shard.file for shard, _, _ in spans), segments=segments)
-    shard, first, _ = spans[0]
-    if not decoder:
-        place = first // width if width else index.first_ending_after(folder.segments(shard).map(), first)
-        row.text = next(islice(stored_texts(folder, shard), place, None), None)
+def _read_row(split: SplitReader, number: int, row_length: int | None, decoder: Decoder | None) -> Row:
+    """Describe a row, or a document if there is no `row_length`. Without a decoder, the format stores text."""
+    if row_length:
+        start, stop = number * row_length, (number + 1) * row_length
+    else:
+        start, stop = split.document_start(number), split.document_start(number + 1)
+    shard_ranges = list(split.shard_ranges(start, stop))
+    files = few(piece.shard.entry.file for piece in shard_ranges)
+    row = Row(row=number, file=files, segments=_describe_segments(split, start, stop))
+    if decoder:
+        _decode_segments(row.segments, split.read(start, stop), decoder)
+    else:
+        shard, _, first_token, _ = shard_ranges[0]
+        text_number = first_token // row_length if row_length else shard.segment_at(first_token)
+        row.text = next(islice(shard.texts(), text_number, None), None)
     return row
 
 
-def _document(folder: Folder, shards: list[Shard], number: int) -> tuple[int, int]:
-    """Where a document starts and ends in the split, if shards are all that cuts documents."""
-
-    def start_of(wanted: int) -> int:
-        before = 0
-        for shard in shards:
-            if wanted < shard.documents:
-                place = shard.segments - shard.documents + wanted
-                return before + (int(folder.segments(shard)[place - 1 : place]["end"][0]) if place else 0)
-            wanted, before = wanted - shard.documents, before + shard.length
-        return before
-
-    return start_of(number), start_of(number + 1)
-
-
-def _spans(shards: list[Shard], start: int, stop: int) -> Iterator[Span]:
-    for shard, end in zip(shards, accumulate(shard.length for shard in shards), strict=True):
-        begin = end - shard.length
-        if start < end and begin < stop:
-            yield shard, max(start - begin, 0), min(stop, end) - begin
+def _describe_segments(split: SplitReader, start: int, stop: int) -> list[Segment]:
+    """Describe the segments of a range, so far without their text and ids."""
+    segments = split.segments(start, stop)
+    columns = split.origins(start, stop), segments.lengths.tolist(), segments.table["position"].tolist()
+    described = []
+    for origin, length, position in zip(*columns, strict=True):
+        if origin is None:
+            segment = Segment(tokens=length, origin="padding", kept={}, position=0, text=None, ids=None)
+        else:
+            segment = Segment(
+                tokens=length, origin=str(origin), kept=origin.kept, position=position, text=None, ids=None
+            )
+        described.append(segment)
+    return described
 
 
-def _segment(origin: Origin | None, position: int, tokens: int, ids: Array | None, decoder: Decoder | None) -> Segment:
-    if not origin:
-        return Segment(tokens=tokens, origin="padding", kept={}, position=0, text=None, ids=None)
-    return Segment(
-        tokens=tokens,
-        origin=str(origin),
-        kept=origin.kept,
-        position=position,
-        text=decoder.decode([ids.tolist()])[0] if decoder and ids is not None else None,
-        ids=None if ids is None else ids.tolist(),
+def _decode_segments(segments: list[Segment], span: Span, decoder: Decoder) -> None:
+    """Fill in the ids and the text of each segment that is not padding."""
+    mask = span.columns.get(MASK.name)
+    ranges = pairwise(span.segments.edges.tolist())
+    for segment, (start, stop), is_padding in zip(segments, ranges, span.segments.is_padding, strict=True):
+        if is_padding:
+            continue
+        ids = span.ids[start:stop]
+        segment.ids = ids.tolist()
+        (segment.text,) = decoder.decode([ids.tolist()])
+        if mask is not None:
+            segment.stretches = stretches(ids, mask[start:stop], decoder)
+
+
+class _TransformOfLine(msgspec.Struct):
+    """The one field of a line of removed.log that tells whether the rest is worth decoding."""
+
+    transform: str
+
+
+def _removed_examples(output: Output) -> list[Removed]:
+    """Return the first few documents that each transform has removed."""
+    totals = sum((Counter(source.removed) for source in output.manifest.sources), Counter[str]())
+    examples: dict[str, list[Removed]] = {name: [] for name in totals}
+    still_wanted = Counter({name: min(total, _EXAMPLES_PER_TRANSFORM) for name, total in totals.items()})
+    for line in islice(_removed_lines(output), _MOST_REMOVED_LINES):
+        transform = msgspec.json.decode(line, type=_TransformOfLine).transform
+        if still_wanted[transform]:
+            examples[transform].append(_removed_example(output, msgspec.json.decode(line)))
+            still_wanted[transform] -= 1
+            if not still_wanted.total():
+                break
+    return [example for group in examples.values() for example in group]
+
+
+def _removed_lines(output: Output) -> Iterator[bytes]:
+    """Yield the lines of removed.log, which may be large and in a bucket, without reading ahead much."""
+    size = output.store.size(REMOVED)
+    if not size:
+        return
+    unfinished_line = b""
+    for block in output.store.array(REMOVED, np.dtype(np.uint8), 0, size).blocks():
+        *lines, unfinished_line = (unfinished_line + block.tobytes()).split(b"\n")
+        yield from lines
+
+
+def _removed_example(output: Output, line: dict[str, Any]) -> Removed:
+    """Describe a line of removed.log. That has no text, so the text is read from the input, if that is still there."""
+    text = None
+    if "member" not in line:
+        input_number = [file.path for file in output.manifest.inputs].index(line["input"])
+        record = line["record"]
+        texts = read_input_records(output.manifest, input_number, line.get("after_byte", 0), {record}).get(record, [])
+        if len(texts) == 1:  # If the record has several documents, the line does not say which was removed.
+            text = texts[0].decode()[:_EXAMPLE_CHARACTERS]
+    return Removed(
+        transform=line["transform"],
+        origin=origin_in_words(line),
+        reason=line["reason"],
+        matched=origin_in_words(line["matched"]) if "matched" in line else None,
+        kept=line.get("kept", {}),
+        text=text,
     )

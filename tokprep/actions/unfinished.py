@@ -1,12 +1,29 @@
 """How far an unfinished output has come, from its plan and journals."""
 
-from tokprep.actions.contents import Unfinished
+from typing import Literal
+
+import msgspec
+
 from tokprep.ordering.shuffles import SHUFFLES
 from tokprep.output.files import OutputFiles
 from tokprep.output.journal import JOURNAL, Journal, journals, recorded_shards, unfinished_parts
 from tokprep.output.manifest import MANIFEST, Shard
 from tokprep.output.plan import PLAN, Partition, Plan
 from tokprep.units import Units
+
+
+class Unfinished(msgspec.Struct, kw_only=True):
+    """How far the build of an output has come. `inspect` returns this if there is no manifest yet."""
+
+    folder: str
+    finished: Literal[False] = False
+    fraction: float
+    shards: int
+    tokens: int
+    documents: int
+    damaged: int
+    parts: int
+    missing_parts: list[int]
 
 
 def unfinished_plan(files: OutputFiles) -> Plan | None:

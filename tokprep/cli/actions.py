@@ -5,21 +5,21 @@ from pathlib import Path
 import msgspec
 from omegaconf import DictConfig
 
+from tokprep.actions.html import write_page
 from tokprep.actions.inspect import inspect
-from tokprep.actions.page import write_page
 from tokprep.actions.search import search
 from tokprep.actions.verify import verify
 from tokprep.cli.summary import aligned, print_json, shown
 from tokprep.cli.views import Findings, inspect_lines, inspect_text, plan_lines, search_text, verdict
 from tokprep.errors import TokprepError, few, log, visible
 from tokprep.job import Job, location_of
-from tokprep.output.files import files_at
 from tokprep.output.manifest import MANIFEST
 from tokprep.settings import absolute
+from tokprep.storage.locate import open_store
 
 
 def run_action(job: Job, config: DictConfig, in_sweep: bool) -> Findings:
-    output, trust, workers = location_of(job), job.tokenizer.trust_remote_code, job.resources.worker_count
+    output, trust, workers = str(location_of(job)), job.tokenizer.trust_remote_code, job.resources.worker_count
     warnings: list[str | None] = []
     if config.action == "plan":
         findings = msgspec.to_builtins(estimate := job.plan())
@@ -45,7 +45,7 @@ def run_action(job: Job, config: DictConfig, in_sweep: bool) -> Findings:
     elif text and not config.json:
         print(text, flush=True)
     if problems := findings.get("problems"):
-        unfinished = files_at(output).size(MANIFEST) is None
+        unfinished = open_store(output).size(MANIFEST) is None
         remedy = "Delete the bad files and run the build command, which makes missing shards again."
         remedy = "Run the build command to finish it." if unfinished and len(problems) == 1 else remedy
         state = "is unfinished" if unfinished else f"has bad files: {few(problem['file'] for problem in problems)}"

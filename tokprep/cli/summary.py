@@ -8,8 +8,8 @@ from typing import Any
 from tokprep.building import Result
 from tokprep.errors import few, log, visible
 from tokprep.job import Job
-from tokprep.output.folder import Folder
 from tokprep.output.manifest import REMOVED, SKIPPED, Kind, Manifest, SourceReport
+from tokprep.reading.output import Output
 
 Line = tuple[str, str]
 
@@ -36,7 +36,7 @@ def findings(result: Result) -> dict[str, Any]:
 def summarize(job: Job, result: Result, seconds: float) -> str:
     if result.missing_parts:
         return f"Part {job.part} of {shown(result.folder)} is finished. Still missing: {few(result.missing_parts, 20)}."
-    manifest = Folder.open(result.folder).manifest
+    manifest = Output.open(result.folder).manifest
     for warning in manifest.warnings:
         log.warning(warning)
     lines = contents(manifest)

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
+from tokprep.actions.inspect import field_lines
 from tokprep.chat.showing import Stretch, bracketed
 from tokprep.cli.summary import Line, aligned, contents, left_out, plural, shown, what_is_read
 from tokprep.errors import few, visible
 from tokprep.figures import duration, short
-from tokprep.output.folder import Folder
-from tokprep.output.kept import field_lines
 from tokprep.output.manifest import Kind
+from tokprep.reading.output import Output
 
 Findings = dict[str, Any]
 
@@ -108,7 +108,7 @@ def _kinds(source: Findings) -> str:
 
 def inspect_lines(found: Findings) -> list[Line]:
     if found["finished"]:
-        manifest = Folder.open(found["folder"]).manifest
+        manifest = Output.open(found["folder"]).manifest
         split, total = found["split"], max(sum(found["tokens_by_source"].values()), 1)
         shares = [
             (f"{split} from {name}", f"{tokens:,} tokens, {tokens / total:.1%}")
@@ -174,7 +174,7 @@ def _rows(found: Findings, *, whole: bool) -> list[str]:
 
 
 def search_text(found: Findings) -> str:
-    lines = [f"{plural(found['count'], 'hit')} in {shown(found['folder'])}"]
+    lines = [f"{plural(found['count'], 'hit')} in {visible(shown(found['folder']))}"]
     for hit in found["hits"]:
         place = f"{hit['split']} {found['row_noun']} {hit['row']}, in {hit['file']}"
         lines += ["", visible(f"{place}: {hit['origin']}" if hit["origin"] else place)]
@@ -203,4 +203,4 @@ def verdict(found: Findings) -> str:
         ("files", f"{found['files']:,}: sizes, checksums, headers, indexes and ids are right"),
         ("sample", found["sample"]),
     ]
-    return f"{shown(found['folder'])} is sound.\n{aligned(lines)}"
+    return f"{visible(shown(found['folder']))} is sound.\n{aligned(lines)}"

@@ -12,8 +12,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from tokprep.errors import TokprepError, few, log
-from tokprep.output.folder import Folder
-from tokprep.output.origins import source_configs
+from tokprep.reading.output import Output, source_configs
 from tokprep.settings import flatten
 from tokprep.spec.identity import LOCAL_KEYS
 from tokprep.spec.spec import Spec
@@ -103,7 +102,7 @@ def _preset(name: str, preset: str, lang: str | None, lang_is_own: bool, loader:
 
 def _reproduced(composed: Settings, overrides: Sequence[str], loader: ConfigLoader) -> Settings:
     """An earlier output's config at its commits, with this machine's settings and whatever was typed."""
-    manifest = Folder.open(composed["reproduce"]).manifest
+    manifest = Output.open(composed["reproduce"]).manifest
     settings = manifest.config | {key: composed[key] for key in LOCAL_KEYS}
     settings["tokenizer"]["trust_remote_code"] = False  # that is for the person here to decide
     for entry, source in zip(source_configs(manifest), manifest.sources, strict=True):

@@ -1,1 +1,1 @@
-"""Reading token files back: outputs of tokprep, and files from elsewhere."""
+"""Read tokens back: `output` reads tokprep's outputs, `token_files` bare files, and `dataset` serves both to torch."""

@@ -1,10 +1,12 @@
-"""A map-style torch Dataset over token files."""
+"""`TokenDataset`, a map-style torch Dataset over outputs and bare token files.
+
+Plain ids are copied straight out of memory maps. Labels, positions and origins come from the readers in `output.py`.
+"""
 
 import operator
 import os
 from bisect import bisect_right
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -12,31 +14,43 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import Dataset
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from tokprep.arrays import FileArray
 from tokprep.errors import TokprepError, explained, few, log
 from tokprep.output import index
-from tokprep.output.folder import Folder
-from tokprep.output.manifest import Shard
-from tokprep.output.origins import origins_of
-from tokprep.reading.rows import Item, Row
+from tokprep.output.sidecars import MASK
+from tokprep.reading.output import MappedFiles, Output, Segments, SplitReader
+from tokprep.reading.token_files import check_id_type, is_token_file, open_token_file, with_megatron_suffix
 from tokprep.settings import count
-from tokprep.sinks.bare import check_id_type, is_token_file, open_token_file
-from tokprep.storage.choosing import Wanted
-from tokprep.storage.listing import Paths, clean_paths, list_paths
-from tokprep.storage.local import is_output
-from tokprep.tables import PADDING, Array
+from tokprep.storage.discovery import Paths, Wanted, clean_paths, list_paths
+from tokprep.storage.input_files import is_output
+from tokprep.tables import Array
 
 MOST_OPEN_FILES = 64
 
+Item = MutableMapping[str, torch.Tensor]
+
 
 class TokenDataset(Dataset[dict[str, torch.Tensor]]):
-    """Rows of `seq_len` tokens from an output folder, or from bare token files (a path, a glob or a list).
+    """Rows of tokens for training, memory-mapped from an output folder or from bare token files.
 
-    Rows run across the edges of files; only a last short one is left out. An item has int64 `input_ids`. With
-    `labels`, it also has them with -100 for padding, and for all but the replies of conversations; with
-    `position_ids`, counts that restart at each document. With both, each document's first label is -100 too. `dtype`
-    is the id type of bare files that have no header. `source` picks one validation set of `val_per_source=true`.
+    An item is a dict of int64 tensors of the length `seq_len`. It always has `input_ids`. Rows run across the edges of
+    files, and only a last short row is left out.
+
+    Args:
+        path: An output folder, a token file, a folder or glob of token files, or a list of these.
+        seq_len: The tokens in a row. It defaults to the output's own row length, and bare files need it.
+        split: `"train"` or `"val"`.
+        source: With `split="val"`, the source of a mix whose own validation set to read.
+        dtype: The id type of bare files that have no header or index, such as `"uint16"`.
+        labels: Add `labels`: the ids, with -100 for padding and for all of a conversation except its replies.
+        position_ids: Add `position_ids`, which restart at each document. Each document's first label is then -100.
+
+    Example::
+
+        dataset = TokenDataset("outputs/web", seq_len=1024, labels=True)
+        loader = DataLoader(dataset, batch_size=32, sampler=TokenSampler(dataset))
     """
 
     def __init__(
@@ -50,163 +64,262 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
         labels: bool = False,
         position_ids: bool = False,
     ) -> None:
-        self._labels, self._position_ids = labels, position_ids
-        self._ids: list[FileArray] = []
-        self._shards: list[tuple[Folder, Shard] | None] = []  # None for a bare file
-        self._open: OrderedDict[tuple[int, bool], Array] = OrderedDict()
+        self._wants_labels = labels
+        self._wants_positions = position_ids
+        self._maps = MappedFiles(MOST_OPEN_FILES)
+        self._id_files: list[FileArray] = []
+        self._readers: list[SplitReader | _BareFileReader] = []  # An output has one reader for all of its id files.
+        self._has_mask = False
+
+        row_lengths: set[int | None] = set()
         with explained():
-            packed = [self._add(entry, split, source, dtype) for entry in clean_paths(path)]
-        if seq_len is None and (None in packed or len(set(packed)) > 1):
-            raise TokprepError(
-                f"{path} has no one row length of its own. Give one, as in TokenDataset(path, seq_len=1024)."
-            )
-        self._has_mask = any(stored[1].mask for stored in self._shards if stored)
+            for entry in clean_paths(path):
+                _check_is_local(entry)
+                if is_output(entry) or os.path.exists(os.path.join(entry, "manifest.json")):
+                    output = Output.open(entry)
+                    self._add_output(output, split, source)
+                    row_lengths.add(output.row_length())
+                else:
+                    self._add_bare_files(entry, source, dtype)
+                    row_lengths.add(None)
+        if seq_len is None:
+            if None in row_lengths or len(row_lengths) > 1:
+                raise TokprepError(
+                    f"{path} has no one row length of its own. Give one, as in TokenDataset(path, seq_len=1024)."
+                )
+            (seq_len,) = row_lengths
         if self._has_mask and not labels:
             log.warning(f"{path} has conversations. To train on their replies alone, set labels=True.")
-        self.seq_len = count("seq_len", packed[0] if seq_len is None else seq_len)
-        self._starts = [0, *accumulate(map(len, self._ids))]
+        self.seq_len = count("seq_len", seq_len)
+        self._file_edges = [0, *accumulate(map(len, self._id_files))]
+        self._reader_edges = [0, *accumulate(map(len, self._readers))]
 
     def __len__(self) -> int:
-        return self._starts[-1] // self.seq_len
+        return self._file_edges[-1] // self.seq_len
 
     def __getitem__(self, row: int) -> dict[str, torch.Tensor]:
         return dict(self.__getitems__([row])[0])
 
     def __getitems__(self, rows: Sequence[int]) -> list[Item]:
-        """A DataLoader calls this with a whole batch."""
-        width, starts = self.seq_len, self._first_tokens(rows)
-        ids = np.empty((len(rows), width), np.int64)
-        mapped, begin, end = ids[0], 0, 0
-        for place, start in enumerate(starts):
-            if not begin <= start < end:
-                file = bisect_right(self._starts, start) - 1
-                mapped, begin, end = self._map(file), self._starts[file], self._starts[file + 1]
-            if start + width <= end:
-                ids[place] = mapped[start - begin : start - begin + width]
-            else:
-                ids[place] = np.concatenate([self._map(file)[first:stop] for file, first, stop in self._spans(start)])
+        """Read a whole batch of rows at once. A DataLoader calls this in place of `__getitem__`."""
+        starts = self._row_starts(rows)
+        ids = self._read_ids(starts)
         arrays = {"input_ids": ids}
-        if self._labels or self._position_ids:
-            found = (self._boundaries(start) for start in starts)
-            boundaries = index.Boundaries(*map(np.concatenate, zip(*found, strict=True)))
-            positions = boundaries.position_ids(np.zeros(1, np.int64)) if self._position_ids else None
-            if self._labels:
-                arrays["labels"] = boundaries.labels(ids.ravel(), positions, self._mask(starts)).reshape(ids.shape)
+        if self._wants_labels or self._wants_positions:
+            boundaries = self._read_boundaries(starts)
+            positions = boundaries.position_ids(np.zeros(1, np.int64)) if self._wants_positions else None
+            if self._wants_labels:
+                mask = self._read_mask(starts) if self._has_mask else None
+                arrays["labels"] = boundaries.labels(ids.ravel(), positions, mask).reshape(ids.shape)
             if positions is not None:
                 arrays["position_ids"] = positions.reshape(ids.shape)
         batch = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        return [Row(batch, place) for place in range(len(rows))]
+        return [_BatchRow(batch, number) for number in range(len(rows))]
 
     def origins(self, row: int) -> list[dict[str, Any]]:
-        """For each segment of a row: its `input`, its `record`, and the fields of `source.keep`.
+        """Tell where each document in a row came from: its `input`, its `record`, and the fields of `source.keep`.
 
-        Padding has None for both, and a bare file for `record`.
+        For example, `[{"input": "/data/a.jsonl", "record": 72, "id": "x"}]`. Padding has None for `input` and
+        `record`, and a bare file has None for `record`.
         """
-        (start,) = self._first_tokens([row])
+        (row_start,) = self._row_starts([row])
+        described: list[dict[str, Any]] = []
         with explained():
-            found = [origin for span in self._spans(start) for origin in self._origins(*span)]
-        return [found[place] for place in self._segments_at(start)[2]]
+            for reader, start, stop in self._reader_ranges(row_start):
+                first_segments = reader.segments(start, stop).runs().first_segments
+                if isinstance(reader, _BareFileReader):
+                    described += [{"input": str(reader.path), "record": None} for _ in first_segments]
+                    continue
+                origins = reader.origins(start, stop)
+                for number in first_segments:
+                    origin = origins[number]
+                    described.append(origin.flat() if origin else {"input": None, "record": None})
+        return described
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_open": OrderedDict()}
+    def _add_output(self, output: Output, split: str, source: str | None) -> None:
+        if source is not None:
+            if split != "val" or source not in output.manifest.validated_sources:
+                raise _no_such_source(str(output.path), output.manifest.validated_sources)
+            split = f"val_{source}"
+        reader = output.split(split, self._maps)
+        for shard in reader.shards:
+            if shard.ids is None:
+                raise TokprepError(
+                    f"{output.path} is {output.manifest.format}, which cannot be mapped. Open it with that format's "
+                    "reader, such as `datasets` for parquet and jsonl, or build with sink=npy."
+                )
+            self._id_files.append(shard.ids)
+        self._readers.append(reader)
+        self._has_mask |= output.manifest.has_mask
 
-    def _first_tokens(self, rows: Sequence[int]) -> list[int]:
+    def _add_bare_files(self, path: str, source: str | None, dtype: str | None) -> None:
+        if source is not None:
+            raise _no_such_source(path, [])
+        listing = list_paths([with_megatron_suffix(path)], Wanted([is_token_file], split=None), into_outputs=True)
+        for listed in listing.inputs:
+            file = open_token_file(Path(listed.path), dtype, "dtype")
+            check_id_type(file, None, "dtype")
+            if self._wants_positions and file.ends is None:
+                raise TokprepError(
+                    f"{listed.path} has no index of documents, which position_ids needs. Open its output folder."
+                )
+            self._id_files.append(file.ids)
+            self._readers.append(_BareFileReader(file.ids, self._maps, reads_index=self._wants_positions))
+
+    def _row_starts(self, rows: Sequence[int]) -> list[int]:
+        """Return the first token of each row. As in a list, negative numbers count from the end."""
         total = len(self)
         if not -total <= min(rows) <= max(rows) < total:
             raise IndexError(f"row {max(rows, key=abs)} is outside a data set of {total} rows")
         return [operator.index(row) % total * self.seq_len for row in rows]
 
-    def _add(self, path: str, split: str, source: str | None, dtype: str | None) -> int | None:
-        """Take in a folder or some bare files, and give the row length that they were made for."""
-        if "://" in path:
-            raise TokprepError(
-                f"TokenDataset maps local files, and {path} is a URL. Copy it to a disk first, as with `aws s3 sync`; "
-                "or build with sink=mds or sink=litdata, whose readers stream from buckets."
-            )
-        if is_output(path) or os.path.exists(os.path.join(path, "manifest.json")):
-            folder = Folder.open(path)
-            if source is not None and (split != "val" or source not in folder.manifest.validated_sources):
-                raise _no_such_source(path, folder.manifest.validated_sources)
-            for shard in folder.shards(split if source is None else f"val_{source}"):
-                if (ids := folder.ids(shard)) is None:
-                    raise TokprepError(
-                        f"{path} is {folder.manifest.format}, which cannot be mapped. Open it with that format's "
-                        "reader, such as `datasets` for parquet and jsonl, or build with sink=npy."
-                    )
-                self._ids.append(ids)
-                self._shards.append((folder, shard))
-            return folder.manifest.row_tokens or folder.manifest.seq_len
-        if source is not None:
-            raise _no_such_source(path, [])
-        prefix = [f"{path}.bin"] if os.path.isfile(f"{path}.bin") and not os.path.exists(path) else None
-        for name in prefix or [
-            file.path for file in list_paths([path], Wanted([is_token_file], split=None), into_outputs=True).inputs
-        ]:
-            file = open_token_file(Path(name), dtype, "dtype")
-            check_id_type(file, None, "dtype")
-            if self._position_ids and file.ends is None:
-                raise TokprepError(
-                    f"{name} has no index of documents, which position_ids needs. Open its output folder."
-                )
-            self._ids.append(file.ids)
-            self._shards.append(None)
-        return None
+    def _read_ids(self, starts: list[int]) -> Array:
+        """Copy the rows into one array. This loop is all that a batch of plain ids costs, so it calls little."""
+        width = self.seq_len
+        ids = np.empty((len(starts), width), np.int64)
+        mapped = ids[0]  # The map of the file that the last row was in. The first row replaces it.
+        file_start = file_stop = 0
+        for number, start in enumerate(starts):
+            if not file_start <= start < file_stop:
+                file = bisect_right(self._file_edges, start) - 1
+                mapped = self._maps.get(self._id_files[file])
+                file_start, file_stop = self._file_edges[file], self._file_edges[file + 1]
+            if start + width <= file_stop:
+                ids[number] = mapped[start - file_start : start - file_start + width]
+            else:
+                ids[number] = self._read_across_files(start)
+        return ids
 
-    def _map(self, file: int, of_index: bool = False) -> Array:
-        if (mapped := self._open.get((file, of_index))) is None:
-            if len(self._open) >= MOST_OPEN_FILES:
-                self._open.popitem(last=False)
-            mapped = self._open[file, of_index] = self._segments(file) if of_index else self._ids[file].map()
-        return mapped
+    def _read_across_files(self, row_start: int) -> Array:
+        ranges = _divide(self._file_edges, row_start, row_start + self.seq_len)
+        return np.concatenate([self._maps.get(self._id_files[file])[start:stop] for file, start, stop in ranges])
 
-    def _segments(self, file: int) -> Array:
-        if stored := self._shards[file]:
-            return Folder.segments(*stored).map()
-        ids = self._ids[file]
-        ends = open_token_file(ids.path, ids.dtype.name).ends if self._position_ids else None
-        segments = np.zeros(1 if ends is None else len(ends), index.SEGMENT)
-        segments["end"] = len(ids) if ends is None else ends
-        return segments
+    def _read_boundaries(self, starts: list[int]) -> index.Boundaries:
+        """Read the runs of all rows, one row after another."""
+        runs = [
+            reader.segments(start, stop).runs()
+            for row_start in starts
+            for reader, start, stop in self._reader_ranges(row_start)
+        ]
+        lengths = np.concatenate([piece.lengths for piece in runs])
+        return index.Boundaries(lengths, np.concatenate([piece.is_padding for piece in runs]))
 
-    def _mask(self, starts: list[int]) -> Array | None:
-        def of(file: int, first: int, stop: int) -> Array:
-            mask = Folder.mask(*stored) if (stored := self._shards[file]) else None
-            return np.ones(stop - first, bool) if mask is None else mask[first:stop]
+    def _read_mask(self, starts: list[int]) -> Array:
+        """Read the loss mask of all rows. Where a file has none, every token is trained."""
+        masks = []
+        for row_start in starts:
+            for reader, start, stop in self._reader_ranges(row_start):
+                mask = reader.columns(start, stop).get(MASK.name)
+                masks.append(np.ones(stop - start, bool) if mask is None else mask)
+        return np.concatenate(masks)
 
-        return (
-            np.concatenate([of(*span) for start in starts for span in self._spans(start)]) if self._has_mask else None
+    def _reader_ranges(self, row_start: int) -> Iterator[tuple["SplitReader | _BareFileReader", int, int]]:
+        for number, start, stop in _divide(self._reader_edges, row_start, row_start + self.seq_len):
+            yield self._readers[number], start, stop
+
+
+def _divide(edges: list[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Divide a range among consecutive sequences. Yield the index of each, with the range counted from its start.
+
+    >>> list(_divide([0, 10, 20], 8, 13))
+    [(0, 8, 10), (1, 0, 3)]
+    """
+    while start < stop:
+        number = bisect_right(edges, start) - 1
+        end = min(stop, edges[number + 1])
+        yield number, start - edges[number], end - edges[number]
+        start = end
+
+
+def _check_is_local(path: str) -> None:
+    if "://" in path:
+        raise TokprepError(
+            f"TokenDataset maps local files, and {path} is a URL. Copy it to a disk first, as with `aws s3 sync`; "
+            "or build with sink=mds or sink=litdata, whose readers stream from buckets."
         )
-
-    def _spans(self, start: int) -> Iterator[tuple[int, int, int]]:
-        """The files that a row lies in, and where."""
-        stop = start + self.seq_len
-        while start < stop:
-            file = bisect_right(self._starts, start) - 1
-            end = min(stop, self._starts[file + 1])
-            yield file, start - self._starts[file], end - self._starts[file]
-            start = end
-
-    def _origins(self, file: int, start: int, stop: int) -> list[dict[str, Any]]:
-        first, last = (index.first_ending_after(self._map(file, True), token) for token in (start, stop - 1))
-        if not (stored := self._shards[file]):
-            return [{"input": str(self._ids[file].path), "record": None} for _ in range(first, last + 1)]
-        origins = origins_of(*stored, first, last + 1)
-        return [origin.flat() if origin else {"input": None, "record": None} for origin in origins]
-
-    def _segments_at(self, start: int) -> tuple[Array, Array, Array]:
-        """A row's segments in the index, their lengths, and those of them that open a segment of the row."""
-        found = [index.overlapping(self._map(file, True), first, stop) for file, first, stop in self._spans(start)]
-        segments, lengths = found[0] if len(found) == 1 else map(np.concatenate, zip(*found, strict=True))
-        # A shard's edge parts a document in the index, but not in the row.
-        opens = np.flatnonzero(np.append(True, ~index.continues(segments[:-1], lengths[:-1], segments[1:])))
-        return segments, lengths, opens
-
-    def _boundaries(self, start: int) -> index.Boundaries:
-        segments, lengths, opens = self._segments_at(start)
-        return index.Boundaries(np.add.reduceat(lengths, opens), segments["input"][opens] == PADDING)
 
 
 def _no_such_source(path: str, sources: list[str]) -> TokprepError:
     if not sources:
         return TokprepError(f"{path} has no validation set for each source. Build a mix with val_per_source=true.")
     return TokprepError(f"source goes with split='val', and {path} has those of: {few(sources, 20)}.")
+
+
+class _BareFileReader:
+    """Stands in for a `SplitReader` for one bare file. Its documents are its segments, and it has no columns."""
+
+    def __init__(self, ids: FileArray, maps: MappedFiles, *, reads_index: bool) -> None:
+        """Without `reads_index`, the whole file counts as one document."""
+        self.path = ids.path
+        self._ids = ids
+        self._maps = maps
+        self._reads_index = reads_index
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def segments(self, start: int, stop: int) -> Segments:
+        return Segments(*index.overlapping(self._maps.get(self), start, stop))
+
+    def columns(self, start: int, stop: int) -> dict[str, Array]:
+        return {}
+
+    def map(self) -> Array:
+        """Make the table of segments. `MappedFiles` calls this, so that only some files' tables are in memory."""
+        ends = open_token_file(self.path, self._ids.dtype.name).ends if self._reads_index else None
+        if ends is None:
+            ends = np.array([len(self)])
+        segments = np.zeros(len(ends), index.SEGMENT)
+        segments["end"] = ends
+        return segments
+
+
+class _BatchRow(Item):
+    """One item of a batch that was read in one piece. It makes no tensors of its own until somebody looks into it.
+
+    If nobody has, `default_collate` returns the batch as it is, and need not stack the rows again.
+    """
+
+    __slots__ = ("batch", "number", "own_tensors")
+
+    def __init__(self, batch: dict[str, torch.Tensor], number: int) -> None:
+        self.batch = batch
+        self.number = number
+        self.own_tensors: dict[str, torch.Tensor] | None = None
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        if self.own_tensors is None:
+            self.own_tensors = {name: tensor[self.number] for name, tensor in self.batch.items()}
+        return self.own_tensors
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self._tensors()[name]
+
+    def __setitem__(self, name: str, value: torch.Tensor) -> None:
+        self._tensors()[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._tensors()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors())
+
+    def __len__(self) -> int:
+        return len(self._tensors())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self._tensors(),)
+
+
+def _collate_rows(rows: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    """Return the rows' own batch if they are all of it, in order and untouched. Otherwise, stack them as usual."""
+    batch = rows[0].batch
+    untouched = [
+        row.number for row in rows if type(row) is _BatchRow and row.own_tensors is None and row.batch is batch
+    ]
+    if len(untouched) == len(rows) and untouched == list(range(len(batch["input_ids"]))):
+        return batch
+    return collate([dict(row) for row in rows], collate_fn_map=collate_fn_map)
+
+
+default_collate_fn_map[_BatchRow] = _collate_rows  # This is the extension point that `default_collate` documents.

@@ -9,8 +9,7 @@ import msgspec
 
 from tokprep.errors import TokprepError
 from tokprep.inputs import Note
-from tokprep.output.folder import Folder
-from tokprep.output.origins import source_configs
+from tokprep.reading.output import Output, source_configs
 from tokprep.storage.nesting import MAX_VALUE_DEPTH, nests_deeper_than
 
 LONGEST_FIELD_BYTES = 16 << 10  # as JSON. Every segment of a document has a copy
@@ -28,7 +27,7 @@ def field_names(setting: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(str, names)))
 
 
-def not_carried_on(names: Sequence[str], path: str, folder: Folder | None) -> list[str]:
+def not_carried_on(names: Sequence[str], path: str, folder: Output | None) -> list[str]:
     """Warnings for `source=tokens`, which can only carry on what an output has kept."""
     sources = source_configs(folder.manifest) if folder else []
     kept = dict.fromkeys(name for one in sources if isinstance(one.get("keep"), list) for name in one["keep"])

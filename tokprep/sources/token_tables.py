@@ -11,7 +11,7 @@ from tokprep.output.index import exact_origin
 from tokprep.sources.fields import Fields, Unreadable
 from tokprep.sources.options import ReadOptions
 from tokprep.sources.readers import read_unit
-from tokprep.storage.names import format_of
+from tokprep.storage.file_names import format_of
 from tokprep.tables import Status
 
 _NAMES, _MASK = ("input_ids", "token_ids"), "attention_mask"
@@ -22,7 +22,7 @@ def is_table(name: str) -> bool:
     return format_of(name) in ("parquet", "arrow", "json")
 
 
-def in_table(unit: Unit, vocabulary_size: int) -> Iterator[Records]:
+def read_table(unit: Unit, vocabulary_size: int) -> Iterator[Records]:
     """Nothing here may be skipped as damaged: a token file that has lost a record was not copied whole."""
     for records in read_unit(unit, ReadOptions(_Ids(vocabulary_size))):
         for place, (status, cause) in records.skips.items():

@@ -1,116 +1,278 @@
-"""Documents that are ids already: outputs of tokprep, and token files from elsewhere."""
+"""`source=tokens`: documents that are ids already, in outputs of tokprep or in token files from other tools.
+
+The package `reading` finds the documents. This module lists the inputs, and turns documents into a source's `Records`.
+A document belongs to the unit in which it begins.
+"""
 
 import glob
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
+import msgspec
+import numpy as np
 from msgspec.structs import replace
 
+from tokprep.batch import Batch
 from tokprep.errors import TokprepError, log
-from tokprep.inputs import Input, Listing, Records, Unit
-from tokprep.output.folder import Folder
+from tokprep.inputs import NOT_TRAINED, Input, Listing, Note, Records, Unit
 from tokprep.output.manifest import Shard
+from tokprep.output.sidecars import MASK
+from tokprep.reading.output import Output, SplitReader, source_configs
+from tokprep.reading.token_files import (
+    SCAN_TOKENS,
+    check_id_type,
+    is_token_file,
+    open_token_file,
+    read_documents,
+    with_megatron_suffix,
+)
 from tokprep.settings import check_choice
-from tokprep.sinks.bare import is_token_file, open_token_file
-from tokprep.sinks.stored import has_ids
-from tokprep.sources import token_documents
-from tokprep.sources.keep import field_names, not_carried_on
-from tokprep.sources.token_tables import in_table, is_table
-from tokprep.storage.choosing import Wanted
-from tokprep.storage.found import vanished
-from tokprep.storage.listing import Paths, clean_paths, list_paths
-from tokprep.storage.local import check_unchanged, is_output, local_input
-from tokprep.storage.names import common_folder, split_name
+from tokprep.sinks.token_file import TokenFile
+from tokprep.sources.keep import field_names
+from tokprep.sources.token_tables import is_table, read_table
+from tokprep.storage.discovery import Paths, Wanted, clean_paths, list_paths
+from tokprep.storage.file_names import common_folder, split_name
+from tokprep.storage.input_files import changed, check_unchanged, is_output, local_input, vanished
+from tokprep.tables import Status
 from tokprep.tokenization.resolved import Facts
+
+_INDEX_SUFFIXES = (".idx", ".index", ".metadata", ".csv.gz")
 
 
 @dataclass(kw_only=True)
 class Tokens:
-    """An output folder, token files (a path, a folder or a glob), or a list of these."""
+    """A source of documents that are already tokenized. Use it to convert, shuffle or pack them again.
+
+    Args:
+        path: An output of tokprep, in a folder or at an `s3://` URL; a token file, or a folder or glob of them; or a
+            list of these. Token files are `.npy`, `.bin` and `.ds` files, and tables with a column `input_ids`.
+        dtype: The id type of files that have no header or index, such as `"uint16"`.
+        split: Which split to read, of an output or among files that are named after splits.
+        keep: Which of an output's kept fields to keep again.
+        train_on: `"assistant"` keeps an output's loss mask, and `"all"` drops it.
+
+    Example::
+
+        Job(source=Tokens(path="outputs/first"), sink="megatron", output_dir="outputs/second").run()
+    """
 
     path: Paths
     dtype: str | None = None
     split: str | None = "train"
     keep: Sequence[str] = ()
-    train_on: str = "assistant"  # as an output's mask has it
+    train_on: str = "assistant"
 
     def __post_init__(self) -> None:
         self.path = self._paths = [path.rstrip("/") if "://" in path else path for path in clean_paths(self.path)]
         self.keep = field_names(self.keep)
         check_choice("source.train_on", self.train_on, ("assistant", "all"))
-        for path in (path for path in self._paths if "://" in path):
-            if not path.startswith("s3://") or is_token_file(path) or is_table(path) or glob.has_magic(path):
+        for path in self._paths:
+            names_files = is_token_file(path) or is_table(path) or glob.has_magic(path)
+            if "://" in path and (names_files or not path.startswith("s3://")):
                 raise TokprepError(
                     f"Of URLs, source=tokens takes only an output folder of tokprep at s3://. Download {path} first."
                 )
 
-    def folders(self) -> list[Folder]:
-        """The outputs of tokprep among the paths, which know their tokenizer."""
-        return [Folder.open(path) for path in self._paths if is_output(path) or "://" in path]
+    def folders(self) -> list[Output]:
+        """Open those paths that are outputs of tokprep. Unlike bare files, they know their tokenizer."""
+        return [Output.open(path) for path in self._paths if is_output(path) or "://" in path]
 
     def has_mask(self) -> bool:
-        return self.train_on != "all" and any(folder.manifest.has_mask for folder in self.folders())
+        """Tell whether any documents come with a loss mask."""
+        return self.train_on != "all" and any(output.manifest.has_mask for output in self.folders())
 
     def listing(self) -> Listing:
-        folders = {str(folder.path): folder for folder in self.folders()}
-        inputs: list[Input] = []
-        passed_over, roots, other_splits, warnings = [], [], list[str](), list[str]()
+        """List the shards and token files. Each is named by its path below the folder that all have in common."""
+        outputs = {str(output.path): output for output in self.folders()}
+        combined = Listing(inputs=[])
+        roots = []
         for path in self._paths:
-            warnings += not_carried_on(self.keep, path, folders.get(path))
-            if folder := folders.get(path):
-                if not has_ids(folder):
-                    raise TokprepError(
-                        f"{path} is {folder.manifest.format}, which has no ids to read. Tokenize it again."
-                    )
-                if folder.manifest.config["packer"]["_target_"] == "tokprep.packers.BestFit":
-                    log.warning(f"{path} was packed by best_fit. Its documents that fill over a row come in pieces.")
+            output = outputs.get(path)
+            combined.warnings += self._kept_field_warnings(path, output)
+            if output:
+                combined.inputs += self._list_output(output)
                 roots.append(path + "/")
-                inputs += [input_of(folder, shard) for shard in folder.shards(self.split or "train")]
-                continue
-            is_prefix = not os.path.exists(path) and os.path.exists(path + ".bin")  # as Megatron names its files
-            listing = list_paths(
-                [path + ".bin" * is_prefix], Wanted([is_token_file, is_table], self.split), into_outputs=True
-            )
-            roots += [file.path.removesuffix(file.name) for file in listing.inputs]
-            inputs += [replace(file, splittable=not split_name(file.name)[2]) for file in listing.inputs]
-            indexes = (".idx", ".index", ".metadata", ".csv.gz")
-            passed_over += [name for name in listing.passed_over if not name.endswith(indexes)]
-            other_splits, warnings = other_splits + listing.other_splits, warnings + listing.warnings
-            if not is_table(listing.inputs[0].name):
-                open_token_file(Path(listing.inputs[0].path), self.dtype)  # so that a missing dtype shows at once
+            else:
+                listing = self._list_files(path)
+                combined.inputs += listing.inputs
+                combined.passed_over += listing.passed_over
+                combined.other_splits += listing.other_splits
+                combined.warnings += listing.warnings
+                roots += [file.path.removesuffix(file.name) for file in listing.inputs]
         root = common_folder(roots)
-        return Listing(
-            inputs=[replace(file, name=file.path.removeprefix(root)) for file in inputs],
-            passed_over=passed_over,
-            other_splits=other_splits,
-            warnings=warnings,
-        )
+        combined.inputs = [replace(file, name=file.path.removeprefix(root)) for file in combined.inputs]
+        return combined
 
     def read_ids(self, unit: Unit, tokenizer: Facts, *, file_by_file: bool) -> Iterator[Records]:
-        """Like `Source.read`, but each text is a document's ids as little-endian uint32, with `NOT_TRAINED` set
-        in those that a mask leaves out.
+        """Read a unit as `Source.read` does, but give each document as its ids in little-endian uint32.
 
-        A document that runs into the next shard is joined again, unless `file_by_file`.
+        The bit `NOT_TRAINED` is set in the ids that a loss mask leaves out. A document that runs into the next shard
+        is joined again, unless `file_by_file` is set.
         """
         if unit.input.detail:
-            masks = self.train_on != "all"
-            found = token_documents.in_output(unit, tokenizer, rejoin=not file_by_file, keep=self.keep, masks=masks)
+            all_records = self._read_shard(unit, tokenizer, file_by_file=file_by_file)
         elif is_table(unit.input.name):
-            found = in_table(unit, tokenizer.size)
+            all_records = read_table(unit, tokenizer.size)
         else:
-            found = token_documents.in_bare_file(unit, tokenizer, self.dtype)
+            all_records = self._read_bare_file(unit, tokenizer)
         try:
-            for records in found:
+            for records in all_records:
                 if not unit.input.is_remote:
                     check_unchanged(unit.input, os.stat(unit.input.path))
                 yield records
         except FileNotFoundError:
             raise vanished(unit.input) from None
 
+    def _kept_field_warnings(self, path: str, output: Output | None) -> list[str]:
+        """Warn if `keep` names a field that the path does not have, or if it leaves all of an output's fields out."""
+        available: dict[str, None] = {}
+        for source in source_configs(output.manifest) if output else []:
+            if isinstance(source.get("keep"), list):
+                available |= dict.fromkeys(source["keep"])
+        if available and not self.keep:
+            names = ",".join(available)
+            return [f"The kept fields of {path} are left behind. To carry them on, set 'source.keep=[{names}]'."]
+        return [f"{path} has kept no field {name}. Check source.keep." for name in self.keep if name not in available]
 
-def input_of(folder: Folder, shard: Shard) -> Input:
-    path, stored = f"{folder.path}/{shard.file}", shard.files[shard.file]
+    def _list_output(self, output: Output) -> list[Input]:
+        if not output.has_ids:
+            raise TokprepError(
+                f"{output.path} is {output.manifest.format}, which has no ids to read. Tokenize it again."
+            )
+        if output.manifest.config["packer"]["_target_"] == "tokprep.packers.BestFit":
+            log.warning(f"{output.path} was packed by best_fit. Its documents that fill over a row come in pieces.")
+        return [input_of(output, shard.entry) for shard in output.split(self.split or "train").shards]
+
+    def _list_files(self, path: str) -> Listing:
+        wanted = Wanted([is_token_file, is_table], self.split)
+        listing = list_paths([with_megatron_suffix(path)], wanted, into_outputs=True)
+        if not is_table(listing.inputs[0].name):
+            open_token_file(Path(listing.inputs[0].path), self.dtype)  # A missing dtype is refused before any work.
+        inputs = []
+        for file in listing.inputs:
+            is_compressed = bool(split_name(file.name)[2])
+            inputs.append(replace(file, splittable=not is_compressed))
+        passed_over = [name for name in listing.passed_over if not name.endswith(_INDEX_SUFFIXES)]
+        return replace(listing, inputs=inputs, passed_over=passed_over)
+
+    def _read_shard(self, unit: Unit, tokenizer: Facts, *, file_by_file: bool) -> Iterator[Records]:
+        """Read a unit of an output's shard. A record's number is that of its first segment in the shard."""
+        split, shard, shard_start = _find_shard(unit.input)
+        if file_by_file:
+            split = SplitReader(split.output, [shard])
+            shard_start = 0
+        start, stop = _token_range(unit, shard.length)
+        for documents in split.documents(shard_start + start, shard_start + stop):
+            records = Records(
+                texts=_as_texts(documents.batch, unit, tokenizer, keeps_mask=self.train_on != "all"),
+                numbers=(documents.segment_numbers + 1).tolist(),
+                position=unit.input.size * documents.end // shard.length,
+                noun="document",
+            )
+            for entry in np.flatnonzero(documents.is_padding).tolist():
+                records.texts[entry] = b""
+                records.skips[entry] = (Status.BLANK, "")
+            if self.keep:
+                records.kept = [
+                    msgspec.json.encode({name: fields[name] for name in self.keep if name in fields}) + b"\n"
+                    for fields in documents.kept_fields()
+                ]
+            yield records
+
+    def _read_bare_file(self, unit: Unit, tokenizer: Facts) -> Iterator[Records]:
+        file = _open_bare_file(unit.input, self.dtype, tokenizer.size)
+        start, stop = _token_range(unit, len(file.ids))
+        no_eos = Note("warning", _no_eos_warning(len(file.ids), tokenizer.eos_id))
+        for documents in read_documents(file, start, stop, eos_id=tokenizer.eos_id, bos_id=tokenizer.bos_id):
+            first_number = documents.first_number + 1
+            yield Records(
+                texts=_as_texts(documents.batch, unit, tokenizer, keeps_mask=False),
+                numbers=range(first_number, first_number + len(documents.batch)),
+                position=unit.input.size * documents.end // len(file.ids),
+                from_unit_start=file.ends is None,
+                noun="document",
+                notes=[(entry, no_eos) for entry in documents.without_eos],
+            )
+
+
+def input_of(output: Output, shard: Shard) -> Input:
+    """Describe a shard as an input. Its `detail` is the output's path, which marks it as more than a bare file."""
+    path = f"{output.path}/{shard.file}"
+    stored = shard.files[shard.file]
     file = Input(path=path, size=stored.size, stamp=stored.xxh3) if "://" in path else local_input(path)
-    return replace(file, splittable=shard.offset is not None, detail=str(folder.path))
+    return replace(file, splittable=shard.offset is not None, detail=str(output.path))
+
+
+def _no_eos_warning(file_tokens: int, eos_id: int | None) -> str:
+    eos = "EOS" if eos_id is None else f"EOS (id {eos_id})"
+    if file_tokens <= SCAN_TOKENS:
+        problem = f"The file has no {eos}, so all of it is read as one document"
+    else:
+        problem = f"The file has no {eos} in {SCAN_TOKENS:,} ids, so these are read as one document"
+    return (
+        f"{problem}. If another token separates its documents, name that in tokenizer.eos_token, or fix tokenizer.name"
+    )
+
+
+def _token_range(unit: Unit, file_tokens: int) -> tuple[int, int]:
+    """Convert a unit's range of bytes to the same fraction of its file's tokens."""
+    size = max(unit.input.size, 1)
+    return file_tokens * unit.start // size, min(file_tokens * unit.end // size, file_tokens)
+
+
+def _as_texts(batch: Batch, unit: Unit, tokenizer: Facts, *, keeps_mask: bool) -> list[bytes]:
+    """Check that the ids are in the vocabulary, and return each document's as bytes."""
+    if not 0 <= batch.ids.min() <= batch.ids.max() < tokenizer.size:
+        raise TokprepError(
+            f"{unit.input.path} has ids from {batch.ids.min():,} to {batch.ids.max():,}, and the tokenizer has only "
+            f"{tokenizer.size:,}. Set tokenizer.name to the one that made the file, and check source.dtype."
+        )
+    ids = batch.ids.astype("<u4")
+    if keeps_mask and MASK.name in batch.columns:
+        ids[batch.columns[MASK.name] == 0] |= NOT_TRAINED
+    content = ids.tobytes()
+    return [content[start:stop] for start, stop in pairwise((batch.offsets * ids.itemsize).tolist())]
+
+
+@lru_cache(4)
+def _open_bare_file(file: Input, dtype: str | None, vocabulary_size: int) -> TokenFile:
+    opened = open_token_file(Path(file.path), dtype)
+    check_id_type(opened, vocabulary_size)
+    return opened
+
+
+class _ShardInSplit(NamedTuple):
+    split: SplitReader
+    shard: Shard
+    start: int  # In tokens from the start of the split.
+
+
+def _find_shard(file: Input) -> _ShardInSplit:
+    """Find the shard that an input names, and check that it is still the one that was listed."""
+    # A folder is opened again when it changes. A bucket is opened once by each process, which then reads those
+    # versions of its objects or fails.
+    version = os.getpid() if file.is_remote else os.stat(file.detail).st_mtime_ns
+    name = file.path.removeprefix(file.detail + "/")
+    located = _shards_by_file(file.detail, version).get(name)
+    if located is None or (file.is_remote and located.shard.files[name].xxh3 != file.stamp):
+        _shards_by_file.cache_clear()
+        raise changed(file)
+    return located
+
+
+@lru_cache(4)
+def _shards_by_file(location: str, version: int) -> dict[str, _ShardInSplit]:
+    """Open an output and look up all its shards. `version` is only there to renew the cache."""
+    output = Output.open(location)
+    located = {}
+    for name in output.manifest.splits:
+        shards = [shard for shard in output.manifest.shards if shard.split == name]
+        split = SplitReader(output, shards)
+        for shard, start in zip(shards, split.shard_edges, strict=False):
+            located[shard.file] = _ShardInSplit(split, shard, start)
+    return located
