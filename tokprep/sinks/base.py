@@ -1,4 +1,4 @@
-"""What a job asks of a sink, and the rules that most sinks share."""
+"""`Sink`, the base class of all formats, with the rules that most of them share."""
 
 import os
 import shlex
@@ -9,39 +9,77 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from tokprep.arrays import FileArray
 from tokprep.errors import TokprepError
 from tokprep.output.manifest import Manifest
 from tokprep.settings import check_choice, optional_count
-from tokprep.sinks.layout import Layout, Request
-from tokprep.sinks.raw import RawShard
-from tokprep.sinks.token_file import TokenFile
+from tokprep.sinks.raw import Layout, RawShard
 from tokprep.tables import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What `Sink.layout` is told of the job. A field that has no comment is the config key of the same name."""
+
+    seq_len: int | None
+    vocabulary_size: int  # One more than the largest id.
+    pads: bool  # Whether the packer fills rows up with padding.
+    add_bos: bool  # Whether each document starts with a BOS.
+    add_eos: bool  # Whether each document ends with an EOS.
+    per_file: bool
+    label: str
+    lang: str | None
+    model_id: str  # The tokenizer's name, for use in file names.
+    has_mask: bool = False  # Whether the ids come with a loss mask.
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    """A file of ids that was opened without a manifest."""
+
+    ids: FileArray
+    ends: Array | None = None  # Where each document ends, if the file has an index.
+    separator_first: bool = False  # Whether the EOS stands before each document.
+    dtype_is_given: bool = False  # Whether the id type is the user's word, as the file does not state it.
 
 
 @dataclass(kw_only=True)
 class Sink:
-    """A subclass sets the class variables that differ, and implements `write`."""
+    """The base class of output formats. A subclass implements `write`, and sets the class variables that differ.
+
+    Args:
+        shard_tokens: The most tokens in a shard, as in `100_000_000` or `"100M"`. With None, there is no limit.
+        dtype: The id type, out of `id_types`. `"auto"` takes the first of those that holds the vocabulary.
+
+    Example::
+
+        class Bare(Sink):
+            format = "bare"
+
+            def write(self, shard):
+                shard.keep_ids(".ids")
+    """
 
     shard_tokens: int | None = 100_000_000
     dtype: str = "auto"
 
-    format: ClassVar[str] = "custom"
-    suffixes: ClassVar[tuple[str, ...]] = ()  # of a shard's files
-    id_types: ClassVar[tuple[str, ...]] = ("uint16", "uint32", "int32", "int64")  # `auto` takes the first that fits
-    keeps_documents_whole: ClassVar[bool] = False  # when there are no rows
-    trainer_cuts_rows: ClassVar[bool] = False
-    extra_row_tokens: ClassVar[int] = 0
-    takes_mask: ClassVar[bool] = False  # its reader can leave out of the loss what is not a reply
-    describes_itself: ClassVar[bool] = False  # so that `open_file` needs no manifest
-    encodes_ids: ClassVar[bool] = False  # so that `decode_ids` has to read them back
-    is_read_by_glob: ClassVar[bool] = True  # so that any file with its suffix would be taken for a shard
-    is_read_from_buckets: ClassVar[bool] = False  # so that its recipe holds for a URL too
+    format: ClassVar[str] = "custom"  # The format's name in the manifest.
+    suffixes: ClassVar[tuple[str, ...]] = ()  # The suffixes of a shard's files.
+    id_types: ClassVar[tuple[str, ...]] = ("uint16", "uint32", "int32", "int64")
+    keeps_documents_whole: ClassVar[bool] = False  # If there are no rows, a shard ends only between documents.
+    trainer_cuts_rows: ClassVar[bool] = False  # No rows are made, even with `seq_len`.
+    extra_row_tokens: ClassVar[int] = 0  # A row has so many tokens more than `seq_len`.
+    takes_mask: ClassVar[bool] = False  # The trainer can use a loss mask.
+    describes_itself: ClassVar[bool] = False  # `open_file` can open a data file without the manifest.
+    encodes_ids: ClassVar[bool] = False  # The ids may not be a plain array, and `decode_ids` reads them back.
+    is_read_by_glob: ClassVar[bool] = True  # The trainer would take any file with the right suffix for a shard.
+    is_read_from_buckets: ClassVar[bool] = False  # The trainer can read from a URL.
 
     def __post_init__(self) -> None:
         self.shard_tokens = optional_count("sink.shard_tokens", self.shard_tokens)
 
     def layout(self, request: Request) -> Layout:
-        """Refuse here what the format's reader would misread."""
+        """Say how the ids are to be cut. Raise a `TokprepError` for a job that the trainer would misread."""
         if self.trainer_cuts_rows and request.pads:
             raise TokprepError(
                 f"The reader of sink={self.format} cuts rows by itself, so it would break packed rows and train on "
@@ -52,7 +90,9 @@ class Sink:
                 f"The reader of sink={self.format} takes no loss mask, so it would train on every turn. Choose "
                 "parquet, jsonl, npy, olmo or mds; or set source.train_on=all."
             )
-        row_tokens = request.seq_len + self.extra_row_tokens if request.seq_len and not self.trainer_cuts_rows else None
+        row_tokens = None
+        if request.seq_len and not self.trainer_cuts_rows:
+            row_tokens = request.seq_len + self.extra_row_tokens
         shard_tokens = None if request.per_file else self.shard_tokens
         if shard_tokens and row_tokens:
             if shard_tokens < row_tokens:
@@ -72,11 +112,11 @@ class Sink:
         raise NotImplementedError
 
     def index_files(self, manifest: Manifest) -> dict[str, bytes]:
-        """Files that list all shards, by name. They are written just before the manifest."""
+        """Return the content of each file that lists all shards, by name. These are written before the manifest."""
         return {}
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
-        """The lines to give the trainer."""
+        """Return the arguments or code with which the trainer reads the output. The summary prints these lines."""
         return []
 
     def recipe_at(self, manifest: Manifest, location: Path | str) -> list[str]:
@@ -90,7 +130,7 @@ class Sink:
         return [shlex.join(["aws", "s3", "sync", location, str(copy)]), *self.recipe(manifest, copy)]
 
     def bytes_per_id(self, layout: Layout, vocabulary_size: int, text_bytes: float) -> float:
-        """For `action=plan`. `text_bytes` is what an id stands for on average, or 0 if that is unknown."""
+        """Estimate an id's size on disk, for `action=plan`. `text_bytes` is its average text, or 0 if unknown."""
         return layout.dtype.itemsize
 
     @classmethod
@@ -104,14 +144,16 @@ class Sink:
 
     @classmethod
     def decode_ids(cls, path: Path) -> Iterator[Array]:
+        """Yield the ids of a data file in blocks, if the format `encodes_ids`."""
         return iter(())
 
     @classmethod
     def stored_texts(cls, path: Path) -> Iterator[str] | None:
-        """A text for each row, if that is what the format holds."""
+        """Yield the text of each row of a data file, or return None if the format does not store text."""
         return None
 
     def _id_type(self, largest_id: int) -> np.dtype[Any]:
+        """Choose the id type, or check the one that the user has chosen."""
         fitting = [name for name in self.id_types if largest_id <= np.iinfo(name).max]
         if not fitting:
             raise TokprepError(
@@ -135,7 +177,26 @@ def _unused_folder(name: str) -> Path:
 
 
 def built_in(parent: type[Sink] = Sink) -> list[type[Sink]]:
-    """The sinks of this package. No other code is ever chosen by what a folder says of itself."""
+    """Return the formats of this package. A manifest can choose only among these, so it cannot run other code."""
     children = [child for child in parent.__subclasses__() if child.__module__.startswith(f"{__package__}.")]
-    found = [sink for child in children for sink in (child, *built_in(child)) if sink.suffixes]
-    return sorted(found, key=lambda sink: sink.format)
+    descendants = [sink for child in children for sink in (child, *built_in(child))]
+    formats = [sink for sink in descendants if sink.suffixes]  # The others are base classes.
+    return sorted(formats, key=lambda sink: sink.format)
+
+
+def sized_array(path: Path, dtype: Any, offset: int, count: int) -> FileArray:
+    """Return the `count` ids from byte `offset` on. Raise a ValueError unless they end where the file ends."""
+    ids = FileArray(path, np.dtype(dtype), offset, count)
+    size = path.stat().st_size
+    if size != ids.end:
+        raise ValueError(f"it has {size:,} bytes, and should have {ids.end:,}")
+    return ids
+
+
+def indexed_file(path: Path, ends: Array, tokens: int) -> TokenFile:
+    """Open a file of so many bare ids, whose documents end at `ends`. The id type follows from the file's size."""
+    id_bytes = path.stat().st_size // tokens if tokens else 2
+    if id_bytes not in (1, 2, 4, 8) or (np.diff(ends) < 0).any():
+        raise ValueError("the index does not fit the ids")
+    has_tokens = np.diff(ends, prepend=0) > 0
+    return TokenFile(sized_array(path, f"<u{id_bytes}", 0, tokens), ends[has_tokens])

@@ -1,4 +1,8 @@
-"""datatrove's files, which nanotron reads."""
+"""`sink=datatrove`. A shard is three files.
+
+`.ds` has bare ids. `.ds.index` has the end of each document as a uint64. `.ds.metadata` has three lines: the
+tokenizer's name and an id's size, the number of tokens, and that number in short.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,15 +11,23 @@ import numpy as np
 
 from tokprep.errors import visible
 from tokprep.output.manifest import TOKENIZER, Manifest
-from tokprep.sinks.base import Sink
+from tokprep.sinks.base import Sink, TokenFile, indexed_file
 from tokprep.sinks.raw import RawShard
-from tokprep.sinks.recipes import for_each_source, padding_note, shard_glob
-from tokprep.sinks.token_file import TokenFile, with_index
+from tokprep.sinks.recipes import padding_note, shard_glob, validation_lines
 
 
 @dataclass(kw_only=True)
 class Datatrove(Sink):
-    """A row has one token more than `seq_len`, as the reader steps by that."""
+    """datatrove's files, which nanotron reads. A row has `seq_len` + 1 tokens, as that is what their reader steps by.
+
+    Args:
+        shard_tokens: The most tokens in a shard, as in `"100M"`.
+        dtype: `"uint16"` or `"uint32"`. `"auto"` takes the first that fits.
+
+    Example::
+
+        Job(source="data/", sink=Datatrove(), seq_len=2048, output_dir="outputs/web").run()
+    """
 
     format = "datatrove"
     suffixes = (".ds", ".ds.index", ".ds.metadata")
@@ -28,36 +40,39 @@ class Datatrove(Sink):
         shard.keep_ids(".ds")
         with shard.create(".ds.index").open("wb") as file:
             file.writelines(ends.astype("<u8").data for _, _, ends in shard.spans())
-        name, tokens = visible(shard.tokenizer_name).replace("|", "_"), len(shard.ids)
-        shard.create(".ds.metadata").write_bytes(
-            f"{name}|{shard.ids.dtype.itemsize}\n{tokens}\n{_metric(tokens)}".encode()
-        )
+        tokenizer_name = visible(shard.tokenizer_name).replace("|", "_")
+        tokens = len(shard.ids)
+        metadata = f"{tokenizer_name}|{shard.ids.dtype.itemsize}\n{tokens}\n{_with_metric_prefix(tokens)}"
+        shard.create(".ds.metadata").write_bytes(metadata.encode())
 
     @classmethod
     def open_file(cls, path: Path, id_bytes: int | None = None) -> TokenFile | None:
-        if not (index := path.with_name(path.name + ".index")).exists():
+        index = path.with_name(path.name + ".index")
+        if not index.exists():
             return None
         ends = np.fromfile(index, "<i8")
-        found = with_index(path, ends, int(ends[-1]) if len(ends) else 0)
-        if (metadata := path.with_name(path.name + ".metadata")).exists():
-            width = metadata.read_text().partition("\n")[0].partition("|")[2]
-            if width and len(found.ids) and int(width) != found.ids.dtype.itemsize:
+        file = indexed_file(path, ends, int(ends[-1]) if len(ends) else 0)
+        metadata = path.with_name(path.name + ".metadata")
+        if metadata.exists():
+            first_line = metadata.read_text().partition("\n")[0]
+            stated_id_bytes = first_line.partition("|")[2]
+            if stated_id_bytes and len(file.ids) and int(stated_id_bytes) != file.ids.dtype.itemsize:
                 raise ValueError("its size does not fit its metadata")
-        return found
+        return file
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
         id_bytes = np.dtype(manifest.dtype).itemsize
-        place = shard_glob(manifest, folder).replace("/**", "").rpartition("/")[0]
+        train_folder = shard_glob(manifest, folder).replace("/**", "").rpartition("/")[0]
 
         def load(name: str) -> str:
             pattern = shard_glob(manifest, folder, name).rpartition("/")[2]
             return (
-                f"DatatroveFolderDataset({place!r}, seq_len={manifest.seq_len or 2048}, filename_pattern={pattern!r}, "
-                f"token_size={id_bytes})"
+                f"DatatroveFolderDataset({train_folder!r}, seq_len={manifest.seq_len or 2048}, "
+                f"filename_pattern={pattern!r}, token_size={id_bytes})"
             )
 
-        lines = [load("train"), *for_each_source(manifest, load)]
-        if not _name_gives_the_tokenizer(manifest):
+        lines = [load("train"), *validation_lines(manifest, load)]
+        if not _name_loads_the_tokenizer(manifest):
             return [
                 *lines,
                 "# nanotron insists on the tokenizer named in .metadata, and that name does not load this one: link "
@@ -68,19 +83,24 @@ class Datatrove(Sink):
             ]
         if "val" in manifest.splits and not manifest.mirrors_inputs:
             lines.append("# nanotron reads every .ds in its dataset_folder: move val_* elsewhere first")
-        return [*lines, f"dataset_folder: {place}  # nanotron", *padding_note(manifest)]
+        return [*lines, f"dataset_folder: {train_folder}  # nanotron", *padding_note(manifest)]
 
 
-def _name_gives_the_tokenizer(manifest: Manifest) -> bool:
-    """Whether `AutoTokenizer` comes to the same vocabulary from the name alone."""
-    name, settings = manifest.tokenizer.name, manifest.config["tokenizer"]
+def _name_loads_the_tokenizer(manifest: Manifest) -> bool:
+    """Tell whether `AutoTokenizer` would load the same vocabulary from the tokenizer's name alone."""
+    name = manifest.tokenizer.name
+    settings = manifest.config["tokenizer"]
     return not (settings["extra_tokens"] or settings["revision"] or name == "bytes" or name.endswith(".json"))
 
 
-def _metric(tokens: int) -> str:
-    """
-    >>> [_metric(tokens) for tokens in (18, 1234, 999_999, 10**10)]
+def _with_metric_prefix(tokens: int) -> str:
+    """Format a number of tokens as datatrove does, with three digits.
+
+    >>> [_with_metric_prefix(tokens) for tokens in (18, 1234, 999_999, 10**10)]
     ['18.0 T', '1.23 kT', '1.00 MT', '10.0 GT']
     """
-    thousands, shift = divmod(int(f"{tokens:.2e}".partition("e")[2]), 3)
-    return f"{tokens / 1000**thousands:.{2 - shift}f} {['', 'k', 'M', 'G', 'T'][thousands]}T"
+    exponent = int(f"{tokens:.2e}".partition("e")[2])  # It is taken after rounding.
+    thousands = exponent // 3
+    decimals = 2 - exponent % 3
+    prefix = ["", "k", "M", "G", "T"][thousands]
+    return f"{tokens / 1000**thousands:.{decimals}f} {prefix}T"

@@ -1,4 +1,4 @@
-"""JSON Lines of ids."""
+"""`sink=jsonl`: JSON Lines with lists of ids."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,60 +10,73 @@ import msgspec
 import numpy as np
 
 from tokprep.output.index import IGNORED_LABEL
-from tokprep.sinks.layout import Layout
-from tokprep.sinks.raw import RawShard
-from tokprep.sinks.tabular import Tabular
+from tokprep.sinks.raw import Layout, RawShard
+from tokprep.sinks.tabular import ListColumn, Tabular
 from tokprep.tables import Array
 
 
 @dataclass(kw_only=True)
 class Jsonl(Tabular):
-    """Lines like `{"token_ids": [1, 2], "source": "wiki"}`."""
+    """A line like `{"token_ids": [1, 2], "source": "wiki"}` for each row, or for each document if there are no rows.
+
+    Args:
+        shard_tokens: The most tokens in a shard, as in `"100M"`.
+        dtype: It does not change the files, as the ids are written in decimal.
+        boundaries: Whether to add `position_ids`, `labels` and `seq_lengths`. `"auto"` does if the packer pads.
+
+    Example::
+
+        Job(source="data/", sink=Jsonl(shard_tokens="10M"), output_dir="outputs/web").run()
+    """
 
     format = "jsonl"
     suffixes = (".jsonl",)
     ids_name = "token_ids"
+    datasets_builder = "json"
 
     def write(self, shard: RawShard) -> None:
         with shard.create(".jsonl").open("wb") as file:
             for rows in shard.rows():
-                columns = (_fields(name, *column) for name, column in self._columns(shard, rows).items())
-                for number, *fields in zip(rows.inputs.tolist(), *columns, strict=True):
-                    file.write(b'{%s"source": %s}\n' % (b"".join(fields), msgspec.json.encode(shard.subsets[number])))
+                columns = [_json_fields(name, column) for name, column in self._columns(shard, rows).items()]
+                for input_number, *fields in zip(rows.inputs.tolist(), *columns, strict=True):
+                    source = msgspec.json.encode(shard.subsets[input_number])
+                    file.write(b'{%s"source": %s}\n' % (b"".join(fields), source))
 
     @classmethod
     def decode_ids(cls, path: Path) -> Iterator[Array]:
         with path.open("rb") as lines:
-            found = (msgspec.json.decode(line, type=_Line) for line in lines)
-            yield from (np.array(one.token_ids or one.input_ids, np.int64) for one in found)
+            for line in lines:
+                record = msgspec.json.decode(line, type=_Record)
+                yield np.array(record.token_ids or record.input_ids, np.int64)
 
     def bytes_per_id(self, layout: Layout, vocabulary_size: int, text_bytes: float) -> float:
-        return len(str(vocabulary_size // 10)) + 2
+        typical_id = vocabulary_size // 10  # Frequent tokens have small ids.
+        return len(f"{typical_id}, ")
 
 
-class _Line(msgspec.Struct):
+class _Record(msgspec.Struct):
     token_ids: list[int] = []
-    input_ids: list[int] = []  # in its place, if there are labels for conversations
+    input_ids: list[int] = []  # This takes the place of `token_ids` if there is a loss mask.
 
 
-def _fields(name: str, values: Array, offsets: Array) -> Iterator[bytes]:
-    key, spelled = name.encode(), _spell(values)
-    return (b'"%s": [%s], ' % (key, _join(spelled[start:stop])) for start, stop in pairwise(offsets.tolist()))
+def _json_fields(name: str, column: ListColumn) -> Iterator[bytes]:
+    """Yield a column's field for each record, with a comma after it.
 
+    The digits are looked up in a table. That is several times as fast as a JSON encoder, which needs a Python int for
+    each number.
 
-def _spell(values: Array) -> Array:
-    """Looking numbers up is several times as fast as a JSON encoder, which needs a Python int for each.
-
-    >>> _join(_spell(np.array([7, -100, 50256])))
-    b'7, -100, 50256'
+    >>> list(_json_fields("labels", ListColumn(np.array([7, -100, 50256]), np.array([0, 2, 3]))))
+    [b'"labels": [7, -100], ', b'"labels": [50256], ']
     """
-    return _spellings(int(values.max()).bit_length()).take(values.astype(np.int64) - IGNORED_LABEL)
+    table = _decimal_table(int(column.values.max()).bit_length())
+    decimals = table.take(column.values.astype(np.int64) - IGNORED_LABEL)
+    key = name.encode()
+    for start, stop in pairwise(column.offsets.tolist()):
+        numbers = decimals[start:stop].tobytes().translate(None, b"\0")  # NumPy pads short strings with zero bytes.
+        yield b'"%s": [%s], ' % (key, numbers.removesuffix(b", "))
 
 
 @cache
-def _spellings(bits: int) -> Array:
+def _decimal_table(bits: int) -> Array:
+    """Return the text of every number from -100 up to 2 ** bits, each followed by a comma and a space."""
     return np.array([b"%d, " % number for number in range(IGNORED_LABEL, 1 << bits)])
-
-
-def _join(spelled: Array) -> bytes:
-    return spelled.tobytes().translate(None, b"\0")[:-2]

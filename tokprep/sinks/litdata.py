@@ -1,4 +1,4 @@
-"""For litdata's `TokensLoader`: chunks that each hold one item, which is all of their ids."""
+"""`sink=litdata`. Each shard is a chunk that holds one item, which is a tensor of all its ids."""
 
 import struct
 from collections.abc import Sequence
@@ -8,18 +8,29 @@ from typing import Any
 
 from tokprep.hashing import fingerprint
 from tokprep.output.manifest import Manifest, Shard
-from tokprep.sinks.layout import Layout, Request
-from tokprep.sinks.raw import RawShard
-from tokprep.sinks.recipes import for_each_source, padding_note
+from tokprep.sinks.base import Request
+from tokprep.sinks.raw import Layout, RawShard
+from tokprep.sinks.recipes import padding_note, validation_lines
 from tokprep.sinks.streamed import Streamed
 
-_HEADER = struct.Struct("<3I")  # the number of items, and where the one starts and ends
-_TENSOR_TYPES = {"int32": 16, "uint16": 20}
-_ONE_TENSOR = '[1, {"type": null, "context": null, "children_spec": []}]'
+_HEADER = struct.Struct("<3I")  # The number of items, and the bytes at which the only item starts and ends.
+_TENSOR_TYPES = {"int32": 16, "uint16": 20}  # litdata's codes for them.
+_ONE_TENSOR = '[1, {"type": null, "context": null, "children_spec": []}]'  # A serialised pytree that is a single leaf.
 
 
 @dataclass(kw_only=True)
 class Litdata(Streamed):
+    """Chunks for litdata's `StreamingDataset` with a `TokensLoader`, which can stream them from a bucket.
+
+    Args:
+        shard_tokens: The most tokens in a shard. A shard holds at most 3 GiB.
+        dtype: `"int32"` or `"uint16"`. `"auto"` takes the first that fits.
+
+    Example::
+
+        Job(source="data/", sink=Litdata(), seq_len=2048, output_dir="outputs/web").run()
+    """
+
     format = "litdata"
     suffixes = (".bin",)
 
@@ -44,14 +55,13 @@ class Litdata(Streamed):
             "data_format": [f"no_header_tensor:{_TENSOR_TYPES[manifest.dtype]}"],
             "data_spec": _ONE_TENSOR,
             "chunk_size": max(shard.length for shard in shards),
-            **dict.fromkeys(("chunk_bytes", "compression", "encryption")),
+            "chunk_bytes": None,
+            "compression": None,
+            "encryption": None,
         }
         # The reader names its cache after `updated_at`, so that has to differ when the ids do, and only then.
-        return {
-            "chunks": chunks,
-            "config": config,
-            "updated_at": str(int(fingerprint([s.ids_xxh3 for s in shards])[:12], 16)),
-        }
+        ids_hash = fingerprint([shard.ids_xxh3 for shard in shards])
+        return {"chunks": chunks, "config": config, "updated_at": str(int(ids_hash[:12], 16))}
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
         loader = f"litdata.TokensLoader(block_size={manifest.seq_len or 2048})"
@@ -59,4 +69,4 @@ class Litdata(Streamed):
         def load(name: str) -> str:
             return f"litdata.StreamingDataset({f'{folder}/{name}'!r}, item_loader={loader})"
 
-        return [load("train"), *for_each_source(manifest, load), *padding_note(manifest)]
+        return [load("train"), *validation_lines(manifest, load), *padding_note(manifest)]

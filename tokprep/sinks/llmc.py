@@ -1,4 +1,4 @@
-"""For llm.c and modded-nanogpt: the ids behind a header of 1,024 bytes."""
+"""`sink=llmc`: the ids behind a header of 1,024 bytes."""
 
 import struct
 from dataclasses import dataclass, replace
@@ -6,21 +6,30 @@ from pathlib import Path
 
 from tokprep.errors import TokprepError
 from tokprep.output.manifest import Manifest
-from tokprep.sinks.base import Sink
-from tokprep.sinks.layout import Layout, Request
-from tokprep.sinks.raw import RawShard
-from tokprep.sinks.recipes import for_each_source, padding_note, shard_glob
-from tokprep.sinks.token_file import TokenFile, sized_array
+from tokprep.sinks.base import Request, Sink, TokenFile, sized_array
+from tokprep.sinks.raw import Layout, RawShard
+from tokprep.sinks.recipes import padding_note, shard_glob, validation_lines
 
-_HEADER = struct.Struct("<3i1012x")
-_MAGIC = {2: (20240520, 1), 4: (20240801, 7)}  # and version, by bytes to an id
-_MOST_BYTES = 2**31 - 1 - _HEADER.size  # its C loader seeks with 32 bits
-_MODDED_SEPARATOR = 50256
-_MODDED_VAL_TOKENS = 10_485_762  # modded-nanogpt scores 10 x 2^20, and leaves a shard that has not two more
+_HEADER = struct.Struct("<3i1012x")  # A magic number, a version, and the number of ids.
+_MAGIC_AND_VERSION = {2: (20240520, 1), 4: (20240801, 7)}  # By the size of an id in bytes.
+_MOST_BYTES = 2**31 - 1 - _HEADER.size  # llm.c's loader seeks with 32 bits.
+_MODDED_SEPARATOR = 50256  # modded-nanogpt knows only GPT-2's EOS.
+_MODDED_VAL_TOKENS = 10_485_762  # modded-nanogpt scores 10 x 2^20 tokens, and skips a shard unless it has two more.
 
 
 @dataclass(kw_only=True)
 class Llmc(Sink):
+    """Shards for llm.c and modded-nanogpt. The EOS stands before each document, as these trainers expect.
+
+    Args:
+        shard_tokens: The most tokens in a shard, as in `"100M"`. A shard holds less than 2 GiB.
+        dtype: `"uint16"` or `"uint32"`. `"auto"` takes the first that fits.
+
+    Example::
+
+        Job(source="data/", sink=Llmc(), val_tokens="11M", output_dir="outputs/web").run()
+    """
+
     format = "llmc"
     suffixes = (".bin",)
     describes_itself = True
@@ -34,15 +43,19 @@ class Llmc(Sink):
         return replace(layout, header_bytes=_HEADER.size, separator_first=True)
 
     def write(self, shard: RawShard) -> None:
-        _check_size(len(shard.ids), shard.ids.dtype.itemsize)
-        shard.keep_ids(".bin", _HEADER.pack(*_MAGIC[shard.ids.dtype.itemsize], len(shard.ids)))
+        id_bytes = shard.ids.dtype.itemsize
+        _check_size(len(shard.ids), id_bytes)
+        shard.keep_ids(".bin", _HEADER.pack(*_MAGIC_AND_VERSION[id_bytes], len(shard.ids)))
 
     @classmethod
     def open_file(cls, path: Path, id_bytes: int | None = None) -> TokenFile | None:
         with path.open("rb") as file:
-            magic, version, count = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
-        width = next((width for width, mark in _MAGIC.items() if mark == (magic, version)), None)
-        return TokenFile(sized_array(path, f"<u{width}", _HEADER.size, count), separator_first=True) if width else None
+            header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
+        magic, version, count = _HEADER.unpack(header)
+        for width, expected in _MAGIC_AND_VERSION.items():
+            if (magic, version) == expected:
+                return TokenFile(sized_array(path, f"<u{width}", _HEADER.size, count), separator_first=True)
+        return None
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
         values = {split: f'"{shard_glob(manifest, folder, split)}"' for split in manifest.splits}
@@ -50,6 +63,7 @@ class Llmc(Sink):
             values["length"] = str(manifest.seq_len)
 
         def flags(**names: str) -> str:
+            """Give each of `values` after the flag by which one trainer knows it."""
             return " ".join(f"{names[key]} {value}" for key, value in values.items())
 
         for_python = flags(train="--input_bin", val="--input_val_bin", length="--sequence_length")
@@ -61,13 +75,14 @@ class Llmc(Sink):
         smallest = min(shard.length for shard in manifest.shards)
         return [
             *lines,
-            *for_each_source(manifest, lambda name: f'--input_val_bin "{shard_glob(manifest, folder, name)}"'),
+            *validation_lines(manifest, lambda name: f'--input_val_bin "{shard_glob(manifest, folder, name)}"'),
             f"# keep ranks x batch x length below {smallest:,}, the smallest shard",
             *padding_note(manifest),
         ]
 
 
 def _validation_note(manifest: Manifest) -> list[str]:
+    """Return a comment if the trainers would find too little validation data."""
     first = next((shard for shard in manifest.shards if shard.split == "val"), None)
     if first is None:
         return ["# train_gpt2cu (-j) and modded-nanogpt also need validation shards: build with val_tokens=11M"]
@@ -77,7 +92,8 @@ def _validation_note(manifest: Manifest) -> list[str]:
 
 
 def _check_size(tokens: int, id_bytes: int) -> None:
-    if tokens > (most := _MOST_BYTES // id_bytes):
+    most = _MOST_BYTES // id_bytes
+    if tokens > most:
         raise TokprepError(
             f"llm.c reads no shard of over {most:,} such ids. Set sink.shard_tokens=100M per_file=false."
         )

@@ -1,18 +1,26 @@
-"""For nanoGPT: bare ids, in one file for each split."""
+"""`sink=nanogpt`: bare ids, in one file for each split."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokprep.errors import TokprepError, few, log
 from tokprep.output.manifest import Manifest
-from tokprep.sinks.base import Sink
-from tokprep.sinks.layout import Layout, Request
-from tokprep.sinks.raw import RawShard
+from tokprep.sinks.base import Request, Sink
+from tokprep.sinks.raw import Layout, RawShard
 
 
 @dataclass(kw_only=True)
 class NanoGpt(Sink):
-    """train.bin and val.bin. nanoGPT takes no shards, so `shard_tokens` does not apply."""
+    """The files train.bin and val.bin, for nanoGPT. For modded-nanogpt, use `Llmc`.
+
+    Args:
+        shard_tokens: It has no effect, as nanoGPT reads one file for each split.
+        dtype: nanoGPT reads only `"uint16"`.
+
+    Example::
+
+        Job(source="data/", sink=NanoGpt(), val_fraction=0.0005, output_dir="outputs/web").run()
+    """
 
     shard_tokens: int | None = None
 
@@ -32,7 +40,10 @@ class NanoGpt(Sink):
         shard.keep_ids(".bin")
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
-        lines = [f"--dataset={folder}" + (f" --block_size={manifest.seq_len}" if manifest.seq_len else "")]
+        arguments = f"--dataset={folder}"
+        if manifest.seq_len:
+            arguments += f" --block_size={manifest.seq_len}"
+        lines = [arguments]
         if "val" not in manifest.splits:
             lines.append("# nanoGPT also needs val.bin: build with val_fraction=0.0005")
         if names := [shard.file for shard in manifest.shards if shard.source]:

@@ -1,4 +1,4 @@
-"""Flat NumPy arrays."""
+"""`sink=npy`: the ids behind the header of a one-dimensional NumPy array."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,15 +7,24 @@ import numpy as np
 
 from tokprep.arrays import npy_header
 from tokprep.output.manifest import Manifest
-from tokprep.sinks.base import Sink
-from tokprep.sinks.layout import Layout, Request
-from tokprep.sinks.raw import RawShard
+from tokprep.sinks.base import Request, Sink, TokenFile, sized_array
+from tokprep.sinks.raw import Layout, RawShard
 from tokprep.sinks.recipes import dataset_lines
-from tokprep.sinks.token_file import TokenFile, sized_array
 
 
 @dataclass(kw_only=True)
 class Npy(Sink):
+    """Flat NumPy arrays, for `numpy.load` and `TokenDataset`. This is the default format.
+
+    Args:
+        shard_tokens: The most tokens in a shard, as in `"100M"`.
+        dtype: `"uint16"`, `"uint32"`, `"int32"` or `"int64"`. `"auto"` takes the first that fits.
+
+    Example::
+
+        Job(source="data/", sink=Npy(shard_tokens="1B"), output_dir="outputs/web").run()
+    """
+
     format = "npy"
     suffixes = (".npy",)
     describes_itself = True

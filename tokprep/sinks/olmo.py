@@ -1,4 +1,7 @@
-"""For OLMo-core: bare ids named .npy, and a table of documents, as dolma writes them."""
+"""`sink=olmo`. A shard's `.npy` has bare ids, without NumPy's header.
+
+Its `.csv.gz` has a line for each document: the tokens at which it starts and ends, its id, its input and its record.
+"""
 
 import csv
 import gzip
@@ -15,19 +18,27 @@ import numpy as np
 from tokprep.arrays import FileArray
 from tokprep.errors import TokprepError, visible
 from tokprep.output.manifest import Manifest
-from tokprep.sinks.base import Sink
-from tokprep.sinks.layout import Layout, Request
-from tokprep.sinks.raw import RawShard
-from tokprep.sinks.recipes import for_each_source, padding_note, shard_glob
-from tokprep.sinks.token_file import TokenFile, with_index
+from tokprep.sinks.base import Request, Sink, TokenFile, indexed_file
+from tokprep.sinks.raw import Layout, RawShard
+from tokprep.sinks.recipes import padding_note, shard_glob, validation_lines
 from tokprep.tables import PADDING
 
-_ORIGIN = ("input", "after_byte", "record")
 _SAMPLE_IDS = 4096
 
 
 @dataclass(kw_only=True)
 class Olmo(Sink):
+    """Shards for OLMo-core, as dolma writes them. OLMo finds documents by their EOS, so each must have one.
+
+    Args:
+        shard_tokens: The most tokens in a shard, as in `"100M"`.
+        dtype: `"uint16"` or `"uint32"`. `"auto"` takes the first that fits.
+
+    Example::
+
+        Job(source="data/", sink=Olmo(), seq_len=2048, output_dir="outputs/web").run()
+    """
+
     format = "olmo"
     suffixes = (".npy", ".csv.gz")
     describes_itself = True
@@ -42,53 +53,56 @@ class Olmo(Sink):
 
     def write(self, shard: RawShard) -> None:
         shard.keep_ids(".npy")
-        kept: Iterator[dict[str, Any]] = iter(shard.kept or repeat({}))
         with (
             shard.create(".csv.gz").open("wb") as file,
-            gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed,
-            io.TextIOWrapper(packed, encoding="utf-8", newline="") as text,
+            gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as compressed,
+            io.TextIOWrapper(compressed, encoding="utf-8", newline="") as text,
         ):
-            for block, starts, ends in shard.spans():
-                real = block["input"] != PADDING
-                # OLMo reads by physical line, so a path may hold no line break.
-                paths = {
-                    number: visible(shard.inputs[number].path) for number in np.unique(block["input"][real]).tolist()
-                }
-                columns = (column.tolist() for column in (starts, ends, *(block[key] for key in _ORIGIN)))
-                csv.writer(text).writerows(
-                    (
-                        start,
-                        end,
-                        _id_among(fields) or f"doc-{number}-{after}-{record}",
-                        paths[number] + f"#byte={after}" * bool(after),
-                        record,
-                    )
-                    for start, end, number, after, record, fields in zip(*columns, kept, strict=False)
-                    if number != PADDING
-                )
+            csv.writer(text).writerows(_document_lines(shard))
 
     @classmethod
     def open_file(cls, path: Path, id_bytes: int | None = None) -> TokenFile | None:
-        if path.suffix != ".npy" or not (index := path.with_suffix(".csv.gz")).exists():
+        index = path.with_suffix(".csv.gz")
+        if path.suffix != ".npy" or not index.exists():
             return None
         with gzip.open(index) as lines:
-            spans = np.fromiter((int(cell) for line in lines for cell in line.split(b",", 2)[:2]), np.int64)
-        if not len(spans):
+            starts_and_ends = (int(cell) for line in lines for cell in line.split(b",", 2)[:2])
+            edges = np.fromiter(starts_and_ends, np.int64)
+        if not len(edges):
             return None
-        documents_end = int(spans[-1])
+        documents_end = int(edges[-1])
         tokens = path.stat().st_size // (id_bytes or _infer_id_bytes(path, documents_end))
-        return with_index(path, np.append(spans, tokens), max(tokens, documents_end))
+        return indexed_file(path, np.append(edges, tokens), max(tokens, documents_end))
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
-        tokenizer, pattern = manifest.tokenizer, shard_glob(manifest, folder)
-        masks = f"label_mask_paths=[{pattern.removesuffix('npy') + 'mask'!r}], " * manifest.has_mask
+        tokenizer = manifest.tokenizer
+        pattern = shard_glob(manifest, folder)
+        mask_pattern = pattern.removesuffix(".npy") + ".mask"
+        masks = f"label_mask_paths=[{mask_pattern!r}], " if manifest.has_mask else ""
         return [
             f"NumpyFSLDatasetConfig.glob({pattern!r}, {masks}sequence_length={manifest.seq_len or 2048}, "
             f"dtype=NumpyDatasetDType.{manifest.dtype}, tokenizer=TokenizerConfig(vocab_size={tokenizer.size}, "
             f"eos_token_id={tokenizer.eos_id}, pad_token_id={tokenizer.pad_id}))",
-            *for_each_source(manifest, lambda name: f"paths: {shard_glob(manifest, folder, name)!r}"),
+            *validation_lines(manifest, lambda name: f"paths: {shard_glob(manifest, folder, name)!r}"),
             *padding_note(manifest),
         ]
+
+
+def _document_lines(shard: RawShard) -> Iterator[tuple[int, int, str, str, int]]:
+    """Yield the cells of the table of documents, for each segment that is not padding."""
+    all_fields: Iterator[dict[str, Any]] = iter(shard.kept or repeat({}))
+    for segments, starts, ends in shard.spans():
+        inputs = np.unique(segments["input"]).tolist()
+        # OLMo reads the table line by line, so a path must not hold a line break.
+        paths = {number: visible(shard.inputs[number].path) for number in inputs if number != PADDING}
+        origins = segments[["input", "after_byte", "record"]].tolist()
+        for start, end, (input_number, after_byte, record) in zip(starts.tolist(), ends.tolist(), origins, strict=True):
+            fields = next(all_fields)
+            if input_number == PADDING:
+                continue
+            document_id = _document_id(fields) or f"doc-{input_number}-{after_byte}-{record}"
+            path = f"{paths[input_number]}#byte={after_byte}" if after_byte else paths[input_number]
+            yield start, end, document_id, path, record
 
 
 def _infer_id_bytes(path: Path, documents_end: int) -> int:
@@ -107,14 +121,17 @@ def _infer_id_bytes(path: Path, documents_end: int) -> int:
     return max(widths, default=1)
 
 
-def _id_among(fields: dict[str, Any]) -> str | None:
-    """The kept field named id, or else the first. A spreadsheet must not take it for a formula.
+def _document_id(fields: dict[str, Any]) -> str | None:
+    """Return the kept field named `id`, or else the first, in a form that no spreadsheet takes for a formula.
 
-    >>> [_id_among(fields) for fields in ({"url": "u", "id": -7}, {"url": "=1+1"}, {"id": None})]
+    >>> [_document_id(fields) for fields in ({"url": "u", "id": -7}, {"url": "=1+1"}, {"id": None})]
     ['-7', "'=1+1", None]
     """
-    if not fields or (value := fields.get("id", next(iter(fields.values())))) is None:
+    first_value = next(iter(fields.values()), None)
+    value = fields.get("id", first_value)
+    if value is None:
         return None
-    if isinstance(value, str):
-        return "'" * value.startswith(("=", "+", "-", "@")) + visible(value)
-    return visible(msgspec.json.encode(value).decode())
+    if not isinstance(value, str):
+        return visible(msgspec.json.encode(value).decode())
+    looks_like_formula = value.startswith(("=", "+", "-", "@"))
+    return visible(f"'{value}" if looks_like_formula else value)

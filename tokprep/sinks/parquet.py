@@ -1,4 +1,4 @@
-"""Parquet with a column named input_ids."""
+"""`sink=parquet`. pyarrow is imported only when a shard is written or read, so that other formats do without it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,17 +6,29 @@ from pathlib import Path
 
 import numpy as np
 
-from tokprep.sinks.layout import Layout
-from tokprep.sinks.raw import RawShard
+from tokprep.sinks.raw import Layout, RawShard
 from tokprep.sinks.tabular import Tabular
 from tokprep.tables import Array
 
 
 @dataclass(kw_only=True)
 class Parquet(Tabular):
+    """Parquet with a column `input_ids`, for `datasets`. A record is a row, or a document if there are no rows.
+
+    Args:
+        shard_tokens: The most tokens in a shard, as in `"100M"`.
+        dtype: `"int32"`, `"uint16"`, `"uint32"` or `"int64"`. `"auto"` takes the first that fits.
+        boundaries: Whether to add `position_ids`, `labels` and `seq_lengths`. `"auto"` does if the packer pads.
+
+    Example::
+
+        Job(source="data/", sink=Parquet(), packer="best_fit", seq_len=2048, output_dir="outputs/web").run()
+    """
+
     format = "parquet"
     suffixes = (".parquet",)
     id_types = ("int32", "uint16", "uint32", "int64")
+    datasets_builder = "parquet"
 
     def write(self, shard: RawShard) -> None:
         import pyarrow as pa
@@ -24,15 +36,14 @@ class Parquet(Tabular):
 
         writer = None
         for rows in shard.rows():
-            table = pa.table(
-                {
-                    name: pa.ListArray.from_arrays(offsets.astype(np.int32), values)
-                    for name, (values, offsets) in self._columns(shard, rows).items()
-                }
-            )
-            writer = writer or pq.ParquetWriter(
-                shard.create(".parquet"), table.schema, compression="snappy", write_statistics=False
-            )
+            columns = {
+                name: pa.ListArray.from_arrays(column.offsets.astype(np.int32), column.values)
+                for name, column in self._columns(shard, rows).items()
+            }
+            table = pa.table(columns)
+            if writer is None:  # The schema is known only now.
+                path = shard.create(".parquet")
+                writer = pq.ParquetWriter(path, table.schema, compression="snappy", write_statistics=False)
             writer.write_table(table)
         if writer:
             writer.close()
@@ -47,4 +58,4 @@ class Parquet(Tabular):
                 yield column.combine_chunks().flatten().to_numpy()
 
     def bytes_per_id(self, layout: Layout, vocabulary_size: int, text_bytes: float) -> float:
-        return 2
+        return 2  # Parquet stores a code for each id, and a dictionary of those that occur.

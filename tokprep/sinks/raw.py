@@ -1,9 +1,10 @@
-"""A finished shard before it has a format, as a sink sees it."""
+"""What a sink works on. A `Layout` says how ids are cut, and a `RawShard` is a full shard that has no format yet."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,93 +12,142 @@ from tokprep.arrays import BLOCK_ITEMS, FileArray
 from tokprep.batch import cut_into_lists
 from tokprep.inputs import Input
 from tokprep.output import index
-from tokprep.output.kept import KeptFields
-from tokprep.output.manifest import FORMAT_VERSION
-from tokprep.schema import MASK
-from tokprep.sinks.layout import Layout
+from tokprep.output.compat import FORMAT_VERSION
+from tokprep.output.sidecars import MASK, KeptFields
 from tokprep.tables import PADDING, Array
-from tokprep.tokenization.encoder import Encoder
+
+if TYPE_CHECKING:  # `TokenDataset` imports the sinks, and must work without a tokenizer library.
+    from tokprep.tokenization.encoder import Encoder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How a sink wants the ids cut, and its shards named. Change the default one with `dataclasses.replace`."""
+
+    dtype: np.dtype[Any]
+    row_tokens: int | None  # None if there are no rows.
+    shard_tokens: int | None  # None if there is no limit.
+    whole_documents: bool = False  # Whether a shard may end only between documents.
+    header_bytes: int = 0  # How much room to leave before the ids, for `RawShard.keep_ids` to fill.
+    separator_first: bool = False  # Whether to move each EOS to the front of its document.
+    stems: Mapping[str, str] | None = None  # Each split's file name, for a format that has one file for each.
+    split_folders: bool = False  # Whether each split's shards are in a folder of its name.
+    per_file_suffix: str = ""  # With `per_file`, this is added to the name of each shard.
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Some whole rows; or documents, if the job has no rows."""
+    """Some consecutive rows, as flat arrays. If the job has no rows, each document counts as one."""
 
     ids: Array
-    offsets: Array
-    inputs: Array  # where each row's first token came from
+    offsets: Array  # Where each row starts in `ids`, and where the last one ends.
+    inputs: Array  # The number of the input from which each row's first token came.
     boundaries: index.Boundaries
-    mask: Array | None = None  # if the job has conversations: 1 for each id that is trained
+    mask: Array | None = None  # If the job has a loss mask: 1 for each id that is trained.
 
     def position_ids(self) -> Array:
+        """Return each token's position. It restarts at each document and at each row."""
         return self.boundaries.position_ids(self.offsets)
 
     def labels(self, position_ids: Array | None = None) -> Array:
-        """The ids with -100 for padding, for what is not trained, and wherever `position_ids` restart."""
+        """Return the ids with -100 for padding, for what is not trained, and wherever `position_ids` restart."""
         return self.boundaries.labels(self.ids, position_ids, self.mask)
 
     def seq_lengths(self) -> tuple[Array, Array]:
-        """The lengths of the rows' documents, and each row's offset among them. Padding counts as a document."""
+        """Return the lengths of the rows' documents, and each row's offset among them. Padding counts as a document."""
         edges = self.boundaries.edges(self.offsets)
         return np.diff(edges), np.searchsorted(edges, self.offsets)
 
     def lists(self, values: Array) -> list[list[int]]:
-        """Cut an array with one value for each token into rows."""
+        """Cut an array that has one value for each token into a list for each row."""
         return cut_into_lists(values, self.offsets)
+
+
+class SegmentBlock(NamedTuple):
+    """Consecutive entries of a shard's index, with the token at which each starts and ends."""
+
+    segments: Array
+    starts: Array
+    ends: Array
 
 
 @dataclass(kw_only=True)
 class RawShard:
-    """A user's sink may rely on `ids`, `segments`, `rows`, `create` and `keep_ids`."""
+    """A full shard, as `Sink.write` gets it. A user's sink may use `ids`, `segments`, `rows`, `create` and `keep_ids`.
+
+    Example::
+
+        with shard.create(".txt").open("w") as file:
+            for rows in shard.rows():
+                for ids in rows.lists(rows.ids):
+                    print(*ids, file=file)
+    """
 
     ids: FileArray
-    segments: FileArray
-    columns: Mapping[str, FileArray] = field(default_factory=dict)  # with a value for each id, or for each segment
+    segments: FileArray  # The index: an entry for each piece of a document, and for each run of padding.
+    columns: Mapping[str, FileArray] = field(default_factory=dict)  # The sidecars, such as the loss mask, by name.
     kept: KeptFields | None = None
     layout: Layout
-    stem: str
+    stem: str  # The shard's name without a suffix.
     pads: bool
     inputs: Sequence[Input]
-    subsets: Sequence[str]  # by input
-    encoder: Encoder
+    subsets: Sequence[str]  # For each input: the name of its source in a mix, or else its top folder.
+    encoder: "Encoder"
     tokenizer_name: str
-    threads: int
+    threads: int  # How many the sink may use.
     format_version: int = FORMAT_VERSION
-    drafts: dict[str, Path] = field(default_factory=dict)  # by final name; the first has the data
-    offset: int | None = None  # of the ids in the data file, if they are stored as they are
-    counts: Counter[str] = field(default_factory=Counter)
+
+    # Writing the shard fills these in.
+    drafts: dict[str, Path] = field(default_factory=dict)  # Each file by its final name. The first is the data file.
+    offset: int | None = None  # The byte at which the ids start in the data file, if they are a plain array.
+    counts: Counter[str] = field(default_factory=Counter)  # They are added to the manifest's.
 
     def create(self, suffix: str) -> Path:
-        """Where to write the file that will be named like the shard, plus `suffix`."""
+        """Return a path to write to. The file is later renamed to the shard's name plus `suffix`."""
         return self.drafts.setdefault(self.stem + suffix, self.ids.path.with_suffix(f".draft{len(self.drafts)}"))
 
     def keep_ids(self, suffix: str, header: bytes = b"") -> None:
-        """Make the raw file itself the data file. `header` fills the room that the layout asked for."""
+        """Make the raw file itself the data file, without a copy. `header` fills the room that the layout left."""
         if len(header) != self.ids.offset:
             raise ValueError(f"The layout left {self.ids.offset} bytes for a header, not {len(header)}.")
         with self.ids.path.open("r+b") as file:
             file.write(header)
-        self.drafts[self.stem + suffix], self.offset = self.ids.path, len(header)
+        self.drafts[self.stem + suffix] = self.ids.path
+        self.offset = len(header)
 
     def rows(self) -> Iterator[Rows]:
-        """The whole shard, about a million tokens at a time."""
-        segments, width, start = self.segments.map(), self.layout.row_tokens, 0
+        """Yield all rows, about a million tokens at a time."""
+        all_segments = self.segments.map()
+        mask = self.columns.get(MASK.name)
+        row_tokens = self.layout.row_tokens
+        start = 0
         while start < len(self.ids):
-            stop = min(start + max(BLOCK_ITEMS // (width or 1), 1) * (width or 1), len(self.ids))
-            if not width:
-                stop = int(segments["end"][index.first_ending_after(segments, stop - 1)])
-            found, lengths = index.overlapping(segments, start, stop)
+            stop = self._end_of_block(all_segments, start)
+            segments, lengths = index.overlapping(all_segments, start, stop)
             ends = np.cumsum(lengths)
-            offsets = np.arange(0, stop - start + 1, width) if width else np.concatenate([[0], ends])
-            inputs = found["input"][np.searchsorted(ends, offsets[:-1], "right")]
-            boundaries, mask = index.Boundaries(lengths, found["input"] == PADDING), self.columns.get(MASK.name)
-            yield Rows(self.ids[start:stop], offsets, inputs, boundaries, None if mask is None else mask[start:stop])
+            offsets = np.arange(0, stop - start + 1, row_tokens) if row_tokens else np.append(0, ends)
+            first_segments = np.searchsorted(ends, offsets[:-1], "right")
+            yield Rows(
+                ids=self.ids[start:stop],
+                offsets=offsets,
+                inputs=segments["input"][first_segments],
+                boundaries=index.Boundaries(lengths, segments["input"] == PADDING),
+                mask=None if mask is None else mask[start:stop],
+            )
             start = stop
 
-    def spans(self) -> Iterator[tuple[Array, Array, Array]]:
-        """The segments a block at a time, with their starts and ends."""
+    def spans(self) -> Iterator[SegmentBlock]:
+        """Yield the index a block at a time, with the start and the end of each segment."""
         reached = 0
-        for block in self.segments.blocks():
-            ends = block["end"].astype(np.int64)
-            yield block, np.concatenate([[reached], ends[:-1]]), ends
+        for segments in self.segments.blocks():
+            ends = segments["end"].astype(np.int64)
+            yield SegmentBlock(segments, np.concatenate([[reached], ends[:-1]]), ends)
             reached = ends[-1]
+
+    def _end_of_block(self, segments: Array, start: int) -> int:
+        """Return the end of a row, or else of a document, about `BLOCK_ITEMS` tokens after `start`."""
+        if row_tokens := self.layout.row_tokens:
+            rows = max(BLOCK_ITEMS // row_tokens, 1)
+            return min(start + rows * row_tokens, len(self.ids))
+        last_token = min(start + BLOCK_ITEMS, len(self.ids)) - 1
+        return int(segments["end"][index.first_ending_after(segments, last_token)])

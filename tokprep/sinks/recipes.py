@@ -1,4 +1,4 @@
-"""What several sinks' lines for a trainer have in common."""
+"""Pieces that several sinks' recipes share. A recipe is the lines that tell a trainer how to read an output."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,27 +6,37 @@ from pathlib import Path
 from tokprep.output.manifest import Manifest
 
 
-def shard_glob(manifest: Manifest, folder: Path, split: str = "train") -> str:
-    """A pattern for the data files of a split, or of one source's validation set, and no others."""
+def shard_glob(manifest: Manifest, folder: Path, name: str = "train") -> str:
+    """Return a pattern that matches the data files of `train`, `val` or `val_SOURCE`, and no others."""
     suffix = Path(manifest.shards[0].file).suffix
-    if split not in manifest.splits:  # one source's name may begin with another's
-        return f"{folder}/{split}_??????{suffix}"
+    if name not in manifest.splits:  # With a *, val_web would match the shards of val_web_code too.
+        return f"{folder}/{name}_??????{suffix}"
     if not manifest.mirrors_inputs:
-        return f"{folder}/{split}_*{suffix}"
-    return f"{folder / split if manifest.config['val_fraction'] else folder}/**/*{suffix}"
+        return f"{folder}/{name}_*{suffix}"
+    split_folder = folder / name if manifest.config["val_fraction"] else folder
+    return f"{split_folder}/**/*{suffix}"
 
 
-def for_each_source(manifest: Manifest, line: Callable[[str], str]) -> list[str]:
-    """A line for each source that has its own validation set. `line` gets the name of that, val_SOURCE."""
+def validation_lines(manifest: Manifest, line: Callable[[str], str]) -> list[str]:
+    """Return a line for each source that has its own validation set. `line` gets that set's name, `val_SOURCE`."""
     return [f"{line(f'val_{source}')}  # validation on {source}" for source in manifest.validated_sources]
 
 
 def dataset_lines(manifest: Manifest, folder: Path) -> list[str]:
-    options = ", seq_len=1024" * (not manifest.seq_len) + ", labels=True, position_ids=True" * manifest.has_mask
-    choices = ["", *(f", split='val', source={source!r}" for source in manifest.validated_sources)]
-    return [f"tokprep.TokenDataset({str(folder)!r}{options}{choice})" for choice in choices]
+    """Return the calls of `TokenDataset` for the training split, and for each source's own validation set."""
+    arguments = repr(str(folder))
+    if not manifest.seq_len:
+        arguments += ", seq_len=1024"
+    if manifest.has_mask:
+        arguments += ", labels=True, position_ids=True"
+    lines = [f"tokprep.TokenDataset({arguments})"]
+    for source in manifest.validated_sources:
+        lines.append(f"tokprep.TokenDataset({arguments}, split='val', source={source!r})")
+    return lines
 
 
 def padding_note(manifest: Manifest) -> list[str]:
-    padded = manifest.splits["train"].padding and not manifest.has_mask
-    return [f"# this reader does not mask padding: ignore id {manifest.tokenizer.pad_id} in the loss"] * bool(padded)
+    """Return a comment for a trainer that would train on the output's padding, if it has any."""
+    if manifest.has_mask or not manifest.splits["train"].padding:
+        return []
+    return [f"# this reader does not mask padding: ignore id {manifest.tokenizer.pad_id} in the loss"]

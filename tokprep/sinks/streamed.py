@@ -1,4 +1,4 @@
-"""What the formats share that trainers stream from buckets: a folder for each split, with an index.json in it."""
+"""The base of `mds` and `litdata`, which trainers stream from buckets."""
 
 import json
 from collections.abc import Sequence
@@ -7,15 +7,17 @@ from typing import Any
 
 from tokprep.errors import TokprepError
 from tokprep.output.manifest import Manifest, Shard
-from tokprep.sinks.base import Sink
-from tokprep.sinks.layout import Layout, Request
+from tokprep.sinks.base import Request, Sink
+from tokprep.sinks.raw import Layout
 
-_MOST_BYTES = 3 << 30  # offsets have 32 bits, and a header needs room too
+_MOST_BYTES = 3 << 30  # Offsets have 32 bits, and a header needs room too.
 
 
 @dataclass(kw_only=True)
 class Streamed(Sink):
-    shard_tokens: int | None = 1 << 24  # readers fetch and shuffle whole shards, and expect about 64 MiB
+    """Gives each split a folder, with an index.json that lists its shards."""
+
+    shard_tokens: int | None = 1 << 24  # Readers fetch and shuffle whole shards, and expect about 64 MiB.
 
     id_types = ("int32", "uint16")
     is_read_by_glob = False
@@ -23,7 +25,8 @@ class Streamed(Sink):
 
     def layout(self, request: Request) -> Layout:
         layout = super().layout(request)
-        if not 0 < (layout.shard_tokens or 0) * (layout.dtype.itemsize + request.has_mask) <= _MOST_BYTES:
+        bytes_per_token = layout.dtype.itemsize + (1 if request.has_mask else 0)
+        if not layout.shard_tokens or layout.shard_tokens * bytes_per_token > _MOST_BYTES:
             raise TokprepError(
                 f"A shard of sink={self.format} holds at most 3 GiB. Set sink.shard_tokens=16Mi per_file=false."
             )
@@ -36,4 +39,5 @@ class Streamed(Sink):
         }
 
     def _index(self, manifest: Manifest, shards: Sequence[Shard]) -> Any:
+        """Return the content of the index.json that lists these shards."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Rows decoded back to text."""
+"""`sink=text`: rows that are decoded back to text."""
 
 import pickle
 import pickletools
@@ -14,15 +14,23 @@ import msgspec
 
 from tokprep.output.manifest import Manifest
 from tokprep.settings import check_choice
-from tokprep.sinks.base import Sink
-from tokprep.sinks.layout import Layout, Request
-from tokprep.sinks.raw import RawShard
-from tokprep.tokenization.decoder import Decoder
+from tokprep.sinks.base import Request, Sink
+from tokprep.sinks.raw import Layout, RawShard
 
 
 @dataclass(kw_only=True)
 class Text(Sink):
-    """A list of strings for `torch.load`, or lines like `{"text": "..."}`."""
+    """Text in place of ids: a decoded string for each row, or for each document if there are no rows.
+
+    Args:
+        shard_tokens: The most tokens in a shard, as in `"100M"`.
+        dtype: It does not change the files, as they have no ids.
+        container: `"pt"` for a list of strings that `torch.load` reads, or `"jsonl"` for lines like `{"text": "..."}`.
+
+    Example::
+
+        Job(source="data/", sink=Text(container="jsonl"), seq_len=512, output_dir="outputs/web").run()
+    """
 
     container: str = "pt"
 
@@ -35,9 +43,8 @@ class Text(Sink):
         check_choice("sink.container", self.container, ("pt", "jsonl"))
 
     def layout(self, request: Request) -> Layout:
-        return replace(
-            super().layout(request), per_file_suffix=f"_seq_len_{request.seq_len}" if request.seq_len else ""
-        )
+        suffix = f"_seq_len_{request.seq_len}" if request.seq_len else ""
+        return replace(super().layout(request), per_file_suffix=suffix)
 
     def write(self, shard: RawShard) -> None:
         path = shard.create(f".{self.container}")
@@ -61,30 +68,36 @@ class Text(Sink):
         return text_bytes or 4
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
-        return [f"torch.load({str(folder / manifest.shards[0].file)!r})"] * (self.container == "pt")
+        if self.container != "pt":
+            return []
+        return [f"torch.load({str(folder / manifest.shards[0].file)!r})"]
 
 
 def _decode(shard: RawShard) -> Iterator[str]:
+    """Yield the text of each row, and count the rows that start or end in the middle of a character."""
+    shard.counts["rows_that_cut_a_character"] = 0
+    for texts in _decode_in_threads(shard):
+        shard.counts["rows_that_cut_a_character"] += sum("\ufffd" in text[:1] + text[-1:] for text in texts)
+        yield from texts
+
+
+def _decode_in_threads(shard: RawShard) -> Iterator[list[str]]:
+    """Yield the texts of each block of rows, in order. Threads help, as decoding releases the GIL."""
+    from tokprep.tokenization.decoder import Decoder  # `TokenDataset` imports the sinks, and needs no tokenizer.
+
     decode = Decoder(shard.encoder.resolved, shard.encoder.trust_remote_code).for_rows()
     pending: deque[Future[list[str]]] = deque()
-    shard.counts["rows_that_cut_a_character"] = 0
-
-    def oldest() -> list[str]:
-        texts = pending.popleft().result()
-        shard.counts["rows_that_cut_a_character"] += sum("\ufffd" in text[:1] + text[-1:] for text in texts)
-        return texts
-
-    with ThreadPoolExecutor(shard.threads) as threads:  # decoding lets go of the GIL
+    with ThreadPoolExecutor(shard.threads) as threads:
         for rows in shard.rows():
             pending.append(threads.submit(decode, rows.ids, rows.offsets))
             if len(pending) > shard.threads:
-                yield from oldest()
+                yield pending.popleft().result()
         while pending:
-            yield from oldest()
+            yield pending.popleft().result()
 
 
 def _save_strings(texts: Iterator[str], path: Path) -> None:
-    """Write what `torch.save` would. It needs the whole list in memory, and torch takes seconds to import."""
+    """Write a list of strings for `torch.load`, one at a time. `torch.save` would need all of them in memory."""
     with zipfile.ZipFile(path, "w") as archive:
         with archive.open(zipfile.ZipInfo("archive/data.pkl"), "w", force_zip64=True) as member:
             member.write(pickle.PROTO + b"\2" + pickle.EMPTY_LIST)

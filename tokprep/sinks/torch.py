@@ -1,4 +1,4 @@
-"""Flat tensors."""
+"""`sink=torch`: the ids as a one-dimensional tensor, as `torch.save` writes it."""
 
 import struct
 import zipfile
@@ -8,15 +8,26 @@ from pathlib import Path
 import numpy as np
 
 from tokprep.output.manifest import Manifest
-from tokprep.sinks.base import Sink
-from tokprep.sinks.layout import Layout, Request
-from tokprep.sinks.raw import RawShard
-from tokprep.sinks.recipes import dataset_lines, for_each_source
+from tokprep.sinks.base import Request, Sink
+from tokprep.sinks.raw import Layout, RawShard
+from tokprep.sinks.recipes import dataset_lines, validation_lines
+
+_ZIP_MEMBER_HEADER = struct.Struct("<26xHH")  # It ends with the sizes of the name and the extra field that follow it.
 
 
 @dataclass(kw_only=True)
 class Torch(Sink):
-    """A tensor for `torch.load`. Without `shard_tokens` there is one, named `<label>.<lang>.<split>.<model_id>`."""
+    """Flat tensors, for `torch.load` and `TokenDataset`.
+
+    Args:
+        shard_tokens: The most tokens in a shard. By default, each split is one file, which is named
+            `<label>.<lang>.<split>.<model_id>`.
+        dtype: `"int64"` or `"int32"`. `"auto"` takes the first that fits.
+
+    Example::
+
+        Job(source="data/", sink=Torch(dtype="int32"), output_dir="outputs/web").run()
+    """
 
     shard_tokens: int | None = None
 
@@ -30,14 +41,13 @@ class Torch(Sink):
         layout = super().layout(request)
         if layout.shard_tokens or request.per_file:
             return layout
-        parts = {split: (request.label, request.lang, split, request.model_id) for split in ("train", "val")}
-        return replace(layout, stems={split: ".".join(filter(None, parts[split])).replace("/", "_") for split in parts})
+        return replace(layout, stems={split: _file_name(request, split) for split in ("train", "val")})
 
     def write(self, shard: RawShard) -> None:
         import torch
 
         path = shard.create("" if shard.layout.stems else ".pt")
-        with path.open("wb") as file:  # given a path, torch would write the draft's name into the archive
+        with path.open("wb") as file:  # Given a path, torch would write the draft's name into the archive.
             torch.save(torch.from_numpy(np.memmap(shard.ids.path, shard.ids.dtype, "c")), file)
         shard.offset = _storage_offset(path)
 
@@ -48,12 +58,18 @@ class Torch(Sink):
         def load(name: str) -> str:
             return f"torch.load({str(folder / manifest.sets[name][0].file)!r}, mmap=True)"
 
-        return [load("train"), *for_each_source(manifest, load)]
+        return [load("train"), *validation_lines(manifest, load)]
+
+
+def _file_name(request: Request, split: str) -> str:
+    parts = (request.label, request.lang, split, request.model_id)
+    return ".".join(part for part in parts if part).replace("/", "_")
 
 
 def _storage_offset(path: Path) -> int:
-    """Where the ids lie in the archive. They can then be mapped, and nothing need ever be unpickled."""
+    """Return the byte at which the ids start in the zip archive. With that, they can be mapped and never unpickled."""
     with zipfile.ZipFile(path) as archive, path.open("rb") as file:
         header_offset = archive.getinfo("archive/data/0").header_offset
         file.seek(header_offset)
-        return header_offset + 30 + sum(struct.unpack("<26xHH", file.read(30)))
+        name_bytes, extra_bytes = _ZIP_MEMBER_HEADER.unpack(file.read(_ZIP_MEMBER_HEADER.size))
+    return int(header_offset + _ZIP_MEMBER_HEADER.size + name_bytes + extra_bytes)

@@ -32,7 +32,7 @@ from tokprep.reading.token_files import (
     with_megatron_suffix,
 )
 from tokprep.settings import check_choice
-from tokprep.sinks.token_file import TokenFile
+from tokprep.sinks.base import TokenFile
 from tokprep.sources.keep import field_names
 from tokprep.sources.token_tables import is_table, read_table
 from tokprep.storage.discovery import Paths, Wanted, clean_paths, list_paths
