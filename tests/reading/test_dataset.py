@@ -1,4 +1,7 @@
+import os
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 from string import ascii_lowercase
 
@@ -10,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, default_collate
 
-from tests.support import build, byte_ids, make_texts, write
+from tests.support import ROOT, build, byte_ids, make_texts, write
 from tokprep import TokenDataset, TokenSampler, TokprepError, sinks
 from tokprep.packers import BestFit
 
@@ -149,3 +152,19 @@ def test_a_tiny_model_learns_the_order_of_an_outputs_ids():
 
     assert loss_after_training(lambda batch: batch) < 0.5
     assert loss_after_training(shuffle_ids) > 3
+
+
+def test_a_trainer_needs_only_numpy_torch_msgspec_and_xxhash():
+    folder = build(write("a.jsonl", TEXTS), seq_len=50)
+    script = f"""
+import sys, msgspec, numpy, torch.utils.data, xxhash
+packages = lambda: {{name.partition(".")[0] for name in sys.modules}} - sys.stdlib_module_names
+before = packages()
+from tokprep import TokenDataset, TokenSampler
+data = TokenDataset({str(folder)!r}, labels=True, position_ids=True)
+row = next(iter(TokenSampler(data)))
+data[row], data.origins(row)
+print(*packages() - before)
+"""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split() == ["tokprep"]

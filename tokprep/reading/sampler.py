@@ -1,4 +1,13 @@
-"""A shuffling sampler that needs no memory for its order, and resumes on any number of ranks."""
+"""`TokenSampler`, which shuffles without storing its order, and resumes on any number of ranks.
+
+An epoch is one order of all rows, and a *position* counts along that order. The ranks take the positions in turn:
+
+    position   0  1  2  3  4  5  6
+    row        4  0  6  2  5  1  3
+    rank       0  1  0  1  0  1  -     (The last row is left out, so that both ranks get equally many.)
+
+The row at a position is computed from the seed and the epoch. So one position is all that has to be saved.
+"""
 
 from collections.abc import Iterator, Mapping, Sized
 
@@ -10,15 +19,30 @@ from tokprep.errors import TokprepError
 from tokprep.hashing import scramble
 from tokprep.tables import Array
 
-_BLOCK_ROWS = 4096
-_ROUNDS = 6
+_BLOCK_ROWS = 4096  # How many positions are turned into rows at a time.
+_FEISTEL_ROUNDS = 6
 
 
 class TokenSampler(Sampler[int]):
-    """Each epoch is one seeded order of all rows, which the ranks take in turn.
+    """A seeded order of a data set's rows, which is shared out among the ranks and can be resumed.
 
-    All ranks get equally many rows, so an epoch's last rows, fewer than `world_size`, are left out. `rank` and
-    `world_size` default to those of `torch.distributed`.
+    All ranks get equally many rows, so an epoch's last rows, fewer than `world_size`, are left out.
+
+    Args:
+        dataset: The data set. Only its length is used.
+        seed: With the epoch, this decides the order. It has to be the same on all ranks.
+        shuffle: With False, the rows come in their stored order.
+        rank: This process's number. It defaults to that of `torch.distributed`, or else to 0.
+        world_size: The number of ranks. It defaults to that of `torch.distributed`, or else to 1.
+
+    Example::
+
+        sampler = TokenSampler(dataset, seed=42)
+        loader = DataLoader(dataset, batch_size=32, sampler=sampler)
+        for epoch in range(3):
+            sampler.set_epoch(epoch)
+            for batch in loader:
+                ...
     """
 
     def __init__(
@@ -30,61 +54,89 @@ class TokenSampler(Sampler[int]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        self._rank = rank if rank is not None else torch.distributed.get_rank() if distributed else 0
-        self._ranks = world_size if world_size is not None else torch.distributed.get_world_size() if distributed else 1
-        if not 0 <= self._rank < self._ranks:
-            raise TokprepError(f"rank={self._rank} must be at least 0 and below world_size={self._ranks}.")
-        self._rows, self._seed, self._shuffle = len(dataset), seed, shuffle
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if rank is None:
+            rank = torch.distributed.get_rank() if is_distributed else 0
+        if world_size is None:
+            world_size = torch.distributed.get_world_size() if is_distributed else 1
+        if not 0 <= rank < world_size:
+            raise TokprepError(f"rank={rank} must be at least 0 and below world_size={world_size}.")
+        self._rank = rank
+        self._world_size = world_size
+        self._rows = len(dataset)
+        self._seed = seed
+        self._shuffle = shuffle
         self._epoch = 0
-        self._start = self._given = 0  # where in the order this pass began, and what this rank has had since
-        self._resuming = False
+        self._start = 0  # The position at which this iteration began.
+        self._yielded = 0  # How many rows this rank has had since.
+        self._is_resuming = False  # Whether the next iteration begins at a loaded position, and not at 0.
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch's order. Naming the epoch that was just loaded keeps the loaded position."""
         if epoch != self._epoch:
-            self._epoch, self._start, self._given, self._resuming = epoch, 0, 0, False
+            self._epoch = epoch
+            self._move_to(0, is_resuming=False)
 
     def __len__(self) -> int:
-        return (self._rows - self._start) // self._ranks
+        return (self._rows - self._start) // self._world_size
 
     def __iter__(self) -> Iterator[int]:
-        self._start, self._given, self._resuming = self._start * self._resuming, 0, False
-        for first in range(0, total := len(self), _BLOCK_ROWS):
-            places = self._start + self._rank + self._ranks * np.arange(first, min(first + _BLOCK_ROWS, total))
-            for row in (self._permute(places) if self._shuffle else places).tolist():
-                self._given += 1
+        self._move_to(self._start if self._is_resuming else 0, is_resuming=False)
+        total = len(self)
+        for first in range(0, total, _BLOCK_ROWS):
+            turns = np.arange(first, min(first + _BLOCK_ROWS, total))
+            positions = self._start + self._rank + self._world_size * turns
+            rows = self._permute(positions) if self._shuffle else positions
+            for row in rows.tolist():
+                self._yielded += 1
                 yield row
 
     def state_dict(self, rows_done: int | None = None) -> dict[str, int]:
-        """The same on every rank, if taken after the same step.
+        """Return the state to save with a checkpoint. It is the same on every rank, if taken after the same step.
 
         A DataLoader with workers asks for rows ahead of their use. There, pass as `rows_done` how many this rank has
         trained on since it began iterating.
         """
-        position = self._start + self._ranks * (self._given if rows_done is None else rows_done)
-        return {**self._order(), "epoch": self._epoch, "position": position}
+        if rows_done is None:
+            rows_done = self._yielded
+        position = self._start + self._world_size * rows_done
+        return {**self._order_settings(), "epoch": self._epoch, "position": position}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        for key, value in self._order().items():
+        """Make the next iteration continue from a saved state. The number of ranks may have changed."""
+        for key, value in self._order_settings().items():
             if state[key] != value:
                 raise TokprepError(
                     f"The saved sampler had {key}={state[key]}, and this one has {value}. Make them equal."
                 )
-        self._epoch, self._start, self._given, self._resuming = state["epoch"], state["position"], 0, True
+        self._epoch = state["epoch"]
+        self._move_to(state["position"], is_resuming=True)
 
-    def _order(self) -> dict[str, int]:
+    def _move_to(self, position: int, *, is_resuming: bool) -> None:
+        self._start = position
+        self._yielded = 0
+        self._is_resuming = is_resuming
+
+    def _order_settings(self) -> dict[str, int]:
+        """Return everything besides the epoch on which the order depends."""
         return {"version": 1, "rows": self._rows, "seed": self._seed, "shuffle": self._shuffle}
 
-    def _permute(self, places: Array) -> Array:
-        """A Feistel network permutes a power of four. What lands beyond the rows goes through it again."""
-        half = np.uint64(max(((self._rows - 1).bit_length() + 1) // 2, 2))
-        mask, rows = (np.uint64(1) << half) - np.uint64(1), places.astype(np.uint64)
+    def _permute(self, positions: Array) -> Array:
+        """Return the row at each position.
+
+        A Feistel network permutes all numbers that have a given, even number of bits. A result that is too large for
+        a row goes through the network again until it fits, which is known as cycle walking.
+        """
+        row_bits = (self._rows - 1).bit_length()
+        half_bits = np.uint64(max((row_bits + 1) // 2, 2))
+        half_mask = (np.uint64(1) << half_bits) - np.uint64(1)
+        rows = positions.astype(np.uint64)
         pending = np.arange(len(rows))
         while len(pending):
-            left, right = rows[pending] >> half, rows[pending] & mask
-            for step in range(_ROUNDS):
-                left, right = right, left ^ (scramble(self._seed, self._epoch, step, right) & mask)
-            rows[pending] = left << half | right
+            left = rows[pending] >> half_bits
+            right = rows[pending] & half_mask
+            for round_number in range(_FEISTEL_ROUNDS):
+                left, right = right, left ^ (scramble(self._seed, self._epoch, round_number, right) & half_mask)
+            rows[pending] = left << half_bits | right
             pending = pending[rows[pending] >= self._rows]
         return rows
