@@ -135,6 +135,23 @@ def field_lines(fields: dict[str, Any]) -> list[str]:
     ]
 
 
+def segment_heading(segment: dict[str, Any]) -> str:
+    """Say how long a `Segment` is and where it came from.
+
+    >>> segment_heading({"tokens": 1200, "origin": "a.jsonl, record 7", "position": 30})
+    '1,200 tokens: a.jsonl, record 7, from its token 30'
+    """
+    noun = "token" if segment["tokens"] == 1 else "tokens"
+    heading = f"{segment['tokens']:,} {noun}: {segment['origin']}"
+    return f"{heading}, from its token {segment['position']:,}" if segment["position"] else heading
+
+
+def removed_heading(example: dict[str, Any]) -> str:
+    """Say where a `Removed` document came from, and why it was removed."""
+    heading = f"{example['origin']}: {example['reason']}"
+    return f"{heading}, {example['matched']}" if example["matched"] else heading
+
+
 def _contents(
     output: Output, split_name: str, row: int | None, seq_len: int | None, trust_remote_code: bool
 ) -> Contents:

@@ -1,10 +1,14 @@
-"""What plan, inspect, verify and search found, as text for a terminal."""
+"""Turn the results of plan, inspect, verify and search into text for a terminal.
 
-from collections.abc import Callable
+File names, kept fields and decoded text may hold characters that a terminal would obey. All text therefore leaves this
+module through `aligned` or `_safe_text`, which escape those.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
-from tokprep.actions.inspect import field_lines
+from tokprep.actions.inspect import field_lines, removed_heading, segment_heading
 from tokprep.chat.showing import Stretch, bracketed
 from tokprep.cli.summary import Line, aligned, contents, left_out, plural, shown, what_is_read
 from tokprep.errors import few, visible
@@ -13,92 +17,82 @@ from tokprep.output.manifest import Kind
 from tokprep.reading.output import Output
 
 Findings = dict[str, Any]
+"""An action's result, or a part of it, in the form that `json=true` prints."""
 
 _BAR_WIDTH = 40
-_PREVIEW_SEGMENTS, _PREVIEW_STRETCHES, _PREVIEW_CHARACTERS = 4, 5, 160
+_PREVIEW_SEGMENTS = 4
+_PREVIEW_SPANS = 5
+_PREVIEW_CHARACTERS = 160
+
+
+def _safe_text(lines: Iterable[str]) -> str:
+    return "\n".join(map(visible, lines))
+
+
+def _preview(text: str) -> str:
+    return text if len(text) <= _PREVIEW_CHARACTERS else text[:_PREVIEW_CHARACTERS] + "…"
+
+
+def _masked_preview(spans: list[Stretch]) -> str:
+    """Show the start of a conversation, with what is trained in brackets."""
+    text = bracketed(spans[:_PREVIEW_SPANS], _PREVIEW_CHARACTERS)
+    return text if len(spans) <= _PREVIEW_SPANS else text + "…"
+
+
+# action=plan
 
 
 def _size(count: float) -> str:
-    return f"{short(count).replace('B', 'G')}B"
+    """Format a number of bytes. `short` writes a billion as B, where bytes take G."""
+    return short(count).replace("B", "G") + "B"
 
 
-def _known(key: str, show: Callable[[Any], str]) -> Callable[[Findings], str]:
-    return lambda found: "unknown" if found[key] is None else show(found[key])
+def _column(key: str, show: Callable[[Any], str]) -> Callable[[Findings], str]:
+    """Make a column for one of a plan's figures, which is None if the sample cannot tell it."""
+    return lambda plan: "unknown" if plan[key] is None else show(plan[key])
 
 
-def _budget(found: Findings) -> str:
-    if not found["max_tokens"] or found["tokens"] is None:
-        return "unknown" if found["max_tokens"] else "none"
-    return f"{short(found['max_tokens'])}: {'can be met' if found['budget_met'] else 'cannot be met'}"
+def _budget(plan: Findings) -> str:
+    if not plan["max_tokens"]:
+        return "none"
+    if plan["tokens"] is None:
+        return "unknown"
+    return f"{short(plan['max_tokens'])}: {'can be met' if plan['budget_met'] else 'cannot be met'}"
 
 
 PLAN_COLUMNS: dict[str, Callable[[Findings], str]] = {
-    "files": lambda found: f"{found['files']:,}",
-    "input": lambda found: _size(found["input_bytes"]),
-    "engine": lambda found: found["engine"],
-    "bytes/token": _known("bytes_per_token", "{:.2f}".format),
-    "tokens": _known("tokens", short),
-    "shards": _known("shards", "{:,}".format),
-    "disk": _known("disk_bytes", _size),
-    "time": _known("seconds", duration),
+    "files": _column("files", "{:,}".format),
+    "input": _column("input_bytes", _size),
+    "engine": _column("engine", str),
+    "bytes/token": _column("bytes_per_token", "{:.2f}".format),
+    "tokens": _column("tokens", short),
+    "shards": _column("shards", "{:,}".format),
+    "disk": _column("disk_bytes", _size),
+    "time": _column("seconds", duration),
     "budget": _budget,
 }
+"""The columns of the table that a sweep of plans prints, each with the function that fills its cell."""
 
 
-def plan_lines(found: Findings) -> list[Line]:
-    cell = {name: show(found) for name, show in PLAN_COLUMNS.items()}
-    sources = found["sources"]
-    peak = (
-        f", and {_size(found['peak_disk_bytes'])} at the peak"
-        if found["peak_disk_bytes"] != found["disk_bytes"]
-        else ""
-    )
-    lines = [
-        ("input", f"{plural(found['files'], 'file')}, {cell['input']}"),
-        *(
-            ("to read" + f" for {source['name']}" * (len(sources) > 1), _kinds(source))
-            for source in sources
-            if source["kinds"]
-        ),
-        ("text field", ", ".join(dict.fromkeys(source["field"] or "none" for source in sources))),
-        ("tokenizer", found["tokenizer"] + f", {cell['bytes/token']} bytes per token" * bool(found["bytes_per_token"])),
-        ("engine", f"{found['engine']}: {found['engine_reason']}"),
-        (
-            "tokens",
-            f"about {cell['tokens']}" + (f", {share:.0%} of them trained" if (share := found["trained"]) else ""),
-        ),
-        ("disk", f"about {cell['disk']} in {cell['shards']} shard(s){peak}"),
-        ("time", f"about {cell['time']} on {plural(found['workers'], 'worker')}, downloads aside"),
-        ("budget", cell["budget"]),
-    ]
+def plan_lines(plan: Findings) -> list[Line]:
+    """Describe one plan: what it would read, what it would make, what becomes of each source, and an example."""
+    sources = plan["sources"]
+    is_mix = len(sources) > 1
+    lines = [("input", f"{plural(plan['files'], 'file')}, {_size(plan['input_bytes'])}")]
     for source in sources:
-        if source["left"] < 1:
-            tokens = f", about {short(source['tokens'])} tokens" if source["tokens"] is not None else ""
-            lines.append(("left" + f" of {source['name']}" * (len(sources) > 1), f"{source['left']:.0%}{tokens}"))
-        if len(sources) > 1 and "met" in source:
-            supply = f"needs {short(source['needed'])} of about {short(source['tokens'])} tokens"
-            verdict = "can be met" if source["met"] else f"cannot be met with max_epochs={source['max_epochs']}"
-            lines.append((f"from {source['name']}", f"{source['share']:.0%} {supply}: {verdict}"))
-        if shares := [_share_removed(*pair) for pair in source["removed"].items()]:
-            lines.append(("to remove" + f" from {source['name']}" * (len(sources) > 1), "; ".join(shares)))
-        if share := source["too_long"]:
-            lines.append(
-                ("too long" + f" in {source['name']}" * (len(sources) > 1), f"about {share:.1%} of the documents")
-            )
-        lines += left_out(source["passed_over"], source["other_splits"])
-        if source["damage"]:
-            lines.append(("damage", source["damage"]))
-    output = f"{shown(found['folder'])} ({found['folder_state']})"
-    examples = [("⟦trained⟧", _preview(source["stretches"])) for source in sources if source["stretches"]]
-    return [*lines, *(examples or [("example", sources[0]["example"])]), ("output", output)]
-
-
-def _preview(stretches: list[Stretch]) -> str:
-    return bracketed(stretches[:_PREVIEW_STRETCHES], _PREVIEW_CHARACTERS) + "…" * (len(stretches) > _PREVIEW_STRETCHES)
-
-
-def _share_removed(transform: str, share: float | None) -> str:
-    return f"{transform}: " + ("unknown, and not in the estimates" if share is None else f"about {share:.1%}")
+        if source["kinds"]:
+            lines.append((f"to read for {source['name']}" if is_mix else "to read", _kinds(source)))
+    lines.append(("text field", ", ".join(dict.fromkeys(source["field"] or "none" for source in sources))))
+    lines += _estimate_lines(plan)
+    for source in sources:
+        lines += _source_lines(source, is_mix=is_mix)
+    conversations = [source["stretches"] for source in sources if source["stretches"]]
+    if conversations:
+        lines += [("⟦trained⟧", _masked_preview(spans)) for spans in conversations]
+    else:
+        lines.append(("example", sources[0]["example"]))
+    lines.append(("output", f"{shown(plan['folder'])} ({plan['folder_state']})"))
+    return lines
 
 
 def _kinds(source: Findings) -> str:
@@ -106,101 +100,171 @@ def _kinds(source: Findings) -> str:
     return what_is_read(kinds, (), lambda documents: f"about {short(documents)}")
 
 
-def inspect_lines(found: Findings) -> list[Line]:
-    if found["finished"]:
-        manifest = Output.open(found["folder"]).manifest
-        split, total = found["split"], max(sum(found["tokens_by_source"].values()), 1)
-        shares = [
-            (f"{split} from {name}", f"{tokens:,} tokens, {tokens / total:.1%}")
-            for name, tokens in found["tokens_by_source"].items()
-            if split != "train"
-        ]
-        return contents(manifest, shares) + [("warning", warning) for warning in manifest.warnings]
-    lines = [
-        ("unfinished", f"about {found['fraction']:.0%} done; run the build command to go on"),
-        (
-            "so far",
-            f"{found['tokens']:,} tokens of {found['documents']:,} documents in {plural(found['shards'], 'shard')}",
-        ),
-        ("skipped", f"{found['damaged']:,} damaged"),
+def _estimate_lines(plan: Findings) -> list[Line]:
+    cells = {name: show(plan) for name, show in PLAN_COLUMNS.items()}
+    tokenizer = plan["tokenizer"]
+    if plan["bytes_per_token"]:
+        tokenizer += f", {cells['bytes/token']} bytes per token"
+    tokens = f"about {cells['tokens']}"
+    if plan["trained"]:
+        tokens += f", {plan['trained']:.0%} of them trained"
+    disk = f"about {cells['disk']} in {cells['shards']} shard(s)"
+    if plan["peak_disk_bytes"] != plan["disk_bytes"]:
+        disk += f", and {_size(plan['peak_disk_bytes'])} at the peak"
+    return [
+        ("tokenizer", tokenizer),
+        ("engine", f"{plan['engine']}: {plan['engine_reason']}"),
+        ("tokens", tokens),
+        ("disk", disk),
+        ("time", f"about {cells['time']} on {plural(plan['workers'], 'worker')}, not counting downloads"),
+        ("budget", cells["budget"]),
     ]
-    return lines + [("missing parts", few(found["missing_parts"], 20))] * (found["parts"] > 1)
 
 
-def inspect_text(found: Findings, *, whole_rows: bool) -> str:
-    return "\n".join(
-        [aligned(inspect_lines(found)), *_histogram(found), *_rows(found, whole=whole_rows), *_removed(found)]
-    )
+def _source_lines(source: Findings, *, is_mix: bool) -> list[Line]:
+    """Say how much of a source is left to read, whether that is enough, and what of it would not be used."""
 
+    def label(words: str, preposition: str) -> str:
+        return f"{words} {preposition} {source['name']}" if is_mix else words
 
-def _histogram(found: Findings) -> list[str]:
-    if not (buckets := found.get("histogram")):
-        return []
-    most = max(bucket["documents"] for bucket in buckets)
-    rows = [
-        (f"up to {bucket['to']:,}", f"{bucket['documents']:,}", "#" * round(_BAR_WIDTH * bucket["documents"] / most))
-        for bucket in buckets
-    ]
-    return ["\nDocuments by length in tokens", aligned(rows)]
-
-
-def _rows(found: Findings, *, whole: bool) -> list[str]:
-    def passage(text: str | None) -> list[str]:
-        if text is None:
-            return []
-        is_cut = not whole and len(text) > _PREVIEW_CHARACTERS
-        return ["    " + visible(text[:_PREVIEW_CHARACTERS] + "…" if is_cut else text)]
-
-    def masked(stretches: list[Stretch]) -> list[str]:
-        if whole:
-            return ["    " + visible(bracketed(stretches))]
-        return ["    " + visible(_preview(stretches))]
-
-    lines = ["\nWhat is in ⟦brackets⟧ is trained."] * ("trained" in found.get("counts", ()))
-    for row in found.get("rows", ()):
-        lines.append(f"\n{found['row_noun'].capitalize()} {row['row']:,}, in {row['file']}")
-        segments = row["segments"] if whole else row["segments"][:_PREVIEW_SEGMENTS]
-        for segment in segments:
-            carried_on = f", from its token {segment['position']:,}" if segment["position"] else ""
-            lines += [
-                visible(f"  {plural(segment['tokens'], 'token')}: {segment['origin']}{carried_on}"),
-                *(line for field in field_lines(segment["kept"]) for line in passage(f"· {field}")),
-                *(masked(segment["stretches"]) if segment.get("stretches") else passage(segment["text"])),
-            ]
-        if hidden := len(row["segments"]) - len(segments):
-            lines.append(f"  and {hidden} more; row={row['row']} shows all")
-        lines += passage(row.get("text"))
-    return lines
-
-
-def search_text(found: Findings) -> str:
-    lines = [f"{plural(found['count'], 'hit')} in {visible(shown(found['folder']))}"]
-    for hit in found["hits"]:
-        place = f"{hit['split']} {found['row_noun']} {hit['row']}, in {hit['file']}"
-        lines += ["", visible(f"{place}: {hit['origin']}" if hit["origin"] else place)]
-        lines += [f"    · {visible(field)}" for field in field_lines(hit["kept"])]
-        lines.append(visible(f"    {hit['before']}«{found['text']}»{hit['after']}"))
-    if hidden := found["count"] - len(found["hits"]):
-        lines.append(f"\nand {hidden:,} more; hits={found['count']} shows all")
-    return "\n".join(lines)
-
-
-def _removed(found: Findings) -> list[str]:
     lines = []
-    for name, examples in groupby(found.get("removed", ()), lambda example: example["transform"]):
-        lines.append(f"\nRemoved by {visible(name)}")
-        for one in examples:
-            lines.append(visible(f"  {one['origin']}: {one['reason']}" + f", {one['matched']}" * bool(one["matched"])))
-            lines += [f"    · {visible(field[:_PREVIEW_CHARACTERS])}" for field in field_lines(one["kept"])]
-            lines += ["    " + visible(one["text"][:_PREVIEW_CHARACTERS])] if one["text"] else []
+    if source["left"] < 1:
+        left = f"{source['left']:.0%}"
+        if source["tokens"] is not None:
+            left += f", about {short(source['tokens'])} tokens"
+        lines.append((label("left", "of"), left))
+    if is_mix and "met" in source:
+        need = f"needs {short(source['needed'])} of about {short(source['tokens'])} tokens"
+        outcome = "can be met" if source["met"] else f"cannot be met with max_epochs={source['max_epochs']}"
+        lines.append((f"from {source['name']}", f"{source['share']:.0%} {need}: {outcome}"))
+    if source["removed"]:
+        shares = [_share_removed(transform, share) for transform, share in source["removed"].items()]
+        lines.append((label("to remove", "from"), "; ".join(shares)))
+    if source["too_long"]:
+        lines.append((label("too long", "in"), f"about {source['too_long']:.1%} of the documents"))
+    lines += left_out(source["passed_over"], source["other_splits"])
+    if source["damage"]:
+        lines.append(("damage", source["damage"]))
     return lines
 
 
-def verdict(found: Findings) -> str:
-    if found["problems"]:
-        return aligned((problem["file"], problem["problem"]) for problem in found["problems"])
+def _share_removed(transform: str, share: float | None) -> str:
+    if share is None:
+        return f"{transform}: unknown, and not in the estimates"
+    return f"{transform}: about {share:.1%}"
+
+
+# action=inspect
+
+
+def inspect_text(report: Findings, *, whole_rows: bool) -> str:
+    """Show an output's totals, histogram, rows and removed documents. Rows are shortened, unless `whole_rows`."""
+    sections = [aligned(inspect_lines(report))]
+    if report["finished"]:
+        if report["histogram"]:
+            sections += ["\nDocuments by length in tokens", _histogram(report["histogram"])]
+        details = []
+        if "trained" in report["counts"]:
+            details += ["", "What is in ⟦brackets⟧ is trained."]
+        for row in report["rows"]:
+            details += ["", *_row_lines(row, report["row_noun"], whole=whole_rows)]
+        details += _removed_lines(report["removed"])
+        if details:
+            sections.append(_safe_text(details))
+    return "\n".join(sections)
+
+
+def inspect_lines(report: Findings) -> list[Line]:
+    """Return an output's totals, which both the terminal and the HTML page show as a table."""
+    if not report["finished"]:
+        return _progress_lines(report)
+    manifest = Output.open(report["folder"]).manifest
+    shares = []
+    if report["split"] != "train":  # For training, `contents` takes the sources' shares from the manifest.
+        total = max(sum(report["tokens_by_source"].values()), 1)
+        for name, tokens in report["tokens_by_source"].items():
+            shares.append((f"{report['split']} from {name}", f"{tokens:,} tokens, {tokens / total:.1%}"))
+    return contents(manifest, shares) + [("warning", warning) for warning in manifest.warnings]
+
+
+def _progress_lines(report: Findings) -> list[Line]:
+    shards = plural(report["shards"], "shard")
     lines = [
-        ("files", f"{found['files']:,}: sizes, checksums, headers, indexes and ids are right"),
-        ("sample", found["sample"]),
+        ("unfinished", f"about {report['fraction']:.0%} done; run the build command to continue"),
+        ("so far", f"{report['tokens']:,} tokens of {report['documents']:,} documents in {shards}"),
+        ("skipped", f"{report['damaged']:,} damaged"),
     ]
-    return f"{visible(shown(found['folder']))} is sound.\n{aligned(lines)}"
+    if report["parts"] > 1:
+        lines.append(("missing parts", few(report["missing_parts"], 20)))
+    return lines
+
+
+def _histogram(bins: list[Findings]) -> str:
+    most = max(length_bin["documents"] for length_bin in bins)
+    rows = []
+    for length_bin in bins:
+        bar = "#" * round(_BAR_WIDTH * length_bin["documents"] / most)
+        rows.append((f"up to {length_bin['to']:,}", f"{length_bin['documents']:,}", bar))
+    return aligned(rows)
+
+
+def _row_lines(row: Findings, noun: str, *, whole: bool) -> Iterator[str]:
+    show = str if whole else _preview
+    show_masked = bracketed if whole else _masked_preview
+    segments = row["segments"] if whole else row["segments"][:_PREVIEW_SEGMENTS]
+
+    yield f"{noun.capitalize()} {row['row']:,}, in {row['file']}"
+    for segment in segments:
+        yield f"  {segment_heading(segment)}"
+        for field in field_lines(segment["kept"]):
+            yield f"    · {show(field)}"
+        if segment.get("stretches"):
+            yield f"    {show_masked(segment['stretches'])}"
+        elif segment["text"] is not None:
+            yield f"    {show(segment['text'])}"
+    if hidden := len(row["segments"]) - len(segments):
+        yield f"  and {hidden} more; row={row['row']} shows all"
+    if row.get("text") is not None:
+        yield f"    {show(row['text'])}"
+
+
+def _removed_lines(examples: list[Findings]) -> Iterator[str]:
+    for transform, group in groupby(examples, lambda example: example["transform"]):
+        yield ""
+        yield f"Removed by {transform}"
+        for example in group:
+            yield f"  {removed_heading(example)}"
+            for field in field_lines(example["kept"]):
+                yield f"    · {_preview(field)}"
+            if example["text"]:
+                yield f"    {_preview(example['text'])}"
+
+
+# action=search and action=verify
+
+
+def search_text(result: Findings) -> str:
+    """Show the number of hits, and each of the first ones in its context."""
+    lines = [f"{plural(result['count'], 'hit')} in {shown(result['folder'])}"]
+    for hit in result["hits"]:
+        heading = f"{hit['split']} {result['row_noun']} {hit['row']}, in {hit['file']}"
+        if hit["origin"]:
+            heading += f": {hit['origin']}"
+        lines += ["", heading]
+        lines += [f"    · {field}" for field in field_lines(hit["kept"])]
+        lines.append(f"    {hit['before']}«{result['text']}»{hit['after']}")
+    if hidden := result["count"] - len(result["hits"]):
+        lines += ["", f"and {hidden:,} more; hits={result['count']} shows all"]
+    return _safe_text(lines)
+
+
+def verify_text(verdict: Findings) -> str:
+    """List the bad files, or say what was checked if there are none."""
+    if verdict["problems"]:
+        return aligned((problem["file"], problem["problem"]) for problem in verdict["problems"])
+    heading = _safe_text([f"{shown(verdict['folder'])} is sound."])
+    checks = [
+        ("files", f"{verdict['files']:,}: sizes, checksums, headers, indexes and ids are right"),
+        ("sample", verdict["sample"]),
+    ]
+    return f"{heading}\n{aligned(checks)}"
