@@ -1,25 +1,26 @@
 """`source=tokens`: documents that are ids already, in outputs of tokprep or in token files from other tools.
 
 The package `reading` finds the documents. This module lists the inputs, and turns documents into a source's `Records`.
-A document belongs to the unit in which it begins.
+A document belongs to the unit in which it begins. Tables of ids, such as Parquet files, go through the readers of text.
 """
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from tokprep.batch import Batch
-from tokprep.errors import TokprepError, log
+from tokprep.errors import TokprepError, few, log, visible
 from tokprep.inputs import NOT_TRAINED, Input, Listing, Note, Records, Unit
+from tokprep.output.index import exact_origin
 from tokprep.output.manifest import Shard
 from tokprep.output.sidecars import MASK
 from tokprep.reading.output import Output, SplitReader, source_configs
@@ -33,15 +34,20 @@ from tokprep.reading.token_files import (
 )
 from tokprep.settings import check_choice
 from tokprep.sinks.base import TokenFile
+from tokprep.sources.fields import Fields, Unreadable
 from tokprep.sources.keep import field_names
-from tokprep.sources.token_tables import is_table, read_table
+from tokprep.sources.options import ReadOptions
+from tokprep.sources.readers import read_unit
 from tokprep.storage.discovery import Paths, Wanted, clean_paths, list_paths
-from tokprep.storage.file_names import common_folder, split_name
+from tokprep.storage.file_names import common_folder, format_of, split_name
 from tokprep.storage.input_files import changed, check_unchanged, is_output, local_input, vanished
-from tokprep.tables import Status
+from tokprep.tables import Array, Status
 from tokprep.tokenization.resolved import Facts
 
 _INDEX_SUFFIXES = (".idx", ".index", ".metadata", ".csv.gz")
+_ID_COLUMNS = ("input_ids", "token_ids")
+_ATTENTION_MASK = "attention_mask"
+_LARGEST_RECORD_BYTES = 1 << 30
 
 
 @dataclass(kw_only=True)
@@ -72,7 +78,7 @@ class Tokens:
         self.keep = field_names(self.keep)
         check_choice("source.train_on", self.train_on, ("assistant", "all"))
         for path in self._paths:
-            names_files = is_token_file(path) or is_table(path) or glob.has_magic(path)
+            names_files = is_token_file(path) or _is_table(path) or glob.has_magic(path)
             if "://" in path and (names_files or not path.startswith("s3://")):
                 raise TokprepError(
                     f"Of URLs, source=tokens takes only an output folder of tokprep at s3://. Download {path} first."
@@ -116,8 +122,8 @@ class Tokens:
         """
         if unit.input.detail:
             all_records = self._read_shard(unit, tokenizer, file_by_file=file_by_file)
-        elif is_table(unit.input.name):
-            all_records = read_table(unit, tokenizer.size)
+        elif _is_table(unit.input.name):
+            all_records = _read_table(unit, tokenizer.size)
         else:
             all_records = self._read_bare_file(unit, tokenizer)
         try:
@@ -149,9 +155,9 @@ class Tokens:
         return [input_of(output, shard.entry) for shard in output.split(self.split or "train").shards]
 
     def _list_files(self, path: str) -> Listing:
-        wanted = Wanted([is_token_file, is_table], self.split)
+        wanted = Wanted([is_token_file, _is_table], self.split)
         listing = list_paths([with_megatron_suffix(path)], wanted, into_outputs=True)
-        if not is_table(listing.inputs[0].name):
+        if not _is_table(listing.inputs[0].name):
             open_token_file(Path(listing.inputs[0].path), self.dtype)  # A missing dtype is refused before any work.
         inputs = []
         for file in listing.inputs:
@@ -276,3 +282,75 @@ def _shards_by_file(location: str, version: int) -> dict[str, _ShardInSplit]:
         for shard, start in zip(shards, split.shard_edges, strict=False):
             located[shard.file] = _ShardInSplit(split, shard, start)
     return located
+
+
+# Tables that have a record for each document, with a list of ids
+
+
+def _is_table(name: str) -> bool:
+    return format_of(name) in ("parquet", "arrow", "json")
+
+
+def _read_table(unit: Unit, vocabulary_size: int) -> Iterator[Records]:
+    """Read a unit of a table. A damaged record is never skipped, as it shows that the file was not copied whole."""
+    for records in read_unit(unit, ReadOptions(_IdFields(vocabulary_size))):
+        for entry, (status, cause) in records.skips.items():
+            if status == Status.DAMAGED and records.numbers:
+                after_byte = unit.start if records.from_unit_start else 0
+                origin = exact_origin(unit.input.path, records.numbers[entry], after_byte, records.noun)
+                raise TokprepError(visible(f"{origin}: {cause}."))
+        records.notes = []  # The readers' warnings are about text.
+        yield records
+
+
+class _IdFields(Fields):
+    """Takes a record's ids in place of its text, as little-endian uint32. The attention mask tells what is padding."""
+
+    plain_keys = ()  # No record is a plain string, so the readers call `documents` for each.
+
+    def __init__(self, vocabulary_size: int) -> None:
+        super().__init__(_ID_COLUMNS[0], None, None, _LARGEST_RECORD_BYTES)
+        self._vocabulary_size = vocabulary_size
+
+    def text_columns(self, names: Collection[str]) -> list[str]:
+        """Return the column of ids, and then the attention mask if there is one."""
+        for name in _ID_COLUMNS:
+            if name in names:
+                return [name, _ATTENTION_MASK] if _ATTENTION_MASK in names else [name]
+        return []
+
+    def missing(self, names: Collection[str]) -> str:
+        return f"no field named input_ids (found: {few(names)}); if this is text, set source=files"
+
+    def documents(self, record: Any, notes: list[Note]) -> list[bytes] | Status:
+        names = record if isinstance(record, dict) else ()
+        columns = self.text_columns(names)
+        if not columns:
+            raise Unreadable(self.missing(names))
+        if record[columns[0]] is None:
+            return Status.NULL
+        ids = _unpadded_ids(record, columns[0])
+        if len(ids) and not 0 <= ids.min() <= ids.max() < self._vocabulary_size:
+            raise Unreadable(
+                f"it has ids from {ids.min():,} to {ids.max():,}, and the tokenizer has only "
+                f"{self._vocabulary_size:,}; set tokenizer.name to the one that made the file"
+            )
+        return [ids.astype("<u4").tobytes()]
+
+    def used(self, record: Any) -> Iterator[Note]:
+        return iter(())
+
+
+def _unpadded_ids(record: dict[str, Any], column: str) -> Array:
+    """Return a record's ids, without those for which its attention mask is 0."""
+    problem = f"{column} is no list of whole numbers, or {_ATTENTION_MASK} has another length; save it again"
+    attention_mask = record.get(_ATTENTION_MASK)
+    try:
+        ids = np.array(record[column])
+        is_attended = np.ones(ids.shape, bool) if attention_mask is None else np.array(attention_mask, bool)
+    except ValueError:  # It has lists of different lengths within it.
+        raise Unreadable(problem) from None
+    is_integer = ids.size == 0 or ids.dtype.kind in "iu"
+    if ids.ndim != 1 or ids.shape != is_attended.shape or not is_integer:
+        raise Unreadable(problem)
+    return ids[is_attended]
