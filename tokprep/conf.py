@@ -1,4 +1,7 @@
-"""In a checkout, the config groups lie beside the package. This module gives way to them, as `tokprep.conf`."""
+"""Make the config groups importable as `tokprep.conf` in a checkout, where conf/ lies beside the package.
+
+This module replaces itself with conf/__init__.py. A wheel leaves it out, and has the folder in its place.
+"""
 
 import sys
 from importlib.util import module_from_spec, spec_from_file_location

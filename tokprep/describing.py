@@ -22,7 +22,7 @@ import xxhash
 
 from tokprep.errors import log
 from tokprep.hashing import fingerprint
-from tokprep.settings import FREE
+from tokprep.settings import is_free
 
 _CONTENT = "_content_"
 _PLAIN = (str, int, float, list, tuple, Mapping, os.PathLike, type(None))
@@ -98,7 +98,7 @@ def _describe_object(value: Any, identity: bool, outer: tuple[int, ...]) -> dict
 
 
 def _counts(field: "dataclasses.Field[Any]", stage: object) -> bool:
-    if field.metadata == FREE:
+    if is_free(field):
         return False
     with suppress(ValueError, TypeError, RuntimeError):  # an array's comparison is no truth value
         return not operator.eq(getattr(stage, field.name), field.default)

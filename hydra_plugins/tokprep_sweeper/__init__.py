@@ -1,4 +1,7 @@
-"""Hydra takes a sweeper only from this namespace. Every Hydra app imports it, so the work is elsewhere."""
+"""Register tokprep's sweeper, which Hydra accepts only from the namespace `hydra_plugins`.
+
+Every Hydra app in the environment imports this module. So the work is in `tokprep.cli.sweep`, which is imported late.
+"""
 
 from typing import Any
 
@@ -6,7 +9,7 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 
 
 class TokprepSweeper(BasicSweeper):
-    """Hydra's own sweeper, with checks before the launch, parts as jobs, and a table at the end."""
+    """Extends Hydra's sweeper: it checks all jobs before the launch, runs parts as jobs, and prints a table."""
 
     def sweep(self, arguments: list[str]) -> Any:
         from tokprep.cli.sweep import run_sweep

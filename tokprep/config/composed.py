@@ -1,8 +1,11 @@
-"""From a composed config to the settings from which `build_stage` makes a job."""
+"""Turn the config that Hydra has composed into plain settings, from which `build_stage` makes a job.
+
+Most keys are copied as they are. Two cases need more. Each source of a mix is expanded from its preset in conf/source.
+With `reproduce=`, the settings come from the earlier output, and only those that were typed come from the config.
+"""
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import fields
 from difflib import get_close_matches
 from typing import Any
 
@@ -11,13 +14,14 @@ from hydra.errors import MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from tokprep.config.keys import ACTION_KEYS, JOB_KEYS
 from tokprep.errors import TokprepError, few, log
+from tokprep.output.manifest import Manifest
 from tokprep.reading.output import Output, source_configs
 from tokprep.settings import flatten
 from tokprep.spec.identity import LOCAL_KEYS
-from tokprep.spec.spec import Spec
 from tokprep.spec.targets import is_shipped, locate
-from tokprep.storage.names import common_folder
+from tokprep.storage.file_names import common_folder
 from tokprep.storage.splits import splits_of
 
 Settings = dict[str, Any]
@@ -25,109 +29,157 @@ Settings = dict[str, Any]
 PHASE_KEY = "_phase"
 """Tells a task of `resources.tasks` which one it is. Only the sweeper sets it."""
 
-ACTION_KEYS = ("action", "text", "hits", "row", "split", "report", "json", PHASE_KEY)
-_JOB_KEYS = [field.name for field in fields(Spec)]
-_KIND_KEYS = ("join", "dtype", "where", "keep", "chat", "train_on", "text_key", "on_error", "max_document_bytes")
-"""An experiment or a mix may set these for whichever source there is. One to which they do not apply ignores them."""
+_SHARED_SOURCE_KEYS = (
+    *("join", "dtype", "where", "keep", "chat", "train_on"),
+    *("text_key", "on_error", "max_document_bytes"),
+)
+"""An experiment or a mix may set these for whichever source there is. A source that lacks one of them ignores it."""
 
 
 def job_settings(config: DictConfig, overrides: Sequence[str], loader: ConfigLoader) -> Settings:
-    """Any other keys are the user's own, for use in interpolations."""
-    for key in set(map(str, config)).difference(_JOB_KEYS, ACTION_KEYS):
-        for meant in get_close_matches(key, _JOB_KEYS, 1, cutoff=0.8):
-            log.warning(f"{key} is a key of your own, which tokprep does not use. Did you mean {meant}?")
-    keys = [str(key) for key in config if key != "hydra"]
-    settings: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, keys), resolve=True, throw_on_missing=False)
+    """Return the settings of the `Job` that a config describes.
+
+    `overrides` are those from which it was composed. They tell the values that were typed from the defaults.
+    """
+    _warn_of_misspelt_keys(config)
+    without_hydra = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    settings: Any = OmegaConf.to_container(without_hydra, resolve=True, throw_on_missing=False)
     if settings["reproduce"]:
-        settings = _reproduced(settings, overrides, loader)
+        settings = _reproduced_settings(settings, overrides, loader)
     else:
         for group in ("source", "tokenizer", "packer", "sink"):
-            if "_target_" in (typed := _typed(overrides, f"{group}.")):  # the option's other keys may not apply
-                settings[group] = _accepted(settings[group], droppable=settings[group].keys() - typed)
-        settings["source"] = _source(settings["source"], _typed(overrides, "source."), settings["lang"], loader)
-    if missing := [key for key, value in flatten(settings).items() if value == "???"]:
+            typed_keys = _typed_keys(overrides, f"{group}.")
+            if "_target_" in typed_keys:  # The default option's keys may not apply to the user's class.
+                settings[group] = _without_unknown_keys(settings[group], settings[group].keys() - typed_keys)
+        settings["source"] = _source_settings(
+            settings["source"], _typed_keys(overrides, "source."), settings["lang"], loader
+        )
+    missing = [key for key, value in flatten(settings).items() if value == "???"]
+    if missing:
         raise TokprepError(f"{missing[0]} is not set. Add {missing[0]}=... to the command.")
-    return {"_target_": "tokprep.Job"} | {key: settings[key] for key in _JOB_KEYS if key in settings}
+    return {"_target_": "tokprep.Job"} | {key: settings[key] for key in JOB_KEYS if key in settings}
 
 
-def _typed(overrides: Sequence[str], prefix: str = "") -> set[str]:
+def _warn_of_misspelt_keys(config: DictConfig) -> None:
+    """Warn of an unknown key that resembles a known one. Users may add keys of their own, for interpolations."""
+    own_keys = set(map(str, config)).difference(JOB_KEYS, ACTION_KEYS, [PHASE_KEY])
+    for key in own_keys:
+        if similar := get_close_matches(key, JOB_KEYS, n=1, cutoff=0.8):
+            log.warning(f"{key} is a key of your own, which tokprep does not use. Did you mean {similar[0]}?")
+
+
+def _typed_keys(overrides: Sequence[str], prefix: str = "") -> set[str]:
+    """Return the overrides' keys that start with a prefix, without it.
+
+    >>> _typed_keys(["+source.up_to=3", "seed=1"], "source.")
+    {'up_to'}
+    """
     keys = (override.partition("=")[0].lstrip("+~") for override in overrides)
     return {key.removeprefix(prefix) for key in keys if key.startswith(prefix)}
 
 
-def _source(settings: Settings, typed: set[str], lang: str | None, loader: ConfigLoader) -> Settings:
-    settings = {key: value for key, value in settings.items() if key != "suggests"}
-    if settings["_target_"] == "tokprep.sources.Mix":
-        shared = {key: settings.pop(key) for key in _KIND_KEYS if key in settings}
-        shared = {key: value for key, value in shared.items() if value is not None or key == "join"}
-        sources = settings["sources"] or {}
-        if not isinstance(sources, dict) or not all(isinstance(entry, dict) for entry in sources.values()):
-            raise TokprepError(
-                "source.sources must name each source, like '{a:{path:a.jsonl,weight:3},b:{path:b.jsonl}}'."
-            )
-        return settings | {
-            "sources": {str(name): _ingredient(name, entry, shared, lang, loader) for name, entry in sources.items()}
-        }
-    return _accepted(settings, droppable=set(_KIND_KEYS) - typed)
+def _without_unknown_keys(stage: Settings, optional_keys: set[str]) -> Settings:
+    """Leave out those of `optional_keys` that the stage's class does not take."""
+    parameters = inspect.signature(locate(stage["_target_"])).parameters
+    return {key: value for key, value in stage.items() if key in parameters or key not in optional_keys}
 
 
-def _accepted(settings: Settings, droppable: set[str]) -> Settings:
-    unwanted = droppable - inspect.signature(locate(settings["_target_"])).parameters.keys()
-    return {key: value for key, value in settings.items() if key not in unwanted}
+def _source_settings(source: Settings, typed_keys: set[str], lang: str | None, loader: ConfigLoader) -> Settings:
+    """Return the arguments of a source's class. A key that was typed stays, so that the class can refuse it."""
+    source = {key: value for key, value in source.items() if key != "suggests"}
+    if source["_target_"] != "tokprep.sources.Mix":
+        return _without_unknown_keys(source, set(_SHARED_SOURCE_KEYS) - typed_keys)
+
+    shared = {key: source.pop(key) for key in _SHARED_SOURCE_KEYS if key in source}
+    # Null means that the mix does not set a key. Only for `join` is it a value.
+    shared = {key: value for key, value in shared.items() if value is not None or key == "join"}
+    entries = source["sources"] or {}
+    if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
+        raise TokprepError("source.sources must name each source, like '{a:{path:a.jsonl,weight:3},b:{path:b.jsonl}}'.")
+    ingredients = {str(name): _ingredient(name, entry, shared, lang, loader) for name, entry in entries.items()}
+    return source | {"sources": ingredients}
 
 
-def _ingredient(name: str, entry: Settings, shared: Settings, lang: str | None, loader: ConfigLoader) -> Settings:
+def _ingredient(name: str, entry: Settings, shared: Settings, job_lang: str | None, loader: ConfigLoader) -> Settings:
+    """Expand an entry of a mix. Its own keys override those that the mix shares, and those override its preset's."""
     own = {key: value for key, value in entry.items() if key not in ("preset", "weight", "max_epochs", "lang")}
-    lang = entry.get("lang", lang)
-    preset = {} if "_target_" in own else _preset(name, entry.get("preset", "files"), lang, "lang" in entry, loader)
-    source = _source(preset | shared | own, set(own), lang, loader)
-    return {"_target_": "tokprep.sources.Ingredient", "source": source} | {
-        key: entry[key] for key in ("weight", "max_epochs") if key in entry
-    }
+    preset = {} if "_target_" in own else _preset_of(name, entry, job_lang, loader)
+    source = _source_settings(preset | shared | own, set(own), entry.get("lang", job_lang), loader)
+    amounts = {key: entry[key] for key in ("weight", "max_epochs") if key in entry}
+    return {"_target_": "tokprep.sources.Ingredient", "source": source, **amounts}
 
 
-def _preset(name: str, preset: str, lang: str | None, lang_is_own: bool, loader: ConfigLoader) -> Settings:
+def _preset_of(name: str, entry: Settings, job_lang: str | None, loader: ConfigLoader) -> Settings:
+    """Load the option of the group `source` that an entry of a mix names as its preset."""
+    option = entry.get("preset", "files")
     try:
-        composed = loader.load_configuration(f"source/{preset}", [], RunMode.RUN).source
+        preset = loader.load_configuration(f"source/{option}", [], RunMode.RUN).source
     except MissingConfigException:
-        options = [option for option in loader.get_group_options("source") if not option.startswith("_")]
+        options = [other for other in loader.get_group_options("source") if not other.startswith("_")]
         raise TokprepError(
-            f"source.sources.{name}: there is no preset {preset}. Choose from: {few(options, 20)}."
+            f"source.sources.{name}: there is no preset {option}. Choose from: {few(options, 20)}."
         ) from None
-    if not lang_is_own and composed.get("languages") not in (None, "many"):
-        lang = None  # the job's language is for the sources that have a choice
-    settings: Any = OmegaConf.to_container(OmegaConf.create({"lang": lang, "source": composed}).source, resolve=True)
+    has_fixed_language = preset.get("languages") not in (None, "many")
+    lang = entry.get("lang", None if has_fixed_language else job_lang)
+    with_lang = OmegaConf.create({"lang": lang, "source": preset})  # A preset may refer to `${lang}`.
+    settings: Any = OmegaConf.to_container(with_lang.source, resolve=True)
     return settings
 
 
-def _reproduced(composed: Settings, overrides: Sequence[str], loader: ConfigLoader) -> Settings:
-    """An earlier output's config at its commits, with this machine's settings and whatever was typed."""
+def _reproduced_settings(composed: Settings, overrides: Sequence[str], loader: ConfigLoader) -> Settings:
+    """Return an earlier output's settings, with this machine's local ones and with those that were typed."""
     manifest = Output.open(composed["reproduce"]).manifest
+    _pin_sources(manifest)
     settings = manifest.config | {key: composed[key] for key in LOCAL_KEYS}
-    settings["tokenizer"]["trust_remote_code"] = False  # that is for the person here to decide
-    for entry, source in zip(source_configs(manifest), manifest.sources, strict=True):
-        if source.commit and (is_shipped(entry["_target_"]) or "revision" in entry):
-            entry["revision"] = source.commit
-        paths = [file.path for file in manifest.inputs[slice(*source.inputs)]]
-        if manifest.format_version == 1 and entry["_target_"] != "tokprep.sources.Hub" and "split" in entry:
-            root = common_folder(paths)  # then, names did not tell splits apart
+    settings["tokenizer"]["trust_remote_code"] = False  # Only the person who runs this command may allow that.
+    other_prefixes = ("hydra", "experiment", PHASE_KEY, *ACTION_KEYS)
+    typed_keys = sorted(key for key in _typed_keys(overrides) if not key.startswith(other_prefixes))
+    _refuse_untrusted_code(settings, typed_keys)
+
+    for key in typed_keys:
+        *parents, name = key.split(".")
+        saved_stage, typed_stage = _stages_at(parents, name, settings, composed)
+        if key == "source":
+            saved_stage[name] = _source_settings(typed_stage[name], set(), settings["lang"], loader)
+        else:
+            saved_stage[name] = typed_stage[name]
+        is_moved_off_the_hub = name == "path" and "hf://" not in str(saved_stage["path"])
+        is_revision_typed = ".".join([*parents, "revision"]) in typed_keys
+        if is_moved_off_the_hub and "revision" in saved_stage and not is_revision_typed:
+            saved_stage["revision"] = None  # A local copy has no commits.
+    return settings
+
+
+def _pin_sources(manifest: Manifest) -> None:
+    """Change a manifest's config so that its sources list the same files as when the output was built."""
+    for config, report in zip(source_configs(manifest), manifest.sources, strict=True):
+        if report.commit and (is_shipped(config["_target_"]) or "revision" in config):
+            config["revision"] = report.commit
+        if manifest.format_version == 1 and config["_target_"] != "tokprep.sources.Hub" and "split" in config:
+            # That format read all of a folder's files, also those whose names mark other splits.
+            paths = [file.path for file in manifest.inputs[slice(*report.inputs)]]
+            root = common_folder(paths)
             if len(splits_of([path.removeprefix(root) for path in paths])) > 1:
-                entry["split"] = None
-    typed = sorted(key for key in _typed(overrides) if not key.startswith(("hydra", "experiment", *ACTION_KEYS)))
+                config["split"] = None
+
+
+def _refuse_untrusted_code(settings: Settings, typed_keys: Sequence[str]) -> None:
+    """Refuse a saved `_target_` that is not tokprep's own, unless the user has typed it or replaced its stage."""
     for key, target in flatten(settings).items():
-        vouched = key.partition(".")[0] in (*typed, *LOCAL_KEYS) or key in typed
-        if key.endswith("_target_") and not is_shipped(target) and not vouched:
+        group = key.partition(".")[0]
+        is_users_choice = key in typed_keys or group in typed_keys or group in LOCAL_KEYS
+        if key.endswith("_target_") and not is_shipped(target) and not is_users_choice:
             raise TokprepError(
                 f"That output was made with code that is not tokprep's. If you trust it, add {key}={few([target])}."
             )
-    for key in typed:
-        *parents, last = key.split(".")
-        theirs, ours = settings, composed
-        for parent in parents:
-            theirs, ours = theirs.setdefault(parent, {}), ours[parent]
-            if "weight" in theirs and last not in theirs:  # a source of a mix is saved one level down
-                theirs = theirs["source"]
-        theirs[last] = _source(ours[last], set(), settings["lang"], loader) if key == "source" else ours[last]
-        if last == "path" and "revision" in theirs and f"{key.removesuffix(last)}revision" not in typed:
-            theirs["revision"] = theirs["revision"] if "hf://" in str(theirs["path"]) else None  # a local copy has none
-    return settings
+
+
+def _stages_at(parents: Sequence[str], name: str, saved: Settings, composed: Settings) -> tuple[Settings, Settings]:
+    """Follow the first parts of a dotted key into both configs, and return the two mappings that hold `name`."""
+    for parent in parents:
+        saved = saved.setdefault(parent, {})
+        composed = composed[parent]
+        is_ingredient = "weight" in saved
+        if is_ingredient and name not in saved:  # Its source's keys are typed beside `weight`, but saved below it.
+            saved = saved["source"]
+    return saved, composed

@@ -1,4 +1,4 @@
-"""Composing a config outside of Hydra's own run, and without touching a program's global Hydra."""
+"""Compose a config outside of `hydra.main`, and without touching the global Hydra of the program that calls."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -25,31 +25,40 @@ from tokprep.spec.targets import build_stage
 
 
 class Composer:
-    def __init__(self, name: str | None = None, path: str | None = None, further: str | None = None) -> None:
-        """The arguments are those of `--config-name`, `--config-path` and `--config-dir`."""
+    """A private instance of Hydra's config loader.
+
+    The arguments are the values of `--config-name`, `--config-path` and `--config-dir`.
+    """
+
+    def __init__(self, name: str | None = None, path: str | None = None, extra_dir: str | None = None) -> None:
         search_path = create_config_search_path(os.path.abspath(path or CONF))
-        if further:
-            search_path.prepend("command-line", f"file://{os.path.abspath(further)}", SearchPathQuery("schema"))
-        self._name, self.loader = name or "config", ConfigLoaderImpl(search_path)
+        if extra_dir:
+            search_path.prepend("command-line", f"file://{os.path.abspath(extra_dir)}", SearchPathQuery("schema"))
+        self._name = name or "config"
+        self.loader = ConfigLoaderImpl(search_path)
         setup_globals()
 
     def compose(self, overrides: Sequence[str]) -> DictConfig:
+        """Compose the config, from overrides that are in Hydra's grammar already."""
         with _as_of_hydra_1_3():
             return self.loader.load_configuration(self._name, list(overrides), RunMode.RUN, from_shell=False)
 
     def arguments(self, typed: Sequence[str]) -> list[str]:
-        """What Hydra is to get for a command line."""
-        for name in own_transforms(typed):  # as options of the group, `transform=[...]` can give them their places
+        """Rewrite a command line for Hydra, and register the user's own transforms that it names."""
+        for name in own_transforms(typed):
+            # As an empty option of the group, the transform can be listed among the others in `transform=[...]`.
             ConfigStore.instance().store(name, {}, group="transform", package=f"transform.{name}")
         return rewrite(list(typed), lambda experiment: self.compose([f"experiment={experiment}"]).source.keys())
 
     def settings(self, overrides: Sequence[str]) -> Settings:
+        """Return a job's settings, from overrides that are in Hydra's grammar already."""
         with _as_of_hydra_1_3():
             return job_settings(self.compose(overrides), overrides, self.loader)
 
 
 def settings_from(overrides: Sequence[str]) -> Settings:
-    if isinstance(overrides, str) or not all(isinstance(one, str) and not one.startswith("-") for one in overrides):
+    """Return a job's settings, from overrides as they would be typed on a command line."""
+    if isinstance(overrides, str) or not all(isinstance(item, str) and not item.startswith("-") for item in overrides):
         raise TokprepError("The overrides must be a list of KEY=VALUE, as in ['source.path=data/', 'sink=megatron'].")
     with _explained():
         composer = Composer()
@@ -57,14 +66,18 @@ def settings_from(overrides: Sequence[str]) -> Settings:
 
 
 def option(group: str, name: str) -> Any:
-    """The stage that `GROUP=NAME` chooses, with its defaults."""
+    """Build the stage that `GROUP=NAME` chooses, with its defaults."""
     with _explained():
-        chosen = Composer().compose([f"transform=[{name}]" if group == "transform" else f"{group}={name}"])[group]
-        return build_stage(OmegaConf.to_container(chosen[name] if group == "transform" else chosen, resolve=True))
+        if group == "transform":
+            stage = Composer().compose([f"transform=[{name}]"]).transform[name]
+        else:
+            stage = Composer().compose([f"{group}={name}"])[group]
+        return build_stage(OmegaConf.to_container(stage, resolve=True))
 
 
 @contextmanager
 def _explained() -> Iterator[None]:
+    """Turn Hydra's errors into a `TokprepError` with a remedy."""
     try:
         yield
     except (HydraException, OmegaConfBaseException) as error:
@@ -73,10 +86,11 @@ def _explained() -> Iterator[None]:
 
 @contextmanager
 def _as_of_hydra_1_3() -> Iterator[None]:
+    """Set Hydra's global `version_base` for a while, and then restore that of the calling program."""
     base = version.VersionBase.instance()
-    before = base.version_base
+    previous = base.version_base
     version.setbase("1.3")
     try:
         yield
     finally:
-        base.version_base = before
+        base.version_base = previous

@@ -1,4 +1,4 @@
-"""Where the config groups are: inside an installed package, or beside a checkout's."""
+"""Find the folder conf/. An installed package contains it, whereas a checkout has it beside the package."""
 
 from pathlib import Path
 

@@ -1,6 +1,7 @@
-"""Hydra's errors, as a line with the cause and what to type."""
+"""Reword Hydra's errors as one line that gives the cause and what to type."""
 
 import re
+from collections import defaultdict
 from difflib import get_close_matches
 
 from tokprep.config.location import CONF
@@ -8,21 +9,15 @@ from tokprep.errors import TokprepError, first_line, from_os_error
 
 
 def explain(error: BaseException) -> TokprepError:
+    """Return the error to show in place of one from Hydra, OmegaConf or the operating system."""
+    if explanation := _unknown_option(error):
+        return explanation
     text = str(error)
-    group, _, name = str(getattr(error, "missing_cfg_file", "")).rpartition("/")
-    options = getattr(error, "options", None)
-    other = " For any other, use tokenizer.name=NAME." if group == "tokenizer" else ""
-    if group == "transform":  # for an item of a list, Hydra names no options
-        options = sorted(path.stem for path in CONF.glob("transform/*.yaml"))
-        other = f" For your own, add transform.{name}._target_=MODULE.FUNCTION."
-    if options:
-        return TokprepError(f"{group}={name} is not an option. Choose from: {', '.join(_public(options))}.{other}")
     if match := re.match(r"Could not override '([^']+)'", text):
         return _unknown_key(match[1])
     if match := re.match(r"Ambiguous value for argument '(.*)'", text):
-        return TokprepError(
-            f"{match[1].replace(chr(39), '')} has several values. Add -m to sweep over them, or write [a,b] for a list."
-        )
+        override = match[1].replace("'", "")
+        return TokprepError(f"{override} has several values. Add -m to sweep over them, or write [a,b] for a list.")
     if match := re.match(r"Missing mandatory value: (\S+)", text):
         return TokprepError(f"{match[1]} is not set. Add {match[1]}=... to the command.")
     if isinstance(error, OSError):
@@ -30,28 +25,59 @@ def explain(error: BaseException) -> TokprepError:
     return TokprepError(f"{first_line(error)}. See --help for the settings.")
 
 
-def _public(options: list[str]) -> list[str]:
-    return [option for option in options if not option.startswith("_")]
+def _unknown_option(error: BaseException) -> TokprepError | None:
+    """Explain a `GROUP=NAME` for which the group has no option. Return None for any other error."""
+    group, _, name = str(getattr(error, "missing_cfg_file", "")).rpartition("/")
+    options = getattr(error, "options", None)
+    advice = ""
+    if group == "tokenizer":
+        advice = " For any other, use tokenizer.name=NAME."
+    elif group == "transform":  # For an item of a list, Hydra names no options.
+        options = sorted(path.stem for path in CONF.glob("transform/*.yaml"))
+        advice = f" For your own, add transform.{name}._target_=MODULE.FUNCTION."
+    if not options:
+        return None
+    return TokprepError(f"{group}={name} is not an option. Choose from: {', '.join(_public(options))}.{advice}")
 
 
 def _unknown_key(key: str) -> TokprepError:
+    """Explain a key that the composed config lacks. It may belong to another option, or be misspelt."""
+    options_by_key = _options_by_key()
+    options = _public(options_by_key.get(key, []))
+    group = key.partition(".")[0]
+    if options and group == "transform":
+        return TokprepError(f"{key} is set, but that transform is not chosen. Add 'transform=[{options[0]}]'.")
+    if options:
+        choices = " or ".join(f"{group}={option}" for option in options)
+        return TokprepError(f"This {group} has no key {key}. It belongs to {choices}.")
+    with_a_group = [known for known in options_by_key if known.endswith(f".{key}")]
+    similar = with_a_group or get_close_matches(key, options_by_key.keys() - {key}, n=2)
+    advice = f"Did you mean {' or '.join(similar)}?" if similar else "See --help."
+    return TokprepError(f"There is no key {key} here. {advice}")
+
+
+def _options_by_key() -> dict[str, list[str]]:
+    """Map each dotted key in conf/ to the options that have it, such as `source.path` to `files` and `tokens`."""
     import yaml
 
-    homes: dict[str, list[str]] = {}
+    options_by_key = defaultdict(list)
     for path in sorted(CONF.glob("**/*.yaml")):
-        group = "" if path.parent == CONF else f"{path.parent.name}."
-        group += f"{path.stem}." * (group == "transform.")
-        keys = yaml.safe_load(path.read_text()) if group != "experiment." else {}
-        for name in keys.get(path.parent.name, keys):  # some set Hydra's keys too, and so name their group
+        group, option = path.parent.name, path.stem
+        if group == "experiment":
+            continue
+        if path.parent == CONF:
+            prefix = ""
+        elif group == "transform":
+            prefix = f"transform.{option}."
+        else:
+            prefix = f"{group}."
+        content = yaml.safe_load(path.read_text())
+        # An option that also sets Hydra's keys has its own under the name of its group.
+        for name in content.get(group, content):
             if not name.startswith("_") and name not in ("defaults", "hydra", "suggests"):
-                homes.setdefault(group + name, []).append(path.stem)
-    if options := _public(homes.get(key, [])):
-        if (group := key.partition(".")[0]) == "transform":
-            return TokprepError(f"{key} is set, but that transform is not chosen. Add 'transform=[{options[0]}]'.")
-        return TokprepError(
-            f"This {group} has no key {key}. It belongs to {' or '.join(f'{group}={o}' for o in options)}."
-        )
-    near = [name for name in homes if name.endswith(f".{key}")] or get_close_matches(key, homes.keys() - {key}, n=2)
-    return TokprepError(
-        f"There is no key {key} here. " + (f"Did you mean {' or '.join(near)}?" if near else "See --help.")
-    )
+                options_by_key[prefix + name].append(option)
+    return options_by_key
+
+
+def _public(options: list[str]) -> list[str]:
+    return [option for option in options if not option.startswith("_")]

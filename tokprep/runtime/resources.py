@@ -3,10 +3,10 @@
 import math
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokprep.settings import absolute, count
+from tokprep.settings import PATH, TEXT, absolute, count
 from tokprep.sizes import DEFAULT_SIZES, Sizes
 
 _DEFAULT_CONNECTIONS_PER_WORKER = 8
@@ -35,7 +35,7 @@ class Resources:
 
     workers: int | str = "auto"
     jobs: int = 1
-    scratch: str | None = None
+    scratch: str | None = field(default=None, metadata=PATH)
     tasks: int = 1
     connections: int | str = "auto"
 
@@ -95,8 +95,8 @@ class Slurm(Resources):
         tokprep source=fineweb resources=slurm resources.tasks=16 resources.cpus=8 resources.partition=cpu
     """
 
-    partition: str | None = None
-    account: str | None = None
+    partition: str | None = field(default=None, metadata=TEXT)
+    account: str | None = field(default=None, metadata=TEXT)
     time_min: int = 240
     cpus: int | None = 4
     mem_gb: int | None = 8

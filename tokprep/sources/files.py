@@ -1,13 +1,14 @@
 """Text files, on disk or behind URLs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from tokprep.errors import TokprepError
 from tokprep.inputs import Input, Listing, Records, Unit
+from tokprep.settings import PATHS, TEXT
 from tokprep.sources.options import FileSource, ReadOptions, TextSource
 from tokprep.sources.readers import FindRanges, may_split, ranges_of, read_unit
 from tokprep.sources.readers.detect import ALONE
@@ -22,8 +23,8 @@ _SAMPLE = Path(__file__).parents[1] / "data" / "sample"
 class Files(FileSource):
     """A file, a folder, a glob, a URL, or a list of them."""
 
-    path: Paths
-    revision: str | None = None
+    path: Paths = field(metadata=PATHS)
+    revision: str | None = field(default=None, metadata=TEXT)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,7 +63,7 @@ def _marked(inputs: list[Input]) -> list[Input]:
 class Sample(TextSource):
     """A few pages that come with tokprep, in English, French and Chinese."""
 
-    lang: str | None = None
+    lang: str | None = field(default=None, metadata=TEXT)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -11,7 +11,7 @@ import copy
 import dataclasses
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from importlib.metadata import version
 from itertools import islice
@@ -21,6 +21,7 @@ from msgspec.structs import replace
 
 from tokprep.errors import TokprepError, few, first_line
 from tokprep.inputs import Input, Listing, Records, Unit
+from tokprep.settings import TEXT
 from tokprep.sources.languages import config_for
 from tokprep.sources.options import FileSource, ReadOptions
 from tokprep.sources.readers import FindRanges, may_split, ranges_of, read_unit
@@ -53,12 +54,12 @@ class Hub(FileSource):
         >>> job = Job(source=source, max_tokens=100_000_000)
     """
 
-    name: str
-    config: str | None = None
-    lang: str | None = None
+    name: str = field(metadata=TEXT)
+    config: str | None = field(default=None, metadata=TEXT)
+    lang: str | None = field(default=None, metadata=TEXT)
     languages: str | None = None
-    data_dir: str | None = None
-    revision: str | None = None
+    data_dir: str | None = field(default=None, metadata=TEXT)
+    revision: str | None = field(default=None, metadata=TEXT)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -10,7 +10,7 @@ import xxhash
 from tokprep.describing import describe, target_of
 from tokprep.errors import TokprepError
 from tokprep.inputs import Damage, Input, Listing, Records, Unit
-from tokprep.settings import FREE
+from tokprep.settings import is_free
 from tokprep.sources.options import TextSource
 from tokprep.sources.readers.collector import Collector
 
@@ -68,7 +68,7 @@ class InMemory(TextSource):
                 raise TokprepError(f"The data set has {damage}, as in InMemory(data=..., text_key='body').") from None
 
     def _describe_(self, identity: bool) -> dict[str, Any]:
-        own = [field for field in fields(TextSource) if not (identity and field.metadata == FREE)]
+        own = [field for field in fields(TextSource) if not (identity and is_free(field))]
         settings = {one.name: value for one in own if (value := getattr(self, one.name)) != one.default or not identity}
         return {"_target_": target_of(type(self)), **describe(settings), "data": f"<{self._fingerprint}>"}
 

@@ -8,7 +8,7 @@ from typing import Self
 
 from tokprep.errors import TokprepError
 from tokprep.inputs import Input, Records, Unit
-from tokprep.settings import FREE, check_choice, check_flags, count
+from tokprep.settings import FREE, LITERAL, TEXT, TEXTS, check_choice, check_flags, count
 from tokprep.sources.conversations import ConversationFields
 from tokprep.sources.field_survey import FieldSurvey
 from tokprep.sources.fields import Fields
@@ -19,10 +19,10 @@ from tokprep.storage.file_names import FORMATS, LESSER_FORMATS, archive_type, fo
 
 @dataclass(kw_only=True)
 class TextSource:
-    text_key: str | Sequence[str] = "auto"
-    join: str | None = "\n"
-    where: str | None = None
-    keep: Sequence[str] = ()
+    text_key: str | Sequence[str] = field(default="auto", metadata=TEXTS)
+    join: str | None = field(default="\n", metadata=LITERAL)
+    where: str | None = field(default=None, metadata=TEXT)
+    keep: Sequence[str] = field(default=(), metadata=TEXTS)
     chat: bool = False
     train_on: str = "assistant"
     on_error: str = field(default="fail", metadata=FREE)
@@ -113,16 +113,16 @@ class ReadOptions:
 
 @dataclass(kw_only=True)
 class FileSource(TextSource):
-    split: str | None = "train"  # None for all
+    split: str | None = field(default="train", metadata=TEXT)  # None for all
     format: str = "auto"
-    encoding: str | None = None
+    encoding: str | None = field(default=None, metadata=TEXT)
     document_per: str = "file"
-    separator: str | None = None
-    records: str | None = None
+    separator: str | None = field(default=None, metadata=LITERAL)
+    records: str | None = field(default=None, metadata=TEXT)
     header: bool = True
-    delimiter: str = "auto"
+    delimiter: str = field(default="auto", metadata=LITERAL)
     quoted: bool = True
-    escape: str | None = None
+    escape: str | None = field(default=None, metadata=LITERAL)
 
     def __post_init__(self) -> None:
         super().__post_init__()

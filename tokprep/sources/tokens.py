@@ -7,7 +7,7 @@ A document belongs to the unit in which it begins. Tables of ids, such as Parque
 import glob
 import os
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -32,7 +32,7 @@ from tokprep.reading.token_files import (
     read_documents,
     with_megatron_suffix,
 )
-from tokprep.settings import check_choice
+from tokprep.settings import PATHS, TEXT, TEXTS, check_choice
 from tokprep.sinks.base import TokenFile
 from tokprep.sources.fields import Fields, Unreadable
 from tokprep.sources.keep import field_names
@@ -67,10 +67,10 @@ class Tokens:
         Job(source=Tokens(path="outputs/first"), sink="megatron", output_dir="outputs/second").run()
     """
 
-    path: Paths
+    path: Paths = field(metadata=PATHS)
     dtype: str | None = None
-    split: str | None = "train"
-    keep: Sequence[str] = ()
+    split: str | None = field(default="train", metadata=TEXT)
+    keep: Sequence[str] = field(default=(), metadata=TEXTS)
     train_on: str = "assistant"
 
     def __post_init__(self) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tokprep.errors import TokprepError, few, first_line, log
 from tokprep.hashing import checksum, fingerprint
-from tokprep.settings import FREE, absolute, cache_root, check_choice, check_flags
+from tokprep.settings import FREE, PATH, TEXT, TEXTS, absolute, cache_root, check_choice, check_flags
 from tokprep.tokenization.resolved import RESOLVER_VERSION, Resolved, library_versions, writing_to_cache
 
 DEFAULT_NAME = "openai-community/gpt2"
@@ -35,15 +35,15 @@ def seconds_preparing() -> float:
 class Tokenizer:
     """A Hub id, a folder or a tokenizer's file, and how to use it."""
 
-    name: str = DEFAULT_NAME
-    revision: str | None = None
+    name: str = field(default=DEFAULT_NAME, metadata=TEXT)
+    revision: str | None = field(default=None, metadata=TEXT)
     pattern: str | None = None
     add_eos: bool = True
     add_bos: bool = False
-    eos_token: str | None = None
-    extra_tokens: Sequence[str] = ()
+    eos_token: str | None = field(default=None, metadata=TEXT)
+    extra_tokens: Sequence[str] = field(default=(), metadata=TEXTS)
     special_text: str = "text"
-    chat_template: str | None = None
+    chat_template: str | None = field(default=None, metadata=PATH)
     engine: str = "auto"
     trust_remote_code: bool = field(default=False, metadata=FREE)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Self
 
 from tokprep.errors import TokprepError
-from tokprep.settings import FREE, count
+from tokprep.settings import FREE, LITERAL, PATHS, TEXT, TEXTS, count
 from tokprep.sources import Files
 from tokprep.storage.listing import Paths
 from tokprep.transforms.base import Context, Place, Transform
@@ -42,25 +42,25 @@ class Decontaminate(Transform):
         >>> mmlu = Decontaminate(path="mmlu/test", header=False, text_key=["1", "2", "3", "4", "5"])
     """
 
-    path: Paths
-    text_key: str | Sequence[str] = "auto"
+    path: Paths = field(metadata=PATHS)
+    text_key: str | Sequence[str] = field(default="auto", metadata=TEXTS)
     ngram: int = 13
-    join: str | None = "\n"
-    where: str | None = None
+    join: str | None = field(default="\n", metadata=LITERAL)
+    where: str | None = field(default=None, metadata=TEXT)
     chat: bool = False
     on_error: str = field(default="fail", metadata=FREE)
     max_document_bytes: int = field(default=64 << 20, metadata=FREE)
     format: str = "auto"
-    encoding: str | None = None
-    records: str | None = None
+    encoding: str | None = field(default=None, metadata=TEXT)
+    records: str | None = field(default=None, metadata=TEXT)
     document_per: str = "file"
-    separator: str | None = None
+    separator: str | None = field(default=None, metadata=LITERAL)
     header: bool = True
-    delimiter: str = "auto"
+    delimiter: str = field(default="auto", metadata=LITERAL)
     quoted: bool = True
-    escape: str | None = None
-    split: str | None = None
-    revision: str | None = None
+    escape: str | None = field(default=None, metadata=LITERAL)
+    split: str | None = field(default=None, metadata=TEXT)
+    revision: str | None = field(default=None, metadata=TEXT)
 
     name = "decontaminate"
 

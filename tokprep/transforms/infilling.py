@@ -1,7 +1,7 @@
 """Fill in the middle. Outputs depend on how documents are chosen and cut: that may never change."""
 
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import Self
 
@@ -12,6 +12,7 @@ import xxhash
 from tokprep.batch import Batch
 from tokprep.errors import TokprepError, few
 from tokprep.hashing import scramble
+from tokprep.settings import TEXT
 from tokprep.tables import ENTRY, Array
 from tokprep.tokenization.resolved import Resolved
 from tokprep.transforms.base import Context, Transform
@@ -35,9 +36,9 @@ class Fim(Transform):
 
     rate: float = 0.5
     spm_rate: float = 0.5
-    prefix_token: str | None = None
-    suffix_token: str | None = None
-    middle_token: str | None = None
+    prefix_token: str | None = field(default=None, metadata=TEXT)
+    suffix_token: str | None = field(default=None, metadata=TEXT)
+    middle_token: str | None = field(default=None, metadata=TEXT)
 
     name = "fim"
 
