@@ -1,4 +1,8 @@
-"""The command line."""
+"""The command line.
+
+`main` prepares the process and starts Hydra, with the arguments that `flags` has rewritten. Hydra calls `task` for each
+job, by way of `sweep` if there are several. `summary` and `views` format what is printed.
+"""
 
 import argparse
 import gc
@@ -13,47 +17,53 @@ from tokprep.config.location import CONF, IS_INSTALLED
 from tokprep.errors import TokprepError, log
 from tokprep.runtime.worker import tune_memory
 
-
-class _Stopped(KeyboardInterrupt):
-    pass
+_QUIET_SECONDS = 60
 
 
-class _NotAgainSoon(logging.Filter):
-    """A job gives some warnings as it starts and again as it ends. In a short one, once is enough."""
+class _Terminated(KeyboardInterrupt):
+    """Raised on SIGTERM, so that a job cleans up as it does after Ctrl-C."""
+
+
+class _RepeatedWarningFilter(logging.Filter):
+    """Drops a warning that was shown within the last minute. A job gives some as it starts, and again as it ends."""
 
     def __init__(self) -> None:
-        self._shown: dict[str, float] = {}
+        self._last_shown: dict[str, float] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
         if record.levelno < logging.WARNING:
             return True
-        if is_due := record.created > self._shown.get(record.getMessage(), 0) + 60:
-            self._shown[record.getMessage()] = record.created
-        return is_due
+        message = record.getMessage()
+        if record.created <= self._last_shown.get(message, 0) + _QUIET_SECONDS:
+            return False
+        self._last_shown[message] = record.created
+        return True
 
 
 def main() -> NoReturn:
+    """Run the command in `sys.argv`, and exit with its status."""
     # tokprep does no linear algebra, and OpenBLAS would start a thread for each core in each process.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if not IS_INSTALLED:  # a cluster's tasks have to find this checkout, installed or not
+    if not IS_INSTALLED:  # A cluster's tasks have to find this checkout too.
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CONF.parent), os.environ.get("PYTHONPATH")]))
     tune_memory()
     ignore_closed_pipes()
-    log.addFilter(_NotAgainSoon())
-    signal.signal(signal.SIGTERM, _stop)
+    log.addFilter(_RepeatedWarningFilter())
+    signal.signal(signal.SIGTERM, _raise_terminated)
     try:
         _run_hydra()
     except KeyboardInterrupt as interrupt:
         print("\nStopped. Run the same command to go on.", file=sys.stderr)
-        sys.exit(128 + (signal.SIGTERM if isinstance(interrupt, _Stopped) else signal.SIGINT))
+        signal_number = signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT
+        sys.exit(128 + signal_number)  # A shell reports the same status for a process that the signal has killed.
     except TokprepError as error:
         sys.exit(f"error: {error}")
-    gc.freeze()  # spares the interpreter a last collection
+    gc.freeze()  # This spares the interpreter a last garbage collection.
     sys.exit(0)
 
 
-def _stop(*_: object) -> NoReturn:
-    raise _Stopped
+def _raise_terminated(*_: object) -> NoReturn:
+    raise _Terminated
 
 
 def _run_hydra() -> None:
@@ -65,9 +75,9 @@ def _run_hydra() -> None:
     from tokprep.cli.task import run_task
     from tokprep.config.mistakes import explain
 
-    if sys.version_info >= (3, 14):  # argparse now checks help texts, and Hydra 1.3 has one that is no string
+    if sys.version_info >= (3, 14):  # Its argparse checks help texts, and Hydra 1.3 has one that is no string.
         argparse.ArgumentParser._check_help = lambda self, action: None
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors arrive here
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and does not print them itself.
     try:
         sys.argv[1:] = for_hydra(sys.argv[1:])
         hydra.main(str(CONF), "config", version_base="1.3")(run_task)()

@@ -1,7 +1,10 @@
-"""What a person reads when a build ends."""
+"""Format the summary that is printed when a build ends.
+
+The summary is a table of lines, each with a label and a text. `action=inspect` and `action=plan` share some of them.
+"""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +15,16 @@ from tokprep.output.manifest import REMOVED, SKIPPED, Kind, Manifest, SourceRepo
 from tokprep.reading.output import Output
 
 Line = tuple[str, str]
+"""A label and its text."""
 
-_SKIPS = {
+# How the keys of the manifest's `skipped` and `dropped` are worded. Any other key is shown as it is.
+_SKIP_REASONS = {
     "untrained": "with nothing to train on",
     "too_long": "longer than a row",
     "held_out": "held out for validation",
     "earlier": "that an earlier output has",
 }
-_DROPS = {
+_DROP_REASONS = {
     "short_row": "in a last short row",
     "past_max_rows": "past max_rows",
     "past_budget": "read but not needed",
@@ -29,11 +34,13 @@ _DROPS = {
 
 
 def findings(result: Result) -> dict[str, Any]:
+    """Return what `json=true` prints for a build."""
     keys = ("tokens", "documents", "missing_parts", "was_finished")
     return {"folder": str(result.folder)} | {key: getattr(result, key) for key in keys}
 
 
 def summarize(job: Job, result: Result, seconds: float) -> str:
+    """Return the summary of a build, and log the output's warnings."""
     if result.missing_parts:
         return f"Part {job.part} of {shown(result.folder)} is finished. Still missing: {few(result.missing_parts, 20)}."
     manifest = Output.open(result.folder).manifest
@@ -43,121 +50,171 @@ def summarize(job: Job, result: Result, seconds: float) -> str:
     if job.reproduce:
         lines.append(("reproduce", f"the ids match those of {job.reproduce}"))
     lines.append(("output", shown(result.folder)))
-    lines += [
-        ("" if place else "to read it", line) for place, line in enumerate(job.sink.recipe_at(manifest, result.folder))
-    ]
-    return ("Already finished." if result.was_finished else f"Finished in {seconds:.1f} s.") + "\n" + aligned(lines)
+    for number, code in enumerate(job.sink.recipe_at(manifest, result.folder)):
+        lines.append(("to read it" if number == 0 else "", code))
+    headline = "Already finished." if result.was_finished else f"Finished in {seconds:.1f} s."
+    return f"{headline}\n{aligned(lines)}"
 
 
 def contents(manifest: Manifest, shares: Sequence[Line] | None = None) -> list[Line]:
-    """The totals, and everything that was skipped, removed, dropped or padded. `shares` replace those of training."""
+    """Return the lines that give an output's totals, and all that was skipped, removed, dropped or padded.
+
+    For a mix, they also give each source's share of the training tokens. Pass `shares` to show other lines there.
+    """
+    is_mix = len(manifest.sources) > 1
     lines = [("documents", f"{manifest.documents:,}")]
-    for source in (source for source in manifest.sources if source.kinds):
-        lines.append(
-            ("read" + f" for {source.name}" * (len(manifest.sources) > 1), what_is_read(source.kinds, source.fields))
-        )
-    for name, split in manifest.splits.items():
-        shards = sum(shard.split == name for shard in manifest.shards)
-        rows = f", {plural(split.rows, 'row')} of {manifest.row_tokens:,}" if split.rows else ""
-        padding = f", with {split.padding:,} of padding ({split.padding / (split.padding + split.tokens):.2%})"
-        text = f"{split.tokens:,} in {plural(shards, 'shard')} ({manifest.format}, {manifest.dtype}){rows}"
-        prefix = "" if name == "train" else "val "
-        lines.append((f"{prefix}tokens", text + padding * bool(split.padding)))
-        if manifest.has_mask:
-            trained = sum(shard.counts["trained"] for shard in manifest.shards if shard.split == name)
-            lines.append((f"{prefix}trained", f"{trained:,} of those tokens ({trained / split.tokens:.1%})"))
-    for name, own in (item for item in manifest.sets.items() if item[0] not in manifest.splits):
-        tokens = sum(shard.length - shard.padding for shard in own)
-        lines.append((name, f"{tokens:,} of those, in {plural(len(own), 'shard')}"))
-    encoded = [source.read for source in manifest.sources if source.read["text_bytes"]]
-    tokenizer = manifest.tokenizer.name
-    if encoded:
-        ratio = sum(read["text_bytes"] for read in encoded) / max(sum(read["tokens"] for read in encoded), 1)
-        tokenizer += f" on {manifest.engine}, {ratio:.2f} bytes per token"
-    lines.append(("tokenizer", tokenizer))
-    if len(manifest.sources) > 1:
-        lines += shares or map(_share, manifest.sources)
-    skips = (f"{count:,} {_SKIPS.get(name, name)}" for name, count in manifest.skipped.items() if count)
-    skipped = ", ".join(skips) or "nothing"
-    lines.append(("skipped", skipped + f" (see {SKIPPED})" * bool(manifest.skipped["damaged"])))
     for source in manifest.sources:
-        lines += _transformed(source, f" from {source.name}" * (len(manifest.sources) > 1))
+        if source.kinds:
+            label = f"read for {source.name}" if is_mix else "read"
+            lines.append((label, what_is_read(source.kinds, source.fields)))
+    lines += _split_lines(manifest)
+    lines.append(_tokenizer_line(manifest))
+    if is_mix:
+        lines += shares or map(_share_line, manifest.sources)
+    lines.append(_skipped_line(manifest))
+    for source in manifest.sources:
+        lines += _transform_lines(source, label_suffix=f" from {source.name}" if is_mix else "")
     if replaced := manifest.counts.get("replaced"):
         lines.append(("replaced", f"invalid characters in {plural(replaced, 'record')}, by U+FFFD"))
     for source in manifest.sources:
         lines += left_out(source.passed_over, source.other_splits)
-    if dropped := [f"{count:,} tokens {_DROPS.get(key, key)}" for key, count in manifest.dropped.items() if count]:
-        lines.append(("dropped", ", ".join(dropped)))
-    if truncated := manifest.counts.get("truncated"):
-        lines.append(("truncated", plural(truncated, "document")))
-    if added := manifest.counts.get("added_by_packer"):
-        lines.append(("added", f"{added:,} tokens, by the packer"))
-    if special := manifest.counts.get("special_text"):
-        fate = "kept as text" if manifest.config["tokenizer"]["special_text"] == "text" else "made a control id"
-        lines.append(("special", f"{plural(special, 'document')} with the text of a special token, {fate}"))
-    if cut := manifest.counts.get("rows_that_cut_a_character"):
-        lines.append(("cut", f"{plural(cut, 'row')} with a character cut in two at an edge"))
+    lines += _token_change_lines(manifest)
     if manifest.stopped_by:
-        lines.append(("budget", f"{manifest.stopped_by} cut the source short"))
+        lines.append(("budget", f"{manifest.stopped_by} was reached before the end of the source"))
     return lines
 
 
-def _share(source: SourceReport) -> Line:
+def _split_lines(manifest: Manifest) -> Iterator[Line]:
+    """Yield the size of each split, and then that of each source's own validation set."""
+    for name, split in manifest.splits.items():
+        shards = [shard for shard in manifest.shards if shard.split == name]
+        text = f"{split.tokens:,} in {plural(len(shards), 'shard')} ({manifest.format}, {manifest.dtype})"
+        if split.rows:
+            text += f", {plural(split.rows, 'row')} of {manifest.row_tokens:,}"
+        if split.padding:
+            text += f", with {split.padding:,} of padding ({split.padding / (split.padding + split.tokens):.2%})"
+        prefix = "" if name == "train" else "val "
+        yield f"{prefix}tokens", text
+        if manifest.has_mask:
+            trained = sum(shard.counts["trained"] for shard in shards)
+            yield f"{prefix}trained", f"{trained:,} of those tokens ({trained / split.tokens:.1%})"
+    for name, shards in manifest.sets.items():
+        if name not in manifest.splits:
+            tokens = sum(shard.length - shard.padding for shard in shards)
+            yield name, f"{tokens:,} of those, in {plural(len(shards), 'shard')}"
+
+
+def _tokenizer_line(manifest: Manifest) -> Line:
+    text_sources = [source for source in manifest.sources if source.read["text_bytes"]]
+    if not text_sources:  # Nothing was encoded.
+        return "tokenizer", manifest.tokenizer.name
+    text_bytes = sum(source.read["text_bytes"] for source in text_sources)
+    tokens = max(sum(source.read["tokens"] for source in text_sources), 1)
+    return "tokenizer", f"{manifest.tokenizer.name} on {manifest.engine}, {text_bytes / tokens:.2f} bytes per token"
+
+
+def _share_line(source: SourceReport) -> Line:
     epochs = "less than one epoch" if source.epochs is None else f"{source.epochs:.2f} epochs"
     return f"from {source.name}", f"{source.tokens:,} tokens, {source.share:.1%}, {epochs}"
 
 
-def _transformed(source: SourceReport, which: str) -> list[Line]:
-    total, lines = max(source.read["documents"] + sum(source.removed.values()), 1), []
-    for name, counts in (("removed", source.removed), ("changed", source.changed)):
-        told = [
-            f"{count:,} by {transform} ({count / total:.1%})"
-            for transform, count in counts.items()
-            if count or transform not in source.changed
-        ]
-        see = f" (see {REMOVED})" * (name == "removed" and any(counts.values()))
-        lines += [(name + which, ", ".join(told) + see)] * bool(told)
-    return lines
+def _skipped_line(manifest: Manifest) -> Line:
+    counts = [f"{count:,} {_SKIP_REASONS.get(key, key)}" for key, count in manifest.skipped.items() if count]
+    text = ", ".join(counts) or "nothing"
+    if manifest.skipped["damaged"]:
+        text += f" (see {SKIPPED})"
+    return "skipped", text
+
+
+def _transform_lines(source: SourceReport, label_suffix: str) -> Iterator[Line]:
+    """Yield how many of a source's documents each transform has removed, and how many it has changed."""
+    documents = max(source.read["documents"] + sum(source.removed.values()), 1)
+
+    def listed(counts: Mapping[str, int]) -> str:
+        # A count of zero is worth showing for a filter, but not for a transform that changes documents.
+        relevant = {name: count for name, count in counts.items() if count or name not in source.changed}
+        return ", ".join(f"{count:,} by {name} ({count / documents:.1%})" for name, count in relevant.items())
+
+    if removed := listed(source.removed):
+        pointer = f" (see {REMOVED})" if any(source.removed.values()) else ""
+        yield f"removed{label_suffix}", removed + pointer
+    if changed := listed(source.changed):
+        yield f"changed{label_suffix}", changed
+
+
+def _token_change_lines(manifest: Manifest) -> Iterator[Line]:
+    """Yield a line for each way in which the stored tokens differ from the documents' plain text."""
+    dropped = [f"{count:,} tokens {_DROP_REASONS.get(key, key)}" for key, count in manifest.dropped.items() if count]
+    if dropped:
+        yield "dropped", ", ".join(dropped)
+    if truncated := manifest.counts.get("truncated"):
+        yield "truncated", plural(truncated, "document")
+    if added := manifest.counts.get("added_by_packer"):
+        yield "added", f"{added:,} tokens, by the packer"
+    if special := manifest.counts.get("special_text"):
+        result = "kept as text" if manifest.config["tokenizer"]["special_text"] == "text" else "made a control id"
+        yield "special", f"{plural(special, 'document')} with the text of a special token, {result}"
+    if cut := manifest.counts.get("rows_that_cut_a_character"):
+        yield "cut", f"{plural(cut, 'row')} with a character cut in two at an edge"
 
 
 def what_is_read(kinds: Mapping[str, Kind], fields: Sequence[str], number: Callable[[int], str] = "{:,}".format) -> str:
-    """
+    """Describe a source's kinds of file and its text fields. `number` formats the counts of documents.
+
     >>> what_is_read({"jsonl": Kind(2, 1500), "txt": Kind(1, 1)}, ["text"])
     '2 jsonl files (1,500 documents), 1 txt file (1 document); field: text'
     """
     counts = [
-        f"{plural(kind.files, f'{name} file')} ({number(kind.documents)} document{'s' * (kind.documents != 1)})"
+        f"{plural(kind.files, f'{name} file')} ({number(kind.documents)} {_noun_for(kind.documents, 'document')})"
         for name, kind in kinds.items()
     ]
-    return few(counts, 6) + f"; field{'s' * (len(fields) > 1)}: {few(fields)}" * bool(fields)
+    text = few(counts, 6)
+    if fields:
+        text += f"; {_noun_for(len(fields), 'field')}: {few(fields)}"
+    return text
 
 
-def left_out(passed_over: Sequence[str], other_splits: Sequence[str]) -> list[Line]:
-    lists = {"other splits": other_splits, "passed over": passed_over}
-    return [(name, few(map(_last_part, paths), 6)) for name, paths in lists.items() if paths]
+def left_out(ignored: Sequence[str], other_splits: Sequence[str]) -> list[Line]:
+    """Return the lines that name the files which were found but not read."""
+    paths_by_label = {"other splits": other_splits, "ignored": ignored}
+    return [(label, few(map(_base_name, paths), 6)) for label, paths in paths_by_label.items() if paths]
 
 
-def _last_part(path: str) -> str:
-    """An archive's path is followed by some of its members."""
-    path, colon, members = path.partition(": ")
-    return Path(path).name + "/" * path.endswith("/") + colon + members
+def _base_name(entry: str) -> str:
+    """Shorten a path to its last part. A folder keeps its slash, and an archive the list of members after it.
+
+    >>> _base_name("/data/images/"), _base_name("/data/a.zip: docs/b.png")
+    ('images/', 'a.zip: docs/b.png')
+    """
+    path, colon, members = entry.partition(": ")
+    slash = "/" if path.endswith("/") else ""
+    return Path(path).name + slash + colon + members
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Return a count with its noun, such as "1 row" or "1,024 rows"."""
+    return f"{count:,} {_noun_for(count, noun)}"
+
+
+def _noun_for(count: int, noun: str) -> str:
+    return noun if count == 1 else f"{noun}s"
 
 
 def shown(path: object) -> str:
+    """Return a path or URL for display. A path under the current folder becomes relative."""
     return str(path).removeprefix(f"{Path.cwd()}/")
 
 
 def aligned(rows: Iterable[Sequence[object]]) -> str:
-    """Columns, with whatever a terminal would obey spelled out."""
+    """Format rows as indented columns, with control characters escaped."""
     cells = [[visible(str(cell)) for cell in row] for row in rows]
-    # A row's last cell may run on as far as it likes.
-    widths = [max((len(row[n]) for row in cells if n < len(row) - 1), default=0) for n in range(max(map(len, cells)))]
+    widths = [0] * max(map(len, cells))
+    for row in cells:
+        for column, cell in enumerate(row[:-1]):  # A row's last cell may be long without widening its column.
+            widths[column] = max(widths[column], len(cell))
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def print_json(findings: Any) -> None:
-    print(json.dumps(findings, indent=2), flush=True)  # in ASCII, so it is safe for a terminal too
+    """Print a result as JSON. It is all ASCII, so it is safe for a terminal too."""
+    print(json.dumps(findings, indent=2), flush=True)
