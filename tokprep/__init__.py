@@ -33,7 +33,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    # Importing torch takes longer than a small job does, so nothing is imported before it is asked for.
+    # Importing torch takes longer than a small job does, so each name is imported only when it is first used.
     if name not in _MODULES:
         raise AttributeError(f"module 'tokprep' has no attribute {name!r}")
     return getattr(import_module(_MODULES[name]), name)

@@ -1,4 +1,4 @@
-"""Documents with their tokens: one flat array of ids, a table that cuts it into runs, and any columns."""
+"""`Batch` holds documents with their tokens. It is what passes from the encoder to transforms, packers and sinks."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,22 +18,37 @@ PADDING = tables.PADDING
 
 @dataclass(frozen=True)
 class Batch:
-    """Documents, or after packing the segments of rows. `table["length"]` cuts `ids` into them."""
+    """A list of *entries*, which are documents, or after packing the pieces of documents and the padding of rows.
+
+    Make new batches with the methods here, which carry each entry's origin and loss mask along.
+
+    Args:
+        ids: The ids of all entries, back to back.
+        table: A structured array with a record for each entry. `table["length"]` is the number of its ids.
+        columns: Further arrays with a value for each id, such as the loss mask, by name.
+
+    Example:
+        >>> batch = Batch.of([[1, 2], [3], [4, 5, 6]])
+        >>> batch.ids.tolist(), batch.table["length"].tolist()
+        ([1, 2, 3, 4, 5, 6], [2, 1, 3])
+        >>> batch.where(batch.table["length"] > 1).tolist()
+        [[1, 2], [4, 5, 6]]
+    """
 
     ids: Array
     table: Array
     columns: Mapping[str, Array] = field(default_factory=dict)
-    """Arrays with a value for each id. A column with a value for each document is a field of the table."""
 
     @classmethod
     def of(cls, documents: Sequence[Sequence[int]]) -> "Batch":
+        """Make a batch from lists of ids. Its entries have no true origin."""
         table = np.zeros(len(documents), ENTRY)
         table["length"] = [len(document) for document in documents]
         return cls(np.array([token for document in documents for token in document], np.uint32), table)
 
     @classmethod
     def join(cls, batches: Sequence["Batch"]) -> "Batch":
-        """A batch that lacks a column of the others gets zeros."""
+        """Concatenate batches. One that lacks a column of the others gets zeros for it."""
         batches = [batch for batch in batches if len(batch)]
         if len(batches) < 2:
             return batches[0] if batches else cls.of([])
@@ -46,12 +61,12 @@ class Batch:
 
     @cached_property
     def offsets(self) -> Array:
-        """Where each entry starts in `ids`, and where the last one ends."""
+        """The index in `ids` at which each entry starts, and then that at which the last one ends."""
         return tables.offsets(self.table)
 
     @property
     def tokens(self) -> int:
-        """The ids that are not padding."""
+        """The number of ids that are not padding."""
         return tables.tokens(self.table)
 
     def __len__(self) -> int:
@@ -62,22 +77,27 @@ class Batch:
         return self._rearranged(self.table[start:stop], lambda values: values[self.offsets[start] : self.offsets[stop]])
 
     def column(self, name: str, dtype: np.dtype[np.generic]) -> Array:
+        """Return a column, or zeros of type `dtype` if the batch lacks it."""
         return self.columns[name] if name in self.columns else np.zeros(len(self.ids), dtype)
 
     def tolist(self) -> list[list[int]]:
+        """Return a list of ids for each entry."""
         return cut_into_lists(self.ids, self.offsets)
 
     def take(self, order: Array) -> "Batch":
-        """Copy entries in the given order.
+        """Return a copy of the entries whose indices are in `order`.
 
         >>> Batch.of([[1], [2, 2], [3]]).take(np.array([1, 2, 0])).tolist()
         [[2, 2], [3], [1]]
         """
         if not len(order):
             return self[:0]
-        breaks = np.flatnonzero(np.diff(order) != 1)  # neighbours are copied in one go
-        starts = self.offsets[order[np.concatenate([[0], breaks + 1])]].tolist()
-        stops = self.offsets[order[np.concatenate([breaks, [-1]])] + 1].tolist()
+        # A run of consecutive entries is copied as one slice.
+        breaks = np.flatnonzero(np.diff(order) != 1)
+        first_entries = order[np.concatenate([[0], breaks + 1])]
+        last_entries = order[np.concatenate([breaks, [-1]])]
+        starts = self.offsets[first_entries].tolist()
+        stops = self.offsets[last_entries + 1].tolist()
 
         def copy(values: Array) -> Array:
             view = np.ascontiguousarray(values).data
@@ -87,16 +107,19 @@ class Batch:
         return self._rearranged(self.table.take(order), copy)
 
     def where(self, mask: Array) -> "Batch":
+        """Return the entries for which `mask` is true."""
         return self if mask.all() else self.take(np.flatnonzero(mask))
 
     def split(self, tokens: int) -> tuple["Batch", "Batch"]:
-        """Cut after a number of tokens, inside an entry if need be.
+        """Cut the batch in two after a number of tokens, inside an entry if need be.
 
         >>> [half.tolist() for half in Batch.of([[1], [2, 3, 4]]).split(2)]
         [[[1], [2]], [[3, 4]]]
         """
-        head, tail = tables.split(self.table, tokens)
-        return self._rearranged(head, lambda all_: all_[:tokens]), self._rearranged(tail, lambda all_: all_[tokens:])
+        head_table, tail_table = tables.split(self.table, tokens)
+        head = self._rearranged(head_table, lambda values: values[:tokens])
+        tail = self._rearranged(tail_table, lambda values: values[tokens:])
+        return head, tail
 
     def move_separator(self, separator: int, *, to_front: bool) -> "Batch":
         """Move the separator to the other end of each document that has one.
@@ -104,34 +127,43 @@ class Batch:
         >>> Batch.of([[5, 6, 0], [7, 0], [8]]).move_separator(0, to_front=True).tolist()
         [[0, 5, 6], [0, 7], [8]]
         """
-        filled = self.table["length"] > 0
-        firsts, lasts = self.offsets[:-1][filled], self.offsets[1:][filled] - 1
-        old, new = (lasts, firsts) if to_front else (firsts, lasts)
-        found = self.ids[old] == separator
-        leaves, stays = np.ones(len(self.ids), bool), np.ones(len(self.ids), bool)
-        leaves[old[found]] = stays[new[found]] = False
+        has_ids = self.table["length"] > 0
+        firsts = self.offsets[:-1][has_ids]
+        lasts = self.offsets[1:][has_ids] - 1
+        old_indices, new_indices = (lasts, firsts) if to_front else (firsts, lasts)
+        has_separator = self.ids[old_indices] == separator
+        old_indices = old_indices[has_separator]
+        new_indices = new_indices[has_separator]
+        # All other ids keep their order, and fill the indices that the separators leave free.
+        is_other_before = np.ones(len(self.ids), bool)
+        is_other_before[old_indices] = False
+        is_other_after = np.ones(len(self.ids), bool)
+        is_other_after[new_indices] = False
 
         def move(values: Array) -> Array:
             moved = np.empty_like(values)
-            moved[stays], moved[new[found]] = values[leaves], values[old[found]]
+            moved[is_other_after] = values[is_other_before]
+            moved[new_indices] = values[old_indices]
             return moved
 
         return self._rearranged(self.table, move)
 
     def _rearranged(self, table: Array, rearrange: Callable[[Array], Array]) -> "Batch":
-        """Whatever happens to the ids happens to their columns."""
+        """Return a batch with a new table, and with `rearrange` applied to the ids and to each column."""
         return Batch(rearrange(self.ids), table, {name: rearrange(values) for name, values in self.columns.items()})
 
 
-def replace_entries(batch: Batch, places: Array, new: Batch) -> Batch:
-    """
+def replace_entries(batch: Batch, indices: Array, new: Batch) -> Batch:
+    """Return a batch in which the entries of `new` replace those at `indices`.
+
     >>> replace_entries(Batch.of([[1], [2], [3]]), np.array([1]), Batch.of([[7, 7]])).tolist()
     [[1], [7, 7], [3]]
     """
     order = np.arange(len(batch))
-    order[places] = len(batch) + np.arange(len(places))
+    order[indices] = len(batch) + np.arange(len(indices))
     return Batch.join([batch, new]).take(order)
 
 
 def cut_into_lists(values: Array, offsets: Array) -> list[list[int]]:
+    """Return a list of the values between each two consecutive offsets."""
     return [values[start:stop].tolist() for start, stop in pairwise(offsets.tolist())]

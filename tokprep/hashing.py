@@ -27,27 +27,33 @@ def scramble(*values: ArrayLike) -> NDArray[np.uint64]:
 
 
 def fingerprint(value: object) -> str:
-    """Hash anything that JSON can hold."""
+    """Return 32 hex digits that identify any value that JSON can hold, whatever the order of its keys."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
 def quick_fingerprint(value: object) -> str:
-    """`fingerprint` of a value without floats, several times as fast on a vocabulary. Lists may be `msgspec.Raw`."""
+    """Return the same as `fingerprint`, but several times as fast on a vocabulary.
+
+    The value must have no floats. Its lists may be `msgspec.Raw`.
+    """
     text = msgspec.json.format(msgspec.json.encode(value, order="sorted"), indent=0).decode()
-    # `dumps` escapes what is not ASCII. That it also escapes the quotes and backslashes is undone.
-    escaped = json.dumps(text)[1:-1].encode().replace(b"\\\\", b"\0").replace(b'\\"', b'"').replace(b"\0", b"\\")
+    # Unlike msgspec, `json.dumps` escapes what is not ASCII. So it is run on the whole text, as on one string.
+    escaped = json.dumps(text)[1:-1].encode()
+    # That has also escaped the backslashes and quotes, which is undone. Meanwhile, a NUL stands for a backslash.
+    escaped = escaped.replace(b"\\\\", b"\0").replace(b'\\"', b'"').replace(b"\0", b"\\")
     return xxhash.xxh3_128_hexdigest(escaped)
 
 
 def checksum(path: Path) -> str:
-    """The XXH3-64 of a file, as `xxhsum -H3` prints it."""
+    """Return the XXH3-64 of a file, as `xxhsum -H3` prints it."""
     return checksums(path, {0})[0]
 
 
 def checksums(path: Path, starts: set[int]) -> dict[int, str]:
-    """The checksum of a file from each of some bytes on, in one reading."""
+    """Map each offset in `starts` to the checksum of the file from there to its end. The file is read once."""
     digests = {start: xxhash.xxh3_64() for start in starts}
-    block, position = memoryview(bytearray(BLOCK_BYTES)), 0
+    block = memoryview(bytearray(BLOCK_BYTES))
+    position = 0
     with path.open("rb", buffering=0) as file:
         while size := file.readinto(block):
             for start, digest in digests.items():

@@ -1,4 +1,8 @@
-"""A table has an entry for each record that was read, or for each run of tokens. It is a structured array."""
+"""Tables describe documents without holding their ids, so the job's own process can order them cheaply.
+
+A table is a structured NumPy array. As it leaves a reader, it has an *entry* for each record, even for one that is
+skipped. After packing, it has an entry for each piece of a document and for each run of padding.
+"""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -14,18 +18,18 @@ PADDING = 0xFFFFFFFF
 
 ENTRY = np.dtype(
     [
-        ("length", "<i8"),  # in tokens
-        ("position", "<i8"),  # of the first of these tokens in its document
-        ("record", "<u8"),  # line or row, counted from 1 ...
-        ("after_byte", "<u8"),  # ... from this byte of the input
-        ("ordinal", "<u8"),  # place among the entries of its unit
-        ("hash", "<u8"),  # of the text as it was read
-        ("input", "<u4"),  # place in the job's list of inputs
-        ("piece", "<u4"),  # which unit of that input
+        ("length", "<i8"),  # In tokens.
+        ("position", "<i8"),  # The index of the first of these tokens in its document.
+        ("record", "<u8"),  # The line or row, counted from 1 at `after_byte`.
+        ("after_byte", "<u8"),  # The byte of the input at which that count starts.
+        ("ordinal", "<u8"),  # The entry's index among those of its unit.
+        ("hash", "<u8"),  # The hash of the text as it was read.
+        ("input", "<u4"),  # An index into the job's list of inputs.
+        ("piece", "<u4"),  # The unit's index among those of that input.
         ("text_bytes", "<u4"),
-        ("status", "u1"),
-        ("opens_record", "?"),  # a record may hold several documents
-        ("special_text", "?"),  # the text spells a special token
+        ("status", "u1"),  # A `Status`.
+        ("opens_record", "?"),  # False for the later ones, if a record holds several documents.
+        ("special_text", "?"),  # Whether the document contains a special token's text.
     ]
 )
 """The fields that every table has. A job's columns follow them."""
@@ -37,33 +41,33 @@ class Status(IntEnum):
     """What became of a record. Every record has an entry, so counts and errors take effect when they are reached."""
 
     KEPT = 0
-    BLANK = 1  # it has a number, but is not counted as a record
+    BLANK = 1  # A blank line. It has a number, but is not counted as a record.
     HEADER = 2
     NULL = 3
     EMPTY = 4
     FILTERED = 5
     DAMAGED = 6
-    OTHER_PART = 7  # another part of the job keeps and counts it
-    UNTRAINED = 8  # a conversation with nothing to train on
-    TOO_LONG = 9  # for a row
-    HELD_OUT = 10  # from training, under `val_per_source`, where another partition reads the validation set
-    EARLIER = 11  # in an output that the job comes `after`
+    OTHER_PART = 7  # Another part of the job keeps and counts it.
+    UNTRAINED = 8  # A conversation with nothing to train on.
+    TOO_LONG = 9  # It does not fit into a row.
+    HELD_OUT = 10  # It is for validation, and with `val_per_source` another partition writes it.
+    EARLIER = 11  # An output that the job comes `after` has it.
 
 
 def offsets(table: Array) -> Array:
-    """Where each entry's tokens start, and where the last one's end."""
-    found = np.zeros(len(table) + 1, np.int64)
-    table["length"].cumsum(out=found[1:])
-    return found
+    """Return the number of tokens before each entry, and then their total."""
+    starts = np.zeros(len(table) + 1, np.int64)
+    table["length"].cumsum(out=starts[1:])
+    return starts
 
 
 def tokens(table: Array) -> int:
-    """The ids that are not padding."""
+    """Count the tokens that are not padding."""
     return int(table["length"][table["input"] != PADDING].sum())
 
 
 def convert(table: Array, dtype: np.dtype[Any]) -> Array:
-    """The same entries with other fields. Those that are new hold zeros."""
+    """Return the same entries with the fields of `dtype`. New fields hold zeros."""
     if table.dtype == dtype:
         return table
     converted = np.zeros(len(table), dtype)
@@ -73,6 +77,7 @@ def convert(table: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def join(tables: Sequence[Array]) -> Array:
+    """Concatenate tables. The result has the fields of the table with the largest entries."""
     tables = [table for table in tables if len(table)]
     if len(tables) < 2:
         return tables[0] if tables else EMPTY
@@ -82,24 +87,28 @@ def join(tables: Sequence[Array]) -> Array:
 
 
 def where(table: Array, mask: Array) -> Array:
+    """Return the entries for which `mask` is true. If that is all of them, nothing is copied."""
     return table if mask.all() else table.take(np.flatnonzero(mask))
 
 
 def split(table: Array, count: int) -> tuple[Array, Array]:
-    """Cut after `count` tokens, inside an entry if need be."""
+    """Cut a table in two after `count` tokens. An entry that lies across the cut is divided between the two."""
     starts = offsets(table)
     count = min(count, starts[-1])
-    entry = int(starts.searchsorted(count))
-    if not (excess := starts[entry] - count):
-        return table[:entry], table[entry:]
-    head, tail = table.take(np.arange(entry)), table.take(np.arange(entry - 1, len(table)))
-    head["length"][-1] -= excess
-    tail["length"][0] = excess
+    head_entries = int(starts.searchsorted(count))
+    tokens_past_cut = starts[head_entries] - count
+    if not tokens_past_cut:
+        return table[:head_entries], table[head_entries:]
+    head = table.take(np.arange(head_entries))  # `take` copies, so the caller's table stays as it is.
+    tail = table.take(np.arange(head_entries - 1, len(table)))
+    head["length"][-1] -= tokens_past_cut
+    tail["length"][0] = tokens_past_cut
     tail["position"][0] += head["length"][-1]
     return head, tail
 
 
 def as_bytes(array: Array) -> Array:
+    """View an array as bytes. It is copied only if it is not contiguous."""
     return np.ascontiguousarray(array).view(np.uint8)
 
 
