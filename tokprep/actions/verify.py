@@ -165,13 +165,11 @@ def _check_shard(output: Output, shard: Shard) -> list[Problem]:
         if problems := _check_files(local.store, shard.files):
             return problems
         reader = ShardReader(local, shard)
-        checks = [(name, partial(_check_sidecar_size, sidecar, name)) for sidecar, name in sidecars_of(shard).items()]
-        for name, check in [
-            *checks,
-            (shard.index, _check_index),
-            (shard.file, _check_header),
-            (shard.file, _check_ids),
-        ]:
+        checks: list[tuple[str, Callable[[ShardReader], str | None]]] = []  # Each after the file that it blames.
+        for sidecar, name in sidecars_of(shard).items():
+            checks.append((name, partial(_check_sidecar_size, sidecar, name)))
+        checks += [(shard.index, _check_index), (shard.file, _check_header), (shard.file, _check_ids)]
+        for name, check in checks:
             try:
                 fault = check(reader)
             except Exception as error:  # A library may raise anything for a bad file.

@@ -55,7 +55,7 @@ def _plan(job: Job, config: DictConfig) -> _Outcome:
 
 def _inspect(job: Job, config: DictConfig) -> _Outcome:
     contents = inspect(
-        location_of(job),
+        str(location_of(job)),
         split=config.split,
         row=config.row,
         seq_len=job.seq_len,
@@ -70,7 +70,7 @@ def _inspect(job: Job, config: DictConfig) -> _Outcome:
 
 def _search(job: Job, config: DictConfig) -> _Outcome:
     result = search(
-        location_of(job),
+        str(location_of(job)),
         config.text,
         hits=config.hits,
         seq_len=job.seq_len,
@@ -83,7 +83,7 @@ def _search(job: Job, config: DictConfig) -> _Outcome:
 
 def _verify(job: Job, config: DictConfig) -> _Outcome:
     verdict = verify(
-        location_of(job), workers=job.resources.worker_count, trust_remote_code=job.tokenizer.trust_remote_code
+        str(location_of(job)), workers=job.resources.worker_count, trust_remote_code=job.tokenizer.trust_remote_code
     )
     findings = msgspec.to_builtins(verdict)
     return _Outcome(findings, verify_text(findings))
