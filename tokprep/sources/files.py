@@ -12,7 +12,7 @@ from tokprep.settings import PATHS, TEXT
 from tokprep.sources.options import FileSource, ReadOptions, TextSource
 from tokprep.sources.readers import FindRanges, may_split, ranges_of, read_unit
 from tokprep.sources.readers.detect import ALONE
-from tokprep.storage.discovery import Paths, Wanted, clean_paths, list_paths
+from tokprep.storage.discovery import FileFilter, Paths, clean_paths, list_paths
 from tokprep.storage.file_names import archive_type
 
 _FEW_FILES = 8
@@ -74,7 +74,7 @@ class Sample(TextSource):
             )
 
     def listing(self) -> Listing:
-        return list_paths([str(_SAMPLE / f"{self.lang}.jsonl" if self.lang else _SAMPLE)], Wanted([]))
+        return list_paths([str(_SAMPLE / f"{self.lang}.jsonl" if self.lang else _SAMPLE)], FileFilter([]))
 
     def read(self, unit: Unit) -> Iterator[Records]:
         return read_unit(unit, ReadOptions(self.fields))

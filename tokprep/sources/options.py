@@ -13,8 +13,8 @@ from tokprep.sources.conversations import ConversationFields
 from tokprep.sources.field_survey import FieldSurvey
 from tokprep.sources.fields import Fields
 from tokprep.sources.keep import Keep, field_names
-from tokprep.storage.discovery import Wanted
-from tokprep.storage.file_names import FORMATS, LESSER_FORMATS, archive_type, format_of, lesser_format_of
+from tokprep.storage.discovery import FileFilter
+from tokprep.storage.file_names import FALLBACK_FORMATS, FORMATS, archive_type, fallback_format_of, format_of
 
 
 @dataclass(kw_only=True)
@@ -101,14 +101,18 @@ class ReadOptions:
     changed_keys: tuple[str, ...] = ()  # Those of `_FORMAT_KEYS` that differ from their defaults.
 
     def format_of(self, file: Input) -> str | None:
-        return (format_of(file.name) or lesser_format_of(file.name)) if self.format == "auto" else self.format
+        return (format_of(file.name) or fallback_format_of(file.name)) if self.format == "auto" else self.format
 
     @property
-    def wanted(self) -> Wanted:
+    def wanted(self) -> FileFilter:
         """Markdown, WET and archives are data where nothing better is. A named format takes any file then."""
         if self.format == "auto":
-            return Wanted([format_of, lambda name: lesser_format_of(name) or archive_type(name)], self.split, True)
-        return Wanted([format_of], self.split, True, also=lambda name: lesser_format_of(name) == self.format)
+            return FileFilter(
+                [format_of, lambda name: fallback_format_of(name) or archive_type(name)], self.split, True
+            )
+        return FileFilter(
+            [format_of], self.split, True, always_takes=lambda name: fallback_format_of(name) == self.format
+        )
 
 
 @dataclass(kw_only=True)
@@ -126,7 +130,7 @@ class FileSource(TextSource):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("source.format", self.format, ["auto", *dict.fromkeys((FORMATS | LESSER_FORMATS).values())])
+        check_choice("source.format", self.format, ["auto", *dict.fromkeys((FORMATS | FALLBACK_FORMATS).values())])
         check_choice("source.document_per", self.document_per, ("file", "line", "paragraph"))
         try:
             codecs.lookup(str(self.encoding or "utf-8"))

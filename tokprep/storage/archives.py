@@ -1,4 +1,8 @@
-"""The members of tar and zip files, without unpacking them to disk."""
+"""Opening the members of tar and zip files, without unpacking them to disk.
+
+`sources/readers/archives.py` chooses among the members and parses them. The index stores a record of an archive as one
+number that also tells its member, and this module packs and unpacks those numbers.
+"""
 
 import io
 import lzma
@@ -8,59 +12,73 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import lru_cache, partial
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
 from tokprep.errors import first_line
 from tokprep.inputs import Damage
 from tokprep.storage import streams
 from tokprep.storage.file_names import LINK_MARK, archive_type, natural_key
 
-_RECORD_BITS = 40
-MOST_MEMBERS = (1 << 63 - _RECORD_BITS) - 2
+_RECORD_BITS = 40  # A record's number has its position within the member in these low bits, and the member above.
+MAX_MEMBERS = (1 << (63 - _RECORD_BITS)) - 2
 
 _MAX_HEADER_BYTES = 1 << 20  # All headers of one tar member together.
 _MAX_NAME_LENGTH = 4096
 _MAX_UNPACKED_AT_ONCE = 256 << 20
+_LIBRARY_ERRORS = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
 
-Member = tuple[int, str, int, Callable[[], IO[bytes]]]
-"""Its number from 1, its name, its size, and how to open it."""
 
-_FAILURES = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
+class Member(NamedTuple):
+    """A file in an archive."""
+
+    number: int  # Counted from 1.
+    name: str
+    size: int  # In bytes, unpacked.
+    open: Callable[[], IO[bytes]]  # Works only until the next member is taken.
 
 
 def in_member(member: int, record: int) -> int:
-    """A record's number in an archive also tells its member."""
+    """Combine a member's number and a record's number within that member into one number.
+
+    >>> member_of(in_member(3, 7))
+    (3, 7)
+    """
     return member << _RECORD_BITS | record
 
 
 def member_of(record: int) -> tuple[int, int]:
-    """The member, or 0 outside archives, and the record in it."""
+    """Undo `in_member`: return the member's number, which is 0 outside archives, and the record's number in it."""
     return divmod(record, 1 << _RECORD_BITS)
 
 
 def members(file: IO[bytes], name: str) -> Iterator[Member]:
-    """The files: a zip's in natural order, and a tar's as they come. Each can be opened until the next.
+    """Yield the files of the archive called `name`: a zip's in natural order, and a tar's in the stored order.
 
-    Where the archive is damaged, this raises `Damage`; so does reading a damaged member.
+    This raises `Damage` where the archive is damaged. So does reading a damaged member.
     """
-    with _as_damage(f"the {archive_type(name)} is damaged or cut off", ", so the rest is lost"):
-        found = _in_zip(file) if archive_type(name) == "zip" else _in_tar(file)
-        for number, (member, size, opener) in enumerate(found, 1):
-            yield number, member.removeprefix("./"), size, partial(cast(Any, _Content), opener)
+    kind = archive_type(name)
+    with _errors_as_damage(f"the {kind} is damaged or cut off", ", so the rest is lost"):
+        for member in _zip_members(file) if kind == "zip" else _tar_members(file):
+            open_member = partial(cast(Any, _MemberFile), member.open)
+            yield Member(member.number, member.name.removeprefix("./"), member.size, open_member)
 
 
 @lru_cache(256)
-def name_of_member(path: str, member: int) -> str | None:
+def name_of_member(path: str, number: int) -> str | None:
+    """Look up a member's name in a local archive. Return None if the archive cannot be read that far."""
     with suppress(OSError, Damage), open(path, "rb") as file:
-        return next((name for number, name, _, _ in members(file, path) if number == member), None)
+        for member in members(file, path):
+            if member.number == number:
+                return member.name
     return None
 
 
-def _in_zip(file: IO[bytes]) -> Iterator[tuple[str, int, Any]]:
+def _zip_members(file: IO[bytes]) -> Iterator[Member]:
     archive = zipfile.ZipFile(file)
-    for info in sorted(archive.infolist(), key=lambda info: natural_key(info.filename)):
-        if not info.is_dir():
-            yield info.filename, info.file_size, partial(_open_in_zip, archive, info)
+    infos = [info for info in archive.infolist() if not info.is_dir()]
+    infos.sort(key=lambda info: natural_key(info.filename))
+    for number, info in enumerate(infos, 1):
+        yield Member(number, info.filename, info.file_size, partial(_open_in_zip, archive, info))
 
 
 def _open_in_zip(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
@@ -75,23 +93,27 @@ def _open_in_zip(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
     return archive.open(info)
 
 
-def _in_tar(file: IO[bytes]) -> Iterator[tuple[str, int, Any]]:
+def _tar_members(file: IO[bytes]) -> Iterator[Member]:
     file.seek(0)
     head = file.read(streams.HEAD_BYTES)
     file.seek(0)
     content: Any = streams.as_file(streams.decompressed(file, head)) if streams.is_compressed(head) else file
-    # Zeros are passed over, so that tars which were joined with `cat` are read to the end.
+    # With `ignore_zeros`, tars that were joined with `cat` are read to the end.
     archive: Any = _Tar(fileobj=content, tarinfo=_StrictHeader, ignore_zeros=True, errors="replace")
+    number = 0
     while info := archive.next():
-        archive.members.clear()
+        archive.members.clear()  # tarfile would keep every header in memory.
+        if info.isdir():
+            continue
+        number += 1
         if info.isreg():
-            yield info.name, info.size, partial(archive.extractfile, info)
-        elif not info.isdir():
-            yield info.name + LINK_MARK, 0, io.BytesIO
+            yield Member(number, info.name, info.size, partial(archive.extractfile, info))
+        else:
+            yield Member(number, info.name + LINK_MARK, 0, io.BytesIO)
 
 
 class _Tar(tarfile.TarFile):
-    has_end_mark = False
+    has_end_mark = False  # The last block that was read is all zeros, so the file may end here.
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -107,12 +129,14 @@ class _StrictHeader(tarfile.TarInfo):
             archive.fileobj = _HeaderReader(file, archive.pax_headers)
         try:
             info = super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            if isinstance(error, tarfile.EOFHeaderError):  # type: ignore[attr-defined]
-                archive.has_end_mark = True
-            elif not (archive.has_end_mark and isinstance(error, tarfile.EmptyHeaderError)):  # type: ignore[attr-defined]
-                raise tarfile.ReadError(str(error)) from None
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            archive.has_end_mark = True
             raise
+        except tarfile.HeaderError as error:
+            is_end_of_file = isinstance(error, tarfile.EmptyHeaderError)  # type: ignore[attr-defined]
+            if is_end_of_file and archive.has_end_mark:
+                raise
+            raise tarfile.ReadError(str(error)) from None
         finally:
             archive.fileobj = file
         if len(info.name) > _MAX_NAME_LENGTH:
@@ -140,12 +164,12 @@ class _HeaderReader:
         return self._file.tell()
 
 
-class _Content(io.RawIOBase):
-    """A member, whose library's errors are `Damage`."""
+class _MemberFile(io.RawIOBase):
+    """An open member, which raises `Damage` in place of the errors of tarfile, zipfile and the decompressors."""
 
-    def __init__(self, opener: Callable[[], IO[bytes]]) -> None:
+    def __init__(self, open_member: Callable[[], IO[bytes]]) -> None:
         with self._guard():
-            self._file = opener()
+            self._file = open_member()
 
     def readable(self) -> bool:
         return True
@@ -162,12 +186,12 @@ class _Content(io.RawIOBase):
             return self._file.read(size)
 
     def _guard(self) -> AbstractContextManager[None]:
-        return _as_damage("the member is damaged, cut off or encrypted")
+        return _errors_as_damage("the member is damaged, cut off or encrypted")
 
 
 @contextmanager
-def _as_damage(cause: str, consequence: str = "") -> Iterator[None]:
+def _errors_as_damage(cause: str, consequence: str = "") -> Iterator[None]:
     try:
         yield
-    except _FAILURES as error:
+    except _LIBRARY_ERRORS as error:
         raise Damage(f"{cause} ({first_line(error)}){consequence}") from None

@@ -1,3 +1,4 @@
 """FORWARDING STUB."""
 
-from tokprep.storage.discovery import NoSuchSplit, Wanted  # noqa: F401
+from tokprep.storage.discovery import FileFilter as Wanted  # noqa: F401
+from tokprep.storage.discovery import NoSuchSplit  # noqa: F401

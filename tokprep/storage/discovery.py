@@ -1,4 +1,9 @@
-"""Which files of a folder, a glob or an archive are the data, and what is odd about them."""
+"""Turning `source.path` into the list of data files that a job reads.
+
+`list_paths` does it in two steps for each entry of `source.path`. It first finds all files that the entry stands for,
+on the local disk or through `remote/`. `choose_files` then picks the data among them, by their names alone, and warns
+of what looks odd. The reader of archives uses that second step for their members.
+"""
 
 import glob
 import os
@@ -16,9 +21,10 @@ from tokprep.inputs import Input, Listing
 from tokprep.settings import absolute
 from tokprep.storage import credentials
 from tokprep.storage.file_names import (
+    FALLBACK_FORMATS,
     FORMATS,
-    LESSER_FORMATS,
     archive_type,
+    canonical_split,
     common_folder,
     fixed_folder,
     is_held_out,
@@ -29,52 +35,301 @@ from tokprep.storage.file_names import (
     natural_key,
     split_name,
     splits_of,
-    usual_name,
     without_compression,
 )
-from tokprep.storage.input_files import Found, is_output, local_input
+from tokprep.storage.input_files import PathMatches, is_output, local_input
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 OF_THE_SPLIT = "of the split"
-"""The `detail` of an archive that was chosen by its own name, so that its members need not mark the split again."""
+"""The `detail` of an archive whose own name marks the wanted split, so that its members need not mark it again."""
+
+_MAX_HASHED_BYTES = 16 << 20
 
 
 class NoSuchSplit(TokprepError):
-    pass
+    """The files do not have the split that `source.split` asks for."""
 
 
 @dataclass(frozen=True)
-class Wanted:
+class FileFilter:
+    """The rule by which a source tells its data files from the others in a folder."""
+
     tests: Sequence[Callable[[str], object]]
-    """The files that pass the first test that any passes are the data. If none passes any, all are."""
-    split: str | None = "train"  # None for all
-    is_text: bool = False  # so that odd kinds of file are worth a warning
-    also: Callable[[str], bool] = lambda name: False  # data beside any others
+    """Tests of a file's name, in order of preference. The first test that any file passes selects the data.
+
+    If no file passes any test, all files are data.
+    """
+    split: str | None = "train"  # None takes all splits.
+    warns_of_odd_files: bool = False
+    always_takes: Callable[[str], bool] = lambda name: False  # Selects further files, whichever test has applied.
 
 
 @dataclass
-class Choice:
+class ChosenFiles:
+    """The data files of a folder, a glob or an archive, and what there is to say about the others."""
+
     names: list[str]
     other_splits: list[str] = field(default_factory=list)
-    has_the_split: bool = False
+    has_the_split: bool = False  # The names mark the wanted split.
     warnings: list[str] = field(default_factory=list)
-    skipped_matches: list[str] = field(default_factory=list)
+    skipped_matches: list[str] = field(default_factory=list)  # Asked for by a glob, but taken for metadata.
 
 
-def choose(sizes: Mapping[str, int], wanted: Wanted, root: str, *, by_split: bool, glob: str = "") -> Choice:
-    """`sizes` is by name within `root`. That ends in a slash, or else is an archive."""
-    candidates, skipped_matches = _without_metadata(list(sizes), glob)
-    data = next((found for test in wanted.tests if (found := list(filter(test, candidates)))), candidates)
-    data = list(dict.fromkeys([*data, *filter(wanted.also, candidates)]))
-    choice = _split(data, wanted.split, root) if by_split and wanted.split else Choice(data)
-    if wanted.is_text and data:
-        unknown = sorted(set(candidates).difference(data))
-        choice.warnings += _doubts({name: sizes[name] for name in choice.names}, unknown, len(data), root)
-        choice.skipped_matches = skipped_matches
-    return choice
+def clean_paths(path: Paths | None, taken: dict[str, str] | None = None) -> list[str]:
+    """Return the entries of `source.path` as absolute paths, and as URLs whose secrets are masked.
+
+    URLs that differ only in their secrets get different masks. To keep them apart across several sources, pass the
+    same dict as `taken` for each.
+    """
+    if not path:
+        raise TokprepError("source.path is not set. Give a file, a folder or a glob, as in source.path=data/.")
+    if taken is None:
+        taken = {}
+    entries = [path] if isinstance(path, str | os.PathLike) else path
+    paths = [os.fspath(entry).removeprefix("file://") for entry in entries]
+    paths = [credentials.mask(entry, taken) if "://" in entry else absolute(entry) for entry in paths]
+    credentials.use(paths)
+    return paths
 
 
-def _without_metadata(names: list[str], glob: str) -> tuple[list[str], list[str]]:
-    """Return the files that may be data, and those that are skipped although `glob` asks for them.
+def list_paths(paths: Sequence[str], file_filter: FileFilter, *, into_outputs: bool = False) -> Listing:
+    """List the data files of cleaned paths. The entries keep their order, and the files of each are in natural order.
+
+    Outputs of tokprep are skipped. With `into_outputs`, a glob may match files inside one.
+    """
+    credentials.use(paths)
+    split = file_filter.split or "train"
+    remote_matches = iter(_find_remotes([str(path) for path in paths if "://" in path]))
+    entries = [next(remote_matches) if "://" in path else _find_local(path, split, into_outputs) for path in paths]
+
+    builder = _ListingBuilder(entries, file_filter)
+    for path, entry in zip(paths, entries, strict=True):
+        builder.add(path, entry)
+    listing = builder.finish()
+
+    has_archives = any(archive_type(file.name) for file in listing.inputs)  # Their splits show when they are read.
+    if split != "train" and not has_archives and not builder.has_the_split:
+        raise no_such_split(split, few(paths, 3))
+    return listing
+
+
+class _ListingBuilder:
+    """Collects the data files of the entries of `source.path` into one listing."""
+
+    def __init__(self, entries: list[PathMatches], file_filter: FileFilter) -> None:
+        self.has_the_split = False  # Some entry had files that are marked as the wanted split.
+        self._filter = file_filter
+        self._root = common_folder([entry.root for entry in entries])
+        self._has_several_entries = len(entries) > 1
+        self._inputs: dict[str, Input] = {}
+        self._names_of_any_split: list[str] = []  # Files that are read whichever split they belong to.
+        self._skipped_matches: list[tuple[str, PathMatches, ChosenFiles]] = []
+        self._listing = Listing(inputs=[], passed_over=[path for entry in entries for path in entry.passed_over])
+        commits = [entry.commit for entry in entries]
+        if all(commits):
+            self._listing.commit = ",".join(map(str, commits))
+
+    def add(self, path: str, entry: PathMatches) -> None:
+        """Add the data files among those that were found for `path`."""
+        files = entry.inputs if entry.named_outright else self._choose(path, entry)
+        if not files:
+            skipped = f" Skipped: {few(self._listing.passed_over)}." if self._listing.passed_over else ""
+            raise TokprepError(f"source.path={path} holds no data files.{skipped} Check the path, or name a file.")
+        self.has_the_split |= entry.has_the_split
+        takes_any_split = not entry.is_folder or (self._has_several_entries and not entry.has_the_split)
+        for file in sorted(files, key=lambda file: (natural_key(file.path), file.path)):
+            name = self._relative_name(file)
+            if takes_any_split:
+                self._names_of_any_split.append(name)
+            if file.path in self._inputs:
+                self._listing.passed_over.append(f"{file.path} (named twice)")
+                continue
+            detail = OF_THE_SPLIT if entry.has_the_split and archive_type(name) else ""
+            self._inputs[file.path] = Input(path=file.path, size=file.size, stamp=file.stamp, name=name, detail=detail)
+
+    def finish(self) -> Listing:
+        """Return the listing. A file that one entry skips and another entry names does not count as skipped."""
+        listing = self._listing
+        listing.inputs = list(self._inputs.values())
+        listing.passed_over = [path for path in listing.passed_over if path not in self._inputs]
+        for path, entry, chosen in self._skipped_matches:
+            names = [name for name in chosen.skipped_matches if entry.root + name not in self._inputs]
+            if names:
+                listing.warnings.append(_skipped_matches_warning(path, entry.root, names))
+        if self._filter.split:
+            listing.warnings += _mixed_splits_warnings(self._names_of_any_split)
+        return listing
+
+    def _choose(self, path: str, entry: PathMatches) -> list[Input]:
+        """Return the data files of a folder or a glob, and note the other files in the listing."""
+        files = {file.path.removeprefix(entry.root): file for file in entry.inputs}
+        chosen = choose_files(
+            {name: file.size for name, file in files.items()},
+            self._filter,
+            entry.root,
+            by_split=entry.is_folder and not entry.has_the_split,
+            pattern="" if entry.is_folder else os.path.basename(path),
+        )
+        entry.has_the_split |= chosen.has_the_split
+        skipped_names = files.keys() - {*chosen.names, *chosen.other_splits}
+        self._listing.passed_over += sorted(files[name].path for name in skipped_names)
+        self._listing.other_splits += [files[name].path for name in chosen.other_splits]
+        self._listing.warnings += chosen.warnings
+        self._skipped_matches.append((path, entry, chosen))
+        return [files[name] for name in chosen.names]
+
+    def _relative_name(self, file: Input) -> str:
+        """Return a file's path below the folder that all entries share, without a URL's scheme or query."""
+        name = file.path.removeprefix(self._root).rpartition("://")[2]
+        if file.is_remote:
+            name = name.partition("?")[0]
+        return name.lstrip("/")
+
+
+# Finding the files that an entry stands for
+
+
+def _find_local(path: str, split: str, into_outputs: bool) -> PathMatches:
+    """Find the files that a local file name, folder or glob stands for."""
+    if os.path.isdir(path):
+        if is_output(path):
+            raise TokprepError(f"source.path={path} is an output of tokprep. To read its tokens, set source=tokens.")
+        matches = PathMatches(path.rstrip("/") + "/", [], [], is_folder=True)
+        paths = [path]
+    elif os.path.lexists(path):
+        return PathMatches(os.path.dirname(path).rstrip("/") + "/", [local_input(path)], [], named_outright=True)
+    else:
+        root, paths = _expand_glob(path)
+        matches = PathMatches(root, [], [])
+
+    outputs = () if into_outputs else _enclosing_outputs(paths, matches.root)
+    files: list[str] = []
+    for matched_path in paths:
+        if matched_path.startswith(outputs):
+            continue
+        if os.path.isdir(matched_path):
+            files += _walk(matched_path, split, matches, ancestors=())
+        else:
+            files.append(matched_path)
+    matches.inputs = [local_input(file) for file in dict.fromkeys(files)]
+    matches.passed_over = sorted({*matches.passed_over, *outputs})
+    return matches
+
+
+def _expand_glob(pattern: str) -> tuple[str, list[str]]:
+    """Return the deepest folder that a glob names literally, and the paths that the glob matches."""
+    root = fixed_folder(pattern)
+    while True:  # A real folder's name, such as "set [1]", may look like a pattern.
+        next_component = pattern.removeprefix(root).partition("/")[0]
+        if not os.path.isdir(root + next_component):
+            break
+        root += next_component + "/"
+    paths = glob.glob(glob.escape(root) + pattern.removeprefix(root), recursive=True)
+    if not paths:
+        hint = " For several, write 'source.path=[a,b]', or add -m for a job for each." if "," in pattern else ""
+        raise TokprepError(f"Nothing matches source.path={pattern}. Give a file, a folder or a glob that exists.{hint}")
+    return root, paths
+
+
+def _enclosing_outputs(paths: list[str], root: str) -> tuple[str, ...]:
+    """Return the outputs of tokprep below `root` that contain any of the paths, each with a closing slash."""
+    folders: set[str] = set()
+    for path in paths:
+        folder = os.path.dirname(path)
+        while len(folder) >= len(root) and folder not in folders:
+            folders.add(folder)
+            folder = os.path.dirname(folder)
+    return tuple(folder + "/" for folder in folders if is_output(folder))
+
+
+def _walk(folder: str, split: str, matches: PathMatches, ancestors: tuple[str, ...]) -> Iterator[str]:
+    """Yield the files below a folder, and note in `matches` what is skipped.
+
+    `ancestors` holds the real paths of the folders above, so that a link back to one of them is not followed.
+    """
+    real_path = os.path.realpath(folder)
+    if real_path in ancestors or is_output(folder):
+        matches.passed_over.append(folder + "/")
+        return
+    children = list(os.scandir(folder))
+    # `DatasetDict.save_to_disk` writes this file, and a folder for each split.
+    is_dataset_dict = any(child.name == "dataset_dict.json" for child in children)
+    if is_dataset_dict:
+        if not os.path.isdir(os.path.join(folder, split)):
+            splits = few(sorted(child.name for child in children if child.is_dir()))
+            raise TokprepError(f"{folder} has no split named {split}. Set source.split to one of: {splits}.")
+        matches.has_the_split = True
+    for child in children:
+        if is_hidden(child.name) or (is_dataset_dict and child.name != split):
+            matches.passed_over.append(child.path + "/" if child.is_dir() else child.path)
+        elif child.is_dir():
+            yield from _walk(child.path, split, matches, (*ancestors, real_path))
+        else:
+            yield child.path
+
+
+def _find_remotes(urls: list[str]) -> list[PathMatches]:
+    """Find the files that each URL stands for. Several URLs are looked up at the same time."""
+    if len(urls) < 2:
+        return [_find_remote(url) for url in urls]
+    from tokprep.storage.remote.listing import find_each
+
+    return find_each(urls, _find_remote)
+
+
+def _find_remote(url: str) -> PathMatches:
+    """Find the files that a URL stands for. A small file behind a signed URL gets its hash, if it has no stamp."""
+    from tokprep.storage.remote.file import RemoteFile
+    from tokprep.storage.remote.listing import find
+
+    matches = find(url)
+    # Between two runs, only size and stamp tell a fresh signature from another file, and small files share sizes.
+    for index, file in enumerate(matches.inputs):
+        if not file.stamp and file.size <= _MAX_HASHED_BYTES and credentials.unmask(file.path) != file.path:
+            with RemoteFile(file, file.size) as content:
+                matches.inputs[index] = replace(file, stamp=xxhash.xxh3_64_hexdigest(content.read()))
+    return matches
+
+
+# Choosing the data files by their names
+
+
+def choose_files(
+    sizes: Mapping[str, int], file_filter: FileFilter, root: str, *, by_split: bool, pattern: str = ""
+) -> ChosenFiles:
+    """Choose the data among the files of a folder, a glob or an archive.
+
+    Args:
+        sizes: Each file's size in bytes, by its name within `root`.
+        file_filter: The rule for which kinds of file, and which split, are wanted.
+        root: A folder with its closing slash, or the path of an archive. Only messages use it.
+        by_split: Whether to leave out the files of other splits.
+        pattern: The last component of the glob that matched the files, if one did.
+
+    >>> sizes = {"README.md": 1, "train.csv": 9, "test.csv": 3}
+    >>> chosen = choose_files(sizes, FileFilter([]), "/d/", by_split=True)
+    >>> chosen.names, chosen.other_splits
+    (['train.csv'], ['test.csv'])
+    """
+    candidates, skipped_matches = _without_metadata(list(sizes), pattern)
+    data_files = _apply_filter(candidates, file_filter)
+    if by_split and file_filter.split:
+        chosen = _choose_split(data_files, file_filter.split, root)
+    else:
+        chosen = ChosenFiles(data_files)
+    if file_filter.warns_of_odd_files and data_files:
+        chosen_sizes = {name: sizes[name] for name in chosen.names}
+        other_files = sorted(set(candidates).difference(data_files))
+        chosen.warnings += _mostly_skipped_warnings(other_files, len(data_files), root)
+        chosen.warnings += _mixed_kinds_warnings(chosen_sizes, root)
+        chosen.warnings += _compressed_twin_warnings(chosen_sizes, root)
+        chosen.skipped_matches = skipped_matches
+    return chosen
+
+
+def _without_metadata(names: list[str], pattern: str) -> tuple[list[str], list[str]]:
+    """Return the files that may be data, and those that are skipped although the glob `pattern` asks for them.
 
     A glob asks for a file if it spells out how the name ends, as `*.py` does and `train*` does not. Such a file is
     skipped only if it may describe other files that the glob matches.
@@ -82,251 +337,145 @@ def _without_metadata(names: list[str], glob: str) -> tuple[list[str], list[str]
     >>> _without_metadata(["a.py", "readme.py"], "*.py"), _without_metadata(["a.md", "README.md"], "*.md")
     ((['a.py', 'readme.py'], []), (['a.md'], ['README.md']))
     """
-    pattern = os.path.basename(glob)
-    candidates: list[str] = []
-    skipped_matches: list[str] = []
+    candidates = []
+    skipped_matches = []
     for name in names:
         file_name = name.rpartition("/")[2]
         if not is_metadata(file_name):
             candidates.append(name)
         elif not pattern.endswith("*") and fnmatchcase(file_name, pattern):
-            (skipped_matches if may_describe_data(file_name) else candidates).append(name)
-    return (candidates, sorted(skipped_matches)) if candidates else (skipped_matches, [])
+            if may_describe_data(file_name):
+                skipped_matches.append(name)
+            else:
+                candidates.append(name)
+    if not candidates:
+        return skipped_matches, []
+    return candidates, sorted(skipped_matches)
+
+
+def _apply_filter(names: list[str], file_filter: FileFilter) -> list[str]:
+    """Return the names of the kinds of file that are data, whatever their split."""
+    selected = names
+    for test in file_filter.tests:
+        passing = [name for name in names if test(name)]
+        if passing:
+            selected = passing
+            break
+    return list(dict.fromkeys([*selected, *filter(file_filter.always_takes, names)]))
+
+
+def _choose_split(names: list[str], split: str, root: str) -> ChosenFiles:
+    """Choose the files of one split if the names mark splits, and otherwise all of them."""
+    names_by_split = splits_of(names)
+    wanted = canonical_split(split)
+    marked_names = {name for files in names_by_split.values() for name in files}
+    held_out_names = sorted(name for other, files in names_by_split.items() if is_held_out(other) for name in files)
+    # Among many books, one called "night train" and one called "the test" do not make a data set.
+    is_data_set = len(names_by_split) > 1 and 2 * len(marked_names) >= len(names)
+    is_default_split = wanted == "train"
+
+    if wanted in names_by_split:
+        wanted_names = names_by_split[wanted]
+        if is_data_set or not is_default_split or len(wanted_names) == len(names):
+            return ChosenFiles(wanted_names, sorted(set(names).difference(wanted_names)), has_the_split=True)
+    if (is_data_set and held_out_names) or (names_by_split and not is_default_split):
+        raise NoSuchSplit(
+            f"{root} has no split named {split}. Set source.split to one of: {few(sorted(names_by_split))}; or null."
+        )
+    if held_out_names:
+        concern = f"{few(held_out_names, 3)} may be held-out data"
+    elif "train" in names_by_split:
+        concern = f"only {few(names_by_split['train'], 3)} may be for training"
+    else:
+        return ChosenFiles(names)
+    warning = f"All files of {root} are read, though by name {concern}. To choose, {_how_to_narrow(root)}."
+    return ChosenFiles(names, warnings=[warning])
+
+
+# Errors and warnings about the choice
 
 
 def no_such_split(split: str, where: str) -> NoSuchSplit:
+    """Return the error for a `source.split` where no names mark any split."""
     return NoSuchSplit(
         f"source.split={split} cannot apply: it chooses among the files of a folder or an archive by names such as "
         f"train, validation and test, and {where} has none such. Leave it out, and name the files in source.path."
     )
 
 
-def skipped_matches_warning(glob: str, root: str, names: Sequence[str]) -> str:
+def _skipped_matches_warning(path: str, root: str, names: Sequence[str]) -> str:
     entry = f"{root}**/{visible(os.path.basename(names[0]))}"
+    setting = shlex.quote(f"source.path=[{path},{entry}]")
     return (
-        f"{glob} matches files that were skipped, because their names mark them as documentation or metadata: "
-        f"{few(names, 3)}. To read such files too, add an entry, as in {shlex.quote(f'source.path=[{glob},{entry}]')}."
+        f"{path} matches files that were skipped, because their names mark them as documentation or metadata: "
+        f"{few(names, 3)}. To read such files too, add an entry, as in {setting}."
     )
 
 
-def mixed_splits(names: Sequence[str]) -> str | None:
-    """A warning, if files that are all read look like those of several splits."""
-    splits = splits_of(names)
-    if len(splits) < 2 or not any(map(is_held_out, splits)):
-        return None
-    return (
-        f"Files of several splits are read together: {few((files[0] for files in splits.values()), 4)}. "
-        "To take one split, name only its files, or name their folder and set source.split."
-    )
-
-
-def _split(names: list[str], split: str, root: str) -> Choice:
-    splits, wanted = splits_of(names), usual_name(split)
-    marked = {name for files in splits.values() for name in files}
-    has_held_out = any(map(is_held_out, splits))
-    # Among many books, one called "night train" and one called "the test" do not make a data set.
-    is_data_set = len(splits) > 1 and 2 * len(marked) >= len(names)
-    if wanted in splits and (is_data_set or wanted != "train" or len(splits[wanted]) == len(names)):
-        return Choice(splits[wanted], sorted(set(names).difference(splits[wanted])), has_the_split=True)
-    if (is_data_set and has_held_out) or (splits and wanted != "train"):
-        raise NoSuchSplit(
-            f"{root} has no split named {split}. Set source.split to one of: {few(sorted(splits))}; or null."
-        )
-    if not (has_held_out or "train" in splits):
-        return Choice(names)
-    held_out = sorted(name for other in splits if is_held_out(other) for name in splits[other])
-    odd = (
-        f"{few(held_out, 3)} may be held-out data"
-        if held_out
-        else f"only {few(splits['train'], 3)} may be for training"
-    )
-    return Choice(names, warnings=[f"All files of {root} are read, though by name {odd}. To choose, {_narrow(root)}."])
-
-
-def _doubts(sizes: Mapping[str, int], unknown: list[str], known: int, root: str) -> Iterator[str]:
-    if len(unknown) > known:
-        kind = Counter(map(kind_of, unknown)).most_common(1)[0][0]
-        advice = _narrow(root, [name for name in unknown if kind_of(name) == kind])
+def _mixed_splits_warnings(names: Sequence[str]) -> Iterator[str]:
+    """Warn if files that are all read belong to several splits, of which one is held out."""
+    names_by_split = splits_of(names)
+    if len(names_by_split) > 1 and any(map(is_held_out, names_by_split)):
+        examples = few((files[0] for files in names_by_split.values()), 4)
         yield (
-            f"Most files of {root} were passed over ({_by_kind(unknown)}), and {known:,} read. "
+            f"Files of several splits are read together: {examples}. "
+            "To take one split, name only its files, or name their folder and set source.split."
+        )
+
+
+def _mostly_skipped_warnings(skipped: list[str], read_count: int, root: str) -> Iterator[str]:
+    """Warn if more files are skipped for their kind than are read."""
+    if len(skipped) > read_count:
+        commonest_kind, _ = Counter(map(kind_of, skipped)).most_common(1)[0]
+        advice = _how_to_narrow(root, [name for name in skipped if kind_of(name) == commonest_kind])
+        yield (
+            f"Most files of {root} were skipped ({_count_by_kind(skipped)}), and {read_count:,} read. "
             f"If those are the data, {advice}, with source.format=text if they are plain text."
         )
+
+
+def _mixed_kinds_warnings(sizes: Mapping[str, int], root: str) -> Iterator[str]:
+    """Warn if several kinds of file are read, and say how to read only the known kind that has the most bytes."""
     bytes_by_kind = Counter[str]()
     for name, size in sizes.items():
         bytes_by_kind[kind_of(name)] += size
     if len(bytes_by_kind) > 1:
-        kind = max(bytes_by_kind, key=lambda kind: (f".{kind}" in FORMATS | LESSER_FORMATS, bytes_by_kind[kind]))
-        advice = _narrow(root, [name for name in sizes if kind_of(name) == kind])
-        yield f"{root} has unlike kinds of file, and all are read: {_by_kind(list(sizes))}. For {kind} alone, {advice}."
-    if twins := [name for name in sizes if split_name(name)[2] and without_compression(name) in sizes]:
+        known_kinds = [kind for kind in bytes_by_kind if f".{kind}" in FORMATS | FALLBACK_FORMATS]
+        main_kind = max(known_kinds or bytes_by_kind, key=lambda kind: bytes_by_kind[kind])
+        advice = _how_to_narrow(root, [name for name in sizes if kind_of(name) == main_kind])
+        yield (
+            f"{root} has unlike kinds of file, and all are read: {_count_by_kind(list(sizes))}. "
+            f"For {main_kind} alone, {advice}."
+        )
+
+
+def _compressed_twin_warnings(sizes: Mapping[str, int], root: str) -> Iterator[str]:
+    """Warn if a file is read beside what may be its compressed copy."""
+    twins = [name for name in sizes if split_name(name).is_compressed and without_compression(name) in sizes]
+    if twins:
         plain = without_compression(twins[0])
-        more = f", like {len(twins) - 1:,} more pair(s)" * (len(twins) > 1)
-        yield f"Both {plain} and {twins[0]} are read{more}. If one is a copy of the other, {_narrow(root, [plain])}."
+        more = f", like {len(twins) - 1:,} more pair(s)" if len(twins) > 1 else ""
+        advice = _how_to_narrow(root, [plain])
+        yield f"Both {plain} and {twins[0]} are read{more}. If one is a copy of the other, {advice}."
 
 
-def _by_kind(names: list[str]) -> str:
+def _count_by_kind(names: list[str]) -> str:
+    """Return a summary such as "12 jsonl, 1 txt"."""
     return few((f"{count:,} {kind}" for kind, count in Counter(map(kind_of, names)).most_common()), 5)
 
 
-def _narrow(root: str, examples: Sequence[str] = ()) -> str:
-    """How to read just the files that end as these do."""
-    endings = sorted({_ending(name) for name in examples})
-    if not root.endswith("/"):
+def _how_to_narrow(root: str, examples: Sequence[str] = ()) -> str:
+    """Return advice on how to read only the files whose names end as those of the `examples` do.
+
+    >>> _how_to_narrow("/d/", ["a.jsonl.gz"])
+    "set 'source.path=/d/**/*.jsonl.gz'"
+    """
+    is_archive = not root.endswith("/")
+    if is_archive:
         return "unpack it and name the files in source.path"
+    endings = sorted({os.path.basename(name.removeprefix(split_name(name).stem)) for name in examples})
     if not endings or "" in endings:
         return "name the files in source.path"
     globs = [f"{root}**/*{ending}" for ending in endings]
-    return "set " + shlex.quote(f"source.path={globs[0] if len(globs) == 1 else '[' + ','.join(globs) + ']'}")
-
-
-def _ending(name: str) -> str:
-    return os.path.basename(name.removeprefix(split_name(name)[0]))
-
-
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-
-_MOST_HASHED_BYTES = 16 << 20
-
-
-def clean_paths(path: Paths | None, taken: dict[str, str] | None = None) -> list[str]:
-    """Absolute paths, and URLs that are masked apart from each other and from those in `taken`."""
-    if not path:
-        raise TokprepError("source.path is not set. Give a file, a folder or a glob, as in source.path=data/.")
-    paths = [os.fspath(item) for item in ([path] if isinstance(path, str | os.PathLike) else path)]
-    paths = [item.removeprefix("file://") if item.startswith("file://") else item for item in paths]
-    taken = {} if taken is None else taken
-    paths = [credentials.mask(item, taken) if "://" in item else absolute(item) for item in paths]
-    credentials.use(paths)
-    return paths
-
-
-def list_paths(paths: Sequence[str], wanted: Wanted, *, into_outputs: bool = False) -> Listing:
-    """Entries keep their order; the files within an entry are in natural order.
-
-    Outputs of tokprep are passed over, except by a glob with `into_outputs`.
-    """
-    credentials.use(paths)
-    split = wanted.split or "train"
-    remote = iter(_find_remotes([str(path) for path in paths if "://" in path]))
-    found = [next(remote) if "://" in path else _find_local(path, split, into_outputs) for path in paths]
-    root, inputs = common_folder([entry.root for entry in found]), dict[str, Input]()
-    listing = Listing(inputs=[], passed_over=[path for entry in found for path in entry.passed_over])
-    unsorted: list[str] = []  # the files that are read whatever their split
-    for path, entry in zip(paths, found, strict=True):
-        if not (chosen := entry.inputs if entry.named_outright else _choose(path, entry, wanted, listing)):
-            others = f" Passed over: {few(listing.passed_over)}." if listing.passed_over else ""
-            raise TokprepError(f"source.path={path} holds no data files.{others} Check the path, or name a file.")
-        for file in sorted(chosen, key=lambda file: (natural_key(file.path), file.path)):
-            if file.path in inputs:
-                listing.passed_over.append(f"{file.path} (named twice)")
-            name = file.path.removeprefix(root).rpartition("://")[2]
-            name = (name.partition("?")[0] if file.is_remote else name).lstrip("/")
-            detail = OF_THE_SPLIT if entry.has_the_split and archive_type(name) else ""
-            inputs.setdefault(
-                file.path, Input(path=file.path, size=file.size, stamp=file.stamp, name=name, detail=detail)
-            )
-            unsorted += [name] * (not entry.is_folder or (len(found) > 1 and not entry.has_the_split))
-    listing.inputs = list(inputs.values())
-    listing.passed_over = [path for path in listing.passed_over if path not in inputs]  # Another entry may name them.
-    for path, entry in zip(paths, found, strict=True):
-        if skipped := [name for name in entry.skipped_matches if entry.root + name not in inputs]:
-            listing.warnings.append(skipped_matches_warning(path, entry.root, skipped))
-    has_archives = any(archive_type(file.name) for file in listing.inputs)  # those are asked when they are read
-    if split != "train" and not (has_archives or any(entry.has_the_split for entry in found)):
-        raise no_such_split(split, few(paths, 3))
-    if wanted.split and (warning := mixed_splits(unsorted)):
-        listing.warnings.append(warning)
-    commits = [entry.commit for entry in found]
-    listing.commit = ",".join(map(str, commits)) if all(commits) else None
-    return listing
-
-
-def _choose(path: str, entry: Found, wanted: Wanted, listing: Listing) -> list[Input]:
-    files = {file.path.removeprefix(entry.root): file for file in entry.inputs}
-    sizes = {name: file.size for name, file in files.items()}
-    by_split = entry.is_folder and not entry.has_the_split
-    choice = choose(sizes, wanted, entry.root, by_split=by_split, glob="" if entry.is_folder else path)
-    entry.skipped_matches = choice.skipped_matches
-    entry.has_the_split |= choice.has_the_split
-    listing.other_splits += [files[name].path for name in choice.other_splits]
-    listing.passed_over += sorted(files[name].path for name in files.keys() - {*choice.names, *choice.other_splits})
-    listing.warnings += choice.warnings
-    return [files[name] for name in choice.names]
-
-
-def _find_remotes(urls: list[str]) -> list[Found]:
-    if len(urls) < 2:
-        return list(map(_find_remote, urls))
-    from tokprep.storage.remote.listing import find_each
-
-    return find_each(urls, _find_remote)
-
-
-def _find_remote(url: str) -> Found:
-    from tokprep.storage.remote.file import RemoteFile
-    from tokprep.storage.remote.listing import find
-
-    found = find(url)
-    # Between two runs, only size and stamp tell a fresh signature from another file, and small files share sizes.
-    for place, file in enumerate(found.inputs):
-        if not file.stamp and file.size <= _MOST_HASHED_BYTES and credentials.unmask(file.path) != file.path:
-            with RemoteFile(file, file.size) as content:
-                found.inputs[place] = replace(file, stamp=xxhash.xxh3_64_hexdigest(content.read()))
-    return found
-
-
-def _find_local(path: str, split: str, into_outputs: bool) -> Found:
-    if os.path.lexists(path) and not os.path.isdir(path):
-        return Found(os.path.dirname(path).rstrip("/") + "/", [local_input(path)], [], named_outright=True)
-    found = Found(path.rstrip("/") + "/", [], [])
-    if os.path.isdir(path):
-        if is_output(path):
-            raise TokprepError(f"source.path={path} is an output of tokprep. To read its tokens, set source=tokens.")
-        matches, found.is_folder = [path], True
-    else:
-        found.root = fixed_folder(path)
-        while os.path.isdir(deeper := found.root + path.removeprefix(found.root).partition("/")[0]):
-            found.root = deeper + "/"  # a folder's real name may look like a pattern
-        matches = glob.glob(glob.escape(found.root) + path.removeprefix(found.root), recursive=True)
-        if not matches:
-            several = " For several, write 'source.path=[a,b]', or add -m for a job for each." * ("," in path)
-            raise TokprepError(
-                f"Nothing matches source.path={path}. Give a file, a folder or a glob that exists.{several}"
-            )
-    files: dict[str, None] = {}
-    outputs = () if into_outputs else _enclosing_outputs(matches, found.root)
-    found.passed_over += outputs
-    for match in matches:
-        if not match.startswith(outputs):
-            files |= dict.fromkeys(_walk(match, split, found, ()) if os.path.isdir(match) else [match])
-    found.inputs = [local_input(file) for file in files]
-    found.passed_over = sorted(set(found.passed_over))
-    return found
-
-
-def _enclosing_outputs(paths: list[str], root: str) -> tuple[str, ...]:
-    folders: set[str] = set()
-    for path in paths:
-        while len(path := os.path.dirname(path)) >= len(root) and path not in folders:
-            folders.add(path)
-    return tuple(folder + "/" for folder in folders if is_output(folder))
-
-
-def _walk(folder: str, split: str, found: Found, ancestors: tuple[str, ...]) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real in ancestors or is_output(folder):
-        found.passed_over.append(folder + "/")
-        return
-    entries = list(os.scandir(folder))
-    has_splits = any(entry.name == "dataset_dict.json" for entry in entries)  # `DatasetDict.save_to_disk`
-    if has_splits and not os.path.isdir(os.path.join(folder, split)):
-        splits = few(sorted(entry.name for entry in entries if entry.is_dir()))
-        raise TokprepError(f"{folder} has no split named {split}. Set source.split to one of: {splits}.")
-    found.has_the_split |= has_splits
-    for entry in entries:
-        if is_hidden(entry.name) or (has_splits and entry.name != split):
-            found.passed_over.append(entry.path + "/" * entry.is_dir())
-        elif entry.is_dir():
-            yield from _walk(entry.path, split, found, (*ancestors, real))
-        else:
-            yield entry.path
+    value = globs[0] if len(globs) == 1 else f"[{','.join(globs)}]"
+    return "set " + shlex.quote(f"source.path={value}")

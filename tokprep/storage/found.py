@@ -1,3 +1,3 @@
 """FORWARDING STUB."""
 
-from tokprep.storage.input_files import Found, changed, vanished  # noqa: F401
+from tokprep.storage.input_files import changed, vanished  # noqa: F401

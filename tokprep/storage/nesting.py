@@ -1,4 +1,8 @@
-"""One limit on the nesting of JSON. The parsers' own vary with the version of Python, and with who calls them."""
+"""Limits on how deeply input may be nested.
+
+The limits of JSON parsers vary with the version of Python, and with the depth of the call stack. These do not, so a
+record has the same result in every run.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -6,12 +10,14 @@ from contextlib import contextmanager
 
 import numpy as np
 
-DEEPEST = 1000
+MAX_JSON_DEPTH = 1000
+"""The limit for a record of JSON. A deeper record is damage."""
+
 MAX_VALUE_DEPTH = 100
 """The limit for a value that is used whole, such as a kept field. Code that copies or prints it may then recurse."""
 
-_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_OTHER_BYTES = bytes(byte for byte in range(256) if byte not in b'"[]{}')
+_BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As int8, these are 1 and -1.
+_ALL_BUT_QUOTES_AND_BRACKETS = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 
 
 def nests_deeper_than(value: object, limit: int) -> bool:
@@ -33,33 +39,39 @@ def nests_deeper_than(value: object, limit: int) -> bool:
 
 @contextmanager
 def room_to_recurse() -> Iterator[None]:
-    """Let a record be followed to the deepest level, however deep the caller is itself."""
+    """Raise the recursion limit, so that code can follow a record to `MAX_JSON_DEPTH` however deep its caller is."""
     limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(limit + DEEPEST + 50)
+    sys.setrecursionlimit(limit + MAX_JSON_DEPTH + 50)
     try:
         yield
     finally:
         sys.setrecursionlimit(limit)
 
 
-def any_too_deep(parsed: list[bytes], texts: list[bytes]) -> bool:
-    """For records that a parser has taken. Each level needs two bytes beside the text, which clears most at once."""
-    if sys.version_info < (3, 12) and sys.getrecursionlimit() <= DEEPEST:  # there, that limit binds parsers too
-        return False
-    pairs = zip(parsed, texts, strict=True)
-    return any(is_too_deep(data) for data, text in pairs if len(data) - len(text) > 2 * DEEPEST)
+def any_json_too_deep(records: list[bytes], texts: list[bytes]) -> bool:
+    """Tell whether any JSON record is too deep, given that a parser has accepted each and taken its text out."""
+    if sys.version_info < (3, 12) and sys.getrecursionlimit() <= MAX_JSON_DEPTH:
+        return False  # Before Python 3.12, the recursion limit also binds parsers that are written in C.
+    # Each level needs two brackets outside the text, so most records are too short to need a closer look.
+    pairs = zip(records, texts, strict=True)
+    return any(is_json_too_deep(record) for record, text in pairs if len(record) - len(text) > 2 * MAX_JSON_DEPTH)
 
 
-def is_too_deep(data: bytes) -> bool:
-    r"""
-    >>> [is_too_deep(data) for data in (b"[" * 1000, b"[" * 1001, b"[]" * 1001, b'"\\"' + b"[" * 1001)]
+def is_json_too_deep(data: bytes) -> bool:
+    r"""Tell whether unparsed JSON has more than `MAX_JSON_DEPTH` levels. Brackets within strings do not count.
+
+    >>> [is_json_too_deep(data) for data in (b"[" * 1000, b"[" * 1001, b"[]" * 1001, b'"\\"' + b"[" * 1001)]
     [False, True, False, False]
     """
-    # `replace` finds a rare byte several times as fast as `count`.
-    if len(data) <= DEEPEST or len(data) - len(data.replace(b"[", b"").replace(b"{", b"")) <= DEEPEST:
+    if len(data) <= MAX_JSON_DEPTH:
         return False
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    steps = np.frombuffer(unescaped.translate(_AS_STEPS, _OTHER_BYTES), np.int8)
+    # `replace` finds a rare byte several times as fast as `count`.
+    opening_brackets = len(data) - len(data.replace(b"[", b"").replace(b"{", b""))
+    if opening_brackets <= MAX_JSON_DEPTH:
+        return False
+    without_escapes = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    steps = np.frombuffer(without_escapes.translate(_BRACKETS_AS_STEPS, _ALL_BUT_QUOTES_AND_BRACKETS), np.int8)
     is_quote = steps == ord('"')
     in_string = np.logical_xor.accumulate(is_quote) | is_quote
-    return bool(np.cumsum(steps * ~in_string, dtype=np.int32).max() > DEEPEST)
+    depths = np.cumsum(np.where(in_string, np.int8(0), steps), dtype=np.int32)
+    return bool(depths.max() > MAX_JSON_DEPTH)

@@ -8,8 +8,8 @@ from typing import IO
 from tokprep.errors import TokprepError, few
 from tokprep.inputs import Damage, Input, Note, Records, Unit
 from tokprep.sources.options import ReadOptions
-from tokprep.storage.archives import MOST_MEMBERS, in_member, members
-from tokprep.storage.discovery import OF_THE_SPLIT, choose, no_such_split
+from tokprep.storage.archives import MAX_MEMBERS, in_member, members
+from tokprep.storage.discovery import OF_THE_SPLIT, choose_files, no_such_split
 from tokprep.storage.file_names import archive_type, is_hidden
 from tokprep.tables import Status
 
@@ -24,10 +24,10 @@ def read(file: IO[bytes], archive: Input, options: ReadOptions, read_file: ReadF
     with suppress(Damage):  # it is met again, after the members before it
         for number, name, size, _ in members(file, archive.name):
             sizes[name] = size
-            if number > MOST_MEMBERS:
-                raise TokprepError(f"{archive.path} has over {MOST_MEMBERS:,} members. Split it into several.")
+            if number > MAX_MEMBERS:
+                raise TokprepError(f"{archive.path} has over {MAX_MEMBERS:,} members. Split it into several.")
     visible = {name: size for name, size in sizes.items() if not any(map(is_hidden, name.split("/")))}
-    choice = choose(visible, options.wanted, archive.path, by_split=True)
+    choice = choose_files(visible, options.wanted, archive.path, by_split=True)
     chosen = set(choice.names)
     left_out = {
         "passed_over": sorted(sizes.keys() - chosen - {*choice.other_splits}),

@@ -66,7 +66,7 @@ def _read(file: IO[bytes], unit: Unit, options: ReadOptions) -> Iterator[Records
 
 def _read_whole(file: IO[bytes], head: bytes, kind: str | None, options: ReadOptions) -> Iterator[Records]:
     file.seek(0)
-    stream = streams.decompressed(file, head) if streams.is_compressed(head) else streams.plain(file)
+    stream = streams.decompressed(file, head) if streams.is_compressed(head) else streams.blocks(file)
     head, stream = streams.peek(stream, HEAD_BYTES)
     if encoding := streams.encoding_of(head, options.encoding):
         head, stream = streams.peek(streams.transcoded(stream, encoding), HEAD_BYTES)
@@ -80,7 +80,7 @@ def _read_text(
 ) -> Iterator[Records]:
     fields, end, by_lines = options.fields, b"\n", _by_lines(head, kind, options)
     if is_start and (by_lines or (kind == "text" and options.document_per == "paragraph")):
-        end, stream = streams.line_end(stream, fields.max_bytes)
+        end, stream = streams.detect_line_end(stream, fields.max_bytes)
     if kind in ("csv", "tsv"):
         return csv.read(stream, options, tabs_first=kind == "tsv")
     if kind == "wet":

@@ -11,7 +11,7 @@ from tokprep.sources.fields import Fields
 from tokprep.sources.readers import jsonl
 from tokprep.sources.readers.collector import Collector
 from tokprep.sources.readers.jsonl import MAY_WRAP, explain_layout
-from tokprep.storage.nesting import DEEPEST, room_to_recurse
+from tokprep.storage.nesting import MAX_JSON_DEPTH, room_to_recurse
 from tokprep.storage.streams import ByteStream
 from tokprep.tables import Status
 
@@ -49,7 +49,7 @@ def read(stream: ByteStream, fields: Fields, records_at: str | None = None) -> I
                     else:
                         jsonl.add(collector, number, value, f" (it starts on line {line})")
             yield collector.take()
-        if splitter.depth > DEEPEST:
+        if splitter.depth > MAX_JSON_DEPTH:
             raise Damage("the record is nested too deeply, so the rest is lost")
         if splitter.keys_without_list is not None:
             break
@@ -95,7 +95,7 @@ class Splitter:
         block, self._carry = self._carry + block, b""
         found: list[tuple[bytes | None, int]] = []
         position = counted = 0
-        while position < len(block) and self.depth <= DEEPEST and self.keys_without_list is None:
+        while position < len(block) and self.depth <= MAX_JSON_DEPTH and self.keys_without_list is None:
             if not self.in_value and (position := self._find_value(block, position)) == len(block):
                 break
             start = position
@@ -168,7 +168,7 @@ class Splitter:
             position = _end(_BARE_WORD, block, position)
             self.in_value = position == len(block)
             return position
-        while self.depth <= DEEPEST:
+        while self.depth <= MAX_JSON_DEPTH:
             if self._in_string:
                 position = _end(_STRING_BODY, block, position)
             elif self.depth:

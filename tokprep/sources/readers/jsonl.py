@@ -13,7 +13,7 @@ from tokprep.errors import few, visible
 from tokprep.inputs import Note, Records
 from tokprep.sources.fields import Fields, Unreadable, is_conversation
 from tokprep.sources.readers.collector import Collector, finish_batch
-from tokprep.storage.nesting import any_too_deep, is_too_deep, room_to_recurse
+from tokprep.storage.nesting import any_json_too_deep, is_json_too_deep, room_to_recurse
 from tokprep.storage.streams import BOM, ByteStream, lines
 from tokprep.tables import Status
 
@@ -51,7 +51,7 @@ def plain_records(records: list[bytes], numbers: range, fields: Fields, noun: st
             decode = _decoder(fields.plain_keys[: place + 1])
             texts = [decode(record).text.encode() for record in records]
             found = Records(texts, numbers, noun=noun, notes=[(0, Note("field", key))])
-            if any_too_deep(records, texts):
+            if any_json_too_deep(records, texts):
                 return None
             return finish_batch(found, fields, lambda keys: list(map(_decoder_of_some(keys), records)))
     return None
@@ -93,7 +93,7 @@ def add(collector: Collector, number: int, data: bytes, hint: str = "") -> None:
 
 def _parse(data: bytes) -> list[Any]:
     """The values in a line: usually one, but `cat` of files without a last newline puts two there."""
-    if is_too_deep(data):
+    if is_json_too_deep(data):
         raise Unreadable(_TOO_DEEP)
     try:
         return [_decode_any(data.removeprefix(BOM))]

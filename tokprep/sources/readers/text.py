@@ -8,7 +8,7 @@ import msgspec
 from tokprep.inputs import Damage, Note, Records
 from tokprep.sources.fields import Fields
 from tokprep.sources.readers.collector import Collector
-from tokprep.storage.streams import BOM, HEAD_BYTES, ByteStream, lines, never_within
+from tokprep.storage.streams import BOM, HEAD_BYTES, ByteStream, lines, with_whole_separators
 from tokprep.tables import Status
 
 _ONE_DOCUMENT = "The whole file became one document. Check source.separator; where lines end in \\r\\n, type them so"
@@ -71,7 +71,7 @@ def read_paragraphs(stream: ByteStream, fields: Fields, end: bytes) -> Iterator[
 
 def read_separated(stream: ByteStream, fields: Fields, separator: bytes) -> Iterator[Records]:
     collector, number = Collector(fields, "document"), 0
-    for found in lines(never_within(stream, separator), fields.max_bytes, separator):
+    for found in lines(with_whole_separators(stream, separator), fields.max_bytes, separator):
         if found is None:
             collector.skip(number := number + 1, Status.DAMAGED, fields.too_long)
         for text in (piece.removesuffix(separator) for piece in found or ()):

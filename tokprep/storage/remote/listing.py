@@ -8,7 +8,7 @@ from tokprep.errors import TokprepError
 from tokprep.inputs import Input
 from tokprep.storage import credentials
 from tokprep.storage.file_names import fixed_folder, is_hidden
-from tokprep.storage.input_files import Found
+from tokprep.storage.input_files import PathMatches
 from tokprep.storage.remote import http
 
 _WILDCARD_START = re.compile(r"[*?[]")
@@ -17,7 +17,7 @@ _WILDCARD_REGEXES = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 _MAX_THREADS = 32
 
 
-def find(url: str) -> Found:
+def find(url: str) -> PathMatches:
     """List the files of a URL. An hf:// or s3:// URL may name a file, a folder or a glob; any other is one file."""
     if url.startswith("hf://"):
         return _find_on_hub(url)
@@ -28,7 +28,7 @@ def find(url: str) -> Found:
     raise TokprepError(f"source.path={url} is not a URL that tokprep reads. Use hf://, https:// or s3://.")
 
 
-def find_each(urls: list[str], find_one: Callable[[str], Found]) -> list[Found]:
+def find_each(urls: list[str], find_one: Callable[[str], PathMatches]) -> list[PathMatches]:
     """Call `find_one` for all URLs in parallel. If several fail, raise the error of the first in the list."""
     # An executor's threads would delay the exit after an error or Ctrl-C. These do not.
     with ThreadPool(min(len(urls), _MAX_THREADS)) as threads:
@@ -58,7 +58,7 @@ def pin(paths: list[str], revision: str) -> list[str]:
     return [pinned.get(path, path) for path in paths]
 
 
-def _find_on_hub(url: str) -> Found:
+def _find_on_hub(url: str) -> PathMatches:
     from tokprep.storage.remote import hub  # Its library is slow to import.
 
     path = hub.HubPath.parse(url)
@@ -74,7 +74,7 @@ def _find_on_hub(url: str) -> Found:
     return matches
 
 
-def _find_in_s3(url: str) -> Found:
+def _find_in_s3(url: str) -> PathMatches:
     from tokprep.storage.remote import s3  # Its library is optional.
 
     prefix = _WILDCARD_START.split(url)[0]
@@ -82,10 +82,10 @@ def _find_in_s3(url: str) -> Found:
     return _match(url, [named_object] if named_object else s3.objects(prefix))
 
 
-def _find_on_web(url: str) -> Found:
+def _find_on_web(url: str) -> PathMatches:
     file = http.retrying(lambda: _stat(url), url, first_contact=True)
     without_query = url.partition("?")[0]
-    return Found(_folder_of(without_query), [file], [], named_outright=True)
+    return PathMatches(_folder_of(without_query), [file], [], named_outright=True)
 
 
 def _stat(url: str) -> Input:
@@ -103,14 +103,14 @@ def _stat(url: str) -> Input:
     return Input(path=url, size=response.file_size, stamp=response.stamp)
 
 
-def _match(url: str, candidates: Iterable[Input]) -> Found:
+def _match(url: str, candidates: Iterable[Input]) -> PathMatches:
     """Select the file that `url` names, or else the files that match it as a glob or lie in a folder that does."""
     files = list(candidates)
     if exact := [file for file in files if file.path == url]:
-        return Found(_folder_of(url), exact, [], named_outright=True)
+        return PathMatches(_folder_of(url), exact, [], named_outright=True)
     glob = url.rstrip("/")
     itself_or_below = re.compile(f"{_glob_to_regex(glob)}(?:/.*)?")
-    matches = Found(fixed_folder(glob + "/"), [], [], is_folder=not _WILDCARD.search(glob))
+    matches = PathMatches(fixed_folder(glob + "/"), [], [], is_folder=not _WILDCARD.search(glob))
     for file in files:
         if not itself_or_below.fullmatch(file.path):
             continue
