@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from tests.support import ROOT
 from tokprep.sources.fields import Fields
-from tokprep.sources.readers.arrow import _by_row, by_column
+from tokprep.sources.readers.arrow import read_by_column, read_by_row
 
 STRING, CODED = pa.string(), pa.dictionary(pa.int8(), pa.string())
 NODE = pa.struct({"text": STRING, "text_idx": STRING})
@@ -80,9 +80,9 @@ def test_columns_give_what_rows_give():
         fields = Fields(draw.choice(KEYS), join, where, limit, replaces=draw.random() < 0.5)
         passing = np.array([seed % 3 or draw.random() < 0.7 for _ in range(len(batch))], bool)
         arguments = batch, range(first, first + len(batch)), passing, fields
-        if found := by_column(*arguments):
+        if found := read_by_column(*arguments):
             quick += 1
-            assert found == _by_row(*arguments), seed
+            assert found == read_by_row(*arguments), seed
     assert quick > 500
 
 
@@ -91,7 +91,9 @@ def test_what_lies_under_a_null_is_no_text():
         [pa.array(["a", "hidden", "b", "hidden"])], ["text"], mask=pa.array([0, 1, 0, 0], "i1").cast("bool")
     )
     column = pa.ListArray.from_arrays([0, 3, 4], nodes, mask=pa.array([False, True]))
-    found = by_column(pa.record_batch({"text": column}), range(1, 3), np.ones(2, bool), Fields("auto", "+", None, 99))
+    found = read_by_column(
+        pa.record_batch({"text": column}), range(1, 3), np.ones(2, bool), Fields("auto", "+", None, 99)
+    )
     assert found.texts == [b"a+b", b""]
 
 
@@ -105,7 +107,7 @@ import sys
 sys.path.insert(0, {str(ROOT)!r})
 from tokprep.sources import Files, Unit
 from tokprep.sources.readers import arrow
-del arrow._by_row
+del arrow.read_by_row
 source = Files(path="a.parquet", where="n>0")
 (file,) = source.listing().inputs
 print(*(records.texts for records in source.read(Unit(file, 0, file.size))), "pandas" in sys.modules)

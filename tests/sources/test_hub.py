@@ -28,7 +28,7 @@ from tests.support import (
 )
 from tokprep import TokprepError
 from tokprep.sources import Files, Hub
-from tokprep.sources.languages import config_for
+from tokprep.sources.hub import config_for
 
 BYTES = ("tokenizer=bytes", "output_dir=out")
 

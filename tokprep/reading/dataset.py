@@ -23,7 +23,7 @@ from tokprep.output.sidecars import MASK
 from tokprep.reading.output import MappedFiles, Output, Segments, SplitReader
 from tokprep.reading.token_files import check_id_type, is_token_file, open_token_file, with_megatron_suffix
 from tokprep.settings import count
-from tokprep.storage.discovery import Paths, Wanted, clean_paths, list_paths
+from tokprep.storage.discovery import FileFilter, Paths, clean_paths, list_paths
 from tokprep.storage.input_files import is_output
 from tokprep.tables import Array
 
@@ -155,7 +155,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
     def _add_bare_files(self, path: str, source: str | None, dtype: str | None) -> None:
         if source is not None:
             raise _no_such_source(path, [])
-        listing = list_paths([with_megatron_suffix(path)], Wanted([is_token_file], split=None), into_outputs=True)
+        listing = list_paths([with_megatron_suffix(path)], FileFilter([is_token_file], split=None), into_outputs=True)
         for listed in listing.inputs:
             file = open_token_file(Path(listed.path), dtype, "dtype")
             check_id_type(file, None, "dtype")

@@ -1,4 +1,9 @@
-"""Where documents come from."""
+"""Sources: where a job's documents come from.
+
+A source lists its inputs, and reads the records of one unit of an input at a time (see `tokprep.inputs.Source`). The
+sources of text share their settings in `options.py`. They parse files with `readers/`, and take the documents out of
+each record with `fields.py`.
+"""
 
 from tokprep.inputs import Input, Listing, Records, Source, Unit
 from tokprep.sources.files import Files, Sample

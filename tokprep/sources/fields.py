@@ -1,8 +1,14 @@
-"""Taking the documents out of a parsed record, whatever format it came in."""
+"""Taking the documents out of a parsed record, whatever format it came in.
+
+A reader parses a file into records, which are dicts, strings or bytes. `Fields` then applies the source's `where`,
+`text_key`, `join` and `max_document_bytes` to each. Sources of conversations and of token ids have subclasses that take
+something else out of a record.
+
+`Fields.documents` defines the result. The readers' bulk paths are only faster ways to get the same.
+"""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -13,77 +19,110 @@ from tokprep.sources.where import Condition, Incomparable
 from tokprep.tables import Status
 
 AUTO_KEYS = ("text", "content")
+"""The fields that `text_key=auto` tries, in this order."""
+
 CHAT_KEYS = [("messages",), ("conversations",), ("conversation",), ("prompt", "completion"), ("instruction", "output")]
-NOT_UTF8 = "the text has invalid UTF-8 or a lone surrogate; for another encoding, set e.g. source.encoding=cp1252"
+"""The sets of fields by which a record is recognised as a conversation."""
+
 JOINED = Note("joined")
+"""Marks a document that was joined from a list of texts. The readers use this note, and remove it again."""
+
+_NOT_UTF8 = "the text has invalid UTF-8 or a lone surrogate; for another encoding, set e.g. source.encoding=cp1252"
 _ROLES_LOST = "A conversation is read as plain text, without roles or a loss mask. To keep those, set source.chat=true"
-_REPLACE = "; to put U+FFFD there, set source.on_error=replace"
-_NO_BYTE = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for invalid bytes
+_LIST_OF_MESSAGES = re.compile(r"(messages|conversations?)\[\]")
+# Readers decode with `surrogateescape`, so U+DC80 to U+DCFF stand for invalid bytes. These are all other surrogates.
+_LONE_SURROGATE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 
 
 class Unreadable(Exception):
-    """One record is damaged. The message is the cause."""
+    """One record is damaged, and those after it can still be read. The message is the cause."""
 
 
 class NoField(Unreadable):
-    pass
+    """A record lacks the field that should hold its text."""
 
 
 class Fields:
-    takes_whole_columns = False  # or else only the texts within a nested one
+    """Says which fields of a record are needed, and turns a record into documents.
+
+    Args:
+        text_key: The field that holds the text, as a dotted path or "auto"; or several such fields.
+        join: What goes between the texts of one record. With None, each text is a document.
+        where: A condition that a record has to pass.
+        max_bytes: The limit on the size of a record.
+        replaces: Whether invalid Unicode becomes U+FFFD. Otherwise it makes the record damaged.
+    """
+
+    takes_whole_columns = False
+    """Whether all of a nested Parquet column is needed, and not only the texts within it."""
 
     def __init__(
         self, text_key: str | Sequence[str], join: str | None, where: str | None, max_bytes: int, replaces: bool = False
     ) -> None:
-        self.keys = [text_key] if isinstance(text_key, str) else [*text_key]
-        self.max_bytes, self.replaces = max_bytes, replaces
+        self.keys = [text_key] if isinstance(text_key, str) else list(text_key)
+        self.paths = [[] if key == "auto" else key.split(".") for key in self.keys]
         self.join = None if join is None else str(join).encode()
         self.condition = Condition(str(where)) if where else None
-        self.filters: list[Any] = []  # of a data set's card, as pyarrow takes them
-        self.keep: Keep | None = None
-        self.paths = [[] if key == "auto" else key.split(".") for key in self.keys]
+        self.max_bytes = max_bytes
         self.too_long = f"the record is over {max_bytes:,} bytes; to take it, raise source.max_document_bytes"
+        self.replaces = replaces
+        self.filters: list[Any] = []  # The row filters in a Hub data set's card, in pyarrow's notation.
+        self.keep: Keep | None = None
 
     @cached_property
     def plain_keys(self) -> tuple[str, ...]:
-        """The keys under which a plain string, in a record that has none of the earlier keys, is all there is to do."""
-        return () if self.condition or len(self.keys) > 1 else AUTO_KEYS if self.keys == ["auto"] else (*self.keys,)
+        """The keys that a reader may try in bulk, in order. It is empty if each record needs `documents`.
+
+        If a record has a string under one of these keys and no value under an earlier one, that string is its document.
+        """
+        if self.condition or len(self.keys) > 1:
+            return ()
+        return AUTO_KEYS if self.keys == ["auto"] else tuple(self.keys)
+
+    # The columns of a table
 
     def text_columns(self, names: Collection[str]) -> list[str]:
-        """Those of a table's columns that may hold the text, the best first. None, unless each key has one."""
-        found = [
-            _matching(AUTO_KEYS, names) if key == "auto" else _matching([key], names) or _matching(path[:1], names)
-            for key, path in zip(self.keys, self.paths, strict=True)
-        ]
-        return [name for some in found for name in some] if all(found) else []
-
-    def needed_columns(self, names: Collection[str]) -> list[str]:
-        """Return the columns of a table that have to be read, with the best text column first."""
-        if not (columns := self.text_columns(names)):
-            raise Damage(self.missing(names))
-        return list(dict.fromkeys(columns + self.other_columns(names)))
+        """Return the columns that may hold the text, best first. The list is empty if any text key has no column."""
+        columns = []
+        for key, path in zip(self.keys, self.paths, strict=True):
+            if key == "auto":
+                matches = _matching(AUTO_KEYS, names)
+            else:
+                matches = _matching([key], names) or _matching(path[:1], names)
+            if not matches:
+                return []
+            columns += matches
+        return columns
 
     def other_columns(self, names: Collection[str]) -> list[str]:
-        """Return the columns of a table that are compared, filtered on or kept."""
+        """Return the columns that are compared, filtered on or kept."""
         compared = [field.partition(".")[0] for field in self.condition.fields] if self.condition else []
-        if absent := [name for name in compared if name not in names]:
-            raise Damage(f"source.where needs a column named {absent[0]}, but there are only {', '.join(names)}")
-        tests = [test for item in self.filters for test in ([item] if isinstance(item[0], str) else item)]
-        optional = [name for name, *_ in tests] + list(self.keep.top_keys if self.keep else ())
+        for name in compared:
+            if name not in names:
+                raise Damage(f"source.where needs a column named {name}, but there are only {', '.join(names)}")
+        optional = _filtered_columns(self.filters)
+        if self.keep:
+            optional += self.keep.top_keys
         return compared + [name for name in optional if name in names]
 
-    def missing(self, names: Collection[str]) -> str:
-        wanted = " or ".join(AUTO_KEYS) if self.keys == ["auto"] else " and ".join(self.keys)
-        found = few(name[:40] for name in names) or "no fields"
-        advice = "set source.text_key to the one that holds the text"
-        if "input_ids" in names:
-            advice = "for ids, set source=tokens"
-        elif is_conversation(names):
-            advice = f"for conversations, set source.chat=true; for plain text, {advice}"
-        return f"no field named {wanted} (found: {found}); {advice}"
+    def needed_columns(self, names: Collection[str]) -> list[str]:
+        """Return the columns that have to be read, with the best text column first."""
+        text_columns = self.text_columns(names)
+        if not text_columns:
+            raise Damage(self.missing(names))
+        return list(dict.fromkeys(text_columns + self.other_columns(names)))
+
+    def of_row(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Turn a row of an Arrow table into a record. A subclass may undo here what Arrow did to the values."""
+        return row
+
+    # One record
 
     def documents(self, record: Any, notes: list[Note]) -> list[bytes] | Status:
-        """
+        """Return a record's documents as valid UTF-8, or the status that says why it has none.
+
+        Warnings are appended to `notes`. A damaged record raises `Unreadable`.
+
         >>> Fields("auto", "+", None, 99).documents({"Text": [{"text": "a"}, {"text": "b"}]}, [])
         [b'a+b']
         >>> Fields(["a", "b", "c"], "+", None, 99).documents({"c": "last", "b": "", "a": "first"}, [])
@@ -91,106 +130,164 @@ class Fields:
         """
         if not self.passes(record):
             return Status.FILTERED
-        if not (texts := [self.encode(text, notes) for text in self._all_texts(record, notes)]):
+        texts = [self.encode(text, notes) for text in self._texts_of(record, notes)]
+        if not texts:
             return Status.NULL
         if sum(map(len, texts)) > self.max_bytes:
             raise Unreadable(self.too_long)
-        if len(texts) > 1 and self.join is not None and len(self.keys) == 1:
+        if self.join is None:
+            return texts
+        if len(texts) > 1 and len(self.keys) == 1:
             notes.append(JOINED)
-        return texts if self.join is None else [self.join.join(texts) if any(texts) else b""]
+        return [self.join.join(texts) if any(texts) else b""]
 
     def passes(self, record: Any) -> bool:
+        """Tell whether a record passes `source.where`."""
         try:
             return not self.condition or self.condition(record)
         except Incomparable as error:
             raise Unreadable(str(error)) from None
 
-    def of_row(self, row: dict[str, Any]) -> dict[str, Any]:
-        """The record that a table's row stands for."""
-        return row
-
-    def used(self, record: Any) -> Iterator[Note]:
-        """Where a record has its text."""
-        for path in self.paths if isinstance(record, dict) else ():
-            with suppress(NoField):
-                yield Note("field", trail := self._trail(record, path).removeprefix("."))
-                if re.match(r"(messages|conversations?)\[\]", trail):
-                    yield Note("warning", _ROLES_LOST)
-
-    def next_keys(self, names: Collection[str], path: list[str]) -> tuple[list[str], list[str]]:
-        """The keys to follow, of which the first with a value counts, and what is left of the path."""
-        if path and (whole := _matching([".".join(path)], names)):  # a key may itself have dots
-            return whole, []
-        if not (keys := _matching(path[:1] or AUTO_KEYS, names)):
-            raise NoField(self.missing(names))
-        return keys, path[1:]
-
-    def _all_texts(self, record: Any, notes: list[Note]) -> list[str | bytes]:
-        if isinstance(record, bytes):  # plain text has no fields, so it is taken whatever key other files need
-            return [record]
-        if len(self.keys) == 1 or not isinstance(record, dict):
-            return list(self._texts(record, self.paths[0]))
-        texts, absent = list[str | bytes](), []
-        for key, path in zip(self.keys, self.paths, strict=True):
-            try:
-                texts += list(self._texts(record, path))
-            except NoField:
-                absent.append(key)
-        if len(absent) == len(self.keys):
-            raise NoField(self.missing(record))
-        notes += [
-            Note("warning", f"A record has no field {key}, which counts as empty. Check source.text_key")
-            for key in absent
-        ]
-        return [text for text in texts if text] or texts[:1]
-
     def encode(self, text: str | bytes, notes: list[Note]) -> bytes:
+        """Return a text as valid UTF-8. Invalid Unicode raises `Unreadable`, or is replaced and noted."""
         try:
             if isinstance(text, str):
                 return text.encode()
-            text.decode()
+            text.decode()  # This only checks the bytes.
             return text
         except UnicodeError as error:
             if not self.replaces:
-                # Readers pass invalid bytes on as the surrogates of Python's `surrogateescape`.
-                lone = isinstance(error, UnicodeEncodeError) and _NO_BYTE.match(error.object, error.start)
-                raise Unreadable(
-                    (f"the text has a lone surrogate, {lone[0]!a}" if lone else NOT_UTF8) + _REPLACE
-                ) from None
-        notes += [REPLACED] * (REPLACED not in notes)
-        data = _NO_BYTE.sub("\ufffd", text).encode(errors="surrogateescape") if isinstance(text, str) else text
-        return data.decode(errors="replace").encode()
+                cause = _describe_unicode_error(error)
+                raise Unreadable(f"{cause}; to put U+FFFD there, set source.on_error=replace") from None
+        if REPLACED not in notes:
+            notes.append(REPLACED)
+        if isinstance(text, str):
+            text = _LONE_SURROGATE.sub("\ufffd", text).encode(errors="surrogateescape")
+        return text.decode(errors="replace").encode()
 
-    def _texts(self, value: Any, path: list[str]) -> Iterator[str | bytes]:
+    def used(self, record: Any) -> Iterator[Note]:
+        """Yield notes that name the fields from which a record's text was taken, for the job's summary."""
+        if not isinstance(record, dict):
+            return
+        for path in self.paths:
+            try:
+                location = self._location_of_text(record, path).removeprefix(".")
+            except NoField:
+                continue
+            yield Note("field", location)
+            if _LIST_OF_MESSAGES.match(location):
+                yield Note("warning", _ROLES_LOST)
+
+    def missing(self, names: Collection[str]) -> str:
+        """Return the cause and the remedy for a record or table that has these fields, and none with the text."""
+        wanted = " or ".join(AUTO_KEYS) if self.keys == ["auto"] else " and ".join(self.keys)
+        present = few(name[:40] for name in names) or "no fields"
+        advice = "set source.text_key to the one that holds the text"
+        if "input_ids" in names:
+            advice = "for ids, set source=tokens"
+        elif is_conversation(names):
+            advice = f"for conversations, set source.chat=true; for plain text, {advice}"
+        return f"no field named {wanted} (found: {present}); {advice}"
+
+    def next_keys(self, names: Collection[str], path: list[str]) -> tuple[list[str], list[str]]:
+        """Take one step along a path, in an object that has the fields `names`.
+
+        Return the keys to try, of which the first with a value counts, and the rest of the path. Once a path is used
+        up, the keys of `text_key=auto` are tried.
+
+        >>> fields = Fields("auto", None, None, 99)
+        >>> fields.next_keys(["meta"], ["meta", "body"]), fields.next_keys(["content", "text"], [])
+        ((['meta'], ['body']), (['text', 'content'], []))
+        """
+        if path:
+            dotted_keys = _matching([".".join(path)], names)  # A key may itself have dots.
+            if dotted_keys:
+                return dotted_keys, []
+        keys = _matching(path[:1] or AUTO_KEYS, names)
+        if not keys:
+            raise NoField(self.missing(names))
+        return keys, path[1:]
+
+    def _texts_of(self, record: Any, notes: list[Note]) -> list[str | bytes]:
+        """Return the texts under all text keys, in order."""
+        if isinstance(record, bytes):  # Plain text has no fields. The text key may be meant for other files.
+            return [record]
+        if len(self.keys) == 1 or not isinstance(record, dict):
+            return list(self._texts_under(record, self.paths[0]))
+
+        texts: list[str | bytes] = []
+        absent_keys = []
+        for key, path in zip(self.keys, self.paths, strict=True):
+            try:
+                texts += list(self._texts_under(record, path))  # A key gives all of its texts, or none.
+            except NoField:
+                absent_keys.append(key)
+        if len(absent_keys) == len(self.keys):
+            raise NoField(self.missing(record))
+        for key in absent_keys:
+            notes.append(Note("warning", f"A record has no field {key}, which counts as empty. Check source.text_key"))
+        nonempty_texts = [text for text in texts if text]
+        return nonempty_texts or texts[:1]  # A record with only empty texts counts as empty, and not as null.
+
+    def _texts_under(self, value: Any, path: list[str]) -> Iterator[str | bytes]:
+        """Yield the texts at the end of a path. Where it meets a list, the path goes on in every item."""
         if isinstance(value, dict):
-            key, path = self._step(value, path)
-            yield from self._texts(value[key], path)
+            key, rest = self._step(value, path)
+            yield from self._texts_under(value[key], rest)
         elif isinstance(value, list):
             for item in value:
-                yield from self._texts(item, path)
+                yield from self._texts_under(item, path)
         elif isinstance(value, str | bytes) and not path:
             yield value
-        elif value is not None and value == value:  # pandas writes a missing text as NaN
+        elif not _is_null(value):
             raise Unreadable(f"found {value!r:.40} where the text should be; check source.text_key")
 
     def _step(self, record: dict[str, Any], path: list[str]) -> tuple[str, list[str]]:
-        keys, path = self.next_keys(record, path)
-        return next((key for key in keys if record[key] is not None), keys[0]), path
+        """Return the key to follow in a record, and the rest of the path."""
+        keys, rest = self.next_keys(record, path)
+        for key in keys:
+            if record[key] is not None:
+                return key, rest
+        return keys[0], rest
 
-    def _trail(self, value: Any, path: list[str]) -> str:
+    def _location_of_text(self, value: Any, path: list[str]) -> str:
+        """Spell out where a path leads to its first text, as in ".messages[].content"."""
         if isinstance(value, list) and value:
-            return "[]" + self._trail(value[0], path)
+            return "[]" + self._location_of_text(value[0], path)
         if isinstance(value, dict):
-            key, path = self._step(value, path)
-            return f".{key}{self._trail(value[key], path)}"
+            key, rest = self._step(value, path)
+            return f".{key}{self._location_of_text(value[key], rest)}"
         return ""
 
 
 def is_conversation(names: Collection[str]) -> bool:
+    """Tell whether a record with these fields looks like a conversation."""
     return any(all(key in names for key in keys) for keys in CHAT_KEYS)
 
 
 def _matching(wanted: Collection[str], names: Collection[str]) -> list[str]:
-    """The names that are wanted, exactly if there are such, or else in another letter case."""
+    """Return the wanted names that exist. If none does, match again without regard to case and outer spaces."""
     exact = [key for key in wanted if key in names]
     return exact or [name for key in wanted for name in names if name.strip().lower() == key.lower()]
+
+
+def _filtered_columns(filters: list[Any]) -> list[str]:
+    """Return the columns in pyarrow filters. Each item is a test `(column, operator, value)`, or a list of tests."""
+    columns = []
+    for item in filters:
+        tests = [item] if isinstance(item[0], str) else item
+        columns += [test[0] for test in tests]
+    return columns
+
+
+def _is_null(value: Any) -> bool:
+    """Tell whether a value is None or NaN. pandas writes a missing text as NaN, the one value unequal to itself."""
+    return value is None or value != value
+
+
+def _describe_unicode_error(error: UnicodeError) -> str:
+    if isinstance(error, UnicodeEncodeError):
+        surrogate = _LONE_SURROGATE.match(error.object, error.start)
+        if surrogate:
+            return f"the text has a lone surrogate, {surrogate[0]!a}"
+    return _NOT_UTF8

@@ -1,4 +1,4 @@
-"""Text files, on disk or behind URLs."""
+"""The sources that read files of text, on disk or behind URLs: `Files`, and the `Sample` that comes with tokprep."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,65 +16,119 @@ from tokprep.storage.discovery import FileFilter, Paths, clean_paths, list_paths
 from tokprep.storage.file_names import archive_type
 
 _FEW_FILES = 8
-_SAMPLE = Path(__file__).parents[1] / "data" / "sample"
+_SAMPLE_FOLDER = Path(__file__).parents[1] / "data" / "sample"
 
 
 @dataclass(kw_only=True)
 class Files(FileSource):
-    """A file, a folder, a glob, a URL, or a list of them."""
+    """Files of JSON, Parquet, Arrow, CSV, TSV, WET or plain text, which may be compressed or in archives.
+
+    Args:
+        path: A file, a folder, a glob, an https://, s3:// or hf:// URL, or a list of those.
+        text_key: The field that holds the text: a key, a dotted path such as "page.body", or a list of those. "auto"
+            takes `text`, or else `content`.
+        join: What goes between the texts of one record. With None, each text is a document of its own.
+        where: A condition that a record has to pass, such as "score >= 3 and meta.lang in [en, fr]".
+        keep: Fields to store with each document, such as ["id", "url"].
+        chat: Whether the records are conversations, which the tokenizer's chat template renders.
+        train_on: Which part of a conversation is trained: "assistant" for all replies, "last" or "all".
+        on_error: What a damaged record does: "fail" stops the job, and "skip" counts it and goes on. "replace" puts
+            U+FFFD in the place of invalid Unicode, and stops at other damage.
+        max_document_bytes: A larger record counts as damaged.
+        split: Which split of a folder to read, where the files' names mark splits. None reads all.
+        revision: The branch, tag or commit for hf:// URLs.
+        format: "json", "parquet", "arrow", "csv", "tsv", "text" or "wet", for files whose names do not tell.
+        encoding: The codec of files without a byte order mark. The default is UTF-8.
+        records: In JSON, the dotted path to the list of records, such as "data" for `{"data": [...]}`.
+        document_per: In plain text, what makes a document: "file", "line" or "paragraph".
+        separator: In plain text, the exact string between documents.
+        header: Whether a table has a header. Without one, `text_key` is a column's number, from 1.
+        delimiter: The character between a table's cells. "auto" finds a comma, a semicolon or a tab.
+        quoted: Whether quotes enclose a table's cells.
+        escape: The character that escapes a quote in a table.
+
+    Example:
+        >>> from tokprep import Job
+        >>> source = Files(path="data/*.jsonl.gz", text_key=["title", "body"], where="score >= 3")
+        >>> job = Job(source=source, output_dir="outputs/web")
+    """
 
     path: Paths = field(metadata=PATHS)
     revision: str | None = field(default=None, metadata=TEXT)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.path = self._paths = clean_paths(self.path)
+        self._paths = clean_paths(self.path)
+        self.path = self._paths
 
     def listing(self) -> Listing:
+        """List the data files that `path` stands for."""
         paths = self._paths
         if self.revision:
-            from tokprep.storage.remote.listing import pin
+            from tokprep.storage.remote.listing import pin  # Local jobs need no HTTP library.
 
             paths = pin(paths, self.revision)
-        listing = list_paths(paths, self._options.wanted)
-        listing.inputs = _marked([replace(file, splittable=may_split(file, self._options)) for file in listing.inputs])
+        listing = list_paths(paths, self._options.file_filter)
+        inputs = [replace(file, splittable=may_split(file, self._options)) for file in listing.inputs]
+        listing.inputs = _mark_if_few(inputs)
         return listing
 
     @staticmethod
     def cut_like(inputs: list[Input], originals: list[str]) -> list[Input]:
-        return _marked(list(map(Input.cut_like, inputs, originals)))
+        """Mark copies of an output's inputs so that they are cut into the same units as the files at `originals`."""
+        return _mark_if_few(list(map(Input.cut_like, inputs, originals)))
 
     def read(self, unit: Unit) -> Iterator[Records]:
+        """Yield the records of a unit. This runs in a worker."""
         return read_unit(unit, self._options)
 
     def _ranges_of(self, unit: Unit) -> FindRanges:
+        """Return the function that finds the bytes to prefetch for a unit."""
         return ranges_of(unit, self._options)
 
 
-def _marked(inputs: list[Input]) -> list[Input]:
-    detail = ALONE if len(inputs) < _FEW_FILES else ""
-    return [
-        file if archive_type(file.name) else replace(file, detail="" if file.is_cut_as_remote else detail)
-        for file in inputs
-    ]
+def _mark_if_few(inputs: list[Input]) -> list[Input]:
+    """Mark the local files of a source with few files as `ALONE`, so that workers share their large row groups."""
+    has_few_files = len(inputs) < _FEW_FILES
+    marked = []
+    for file in inputs:
+        if archive_type(file.name):  # An archive's `detail` says something else.
+            marked.append(file)
+        else:
+            is_alone = has_few_files and not file.is_cut_as_remote
+            marked.append(replace(file, detail=ALONE if is_alone else ""))
+    return marked
 
 
 @dataclass(kw_only=True)
 class Sample(TextSource):
-    """A few pages that come with tokprep, in English, French and Chinese."""
+    """A few pages in English, French and Chinese that come with tokprep, to try a job without any download.
+
+    It also takes the arguments of `Files` that are about records, such as `where` and `keep`.
+
+    Args:
+        lang: "en", "fr" or "zh". None takes all three.
+
+    Example:
+        >>> from tokprep import Job
+        >>> job = Job(source=Sample(lang="fr"), output_dir="outputs/sample")
+    """
 
     lang: str | None = field(default=None, metadata=TEXT)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        languages = sorted(file.stem for file in _SAMPLE.glob("*.jsonl"))
+        languages = sorted(file.stem for file in _SAMPLE_FOLDER.glob("*.jsonl"))
         if self.lang is not None and self.lang not in languages:
             raise TokprepError(
                 f"The sample has no lang={self.lang}. Choose from {', '.join(languages)}, or a corpus: source=oscar."
             )
 
     def listing(self) -> Listing:
-        return list_paths([str(_SAMPLE / f"{self.lang}.jsonl" if self.lang else _SAMPLE)], FileFilter([]))
+        """List the sample's files, of which there is one for each language."""
+        path = _SAMPLE_FOLDER / f"{self.lang}.jsonl" if self.lang else _SAMPLE_FOLDER
+        return list_paths([str(path)], FileFilter(tests=[]))
 
     def read(self, unit: Unit) -> Iterator[Records]:
+        """Yield the records of a unit. This runs in a worker."""
         return read_unit(unit, ReadOptions(self.fields))

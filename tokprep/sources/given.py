@@ -1,4 +1,4 @@
-"""What a Python program may give in place of a source."""
+"""Turning what a Python program passes as `source=` into a source. A path or a list of texts will do."""
 
 import os
 from typing import Any
@@ -7,28 +7,32 @@ from tokprep.errors import TokprepError, log
 from tokprep.sources.files import Files
 from tokprep.sources.in_memory import InMemory, is_dataset
 
-_ADVICE = {
+_ADVICE_BY_TYPE = {
     "DatasetDict": "Choose a split, as in data['train']",
     "IterableDataset": "A stream cannot be resumed. Name the data set instead, as in Hub(name=...)",
     "DataFrame": "Give a column, as in frame['text'].to_list()",
 }
+_GENERAL_ADVICE = "Give a path, a list of strings, a datasets.Dataset, or a source such as Files(path='data/')"
 
 
 def as_source(given: Any) -> Any:
+    """Wrap a path in `Files`, and a list or a data set in `InMemory`. Return a source or a mix as it is."""
     if isinstance(given, str | os.PathLike):
         return Files(path=given)
-    if isinstance(given, list | tuple) and given and all(isinstance(item, os.PathLike) for item in given):
-        return Files(path=given)
-    if (
-        isinstance(given, list | tuple)
-        and given
-        and all(isinstance(one, str) and os.path.lexists(one) for one in given)
-    ):
-        log.warning("The source's strings are taken as texts. To read the files that they name, give Files(path=...).")
-    if isinstance(given, list | tuple) or is_dataset(given):
+    if isinstance(given, list | tuple):
+        return _source_for_list(given)
+    if is_dataset(given):
         return InMemory(data=given)
-    if isinstance(given, type) or not (hasattr(given, "listing") or hasattr(given, "sources")):
-        kind = type(given).__name__
-        advice = _ADVICE.get(kind, "Give a path, a list of strings, a datasets.Dataset, or such as Files(path='data/')")
-        raise TokprepError(f"A {'class' if isinstance(given, type) else kind} is no source. {advice}.")
-    return given
+    is_class = isinstance(given, type)
+    if not is_class and (hasattr(given, "listing") or hasattr(given, "sources")):
+        return given
+    type_name = "class" if is_class else type(given).__name__
+    raise TokprepError(f"A {type_name} is no source. {_ADVICE_BY_TYPE.get(type_name, _GENERAL_ADVICE)}.")
+
+
+def _source_for_list(items: list[Any] | tuple[Any, ...]) -> Files | InMemory:
+    if items and all(isinstance(item, os.PathLike) for item in items):
+        return Files(path=items)
+    if items and all(isinstance(item, str) and os.path.lexists(item) for item in items):
+        log.warning("The source's strings are taken as texts. To read the files that they name, give Files(path=...).")
+    return InMemory(data=items)

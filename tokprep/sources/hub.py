@@ -10,7 +10,7 @@ other, it is the card's reading options as JSON, or empty.
 import copy
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from importlib.metadata import version
@@ -22,7 +22,6 @@ from msgspec.structs import replace
 from tokprep.errors import TokprepError, few, first_line
 from tokprep.inputs import Input, Listing, Records, Unit
 from tokprep.settings import TEXT
-from tokprep.sources.languages import config_for
 from tokprep.sources.options import FileSource, ReadOptions
 from tokprep.sources.readers import FindRanges, may_split, ranges_of, read_unit
 from tokprep.sources.readers.collector import Collector
@@ -31,6 +30,10 @@ from tokprep.storage.file_names import common_folder, format_of
 _STREAMED = "datasets:"
 _STREAMED_CSV = "datasets table:"  # It is read so that a cell such as NA stays text.
 _RECORDS_PER_BATCH = 1000
+
+# For these codes, corpora choose another language of the family than the Unicode CLDR does, which `langcodes` follows.
+_PREFERRED_LANGUAGES = {"et": "est", "ff": "fuv", "no": "nob", "ps": "pbt", "qu": "quy", "tl": "tgl", "zh": "zho"}
+_SCRIPT_ALIASES = {"Hans": "Hani", "Hant": "Hani", "Kore": "Hang"}
 
 
 @dataclass(kw_only=True)
@@ -266,3 +269,59 @@ def _import_datasets() -> Any:
     datasets.config.USE_PARQUET_EXPORT = False  # It would ask a second server for column types, which we do not need.
     datasets.disable_progress_bars()
     return datasets
+
+
+# Languages
+
+
+def config_for(lang: str, configs: Collection[str], corpus: str) -> str:
+    """Return the config for a language tag. Corpora usually name theirs by an ISO 639-3 code and a script.
+
+    >>> config_for("zh-CN", ["fra_Latn", "cmn_Hani"], "a corpus"), config_for("fra", ["fra_Latn"], "a corpus")
+    ('cmn_Hani', 'fra_Latn')
+    """
+    configs_by_lower_case = {config.lower(): config for config in configs}
+    for spelling in (lang.lower().replace("-", "_"), lang.lower()):
+        if spelling in configs_by_lower_case:
+            return configs_by_lower_case[spelling]
+    configs_of_language = [config for config in configs if config.rpartition("_")[0] == lang.lower()]
+    if len(configs_of_language) == 1:
+        return configs_of_language[0]
+    # If the corpus has this code in several scripts, the user has to choose.
+    likely_names = [] if configs_of_language else _likely_config_names(lang)
+    for name in likely_names:
+        if name.lower() in configs_by_lower_case:
+            return configs_by_lower_case[name.lower()]
+
+    similar = configs_of_language
+    for name in [*likely_names, lang]:
+        similar += get_close_matches(name, configs, n=5, cutoff=0.3)
+    message = f"{corpus} has no lang={lang}. The nearest are: {few(dict.fromkeys(similar or configs))}."
+    if "eng_Latn" in likely_names:
+        message += " For English, use source=fineweb."
+    raise TokprepError(message)
+
+
+def _likely_config_names(lang: str) -> list[str]:
+    """Return the names that a corpus may have for a language tag, best first.
+
+    A code that covers several languages stands for the standard written one.
+
+    >>> _likely_config_names("ar")
+    ['arb_Arab', 'ara_Arab']
+    """
+    import langcodes
+    from langcodes.data_dicts import NORMALIZED_MACROLANGUAGES
+
+    try:
+        as_typed = langcodes.get(lang, normalize=False)
+        normalized = langcodes.get(lang)
+        standard_codes = [code for code, family in NORMALIZED_MACROLANGUAGES.items() if family == normalized.language]
+        codes = [*standard_codes, normalized.to_alpha3()]
+    except (LookupError, ValueError):
+        return []
+    if as_typed.language in _PREFERRED_LANGUAGES:
+        codes.insert(0, _PREFERRED_LANGUAGES[as_typed.language])
+    usual_script = str(normalized.maximize().script)
+    scripts = [usual_script, _SCRIPT_ALIASES.get(usual_script, usual_script)]
+    return list(dict.fromkeys(f"{code}_{script}" for script in scripts for code in codes))

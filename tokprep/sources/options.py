@@ -1,4 +1,8 @@
-"""The settings that all sources of text share."""
+"""The settings that sources of text share, and their checks.
+
+`TextSource` has those about records, which apply to data in memory too. `FileSource` adds those about file formats, and
+gives them to the readers as `ReadOptions`. The docstring of `Files` describes each setting.
+"""
 
 import codecs
 import copy
@@ -16,9 +20,25 @@ from tokprep.sources.keep import Keep, field_names
 from tokprep.storage.discovery import FileFilter
 from tokprep.storage.file_names import FALLBACK_FORMATS, FORMATS, archive_type, fallback_format_of, format_of
 
+# The keys that only some formats use.
+_FORMAT_KEYS = (
+    "text_key",
+    "join",
+    "encoding",
+    "document_per",
+    "separator",
+    "records",
+    "header",
+    "delimiter",
+    "quoted",
+    "escape",
+)
+
 
 @dataclass(kw_only=True)
 class TextSource:
+    """The base of the sources whose records hold text or conversations."""
+
     text_key: str | Sequence[str] = field(default="auto", metadata=TEXTS)
     join: str | None = field(default="\n", metadata=LITERAL)
     where: str | None = field(default=None, metadata=TEXT)
@@ -32,25 +52,27 @@ class TextSource:
         check_flags("source.", self)
         check_choice("source.train_on", self.train_on, ("assistant", "last", "all"))
         check_choice("source.on_error", self.on_error, ("fail", "skip", "replace"))
-        is_list = isinstance(self.text_key, list | tuple)
-        self.text_key = [str(key) for key in self.text_key] if is_list else str(self.text_key)
-        if not self.text_key and is_list:
-            raise TokprepError("source.text_key is an empty list. Name fields, as in 'source.text_key=[title,text]'.")
+        self.text_key = _clean_text_key(self.text_key)
         self.max_document_bytes = count("source.max_document_bytes", self.max_document_bytes)
         if isinstance(self.where, list):
             self.where = " and ".join(f"({condition})" for condition in self.where)
         self.keep = field_names(self.keep)
         if self.train_on == "last" and not self.chat:
             raise TokprepError("source.train_on=last is for conversations. Set source.chat=true, or drop it.")
-        if self.chat and is_list and len(self.text_key) > 2:
+        if self.chat and isinstance(self.text_key, list) and len(self.text_key) > 2:
             raise TokprepError("With source.chat, source.text_key names the messages, or a prompt and its completion.")
-        settings = self.text_key, self.join, self.where, self.max_document_bytes, self.on_error == "replace"
-        self.fields: Fields = ConversationFields(*settings, train_on=self.train_on) if self.chat else Fields(*settings)
-        self.fields.keep = Keep(self.keep) if self.keep else None
+        self.fields = self._make_fields()
 
     def read(self, unit: Unit) -> Iterator[Records]:
-        """Yield the records of a unit."""
+        """Yield the records of a unit. This runs in a worker."""
         raise NotImplementedError
+
+    def _make_fields(self) -> Fields:
+        replaces = self.on_error == "replace"
+        settings = (self.text_key, self.join, self.where, self.max_document_bytes, replaces)
+        fields = ConversationFields(*settings, train_on=self.train_on) if self.chat else Fields(*settings)
+        fields.keep = Keep(self.keep) if self.keep else None
+        return fields
 
     def _check_where(self, inputs: Sequence[Input]) -> list[str]:
         """Look for the fields of `where` in a sample of the inputs, and return a warning for each that is missing.
@@ -70,23 +92,19 @@ class TextSource:
         return source
 
 
-# The keys that only some formats use.
-_FORMAT_KEYS = (
-    "text_key",
-    "join",
-    "encoding",
-    "document_per",
-    "separator",
-    "records",
-    "header",
-    "delimiter",
-    "quoted",
-    "escape",
-)
+def _clean_text_key(text_key: object) -> str | list[str]:
+    """Return the key or keys as strings. A column's number arrives as an int."""
+    if not isinstance(text_key, list | tuple):
+        return str(text_key)
+    if not text_key:
+        raise TokprepError("source.text_key is an empty list. Name fields, as in 'source.text_key=[title,text]'.")
+    return [str(key) for key in text_key]
 
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """All that the readers need to know of a source. Most attributes are the settings of the same name."""
+
     fields: Fields
     format: str = "auto"
     encoding: str | None = None
@@ -101,23 +119,36 @@ class ReadOptions:
     changed_keys: tuple[str, ...] = ()  # Those of `_FORMAT_KEYS` that differ from their defaults.
 
     def format_of(self, file: Input) -> str | None:
-        return (format_of(file.name) or fallback_format_of(file.name)) if self.format == "auto" else self.format
+        """Return the format that the setting or else the file's name gives, or None if neither does."""
+        if self.format != "auto":
+            return self.format
+        return format_of(file.name) or fallback_format_of(file.name)
 
     @property
-    def wanted(self) -> FileFilter:
-        """Markdown, WET and archives are data where nothing better is. A named format takes any file then."""
+    def file_filter(self) -> FileFilter:
+        """The rule for which files of a folder or an archive are data.
+
+        Files of the main formats always are. Markdown, WET and archives are data where there is nothing else, and so
+        are the files of the format that `source.format` names.
+        """
         if self.format == "auto":
-            return FileFilter(
-                [format_of, lambda name: fallback_format_of(name) or archive_type(name)], self.split, True
-            )
-        return FileFilter(
-            [format_of], self.split, True, always_takes=lambda name: fallback_format_of(name) == self.format
-        )
+            return FileFilter([format_of, _is_fallback_data], self.split, warns_of_odd_files=True)
+
+        def has_named_format(name: str) -> bool:
+            return fallback_format_of(name) == self.format
+
+        return FileFilter([format_of], self.split, warns_of_odd_files=True, always_takes=has_named_format)
+
+
+def _is_fallback_data(name: str) -> bool:
+    return bool(fallback_format_of(name) or archive_type(name))
 
 
 @dataclass(kw_only=True)
 class FileSource(TextSource):
-    split: str | None = field(default="train", metadata=TEXT)  # None for all
+    """The base of the sources that parse files."""
+
+    split: str | None = field(default="train", metadata=TEXT)  # None takes all splits.
     format: str = "auto"
     encoding: str | None = field(default=None, metadata=TEXT)
     document_per: str = "file"
@@ -130,28 +161,47 @@ class FileSource(TextSource):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("source.format", self.format, ["auto", *dict.fromkeys((FORMATS | FALLBACK_FORMATS).values())])
+        formats = dict.fromkeys([*FORMATS.values(), *FALLBACK_FORMATS.values()])
+        check_choice("source.format", self.format, ["auto", *formats])
         check_choice("source.document_per", self.document_per, ("file", "line", "paragraph"))
-        try:
-            codecs.lookup(str(self.encoding or "utf-8"))
-        except LookupError:
-            raise TokprepError(
-                f"source.encoding={self.encoding} is unknown. Try cp1252, gb18030 or utf-16-le."
-            ) from None
-        for key, unset in (("delimiter", "auto"), ("escape", None)):
-            if (value := getattr(self, key)) != unset and not (isinstance(value, str) and len(value) == 1):
-                raise TokprepError(f"source.{key}={value} is not one character. Write it like 'source.{key}=|'.")
-            if value in ('"', "\r", "\n") or (key == "escape" and value == self.delimiter):
-                raise TokprepError(f"source.{key}={value!r} has another meaning in a table. Choose another, or none.")
+        _check_encoding(self.encoding)
+        self._check_table_settings()
         if self.separator is not None and (not str(self.separator) or self.document_per != "file"):
             raise TokprepError("source.separator must not be empty, and goes with no source.document_per. Drop one.")
-        if not self.header and not all(key == "auto" or (key.isdigit() and int(key)) for key in self.fields.keys):
+
+        setting_names = ReadOptions.__dataclass_fields__.keys() - {"fields", "changed_keys"}
+        settings = {name: getattr(self, name) for name in setting_names}
+        changed_keys = tuple(key for key in _FORMAT_KEYS if getattr(self, key) != getattr(FileSource, key))
+        self._options = ReadOptions(self.fields, changed_keys=changed_keys, **settings)
+
+    def _check_table_settings(self) -> None:
+        if self.delimiter != "auto":
+            _check_table_character("source.delimiter", self.delimiter, in_use='"\r\n')
+        if self.escape is not None:
+            delimiter = "" if self.delimiter == "auto" else self.delimiter
+            _check_table_character("source.escape", self.escape, in_use=f'"\r\n{delimiter}')
+        if not self.header and not all(key == "auto" or _is_column_number(key) for key in self.fields.keys):
             raise TokprepError("With source.header=false, columns have numbers from 1, as in source.text_key=2.")
-        names = ReadOptions.__dataclass_fields__.keys() - {"fields", "changed_keys"}
-        changed = tuple(key for key in _FORMAT_KEYS if getattr(self, key) != getattr(FileSource, key))
-        self._options = ReadOptions(self.fields, changed_keys=changed, **{name: getattr(self, name) for name in names})
 
     def _with_fields(self, fields: Fields) -> Self:
         source = super()._with_fields(fields)
         source._options = replace(self._options, fields=fields)
         return source
+
+
+def _check_encoding(encoding: object) -> None:
+    try:
+        codecs.lookup(str(encoding or "utf-8"))
+    except LookupError:
+        raise TokprepError(f"source.encoding={encoding} is unknown. Try cp1252, gb18030 or utf-16-le.") from None
+
+
+def _check_table_character(key: str, value: object, in_use: str) -> None:
+    if not isinstance(value, str) or len(value) != 1:
+        raise TokprepError(f"{key}={value} is not one character. Write it like '{key}=|'.")
+    if value in in_use:
+        raise TokprepError(f"{key}={value!r} has another meaning in a table. Choose another, or none.")
+
+
+def _is_column_number(key: str) -> bool:
+    return key.isdecimal() and int(key) > 0

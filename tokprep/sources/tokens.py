@@ -38,7 +38,7 @@ from tokprep.sources.fields import Fields, Unreadable
 from tokprep.sources.keep import field_names
 from tokprep.sources.options import ReadOptions
 from tokprep.sources.readers import read_unit
-from tokprep.storage.discovery import Paths, Wanted, clean_paths, list_paths
+from tokprep.storage.discovery import FileFilter, Paths, clean_paths, list_paths
 from tokprep.storage.file_names import common_folder, format_of, split_name
 from tokprep.storage.input_files import changed, check_unchanged, is_output, local_input, vanished
 from tokprep.tables import Array, Status
@@ -155,7 +155,7 @@ class Tokens:
         return [input_of(output, shard.entry) for shard in output.split(self.split or "train").shards]
 
     def _list_files(self, path: str) -> Listing:
-        wanted = Wanted([is_token_file, _is_table], self.split)
+        wanted = FileFilter([is_token_file, _is_table], self.split)
         listing = list_paths([with_megatron_suffix(path)], wanted, into_outputs=True)
         if not _is_table(listing.inputs[0].name):
             open_token_file(Path(listing.inputs[0].path), self.dtype)  # A missing dtype is refused before any work.

@@ -1,4 +1,11 @@
-"""Reading a unit of a file: recognise what the file holds, and hand it to the reader for that."""
+"""The readers of file formats, and the three things that a source of files asks of them.
+
+`may_split` says whether a file can be cut into units, `read_unit` reads one, and `ranges_of` says which bytes of a
+remote file to prefetch for it. `detect.py` recognises a file's format, and each format has a module of its own.
+
+A reader yields batches of `Records`. It marks a damaged record in its batch and goes on. If the rest of the unit cannot
+be read, it raises `Damage`.
+"""
 
 import io
 import os
@@ -12,16 +19,32 @@ from tokprep.storage.file_names import archive_type, split_name
 from tokprep.storage.input_files import check_unchanged, vanished
 from tokprep.storage.streams import HEAD_BYTES
 
+FindRanges = Callable[[IO[bytes]], Iterable[range]]
+"""Given the open file, return the byte ranges that its reader will ask for, in that order."""
+
+_LAST_LINE_BYTES = 64 << 10  # How far a unit's last line is expected to run past the unit's end.
+_SMALL_PARQUET_BYTES = 256 << 10  # Up to here, one request for all is faster than one for the footer and one for text.
+
 
 def may_split(file: Input, options: ReadOptions) -> bool:
-    """Going by its name. If the content turns out otherwise, the first unit reads all of it and the others nothing."""
-    kind = options.format_of(file)
-    by_lines = (kind in ("json", None) and not options.records) or (kind == "text" and options.document_per == "line")
-    is_plain = not (split_name(file.name)[2] or options.encoding)
-    return not archive_type(file.name) and (kind == "parquet" or (by_lines and is_plain))
+    """Tell from its name whether a file can be read in several units.
+
+    If the content shows otherwise, the first unit reads the whole file, and the others read nothing.
+    """
+    if archive_type(file.name):
+        return False
+    file_format = options.format_of(file)
+    if file_format == "parquet":
+        return True
+    if split_name(file.name).is_compressed or options.encoding:
+        return False
+    if file_format == "text":
+        return options.document_per == "line"
+    return file_format in ("json", None) and not options.records
 
 
 def read_unit(unit: Unit, options: ReadOptions) -> Iterator[Records]:
+    """Yield the records of a unit, and raise an error if its file changes meanwhile."""
     with _open(unit) as file:
         for records in _read(file, unit, options):
             _check_unchanged(unit.input, file)
@@ -29,47 +52,45 @@ def read_unit(unit: Unit, options: ReadOptions) -> Iterator[Records]:
         _check_unchanged(unit.input, file)
 
 
+def ranges_of(unit: Unit, options: ReadOptions) -> FindRanges:
+    """Return the function that finds the bytes which `read_unit` will need from a remote file."""
+    file = unit.input
+    if archive_type(file.name):
+        # A compressed tar is read through twice. In other archives the reader jumps, which cannot be foreseen.
+        is_compressed_tar = archive_type(file.name) == "tar" and not file.name.lower().endswith(".tar")
+        ranges = [range(file.size), range(file.size)] if is_compressed_tar else []
+    elif options.format_of(file) == "parquet" and file.size > _SMALL_PARQUET_BYTES:
+        from tokprep.sources.readers.parquet import ColumnChunkFinder
+
+        return ColumnChunkFinder(unit, options.fields, slice_groups=file.detail == ALONE)
+    elif unit.start:
+        ranges = [range(HEAD_BYTES), range(unit.start - 1, unit.end + _LAST_LINE_BYTES)]
+    else:
+        ranges = [range(unit.end + _LAST_LINE_BYTES)]
+    return lambda _: ranges
+
+
 def _read(file: IO[bytes], unit: Unit, options: ReadOptions) -> Iterator[Records]:
-    if archive_type(unit.input.name) and unit.input.size:
+    if not (archive_type(unit.input.name) and unit.input.size):
+        yield from read_file(file, unit, options)
+    elif unit.start == 0:
         from tokprep.sources.readers import archives
 
-        return iter(()) if unit.start else archives.read(file, unit.input, options, read_file)
-    return read_file(file, unit, options)
+        yield from archives.read(file, unit.input, options)
 
 
 def _open(unit: Unit) -> IO[bytes]:
     if unit.input.is_remote:
-        from tokprep.storage.remote.ahead import open_unit
+        from tokprep.storage.remote.prefetch import open_unit  # Local jobs need no HTTP library.
 
         return open_unit(unit)  # type: ignore[return-value]
     try:
-        return open(unit.input.path, "rb", HEAD_BYTES)
+        return open(unit.input.path, "rb", buffering=HEAD_BYTES)
     except FileNotFoundError:
         raise vanished(unit.input) from None
 
 
 def _check_unchanged(expected: Input, file: IO[bytes]) -> None:
-    if isinstance(file, io.BufferedReader):
+    is_local = isinstance(file, io.BufferedReader)  # A remote file checks each response by itself.
+    if is_local:
         check_unchanged(expected, os.fstat(file.fileno()))
-
-
-FindRanges = Callable[[IO[bytes]], Iterable[range]]
-
-_LINE_END_BYTES = 64 << 10
-_SMALL_PARQUET_BYTES = 256 << 10  # one request for all of it beats one for the footer and one for the text
-
-
-def ranges_of(unit: Unit, options: ReadOptions) -> FindRanges:
-    file = unit.input
-    if kind := archive_type(file.name):
-        # A compressed tar is read through twice. The readers of other archives jump.
-        ranges = [range(file.size)] * 2 if kind == "tar" and not file.name.lower().endswith(".tar") else []
-    elif options.format_of(file) == "parquet" and file.size > _SMALL_PARQUET_BYTES:
-        from tokprep.sources.readers.parquet import ColumnChunks
-
-        return ColumnChunks(unit, options.fields, slice_groups=file.detail == ALONE)
-    elif unit.start:
-        ranges = [range(HEAD_BYTES), range(unit.start - 1, unit.end + _LINE_END_BYTES)]
-    else:
-        ranges = [range(unit.end + _LINE_END_BYTES)]
-    return lambda _: ranges

@@ -1,7 +1,16 @@
-"""Parquet and Arrow. Only the columns that are needed are fetched and decoded."""
+"""The reader for Arrow files, and for the Arrow batches that Parquet files and `datasets` give.
+
+A batch is cut into blocks of about a megabyte. Each block is read in the fastest of three ways that applies:
+
+1. A column of valid strings without nulls is taken as it is.
+2. `read_by_column` follows nested fields, and applies conditions and joins, with operations on whole columns.
+3. `read_by_row` gives each row to `Fields.documents` as a dict. It handles everything, including all damage.
+
+All three give the same records.
+"""
 
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,56 +19,111 @@ from tokprep.errors import TokprepError, few, first_line
 from tokprep.inputs import Damage, Note, Records
 from tokprep.sources.fields import Fields, NoField
 from tokprep.sources.readers.arrow_sizes import dictionary_bytes, in_blocks
-from tokprep.sources.readers.collector import Collector, finish_batch
+from tokprep.sources.readers.collector import Collector, add_kept_fields
 from tokprep.sources.where import Comparison, Incomparable
 from tokprep.storage.streams import BLOCK_BYTES
 from tokprep.tables import Array, Status
 
+MAX_BATCH_ROWS = 4096
 
-def read_arrow(file: IO[bytes], fields: Fields, *, is_stream: bool) -> Iterator[Records]:
+_STRING_TYPES = (pa.string(), pa.large_string(), pa.string_view())
+
+
+def read(file: IO[bytes], fields: Fields, *, is_stream: bool) -> Iterator[Records]:
+    """Yield the records of a file in Arrow's stream format, or else in its file format (Feather)."""
     file.seek(0)
     try:
-        reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
-        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        if is_stream:
+            reader = pa.ipc.open_stream(file)
+            batches = reader
+        else:
+            reader = pa.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
         yield from read_batches(batches, reader.schema.names, fields)
     except (pa.ArrowException, OSError) as error:
         raise Damage(f"the Arrow data is damaged or cut off ({first_line(error)}), so the rest is lost") from None
 
 
-def read_batches(batches: Iterable[Any], columns: list[str], fields: Fields, done: int = 0) -> Iterator[Records]:
-    """`done` rows come before them."""
-    names = fields.needed_columns(columns)
-    for batch in (batch.select(names) for batch in batches):
-        for start in range(0, batch.num_rows, MOST_ROWS):
-            yield from _read_batch(batch.slice(start, MOST_ROWS), done + start, fields)
-        done += batch.num_rows
+def read_batches(batches: Iterable[Any], columns: list[str], fields: Fields, rows_before: int = 0) -> Iterator[Records]:
+    """Yield the records of consecutive batches of any size, which have the given columns."""
+    needed_columns = fields.needed_columns(columns)
+    for whole_batch in batches:
+        batch = whole_batch.select(needed_columns)
+        for start in range(0, batch.num_rows, MAX_BATCH_ROWS):
+            yield from read_batch(batch.slice(start, MAX_BATCH_ROWS), rows_before + start, fields)
+        rows_before += batch.num_rows
 
 
-def _read_batch(batch: Any, done: int, fields: Fields) -> Iterator[Records]:
+def read_batch(batch: Any, rows_before: int, fields: Fields) -> Iterator[Records]:
+    """Yield the records of a batch that has only the columns of `fields.needed_columns`, in that order."""
     for block in in_blocks(batch):
-        yield _to_records(block, done, fields)
-        done += block.num_rows
+        numbers = range(rows_before + 1, rows_before + 1 + block.num_rows)
+        yield _read_block(block, numbers, fields)
+        rows_before += block.num_rows
 
 
-def _to_records(batch: Any, done: int, fields: Fields) -> Records:
-    numbers = range(done + 1, done + 1 + batch.num_rows)
-    plain = fields.plain_keys and (fields.keys == ["auto"] or fields.keys[0] in batch.schema.names)
-    if plain and not fields.filters and (texts := _plain_texts(batch.column(0), fields)) is not None:
-        records = Records(texts, numbers, noun="row", notes=[(0, Note("field", batch.schema.names[0]))])
-        return _finish(records, batch, fields)
-    passing = _passing(batch, fields.filters)
-    found = by_column(batch, numbers, passing, fields)
-    return _finish(found, batch, fields) if found else _by_row(batch, numbers, passing, fields)
+def _read_block(block: Any, numbers: range, fields: Fields) -> Records:
+    records = _read_plain_column(block, numbers, fields)
+    if records is None:
+        passes_filters = _apply_filters(block, fields.filters)
+        records = read_by_column(block, numbers, passes_filters, fields)
+        if records is None:
+            return read_by_row(block, numbers, passes_filters, fields)
+
+    def parse_columns(names: tuple[str, ...]) -> list[dict[str, Any]]:
+        return _python_rows(block.select([name for name in names if name in block.schema.names]))
+
+    add_kept_fields(records, fields, parse_columns)
+    return records
 
 
-def _finish(records: Records, batch: Any, fields: Fields) -> Records:
-    names = batch.schema.names
-    return finish_batch(records, fields, lambda keys: _python_rows(batch.select([key for key in keys if key in names])))
+def _apply_filters(batch: Any, filters: list[Any]) -> Array:
+    """Return a mask of the rows that the filters in a data set's card keep."""
+    if not filters:
+        return np.ones(batch.num_rows, bool)
+    from pyarrow.parquet import filters_to_expression
+
+    index_column = "\0index"  # No real column has this name.
+    table = pa.Table.from_batches([batch]).append_column(index_column, pa.array(range(batch.num_rows)))
+    try:
+        kept_indices = table.filter(filters_to_expression(filters))[index_column]
+    except (pa.ArrowException, ValueError) as error:
+        raise TokprepError(
+            f"The filters of the data set's card cannot be applied: {first_line(error)}. "
+            "Read its files with source.path=hf://datasets/... and source.where."
+        ) from None
+    return np.isin(np.arange(batch.num_rows), kept_indices)
 
 
-def _by_row(batch: Any, numbers: range, passing: Array, fields: Fields) -> Records:
+# A column of plain strings
+
+
+def _read_plain_column(batch: Any, numbers: range, fields: Fields) -> Records | None:
+    """Return the strings of the first column as they are, or None if there is anything more to do or to report."""
+    if not fields.plain_keys or fields.filters:
+        return None
+    is_top_level_field = fields.keys == ["auto"] or fields.keys[0] in batch.schema.names
+    column = batch.column(0)
+    is_string = pa.types.is_string(column.type)
+    if not is_top_level_field or column.null_count or not (is_string or pa.types.is_large_string(column.type)):
+        return None
+    try:
+        column.validate(full=True)  # This checks the UTF-8.
+    except pa.ArrowInvalid:
+        return None
+    texts = column.view(pa.binary() if is_string else pa.large_binary()).to_pylist()
+    if max(map(len, texts), default=0) > fields.max_bytes:
+        return None
+    return Records(texts, numbers, noun="row", notes=[(0, Note("field", batch.schema.names[0]))])
+
+
+# Row by row
+
+
+def read_by_row(batch: Any, numbers: range, passes_filters: Array, fields: Fields) -> Records:
+    """Turn each row into a dict, and take its documents and its kept fields."""
     collector = Collector(fields, "row")
-    for number, passes, row in zip(numbers, passing, _python_rows(batch), strict=True):
+    for number, passes, row in zip(numbers, passes_filters, _python_rows(batch), strict=True):
         if passes:
             collector.add(number, fields.of_row(row))
         else:
@@ -67,30 +131,18 @@ def _by_row(batch: Any, numbers: range, passing: Array, fields: Fields) -> Recor
     return collector.take()
 
 
-def _passing(batch: Any, filters: list[Any]) -> Array:
-    """The rows that a data set card's filters keep."""
-    if not filters:
-        return np.ones(batch.num_rows, bool)
-    from pyarrow.parquet import filters_to_expression
-
-    numbered = pa.Table.from_batches([batch]).append_column("\0place", pa.array(range(batch.num_rows)))
-    try:
-        return np.isin(np.arange(batch.num_rows), numbered.filter(filters_to_expression(filters))["\0place"])
-    except (pa.ArrowException, ValueError) as error:
-        raise TokprepError(
-            f"The filters of the data set's card cannot be applied: {first_line(error)}. "
-            "Read its files with source.path=hf://datasets/... and source.where."
-        ) from None
-
-
 def _python_rows(batch: Any) -> list[dict[str, Any]]:
-    """The strings of a row that has invalid UTF-8 come as bytes."""
+    """Return a batch's rows as dicts. In a row that has invalid UTF-8, all strings come as bytes."""
     try:
         return batch.to_pylist()
     except UnicodeDecodeError:
-        if batch.num_rows == 1:
-            return [{name: batch[name].cast(_with_bytes(batch[name].type))[0].as_py() for name in batch.schema.names}]
-        return [_python_rows(batch.slice(place, 1))[0] for place in range(batch.num_rows)]
+        if batch.num_rows > 1:
+            return [_python_rows(batch.slice(index, 1))[0] for index in range(batch.num_rows)]
+        row = {}
+        for name in batch.schema.names:
+            column = batch[name]
+            row[name] = column.cast(_with_bytes_for_strings(column.type))[0].as_py()
+        return [row]
     except OverflowError:
         raise TokprepError(
             f"One of the columns {few(batch.schema.names)} has a date outside the years 1 to 9999. "
@@ -98,135 +150,167 @@ def _python_rows(batch: Any) -> list[dict[str, Any]]:
         ) from None
 
 
-def _with_bytes(kind: Any) -> Any:
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_with_bytes(field.type)) for field in kind])
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return pa.large_list(_with_bytes(kind.value_type))
-    if pa.types.is_dictionary(kind):
-        return _with_bytes(kind.value_type)
-    return pa.large_binary() if kind in (pa.string(), pa.large_string(), pa.string_view()) else kind
+def _with_bytes_for_strings(data_type: Any) -> Any:
+    """Return the Arrow type that has binary values wherever this one has strings."""
+    if pa.types.is_struct(data_type):
+        return pa.struct([field.with_type(_with_bytes_for_strings(field.type)) for field in data_type])
+    if pa.types.is_list(data_type) or pa.types.is_large_list(data_type):
+        return pa.large_list(_with_bytes_for_strings(data_type.value_type))
+    if pa.types.is_dictionary(data_type):
+        return _with_bytes_for_strings(data_type.value_type)
+    return pa.large_binary() if data_type in _STRING_TYPES else data_type
 
 
-def _plain_texts(column: Any, fields: Fields) -> list[bytes] | None:
-    """The texts, if the column is nothing but sound strings."""
-    if column.null_count or not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
+# Column by column
+
+
+class _NeedsRows(Exception):
+    """The batch has something that only `read_by_row` handles."""
+
+
+class _Values(NamedTuple):
+    """An Arrow array of values from within a batch, and the index of the row that each comes from."""
+
+    array: Any
+    rows: Array
+
+    def where(self, mask: Array) -> "_Values":
+        if mask.all():
+            return self
+        return _Values(self.array.filter(_to_arrow(mask).cast(pa.bool_())), self.rows[mask])
+
+
+def read_by_column(batch: Any, numbers: range, passes_filters: Array, fields: Fields) -> Records | None:
+    """Take the documents out of a batch with operations on whole columns. Return None if it has to be read by row.
+
+    The texts of all rows are first gathered in one flat array, and then joined by row:
+
+        rows        {"text": ["a", "b"]}, {"text": None}, {"text": ["c"]}
+        texts       "a" of row 0, "b" of row 0, "c" of row 2
+        entries     "a+b", "" (skipped as null), "c"
+    """
+    if type(fields).documents is not Fields.documents:  # A subclass takes something other than text out of a record.
         return None
-    try:
-        column.validate(full=True)
-    except pa.ArrowInvalid:
-        return None
-    texts = column.view(pa.binary() if pa.types.is_string(column.type) else pa.large_binary()).to_pylist()
-    return texts if max(map(len, texts), default=0) <= fields.max_bytes else None
-
-
-MOST_ROWS = 4096
-
-
-class _Unusual(Exception):
-    pass
-
-
-def by_column(batch: Any, numbers: range, passing: Array, fields: Fields) -> Records | None:
-    """None, if the batch has to be read row by row."""
-    if type(fields).documents is not Fields.documents:  # it takes something else than text out of a record
-        return None
+    row_count = batch.num_rows
+    passes = passes_filters
     try:
         _check_strings(batch)
-        rows = batch.to_struct_array()
+        structs = batch.to_struct_array()
         if fields.condition:
-            passing = passing & fields.condition.of_many(lambda comparison: _compare(rows, comparison))
-        pieces, owners = _pieces(rows, passing, fields)
-        has_text = np.bincount(owners, minlength=len(rows)) > 0
-        texts, entries = _documents(pieces, owners, len(rows), fields)
-        first = int(has_text.argmax())
-        first_row = batch.slice(first, 1).to_pylist()[0]
-    except (_Unusual, NoField, Incomparable, OverflowError, pa.ArrowException):
+            passes = passes & fields.condition.of_many(lambda comparison: _compare(structs, comparison))
+        texts = _texts_of_rows(_Values(structs, np.arange(row_count)).where(passes), fields)
+        entries, entries_per_row = _join_by_row(texts, row_count, fields)
+        has_text = np.bincount(texts.rows, minlength=row_count) > 0
+        first_with_text = int(has_text.argmax())
+        first_record = batch.slice(first_with_text, 1).to_pylist()[0]
+    except (_NeedsRows, NoField, Incomparable, OverflowError, pa.ArrowException):
         return None
-    places = np.cumsum(entries) - entries
-    records = Records(texts, np.repeat(np.arange(numbers.start, numbers.stop), entries).tolist(), noun="row")
-    for status, mask in ((Status.FILTERED, ~passing), (Status.NULL, passing & ~has_text)):
-        records.skips |= dict.fromkeys(places[mask].tolist(), (status, ""))
-    if has_text.any():  # among sound rows, only the first has notes
+
+    entry_numbers = np.repeat(np.arange(numbers.start, numbers.stop), entries_per_row)
+    records = Records(entries, entry_numbers.tolist(), noun="row")
+    first_entries = np.cumsum(entries_per_row) - entries_per_row
+    records.skips |= dict.fromkeys(first_entries[~passes].tolist(), (Status.FILTERED, ""))
+    records.skips |= dict.fromkeys(first_entries[passes & ~has_text].tolist(), (Status.NULL, ""))
+    if has_text.any():  # In a batch without damage, only the first row with text has notes.
         collector = Collector(fields, "row")
-        collector.add(numbers[first], first_row)
-        records.notes = [(int(places[first]), note) for _, note in collector.take().notes]
+        collector.add(numbers[first_with_text], first_record)
+        records.notes = [(int(first_entries[first_with_text]), note) for _, note in collector.take().notes]
     return records
 
 
 def _check_strings(batch: Any) -> None:
-    """Arrow validates all that a slice shares with its neighbours, so a nested column is copied first."""
+    """Raise an error if a batch has invalid UTF-8, or a dictionary that is too large to check for every block."""
     for column in batch.columns:
         if dictionary_bytes(column) > BLOCK_BYTES:
-            raise _Unusual
-        (pa.concat_arrays([column]) if column.type.num_fields else column).validate(full=True)
+            raise _NeedsRows
+        # Arrow validates all that a slice of a nested column shares with other slices. A copy shares nothing.
+        is_nested = column.type.num_fields > 0
+        own_values = pa.concat_arrays([column]) if is_nested else column
+        own_values.validate(full=True)
 
 
-def _compare(column: Any, comparison: Comparison) -> Array:
-    """Each distinct value is compared once, and by Python's rules."""
+def _compare(structs: Any, comparison: Comparison) -> Array:
+    """Return a mask of the rows that pass a comparison. Each distinct value is compared once, by Python's rules."""
+    column = structs
     for key in comparison.path:
-        if not pa.types.is_struct(column.type) or (place := column.type.get_field_index(key)) < 0:
-            raise _Unusual
-        column = column.flatten()[place]
-    coded = _decoded(column).dictionary_encode(null_encoding="encode")
-    return np.fromiter(map(comparison.holds_for, coded.dictionary.to_pylist()), bool)[_to_numpy(coded.indices)]
+        field_index = column.type.get_field_index(key) if pa.types.is_struct(column.type) else -1
+        if field_index < 0:
+            raise _NeedsRows
+        column = column.flatten()[field_index]
+    encoded = _without_dictionary(column).dictionary_encode(null_encoding="encode")
+    result_by_value = np.fromiter(map(comparison.holds_for, encoded.dictionary.to_pylist()), bool)
+    return result_by_value[_to_numpy(encoded.indices)]
 
 
-def _pieces(rows: Any, passing: Array, fields: Fields) -> tuple[Any, Array]:
-    """The strings under the text keys, in order, and the row of each."""
-    rows, owners = _where(rows, np.arange(len(rows)), passing)
-    found = [_strings(rows, owners, path, fields) for path in fields.paths]
-    if len(found) == 1:
-        return found[0]
-    owners = np.concatenate([some for _, some in found])
-    order = np.argsort(owners, kind="stable")
-    return pa.concat_arrays([strings for strings, _ in found]).take(_to_arrow(order)), owners[order]
+def _texts_of_rows(structs: _Values, fields: Fields) -> _Values:
+    """Return the strings under all text keys, ordered by row and then by key."""
+    texts_by_key = [_texts_under(structs, path, fields) for path in fields.paths]
+    if len(texts_by_key) == 1:
+        return texts_by_key[0]
+    strings = pa.concat_arrays([texts.array for texts in texts_by_key])
+    rows = np.concatenate([texts.rows for texts in texts_by_key])
+    order = np.argsort(rows, kind="stable")
+    return _Values(strings.take(_to_arrow(order)), rows[order])
 
 
-def _strings(column: Any, owners: Array, path: list[str], fields: Fields) -> tuple[Any, Array]:
-    if (column := _decoded(column)).null_count:
-        column, owners = _where(column, owners, _to_numpy(column.is_valid().cast(pa.uint8())) > 0)
-    kind = column.type
-    if pa.types.is_struct(kind):
-        keys, path = fields.next_keys(kind.names, path)
-        if kind.names.count(keys[0]) > 1 or (len(keys) > 1 and _decoded(column.field(keys[0])).null_count):
-            raise _Unusual
-        return _strings(column.field(keys[0]), owners, path, fields)
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        return _strings(column.flatten(), np.repeat(owners, _to_numpy(column.value_lengths())), path, fields)
-    if path or kind not in (pa.string(), pa.large_string(), pa.string_view()):
-        raise _Unusual
-    return column.cast(pa.large_binary()), owners
+def _texts_under(values: _Values, path: list[str], fields: Fields) -> _Values:
+    """Return the strings at the end of a path, as binary values. Nulls are left out, and lists are flattened."""
+    values = _Values(_without_dictionary(values.array), values.rows)
+    if values.array.null_count:
+        is_valid = _to_numpy(values.array.is_valid().cast(pa.uint8())) > 0
+        values = values.where(is_valid)
+    array, rows = values
+    data_type = array.type
+
+    if pa.types.is_struct(data_type):
+        keys, rest = fields.next_keys(data_type.names, path)
+        if data_type.names.count(keys[0]) > 1:
+            raise _NeedsRows
+        child = array.field(keys[0])
+        if len(keys) > 1 and _without_dictionary(child).null_count:  # Some rows have to try the next key.
+            raise _NeedsRows
+        return _texts_under(_Values(child, rows), rest, fields)
+    if pa.types.is_list(data_type) or pa.types.is_large_list(data_type) or pa.types.is_fixed_size_list(data_type):
+        item_rows = np.repeat(rows, _to_numpy(array.value_lengths()))
+        return _texts_under(_Values(array.flatten(), item_rows), path, fields)
+    if path or data_type not in _STRING_TYPES:
+        raise _NeedsRows
+    return _Values(array.cast(pa.large_binary()), rows)
 
 
-def _documents(pieces: Any, owners: Array, rows: int, fields: Fields) -> tuple[list[bytes], Array]:
-    """The text of each entry, and how many entries each row has. A row without pieces has an empty one."""
+def _join_by_row(texts: _Values, row_count: int, fields: Fields) -> tuple[list[bytes], Array]:
+    """Return the text of each entry, and the number of entries of each row. A row without text has one empty entry."""
     import pyarrow.compute as pc  # It is slow to import.
 
-    sizes = _to_numpy(pc.binary_length(pieces))
-    row_sizes = np.bincount(owners, sizes, rows)
-    if row_sizes.max(initial=0) > fields.max_bytes:
-        raise _Unusual
+    text_bytes = _to_numpy(pc.binary_length(texts.array))
+    row_bytes = np.bincount(texts.rows, text_bytes, row_count)
+    if row_bytes.max(initial=0) > fields.max_bytes:
+        raise _NeedsRows
+    # Empty texts are dropped where `Fields.documents` drops them.
     if len(fields.keys) > 1:
-        pieces, owners = _where(pieces, owners, sizes > 0)
+        texts = texts.where(text_bytes > 0)
     elif fields.join is not None:
-        pieces, owners = _where(pieces, owners, row_sizes[owners] > 0)
-    counts, entries = np.bincount(owners, minlength=rows), np.ones(rows, np.int64)
+        texts = texts.where(row_bytes[texts.rows] > 0)
+
+    texts_per_row = np.bincount(texts.rows, minlength=row_count)
     if fields.join is None:
-        entries = np.maximum(counts, 1)
-        counts = np.repeat(np.minimum(counts, 1), entries)
-    if (counts != 1).any():
-        groups = pa.LargeListArray.from_arrays(_to_arrow(np.concatenate([[0], np.cumsum(counts)])), pieces)
-        pieces = pc.binary_join(groups, _scalar(fields.join or b""))
-    return pieces.to_pylist(), entries
+        entries_per_row = np.maximum(texts_per_row, 1)
+        texts_per_entry = np.repeat(np.minimum(texts_per_row, 1), entries_per_row)
+    else:
+        entries_per_row = np.ones(row_count, np.int64)
+        texts_per_entry = texts_per_row
+    if (texts_per_entry == 1).all():
+        return texts.array.to_pylist(), entries_per_row
+    offsets = np.concatenate([[0], np.cumsum(texts_per_entry)])
+    groups = pa.LargeListArray.from_arrays(_to_arrow(offsets), texts.array)
+    return pc.binary_join(groups, _binary_scalar(fields.join or b"")).to_pylist(), entries_per_row
 
 
-def _where(column: Any, owners: Array, mask: Array) -> tuple[Any, Array]:
-    return (column, owners) if mask.all() else (column.filter(_to_arrow(mask).cast(pa.bool_())), owners[mask])
+def _without_dictionary(array: Any) -> Any:
+    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
 
 
-def _decoded(column: Any) -> Any:
-    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+# These three avoid `to_numpy`, `pa.array` and `pa.scalar`, which import pandas in every worker.
 
 
 def _to_numpy(numbers: Any) -> Array:
@@ -237,6 +321,6 @@ def _to_arrow(numbers: Array) -> Any:
     return pa.Array.from_buffers(pa.int64(), len(numbers), [None, pa.py_buffer(numbers.astype(np.int64))])
 
 
-def _scalar(value: bytes) -> Any:
+def _binary_scalar(value: bytes) -> Any:
     buffers = [None, pa.py_buffer(np.array([0, len(value)], np.int64)), pa.py_buffer(value)]
     return pa.Array.from_buffers(pa.large_binary(), 1, buffers)[0]

@@ -1,4 +1,9 @@
-"""CSV and TSV."""
+"""The reader for CSV and TSV.
+
+The first lines of a file show its delimiter and its header, which may stand below a title. Python's `csv` module then
+parses the rows. It gets its lines from `_LineFeeder`, which limits the size of a row, and can go back after a broken
+quote, so that one bad row does not take the following ones with it.
+"""
 
 import csv
 import re
@@ -7,58 +12,72 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import NamedTuple
 
 from tokprep.inputs import Damage, Records
 from tokprep.sources.fields import Fields, Unreadable
 from tokprep.sources.options import ReadOptions
 from tokprep.sources.readers.collector import Collector
-from tokprep.storage.streams import BLOCK_BYTES, ByteStream, lines, peek
+from tokprep.storage import streams
+from tokprep.storage.streams import BLOCK_BYTES, ByteStream
 from tokprep.tables import Status
 
-_HEADER_WITHIN_LINES = 30
-_ESCAPES = "; if a backslash escapes quotes, set 'source.escape=\\'"
-_SWALLOWED = (
+_FIRST_LINES = 30  # The header has to be among these.
+_ROWS_TO_COMPARE = 10  # Without a header, the delimiter has to give this many rows the same width.
+_DELIMITERS_TO_SUGGEST = "|:^~\x01,;\t"
+_NO_HEADER = "If the table has no header, set source.header=false, and source.text_key to the column's number, from 1"
+_QUOTE_SPANS_ROWS = (
     "A quoted cell runs over lines that look like rows of their own. If quotes are text, set source.quoted=false"
 )
 
 
+class _Header(NamedTuple):
+    """A table's columns, and where they are named."""
+
+    line: int  # Counted from 1. It is 0 if the table has no header, and the names are then "1", "2" and so on.
+    delimiter: str
+    names: list[str]
+
+
 def read(stream: ByteStream, options: ReadOptions, *, tabs_first: bool) -> Iterator[Records]:
-    csv.field_size_limit(sys.maxsize)  # `_Lines` keeps the limit, in bytes
+    """Yield the rows of a table. With `tabs_first`, a tab is tried as the delimiter before a comma or semicolon."""
+    csv.field_size_limit(sys.maxsize)  # `_LineFeeder` enforces the limit, in bytes.
     fields = options.fields
-    source, collector = _Lines(stream, fields), Collector(fields, "line")
-    if not any(line.strip() for line in source.opening):
+    lines = _LineFeeder(stream, fields)
+    if not any(line.strip() for line in lines.first_lines):
         return
-    delimiters = ("\t,;" if tabs_first else ",;\t") if options.delimiter == "auto" else options.delimiter
-    found = (find_header if options.header else number_columns)(source.opening, fields, delimiters)
-    header_line, delimiter, header = found
-    for number in range(1, header_line + 1):
-        if next(source).strip(f"{delimiter} \r\n") and number < header_line:
-            collector.skip(number, Status.HEADER)
-    doubt = doubt_about(found, has_title=bool(collector.size), fields=fields)
-    # Where the header has a space after each delimiter, such a space is not part of the text.
-    spaced = bool(header_line) and source.opening[header_line - 1].count(f"{delimiter} ") >= len(header) - 1 > 0
-    quoting: Any = csv.QUOTE_MINIMAL if options.quoted else csv.QUOTE_NONE
-    dialect = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": spaced, "escapechar": options.escape}
-    reader = csv.reader(_escaped(source, options.escape, delimiter), strict=True, **dialect)
+    delimiters = options.delimiter
+    if delimiters == "auto":
+        delimiters = "\t,;" if tabs_first else ",;\t"
+    if options.header:
+        header = _find_header(lines.first_lines, fields, delimiters)
+    else:
+        header = _number_columns(lines.first_lines, fields, delimiters)
+
+    collector = Collector(fields, "line")
+    has_title = _skip_to_first_row(lines, header, collector)
+    warning = _header_warning(header, fields, has_title=has_title)
+    rows = _parse_rows(lines, header, options)
     try:
         while True:
-            number = source.begin_record()
+            number = lines.begin_row()
             try:
-                if (cells := next(reader, None)) is None:
+                cells = next(rows, None)
+                if cells is None:
                     break
-                _add(collector, number, cells, header, is_named=options.header)
-                if doubt or (delimiter == "\t" and source.looks_like_rows(len(header))):
-                    collector.warn(doubt or _SWALLOWED)
-                    doubt = None
+                _add_row(collector, number, cells, header)
+                if not warning and header.delimiter == "\t" and lines.row_looks_like_several(len(header.names)):
+                    warning = _QUOTE_SPANS_ROWS
+                if warning:
+                    collector.warn(warning)
+                    warning = None
             except Unreadable as error:
                 collector.skip(number, Status.DAMAGED, str(error))
             except csv.Error as error:
-                advice = _ESCAPES * source.holds(b'\\"') + "; if quotes are text, set source.quoted=false"
-                collector.skip(number, Status.DAMAGED, f"broken quoting ({error}){advice}")
-                source.give_back()  # a quote that is never closed has swallowed sound records
-            if collector.size >= BLOCK_BYTES or source.overflowed:
+                collector.skip(number, Status.DAMAGED, _describe_broken_quoting(error, lines))
+                lines.rewind_to_second_line()  # A quote that is never closed has taken in the valid rows after it.
+            if collector.size >= BLOCK_BYTES or lines.row_is_too_long:
                 yield collector.take()
     except Damage:
         yield collector.take()
@@ -66,158 +85,250 @@ def read(stream: ByteStream, options: ReadOptions, *, tabs_first: bool) -> Itera
     yield collector.take()
 
 
-def _add(collector: Collector, number: int, cells: list[str], header: list[str], *, is_named: bool) -> None:
-    if not cells or (len(cells) == 1 < len(header) and not cells[0].strip()):
+# Rows
+
+
+def _skip_to_first_row(lines: "_LineFeeder", header: _Header, collector: Collector) -> bool:
+    """Consume the header and the lines above it. Return whether any of those is a title, which is counted."""
+    has_title = False
+    for number in range(1, header.line + 1):
+        has_text = next(lines).strip(f"{header.delimiter} \r\n")
+        if has_text and number < header.line:
+            collector.skip(number, Status.HEADER)
+            has_title = True
+    return has_title
+
+
+def _parse_rows(lines: "_LineFeeder", header: _Header, options: ReadOptions) -> Iterator[list[str]]:
+    # If the header has a space after each delimiter, such a space is not part of a row's text either.
+    delimiter_count = len(header.names) - 1
+    header_text = lines.first_lines[header.line - 1] if header.line else ""
+    has_spaces = delimiter_count > 0 and header_text.count(f"{header.delimiter} ") >= delimiter_count
+    return csv.reader(
+        _keep_literal_escapes(lines, options.escape, header.delimiter) if options.escape else lines,
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_MINIMAL if options.quoted else csv.QUOTE_NONE,
+        skipinitialspace=has_spaces,
+        escapechar=options.escape,
+        strict=True,
+    )
+
+
+def _keep_literal_escapes(lines: Iterator[str], escape: str, delimiter: str) -> Iterator[str]:
+    """Double each escape character that stands before an ordinary character, as in a Windows path.
+
+    Such a one is text, but Python's parser would drop it.
+
+    >>> list(_keep_literal_escapes(iter(["a^b^,c"]), "^", ","))
+    ['a^^b^,c']
+    """
+    special = f'[{re.escape(escape + delimiter)}"\r\n]'
+    pattern = re.compile(f"(?P<real_escape>{re.escape(escape)}{special})|{re.escape(escape)}")
+
+    def protect(line: str) -> str:
+        return pattern.sub(lambda match: match["real_escape"] or 2 * escape, line)
+
+    return map(protect, lines)  # Unlike a generator, this goes on after `lines` has raised an error.
+
+
+def _add_row(collector: Collector, number: int, cells: list[str], header: _Header) -> None:
+    width = len(header.names)
+    is_blank_line = not cells or (len(cells) == 1 and width > 1 and not cells[0].strip())
+    if is_blank_line:
         collector.skip(number, Status.BLANK)
     elif not any(cells):
         collector.skip(number, Status.EMPTY)
-    elif len(cells) < len(header) or any(cells[len(header) :]):
-        first = "header" if is_named else "first row"
-        advice = "is a quote missing?" if is_named else "is a quote missing, or source.delimiter another?"
-        raise Unreadable(f"it has {len(cells)} cells where the {first} has {len(header)}; {advice}")
-    elif (
-        is_named and len(header) > 1 and [cell.strip(" \ufeff") for cell in cells[: len(header)]] == header
-    ):  # files were joined
+    elif len(cells) < width or any(cells[width:]):
+        if header.line:
+            raise Unreadable(f"it has {len(cells)} cells where the header has {width}; is a quote missing?")
+        raise Unreadable(
+            f"it has {len(cells)} cells where the first row has {width}; "
+            "is a quote missing, or source.delimiter another?"
+        )
+    elif _repeats_header(cells, header):
         collector.skip(number, Status.HEADER)
     else:
-        collector.add(number, dict(zip(header, cells, strict=False)))
+        collector.add(number, dict(zip(header.names, cells, strict=False)))
 
 
-def _escaped(source: "_Lines", escape: str | None, delimiter: str) -> Iterator[str]:
-    """Python drops an escape character wherever it stands. Before an ordinary character it is text, as in a path."""
-    if not escape:
-        return source
-    pattern = re.compile(f'({re.escape(escape)}[{re.escape(escape + delimiter)}"\r\n])|{re.escape(escape)}')
-    return map(partial(pattern.sub, lambda match: match[1] or 2 * escape), source)
+def _repeats_header(cells: list[str], header: _Header) -> bool:
+    """Tell whether a row is the header again, as where files were joined. With one column, that may be real text."""
+    width = len(header.names)
+    return header.line > 0 and width > 1 and [cell.strip(" \ufeff") for cell in cells[:width]] == header.names
 
 
-class _Lines:
-    """Feeds `csv.reader`, numbers the lines, and bounds what one record may hold."""
+def _describe_broken_quoting(error: csv.Error, lines: "_LineFeeder") -> str:
+    cause = f"broken quoting ({error})"
+    if lines.row_contains(b'\\"'):
+        cause += "; if a backslash escapes quotes, set 'source.escape=\\'"
+    return f"{cause}; if quotes are text, set source.quoted=false"
+
+
+class _LineFeeder:
+    """An iterator of lines for `csv.reader`, which numbers them and remembers those of the current row."""
 
     def __init__(self, stream: ByteStream, fields: Fields) -> None:
         self._fields = fields
-        head, stream = peek(stream, BLOCK_BYTES)
-        # The first line's end is that of all rows. Excel on a Mac ends them with CR, and puts LF into cells.
-        self._end = b"\r" if re.match(rb"[^\r\n]*\r[^\n]", head) else b"\n"
-        self._blocks = lines(stream, fields.max_bytes, self._end)
-        self._waiting: deque[bytes | None] = deque()
-        self._record: list[bytes] = []
-        self._number = self._size = 0
-        self._damage: Damage | None = None
-        self.overflowed = False
-        while len(self._waiting) < _HEADER_WITHIN_LINES and None not in self._waiting and self._fill():
-            pass
-        if self._damage and not self._waiting:
-            raise self._damage
-        self.opening = [
-            self._decode(line or b"?") for line, _ in zip(self._waiting, range(_HEADER_WITHIN_LINES), strict=False)
-        ]
+        head, stream = streams.peek(stream, BLOCK_BYTES)
+        # All rows end as the first line does. Excel on a Mac ends them with CR, and puts LF into cells.
+        self._line_end = b"\r" if re.match(rb"[^\r\n]*\r[^\n]", head) else b"\n"
+        self._batches = streams.lines(stream, fields.max_bytes, self._line_end)
+        self._waiting: deque[bytes | None] = deque()  # Lines without their ends. None is a line over the limit.
+        self._damage: Damage | None = None  # It is raised once the lines before it are used up.
+        self._line_number = 0
+        self._row_lines: list[bytes] = []
+        self._row_bytes = 0
+        self.row_is_too_long = False
+        self.first_lines = self._peek_at_first_lines()
 
-    def begin_record(self) -> int:
-        self._record, self._size, self.overflowed = [], 0, False
-        return self._number + 1
-
-    def holds(self, text: bytes) -> bool:
-        return any(text in line for line in self._record)
-
-    def looks_like_rows(self, cells: int) -> bool:
-        """Whether each of the record's several lines has the tabs of a row."""
-        return len(self._record) > 1 < cells and all(
-            line.count(b"\t") == cells - 1 for line in self._record if line.strip()
-        )
-
-    def give_back(self) -> None:
-        self._waiting.extendleft(reversed(self._record[1:]))
-        self._number -= len(self._record[1:])
-
-    def __iter__(self) -> "_Lines":
+    def __iter__(self) -> "_LineFeeder":
         return self
 
     def __next__(self) -> str:
-        if not self._waiting and not self._fill():
+        if not self._waiting and not self._read_more():
             raise self._damage or StopIteration
-        self._number += 1
+        self._line_number += 1
         line = self._waiting.popleft()
-        self._size += len(line or b"")
-        if line is None or self._size > self._fields.max_bytes:
-            self.overflowed = True
+        self._row_bytes += len(line or b"")
+        if line is None or self._row_bytes > self._fields.max_bytes:
+            self.row_is_too_long = True
             raise Unreadable(self._fields.too_long)
-        self._record.append(line)
+        self._row_lines.append(line)
         return self._decode(line)
 
-    def _fill(self) -> bool:
+    def begin_row(self) -> int:
+        """Forget the previous row, and return the number of the line on which the next one begins."""
+        self._row_lines = []
+        self._row_bytes = 0
+        self.row_is_too_long = False
+        return self._line_number + 1
+
+    def row_contains(self, text: bytes) -> bool:
+        return any(text in line for line in self._row_lines)
+
+    def row_looks_like_several(self, width: int) -> bool:
+        """Tell whether the current row has several lines, of which each has the tabs of a whole row."""
+        if len(self._row_lines) <= 1 or width <= 1:
+            return False
+        return all(line.count(b"\t") == width - 1 for line in self._row_lines if line.strip())
+
+    def rewind_to_second_line(self) -> None:
+        """Put back all lines of the current row except its first, so that they are parsed again."""
+        later_lines = self._row_lines[1:]
+        self._waiting.extendleft(reversed(later_lines))
+        self._line_number -= len(later_lines)
+
+    def _peek_at_first_lines(self) -> list[str]:
+        while len(self._waiting) < _FIRST_LINES and None not in self._waiting:
+            if not self._read_more():
+                break
+        if self._damage and not self._waiting:
+            raise self._damage
+        # An empty or overlong line shows as "?", so that a file with either does not count as blank.
+        return [self._decode(line or b"?") for line in islice(self._waiting, _FIRST_LINES)]
+
+    def _read_more(self) -> bool:
+        """Add the stream's next lines to those that wait, and return whether there were any."""
         try:
-            found = next(self._blocks, [])
+            lines = next(self._batches, [])
         except Damage as damage:
-            self._damage, found = damage, []
-        self._waiting += [None] if found is None else (line.removesuffix(self._end) for line in found)
-        return found != []
+            self._damage = damage
+            return False
+        if lines is None:
+            self._waiting.append(None)
+            return True
+        self._waiting.extend(line.removesuffix(self._line_end) for line in lines)
+        return bool(lines)
 
     def _decode(self, line: bytes) -> str:
-        return (line + self._end).decode(errors="surrogateescape")
+        return (line + self._line_end).decode(errors="surrogateescape")
 
 
-_HEADLESS_ROWS = 10
-_RARE_DELIMITERS = "|:^~\x01,;\t"
-_NO_HEADER = "If the table has no header, set source.header=false, and source.text_key to the column's number, from 1"
+# The header and the delimiter
 
 
-class Header(NamedTuple):
-    line: int  # 0 if there is none
-    delimiter: str
-    names: list[str]
+def _find_header(first_lines: list[str], fields: Fields, delimiters: str) -> _Header:
+    r"""Find the first line that names the text column, with any of the delimiters. The lines above it are a title.
 
-
-def find_header(opening: list[str], fields: Fields, delimiters: str) -> Header:
-    """The first line that names the text column. Whatever is above it is a title."""
-    candidates, widest = [], list[str]()
-    for number, line in enumerate(opening, 1):
+    >>> _find_header(["Export of May\n", "id;text\n", "1;a\n"], Fields("auto", None, None, 99), ",;")
+    _Header(line=2, delimiter=';', names=['id', 'text'])
+    """
+    candidates: list[_Header] = []
+    names_to_report: list[str] = []  # Those of the first line with several cells, or else of the first with any.
+    for number, line in enumerate(first_lines, 1):
         for delimiter in delimiters:
-            with suppress(csv.Error):
-                cells = [
-                    cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                ]
-                while cells and not cells[-1]:
-                    cells.pop()
-                if columns := fields.text_columns(cells):
-                    candidates.append((number, delimiter, cells, columns))
-                if not widest or (len(widest) == 1 and len(cells) > 1):
-                    widest = cells
-        if any(len(cells) > 1 for _, _, cells, _ in candidates):
+            names = _names_in(line, delimiter)
+            if fields.text_columns(names):
+                candidates.append(_Header(number, delimiter, names))
+            if not names_to_report or (len(names_to_report) == 1 and len(names) > 1):
+                names_to_report = names
+        if any(len(candidate.names) > 1 for candidate in candidates):
             break
     if not candidates:
-        raise Damage(_why_not_found(opening[0], widest, fields))
-    number, delimiter, cells, columns = candidates[0]
-    if len(cells) == 1:  # it is a title if a fuller header follows at once, and its own delimiter shows in its row
-        nearby = [found for found in candidates if found[0] <= number + 2 and len(found[2]) > 1]
-        same_line = [found for found in candidates if found[0] == number and found[1] in opening[number - 1]]
-        number, delimiter, cells, columns = (nearby or same_line or candidates)[0]
-    if cells.count(columns[0]) > 1:
-        raise Damage(f"two columns are named {columns[0]}; rename the one that is not the text")
-    return Header(number, delimiter, cells)
+        raise Damage(_why_no_header(first_lines[0], names_to_report, fields))
+    header = _best_header(candidates, first_lines)
+    text_column = fields.text_columns(header.names)[0]
+    if header.names.count(text_column) > 1:
+        raise Damage(f"two columns are named {text_column}; rename the one that is not the text")
+    return header
 
 
-def number_columns(opening: list[str], fields: Fields, delimiters: str) -> Header:
-    """The delimiter is the one that gives the first rows equally many cells."""
-    widths = {one: [len(row) for row in _rows(opening, one)] or [0] for one in delimiters}
-    parting = [one for one in delimiters if widths[one][0] > 1]
-    steady = [one for one in parting if len(set(widths[one][:_HEADLESS_ROWS])) == 1]
-    if len(steady) > 1 and steady[0] != "\t":
-        raise Damage(f"its columns may be parted by {' or '.join(map(repr, steady))}; set source.delimiter")
-    delimiter = (steady or parting or delimiters)[0]
-    names = [str(number) for number in range(1, widths[delimiter][0] + 1)]
-    if names == ["1"] and fields.keys == ["auto"]:
-        names = ["text"]
+def _names_in(line: str, delimiter: str) -> list[str]:
+    """Parse a line as a header. Empty cells at its end are dropped, and a line that cannot be parsed has no names."""
+    try:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+    names = [cell.strip() for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def _best_header(candidates: list[_Header], first_lines: list[str]) -> _Header:
+    """Choose among the ways to read a line as the header, which come in the order of their lines."""
+    first = candidates[0]
+    if len(first.names) > 1:
+        return first
+    # A line with the single word "Text" is a title if a header with several columns follows closely.
+    for candidate in candidates:
+        if candidate.line <= first.line + 2 and len(candidate.names) > 1:
+            return candidate
+    # The line "text;;" has one name, and still shows its delimiter.
+    for candidate in candidates:
+        if candidate.line == first.line and candidate.delimiter in first_lines[first.line - 1]:
+            return candidate
+    return first
+
+
+def _number_columns(first_lines: list[str], fields: Fields, delimiters: str) -> _Header:
+    """Number the columns of a table without a header. Its delimiter is the one that gives its rows the same width."""
+    widths = {delimiter: [len(row) for row in _rows(first_lines, delimiter)] or [0] for delimiter in delimiters}
+    splitting = [delimiter for delimiter in delimiters if widths[delimiter][0] > 1]
+    consistent = [delimiter for delimiter in splitting if len(set(widths[delimiter][:_ROWS_TO_COMPARE])) == 1]
+    if len(consistent) > 1 and consistent[0] != "\t":
+        raise Damage(f"its columns may be separated by {' or '.join(map(repr, consistent))}; set source.delimiter")
+    delimiter = (consistent or splitting or delimiters)[0]
+    width = widths[delimiter][0]
+    if width == 1 and fields.keys == ["auto"]:
+        return _Header(0, delimiter, ["text"])
+    names = [str(number) for number in range(1, width + 1)]
     if not fields.text_columns(names):
         raise Damage(
-            f"its first row has {len(names)} cell(s) between {delimiter!r}; "
+            f"its first row has {width} cell(s) between {delimiter!r}; "
             "set source.text_key to the number of the one that holds the text, and check source.delimiter"
         )
-    return Header(0, delimiter, names)
+    return _Header(0, delimiter, names)
 
 
-def doubt_about(header: Header, *, has_title: bool, fields: Fields) -> str | None:
-    """A warning, if the line that was taken for the header may be a row."""
+def _rows(lines: list[str], delimiter: str) -> Iterator[list[str]]:
+    """Yield the rows in some lines that are not blank, up to the first that cannot be parsed."""
+    with suppress(csv.Error):
+        yield from filter(None, csv.reader(lines, delimiter=delimiter))
+
+
+def _header_warning(header: _Header, fields: Fields, *, has_title: bool) -> str | None:
+    """Return a warning if the line that was taken for the header may really be a row."""
     if has_title:
         return f"Line {header.line} was taken as the header, and the lines above it as a title. {_NO_HEADER}"
     if header.line and any(key.isdigit() for key in fields.keys):
@@ -225,14 +336,14 @@ def doubt_about(header: Header, *, has_title: bool, fields: Fields) -> str | Non
     return None
 
 
-def _rows(lines: list[str], delimiter: str) -> Iterator[list[str]]:
-    with suppress(csv.Error):
-        yield from filter(None, csv.reader(lines, delimiter=delimiter))
-
-
-def _why_not_found(first_line: str, names: list[str], fields: Fields) -> str:
-    for delimiter in _RARE_DELIMITERS + " " * (len(names) == 1):
-        if fields.text_columns(next(_rows([first_line], delimiter), [])):
+def _why_no_header(first_line: str, names: list[str], fields: Fields) -> str:
+    """Explain why no line names the text column, and suggest another delimiter if that would help."""
+    delimiters = _DELIMITERS_TO_SUGGEST
+    if len(names) == 1:
+        delimiters += " "
+    for delimiter in delimiters:
+        cells = next(_rows([first_line], delimiter), [])
+        if fields.text_columns(cells):
             setting = "source.delimiter=" + delimiter.replace("\t", "\\t")
-            return f"its columns seem to be parted by {delimiter!r}; set {shlex.quote(setting)}"
+            return f"its columns seem to be separated by {delimiter!r}; set {shlex.quote(setting)}"
     return f"{fields.missing(names)}. {_NO_HEADER}"

@@ -1,193 +1,302 @@
-"""JSON that is not one record a line: an array of records, or records printed over several lines."""
+"""The reader for JSON that does not have one record on each line.
+
+That is an array of records, records that are printed over several lines, or a list of records within a larger value.
+Such a file may be larger than memory. So `_Splitter` finds where each record begins and ends, by following only quotes
+and brackets, and the records are then parsed like the lines of JSON Lines.
+"""
 
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from enum import Enum, auto
+from typing import NamedTuple
 
 from tokprep.errors import few
 from tokprep.inputs import Damage, Records
 from tokprep.sources.fields import Fields
 from tokprep.sources.readers import jsonl
 from tokprep.sources.readers.collector import Collector
-from tokprep.sources.readers.jsonl import MAY_WRAP, explain_layout
 from tokprep.storage.nesting import MAX_JSON_DEPTH, room_to_recurse
 from tokprep.storage.streams import ByteStream
 from tokprep.tables import Status
 
+# Each of these also matches nothing.
+_STRING_BODY = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
+_UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)  # It skips whole strings.
+_BETWEEN_ITEMS = re.compile(rb"[\s,]*+")
+_BETWEEN_MEMBERS = re.compile(rb"[\s,:]*+")
+_BARE_WORD = re.compile(rb'[^\s,"\[\]{}]*+')  # A number, true, false or null.
+
+_MAX_KEY_BYTES = 4096
+_MAX_KEYS_NOTED = 20
+
 
 def spans_lines(head: bytes) -> bool:
-    r"""
+    r"""Tell from a JSON file's first bytes whether it needs this reader, and not the one for JSON Lines.
+
+    JSON Lines with a broken first line should stay JSON Lines, so the start of the second line counts too.
+
     >>> [spans_lines(head) for head in (b'[{"a": 1}]', b'{\n "a": 1}', b'{"a": 1}\n', b'[broken\n{"a": 1}\n')]
     [True, True, False, False]
     """
-    first, _, rest = head.lstrip().partition(b"\n")
-    first, rest = first.rstrip(), rest.lstrip()
-    if first.startswith(b"["):
-        return first.endswith((b"[", b",")) or not rest.startswith(b"{")
-    if first == b"{" or first.endswith(b","):
-        return first.startswith(b"{") and rest.startswith(b'"')
-    return first.startswith(b"{") and first.endswith((b"[", b"{")) and rest.startswith((b"{", b'"'))
+    first_line, _, rest = head.lstrip().partition(b"\n")
+    first_line = first_line.rstrip()
+    rest = rest.lstrip()
+    if first_line.startswith(b"["):
+        return first_line.endswith((b"[", b",")) or not rest.startswith(b"{")
+    if not first_line.startswith(b"{"):
+        return False
+    if first_line == b"{" or first_line.endswith(b","):
+        return rest.startswith(b'"')
+    return first_line.endswith((b"[", b"{")) and rest.startswith((b"{", b'"'))
 
 
 def read(stream: ByteStream, fields: Fields, records_at: str | None = None) -> Iterator[Records]:
-    splitter, done = Splitter(fields.max_bytes, records_at.split(".") if records_at else []), 0
+    """Yield the records of a stream. `records_at` is the dotted path to their list, if that is not at the top."""
+    splitter = _Splitter(fields.max_bytes, records_at.split(".") if records_at else [])
+    records_read = 0
     for block in stream:
-        found = splitter.feed(block)
-        numbers = range(done + 1, done + 1 + len(found))
-        done += len(found)
-        if records := jsonl.plain_records([value or b"" for value, _ in found], numbers, fields, "record"):
-            yield records
-        else:
-            is_bare = not splitter.has_had_array  # so that a value may be the wrapping of the records
-            collector = Collector(fields, "record", explain_layout if is_bare else lambda record: None)
-            with room_to_recurse():
-                for number, (value, line) in zip(numbers, found, strict=True):
-                    if value is None:
-                        cause = f"{fields.too_long}{MAY_WRAP * is_bare} (it starts on line {line})"
-                        collector.skip(number, Status.DAMAGED, cause)
-                    else:
-                        jsonl.add(collector, number, value, f" (it starts on line {line})")
-            yield collector.take()
-        if splitter.depth > MAX_JSON_DEPTH:
+        raw_records = splitter.feed(block)
+        numbers = range(records_read + 1, records_read + 1 + len(raw_records))
+        records_read += len(raw_records)
+        records = jsonl.read_in_bulk([raw.data or b"" for raw in raw_records], numbers, fields, "record")
+        if records is None:
+            records = _read_singly(raw_records, numbers, fields, may_be_wrapper=not splitter.has_seen_array)
+        yield records
+        if splitter.is_too_deep:
             raise Damage("the record is nested too deeply, so the rest is lost")
-        if splitter.keys_without_list is not None:
-            break
-    if (keys := splitter.keys_without_list) is not None:
-        raise Damage(
-            f"there is no list at source.records={records_at} (found: {few(keys) or 'no keys'}); check that key"
-        )
+        if splitter.keys_instead_of_list is not None:
+            keys = few(splitter.keys_instead_of_list) or "no keys"
+            raise Damage(f"there is no list at source.records={records_at} (found: {keys}); check that key")
     if not splitter.is_at_top:
         raise Damage("the JSON is cut off, or a quote or bracket is not closed, so the rest is lost")
 
 
-_STRING_BODY = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
-_UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
-_BETWEEN = re.compile(rb"[\s,]*+")
-_BETWEEN_MEMBERS = re.compile(rb"[\s,:]*+")
-_BARE_WORD = re.compile(rb'[^\s,"\[\]{}]*+')
-_LONGEST_KEY, _MOST_KEYS = 4096, 20
+class _RawRecord(NamedTuple):
+    data: bytes | None  # None for a record that is over the limit.
+    line: int  # The line on which it begins.
 
 
-class Splitter:
+def _read_singly(raw_records: list[_RawRecord], numbers: range, fields: Fields, *, may_be_wrapper: bool) -> Records:
+    """Parse records one at a time. With `may_be_wrapper`, messages suggest that the real records lie inside."""
+    collector = Collector(fields, "record", jsonl.explain_layout if may_be_wrapper else None)
+    advice = jsonl.RECORDS_ADVICE if may_be_wrapper else ""
+    with room_to_recurse():
+        for number, raw in zip(numbers, raw_records, strict=True):
+            hint = f" (it starts on line {raw.line})"
+            if raw.data is None:
+                collector.skip(number, Status.DAMAGED, f"{fields.too_long}{advice}{hint}")
+            else:
+                jsonl.parse_and_add(collector, number, raw.data, hint)
+    return collector.take()
+
+
+class _ValueScanner:
+    """Finds the end of one JSON value at a time, which may run over many blocks. It checks no syntax."""
+
+    def __init__(self) -> None:
+        self.is_within_value = False
+        self.depth = 0  # The number of open brackets in the value.
+        self._is_within_string = False
+        self._is_bare_word = False
+
+    def begin(self, first_byte: int) -> None:
+        self.is_within_value = True
+        self._is_bare_word = first_byte not in b'"{[}]'
+
+    def advance(self, block: bytes, position: int) -> int:
+        """Return the position after the value's last byte in this block."""
+        if self._is_bare_word:
+            position = _skip(_BARE_WORD, block, position)
+            self.is_within_value = position == len(block)
+            return position
+        while self.depth <= MAX_JSON_DEPTH:
+            if self._is_within_string:
+                position = _skip(_STRING_BODY, block, position)
+            elif self.depth:
+                position = _skip(_UP_TO_BRACKET, block, position)
+            if position == len(block):
+                break
+            char = block[position : position + 1]
+            if char == b"\\":  # This is the block's last byte. What it escapes is in the next block.
+                break
+            position += 1
+            if char == b'"':
+                self._is_within_string = not self._is_within_string
+            elif char in b"{[":
+                self.depth += 1
+            else:
+                self.depth = max(self.depth - 1, 0)
+            if not self.depth and not self._is_within_string:
+                self.is_within_value = False
+                break
+        return position
+
+
+class _Expect(Enum):
+    """What comes next, on the way to the list of records."""
+
+    KEY = auto()
+    VALUE_ON_PATH = auto()
+    OTHER_VALUE = auto()
+
+
+class _Splitter:
+    r"""Cuts a stream of JSON into the bytes of its records.
+
+    Without a path, the records are the items of each array at the top, and any other value at the top. With a path of
+    keys, they are the items of the list at that path, and everything else is skipped.
+
+    >>> splitter = _Splitter(limit=99, path=["data"])
+    >>> splitter.feed(b'{"meta": [0], "data": [{"a": 1},\n{"a"')
+    [_RawRecord(data=b'{"a": 1}', line=1)]
+    >>> splitter.feed(b': 2}]}')
+    [_RawRecord(data=b'{"a": 2}', line=2)]
+    """
+
     def __init__(self, limit: int, path: list[str]) -> None:
-        """With a `path` of keys, the values are the items of the list there, and all else is passed over."""
-        self._limit, self._path = limit, path
-        self._level = 0  # how many objects of the path are open
-        self._next = "wanted"  # or a key, or an unwanted value
-        self._keys: list[str] = []
-        self._found_list = False
-        self.keys_without_list: list[str] | None = None  # once a value at the top has ended without the list
-        self.depth = 0
-        self.has_had_array = False
-        self.in_array = self.in_value = self._in_string = self._in_word = False
-        self._carry = b""  # a backslash at a block's end
+        self.has_seen_array = False
+        self.keys_instead_of_list: list[str] | None = None  # Set when a value at the top ends without the list.
+        self._limit = limit
+        self._path = path
+
+        # Where we are, outside the current value.
+        self._open_objects = 0  # How many objects along the path have been entered.
+        self._is_within_array = False
+        self._expected = _Expect.VALUE_ON_PATH
+        self._keys_seen: list[str] = []  # This and the next are about the current value at the top.
+        self._has_found_list = False
+        self._line = 1
+
+        # The current value, which is a record, a key, or a value to skip.
+        self._scanner = _ValueScanner()
         self._pieces: list[bytes] = []
-        self._size = 0
-        self._line = self._value_line = 1
+        self._value_bytes = 0
+        self._value_line = 1
+        self._carried = b""  # A backslash at the end of the last block.
 
     @property
     def is_at_top(self) -> bool:
-        return not (self.in_array or self.in_value or self._level)
+        """Whether everything that was opened has been closed."""
+        return not (self._is_within_array or self._scanner.is_within_value or self._open_objects)
 
-    def feed(self, block: bytes) -> list[tuple[bytes | None, int]]:
-        """The values that end in this block, with the lines on which they begin. None is one over the limit."""
-        block, self._carry = self._carry + block, b""
-        found: list[tuple[bytes | None, int]] = []
-        position = counted = 0
-        while position < len(block) and self.depth <= MAX_JSON_DEPTH and self.keys_without_list is None:
-            if not self.in_value and (position := self._find_value(block, position)) == len(block):
-                break
+    @property
+    def is_too_deep(self) -> bool:
+        return self._scanner.depth > MAX_JSON_DEPTH
+
+    def feed(self, block: bytes) -> list[_RawRecord]:
+        """Return the records that end in this block, and any that passes the limit in it."""
+        block = self._carried + block
+        self._carried = b""
+        scanner = self._scanner
+        records: list[_RawRecord] = []
+        position = 0
+        lines_counted_to = 0
+        while position < len(block) and not self.is_too_deep and self.keys_instead_of_list is None:
+            if not scanner.is_within_value:
+                position = self._find_next_value(block, position)
+                if position == len(block):
+                    break
+                self._line += block.count(b"\n", lines_counted_to, position)
+                lines_counted_to = position
+                self._value_line = self._line
+                self._value_bytes = 0
+                scanner.begin(block[position])
+
             start = position
-            if not self.in_value:
-                self._line += block.count(b"\n", counted, start)
-                self._value_line, counted, self._size = self._line, start, 0
-                self.in_value, self._in_word = True, block[start] not in b'"{[}]'
-            position = self._follow(block, start)
-            if self._path and not self.in_array:
-                self._pass_over(block[start : min(position - len(self._carry), start + _LONGEST_KEY)])
-            elif self._size <= self._limit:
-                self._pieces.append(block[start : position - len(self._carry)])
-                self._size += len(self._pieces[-1])
-                if self._size > self._limit or not self.in_value:
-                    found.append((None if self._size > self._limit else b"".join(self._pieces), self._value_line))
-                    self._pieces = []
-        self._line += block.count(b"\n", counted)
-        return found
-
-    def _find_value(self, block: bytes, position: int) -> int:
-        while (position := _end(_BETWEEN_MEMBERS if self._level else _BETWEEN, block, position)) < len(block):
-            if not self._enter_or_leave(block[position : position + 1]):
+            position = scanner.advance(block, start)
+            is_record = self._is_within_array or not self._path
+            if not is_record:
+                self._take_piece_on_path(block[start : min(position, start + _MAX_KEY_BYTES)])
+            elif record := self._take_piece_of_record(block[start:position]):
+                records.append(record)
+            if scanner.is_within_value and not self.is_too_deep:
+                self._carried = block[position:]
                 break
-            position += 1
-        return position
+        self._line += block.count(b"\n", lines_counted_to)
+        return records
 
-    def _enter_or_leave(self, char: bytes) -> bool:
-        """Take a bracket that is on the way to the values, and no part of one."""
-        if self.in_array:
-            self.in_array = char != b"]"
-            return not self.in_array
-        if self._next == "wanted" and char == (b"[" if self._level == len(self._path) else b"{"):
-            self.in_array = char == b"["
-            self.has_had_array |= self.in_array
-            self._found_list |= self.in_array
-            self._level += not self.in_array
-            self._next = "key" if self._path else "wanted"
-            return True
-        if self._next == "key" and char == b"}":
-            self._level -= 1
-            self._end_member()
-            return True
-        return False
+    def _take_piece_of_record(self, piece: bytes) -> _RawRecord | None:
+        """Add a piece to the current record. Return the record if it has now ended, or has just passed the limit."""
+        if self._value_bytes > self._limit:  # It was already returned as too large.
+            return None
+        self._pieces.append(piece)
+        self._value_bytes += len(piece)
+        is_too_large = self._value_bytes > self._limit
+        if self._scanner.is_within_value and not is_too_large:
+            return None
+        data = None if is_too_large else b"".join(self._pieces)
+        self._pieces = []
+        return _RawRecord(data, self._value_line)
 
-    def _pass_over(self, piece: bytes) -> None:
-        """A key, or a value that is not the list, has gone on or ended."""
-        if self._next == "key" and self._size < _LONGEST_KEY:
+    def _take_piece_on_path(self, piece: bytes) -> None:
+        """Take a piece of a key, or of a value that is skipped, on the way to the list of records."""
+        is_key = self._expected is _Expect.KEY
+        if is_key and self._value_bytes < _MAX_KEY_BYTES:
             self._pieces.append(piece)
-            self._size += len(piece)
-        if self.in_value:
+            self._value_bytes += len(piece)
+        if self._scanner.is_within_value:
             return
-        if self._next != "key":
+        if is_key:
+            self._end_key()
+        else:
             self._end_member()
-            return
-        key, pieces, self._pieces = "?", self._pieces, []
-        with suppress(ValueError):
-            key = str(json.loads(b"".join(pieces)))
-        self._keys += [".".join([*self._path[: self._level - 1], key])][: _MOST_KEYS - len(self._keys)]
-        self._next = "wanted" if key == self._path[self._level - 1] else "unwanted"
+
+    def _end_key(self) -> None:
+        try:
+            key = str(json.loads(b"".join(self._pieces)))
+        except ValueError:
+            key = "?"
+        self._pieces = []
+        *parent_keys, wanted_key = self._path[: self._open_objects]
+        if len(self._keys_seen) < _MAX_KEYS_NOTED:
+            self._keys_seen.append(".".join([*parent_keys, key]))
+        self._expected = _Expect.VALUE_ON_PATH if key == wanted_key else _Expect.OTHER_VALUE
 
     def _end_member(self) -> None:
-        self._next = "key" if self._level else "wanted"
-        if not self._level:
-            self.keys_without_list = None if self._found_list else self._keys
-            self._keys, self._found_list = [], False
+        """Note the end of a member's value, or of a value at the top."""
+        if self._open_objects:
+            self._expected = _Expect.KEY
+            return
+        self._expected = _Expect.VALUE_ON_PATH
+        if not self._has_found_list:
+            self.keys_instead_of_list = self._keys_seen
+        self._keys_seen = []
+        self._has_found_list = False
 
-    def _follow(self, block: bytes, position: int) -> int:
-        """Go to the value's end, or to the block's."""
-        if self._in_word:
-            position = _end(_BARE_WORD, block, position)
-            self.in_value = position == len(block)
-            return position
-        while self.depth <= MAX_JSON_DEPTH:
-            if self._in_string:
-                position = _end(_STRING_BODY, block, position)
-            elif self.depth:
-                position = _end(_UP_TO_BRACKET, block, position)
-            if position == len(block):
-                break
-            char, position = block[position : position + 1], position + 1
-            if char == b"\\":
-                self._carry = char
-                break
-            if char == b'"':
-                self._in_string = not self._in_string
-            else:
-                self.depth = max(self.depth + (1 if char in b"{[" else -1), 0)
-            if not self.depth and not self._in_string:
-                self.in_value = False
-                break
-        return position
+    def _find_next_value(self, block: bytes, position: int) -> int:
+        """Return where the next value or key begins, or the block's length if none does."""
+        while True:
+            position = _skip(_BETWEEN_MEMBERS if self._open_objects else _BETWEEN_ITEMS, block, position)
+            if position == len(block) or not self._take_outer_bracket(block[position : position + 1]):
+                return position
+            position += 1
+
+    def _take_outer_bracket(self, char: bytes) -> bool:
+        """Enter or leave the array of records, or an object on the path to it. Return whether `char` did that."""
+        if self._is_within_array:
+            self._is_within_array = char != b"]"
+            return char == b"]"
+        if self._expected is _Expect.KEY and char == b"}":
+            self._open_objects -= 1
+            self._end_member()
+            return True
+        if self._expected is not _Expect.VALUE_ON_PATH:
+            return False
+        is_at_end_of_path = self._open_objects == len(self._path)
+        if is_at_end_of_path and char == b"[":
+            self._is_within_array = True
+            self._has_found_list = True
+            self.has_seen_array = True
+        elif not is_at_end_of_path and char == b"{":
+            self._open_objects += 1
+        else:
+            return False
+        if self._path:
+            self._expected = _Expect.KEY
+        return True
 
 
-def _end(pattern: re.Pattern[bytes], block: bytes, position: int) -> int:
-    return pattern.match(block, position).end()  # type: ignore[union-attr]  # these patterns also match nothing
+def _skip(pattern: re.Pattern[bytes], block: bytes, position: int) -> int:
+    """Return the position after what `pattern` matches at `position`."""
+    return pattern.match(block, position).end()  # type: ignore[union-attr]

@@ -1,9 +1,12 @@
-"""JSON Lines."""
+"""The reader for JSON Lines, and the parsing of records that it shares with `json_arrays.py`.
+
+A batch of lines is first tried in bulk, by `read_in_bulk`, which builds only the text of each record. If any record
+needs more than that, all of the batch's records go through `parse_and_add`, one at a time.
+"""
 
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cache
 from typing import Any, TypedDict
 
@@ -12,134 +15,177 @@ import msgspec
 from tokprep.errors import few, visible
 from tokprep.inputs import Note, Records
 from tokprep.sources.fields import Fields, Unreadable, is_conversation
-from tokprep.sources.readers.collector import Collector, finish_batch
+from tokprep.sources.readers.collector import Collector, add_kept_fields, damaged_records
+from tokprep.storage import streams
 from tokprep.storage.nesting import any_json_too_deep, is_json_too_deep, room_to_recurse
-from tokprep.storage.streams import BOM, ByteStream, lines
+from tokprep.storage.streams import BOM, ByteStream
 from tokprep.tables import Status
 
-_decode_any = msgspec.json.Decoder().decode
-# Python's own parser takes NaN, raw tabs in strings and lone surrogates, which matter only if they are in the text.
-_decode_leniently = json.JSONDecoder(strict=False, parse_int=lambda digits: _whole_number(digits)).raw_decode
-_GAP = re.compile(r"[ \t\r\n\ufeff]*")
+RECORDS_ADVICE = "; or if it holds a list of records, set source.records to that list's key"
+"""Appended to the cause of a record that is too large, where that may be a wrapper around the real records."""
+
 _TOO_DEEP = "the record is nested too deeply"
+_WHITESPACE = re.compile(r"[ \t\r\n\ufeff]*")
+_MAX_LIST_DEPTH = 3  # How deep in a record to look for a list of records, for advice.
 
 
-def read(stream: ByteStream, fields: Fields, end: bytes) -> Iterator[Records]:
-    done = 0
-    for found in lines(stream, fields.max_bytes, end):
-        numbers = range(done + 1, done + 1 + (1 if found is None else len(found)))
-        done += len(numbers)
-        if found is None:
-            yield Records([b""], numbers, {0: (Status.DAMAGED, fields.too_long + MAY_WRAP * (done == 1))}, noun="line")
-        elif records := plain_records(found, numbers, fields, "line"):
-            yield records
-        else:
+def read(stream: ByteStream, fields: Fields, line_end: bytes) -> Iterator[Records]:
+    """Yield the records of a stream that has one JSON value on each line."""
+    lines_read = 0
+    for lines in streams.lines(stream, fields.max_bytes, line_end):
+        if lines is None:
+            lines_read += 1
+            advice = RECORDS_ADVICE if lines_read == 1 else ""
+            yield damaged_records([lines_read], fields.too_long + advice, "line")
+            continue
+        numbers = range(lines_read + 1, lines_read + 1 + len(lines))
+        lines_read += len(lines)
+        records = read_in_bulk(lines, numbers, fields, "line")
+        if records is None:
             collector = Collector(fields, "line", explain_layout)
             with room_to_recurse():
-                for number, line in zip(numbers, found, strict=True):
-                    add(collector, number, line.removesuffix(end))
-            yield collector.take()
+                for number, line in zip(numbers, lines, strict=True):
+                    parse_and_add(collector, number, line.removesuffix(line_end))
+            records = collector.take()
+        yield records
 
 
-def plain_records(records: list[bytes], numbers: range, fields: Fields, noun: str) -> Records | None:
-    """The texts, if all records have a plain string under one key. Then no other field is even built.
+# In bulk
 
-    Arrow's parser is quicker with text beyond ASCII, but it takes some broken JSON for sound, such as `nul`.
+
+def read_in_bulk(raw_records: list[bytes], numbers: range, fields: Fields, noun: str) -> Records | None:
+    """Return the texts if all records have a plain string under the same key, and otherwise None.
+
+    Arrow's parser would be faster on text beyond ASCII, but it accepts some broken JSON, such as `nul`.
     """
-    for place, key in enumerate(fields.plain_keys):
-        with suppress(ValueError, RecursionError):
-            decode = _decoder(fields.plain_keys[: place + 1])
-            texts = [decode(record).text.encode() for record in records]
-            found = Records(texts, numbers, noun=noun, notes=[(0, Note("field", key))])
-            if any_json_too_deep(records, texts):
+    for index, key in enumerate(fields.plain_keys):
+        try:
+            decode = _text_decoder(key, fields.plain_keys[:index])
+            texts = [decode(raw).text.encode() for raw in raw_records]
+            if any_json_too_deep(raw_records, texts):
                 return None
-            return finish_batch(found, fields, lambda keys: list(map(_decoder_of_some(keys), records)))
+            records = Records(texts, numbers, noun=noun, notes=[(0, Note("field", key))])
+            add_kept_fields(records, fields, lambda keys: list(map(_keys_decoder(keys), raw_records)))
+        except (ValueError, RecursionError):
+            continue
+        return records
     return None
 
 
 @cache
-def _decoder(keys: tuple[str, ...]) -> Callable[[bytes], Any]:
-    *absent, key = keys
-    members: list[Any] = [("text", str), *((f"absent_{place}", None, None) for place in range(len(absent)))]
-    names = dict(zip((member[0] for member in members), [key, *absent], strict=True))
-    return msgspec.json.Decoder(msgspec.defstruct("Record", members, rename=names, gc=False)).decode
+def _text_decoder(key: str, preferred_keys: tuple[str, ...]) -> Callable[[bytes], Any]:
+    """Make a parser that returns a record's string under `key` as `.text`, and builds no other field.
+
+    It raises a ValueError if there is no such string, or if one of the `preferred_keys` has a value.
+    """
+    attributes: list[Any] = [("text", str)]
+    key_by_attribute = {"text": key}
+    for index, preferred_key in enumerate(preferred_keys):
+        attributes.append((f"absent_{index}", None, None))  # Its type and its default are both None.
+        key_by_attribute[f"absent_{index}"] = preferred_key
+    record_type = msgspec.defstruct("Record", attributes, rename=key_by_attribute, gc=False)
+    return msgspec.json.Decoder(record_type).decode
 
 
 @cache
-def _decoder_of_some(keys: tuple[str, ...]) -> Callable[[bytes], Any]:
-    return msgspec.json.Decoder(TypedDict("Some", dict.fromkeys(keys, Any), total=False)).decode  # type: ignore[operator]
+def _keys_decoder(keys: tuple[str, ...]) -> Callable[[bytes], Any]:
+    """Make a parser that returns a dict with only these keys of a record."""
+    record_type = TypedDict("record_type", dict.fromkeys(keys, Any), total=False)  # type: ignore[misc]
+    return msgspec.json.Decoder(record_type).decode
 
 
-def _whole_number(digits: str) -> int | float:
-    with suppress(ValueError):  # Python limits their length
-        return int(digits)
-    return float(digits)
+# One record at a time
 
 
-def add(collector: Collector, number: int, data: bytes, hint: str = "") -> None:
+def parse_and_add(collector: Collector, number: int, data: bytes, hint: str = "") -> None:
+    """Parse a record, and add it or its damage to a collector. `hint` is appended to the cause of any damage."""
     try:
-        records = _parse(data)
+        values = _parse(data)
     except Unreadable as error:
         collector.skip(number, Status.DAMAGED, f"{error}{hint}")
         return
-    if not records:
+    if not values:
         collector.skip(number, Status.BLANK)
-    for record in records:
-        if isinstance(record, dict | str | None):
-            collector.add(number, record, hint)
+    for value in values:
+        if isinstance(value, dict | str | None):
+            collector.add(number, value, hint)
         else:
-            collector.skip(number, Status.DAMAGED, f"found {record!r:.40} where a JSON object should be{hint}")
+            collector.skip(number, Status.DAMAGED, f"found {value!r:.40} where a JSON object should be{hint}")
+
+
+def _parse_integer(digits: str) -> int | float:
+    try:
+        return int(digits)
+    except ValueError:  # Python limits the number of digits.
+        return float(digits)
+
+
+_decode_strictly = msgspec.json.Decoder().decode
+_decode_leniently = json.JSONDecoder(strict=False, parse_int=_parse_integer).raw_decode
 
 
 def _parse(data: bytes) -> list[Any]:
-    """The values in a line: usually one, but `cat` of files without a last newline puts two there."""
+    """Return the JSON values in a line. A blank line has none."""
     if is_json_too_deep(data):
         raise Unreadable(_TOO_DEEP)
     try:
-        return [_decode_any(data.removeprefix(BOM))]
+        try:
+            return [_decode_strictly(data.removeprefix(BOM))]
+        except ValueError:
+            return _parse_leniently(data)
     except RecursionError:
         raise Unreadable(_TOO_DEEP) from None
-    except ValueError:
-        pass
-    text, values = data.decode(errors="surrogateescape"), []
-    try:
-        position = 0
-        while (position := _GAP.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-            value, position = _decode_leniently(text, position)
-            values.append(value)
-    except RecursionError:
-        raise Unreadable(_TOO_DEEP) from None
-    except json.JSONDecodeError as error:
-        advice = "; it has NUL bytes, so for UTF-16, set e.g. source.encoding=utf-16-le" * (b"\0" in data)
-        raise Unreadable(f"broken JSON ({error.msg.removesuffix(' at')} at column {error.colno}){advice}") from None
+
+
+def _parse_leniently(data: bytes) -> list[Any]:
+    """Parse a line that msgspec has refused, with Python's own parser.
+
+    That accepts NaN, raw tabs in strings and invalid Unicode, which does harm only if it is in the text. A line may
+    also hold several objects, as it does after `cat` has joined files that lack a last line feed.
+
+    >>> _parse_leniently(b'{"a": NaN}{"a": 2}')
+    [{'a': nan}, {'a': 2}]
+    """
+    text = data.decode(errors="surrogateescape")
+    values = []
+    position = _skip_whitespace(text, 0)
+    while position < len(text):
+        try:
+            value, value_end = _decode_leniently(text, position)
+        except json.JSONDecodeError as error:
+            cause = f"broken JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+            if b"\0" in data:
+                cause += "; it has NUL bytes, so for UTF-16, set e.g. source.encoding=utf-16-le"
+            raise Unreadable(cause) from None
+        values.append(value)
+        position = _skip_whitespace(text, value_end)
     if len(values) > 1 and not all(isinstance(value, dict) for value in values):
         raise Unreadable("broken JSON (there is more after the first value)")
     return values
 
 
-MAY_WRAP = "; or if it holds a list of records, set source.records to that list's key"
-_DEEPEST_PATH = 3
+def _skip_whitespace(text: str, position: int) -> int:
+    return _WHITESPACE.match(text, position).end()  # type: ignore[union-attr]  # It also matches nothing.
+
+
+# Advice
 
 
 def explain_layout(record: Any) -> str | None:
-    """
+    """Return a cause and a remedy if a record that lacks the text's field seems to hold a whole data set.
+
     >>> explain_layout({"meta": {}, "response": {"docs": [{"text": "a"}]}}).rpartition(", ")[2]
     'set source.records=response.docs'
     """
     if not isinstance(record, dict) or is_conversation(record):
         return None
-    rows = [value.keys() for value in record.values() if isinstance(value, dict)]
-    if (
-        rows
-        and len(rows) == len(record)
-        and rows[0]
-        and all(keys == rows[0] and all(map(str.isdigit, keys)) for keys in rows)
-    ):
+    if _is_pandas_columns(record):
         return (
             "this is pandas' default layout, with an object for each column; "
             'save it again with to_json(orient="records", lines=True)'
         )
-    if path := _longest_list(record, _DEEPEST_PATH)[1]:
+    _, path = _longest_list_of_objects(record, _MAX_LIST_DEPTH)
+    if path:
         return (
             f"the text's field is not at the top (found: {few(record)}); for one document of each record, "
             f"set source.text_key; if each item of {visible(path)} is a document, set source.records={visible(path)}"
@@ -147,15 +193,27 @@ def explain_layout(record: Any) -> str | None:
     return None
 
 
-def _longest_list(value: Any, depth: int) -> tuple[int, str]:
-    """Of objects: its length, and the dotted path to it."""
-    if isinstance(value, list):
-        return len(value) if value and isinstance(value[0], dict) else 0, ""
-    found = (
-        [(key, _longest_list(item, depth - 1)) for key, item in value.items()]
-        if isinstance(value, dict) and depth
-        else []
-    )
-    return max(
-        ((length, f"{key}.{rest}".removesuffix(".")) for key, (length, rest) in found if length), default=(0, "")
-    )
+def _is_pandas_columns(record: dict[str, Any]) -> bool:
+    """Tell whether each field is an object with the same row numbers for keys.
+
+    >>> _is_pandas_columns({"id": {"0": 7, "1": 8}, "body": {"0": "a", "1": "b"}})
+    True
+    """
+    columns = list(record.values())
+    if not columns or not all(isinstance(column, dict) and column for column in columns):
+        return False
+    row_labels = columns[0].keys()
+    return all(label.isdigit() for label in row_labels) and all(column.keys() == row_labels for column in columns)
+
+
+def _longest_list_of_objects(value: Any, depth: int) -> tuple[int, str]:
+    """Return the length and the dotted path of the longest list of objects within `depth` levels, or (0, "")."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return len(value), ""
+    longest = (0, "")
+    if isinstance(value, dict) and depth:
+        for key, item in value.items():
+            length, rest = _longest_list_of_objects(item, depth - 1)
+            if length:
+                longest = max(longest, (length, f"{key}.{rest}".removesuffix(".")))
+    return longest

@@ -1,4 +1,8 @@
-"""Opening a Parquet file, and finding the rows that belong to a unit."""
+"""The reader for Parquet files.
+
+A unit is a range of a file's bytes, and it takes the row groups that start in that range. Only the columns that are
+needed are fetched and decoded. The decoded batches go to the Arrow reader, which takes the documents out of them.
+"""
 
 import threading
 from bisect import bisect_left
@@ -13,25 +17,74 @@ import pyarrow.parquet as pq
 from tokprep.errors import first_line
 from tokprep.inputs import Damage, Input, Records, Unit
 from tokprep.sources.fields import AUTO_KEYS, Fields
-from tokprep.sources.readers.arrow import MOST_ROWS, _read_batch
+from tokprep.sources.readers.arrow import MAX_BATCH_ROWS, read_batch
 from tokprep.sources.readers.arrow_sizes import dictionary_bytes
+from tokprep.sources.readers.collector import damaged_records
 from tokprep.storage.streams import BLOCK_BYTES
-from tokprep.tables import Status
 
-_MOST_SLICES = 4  # each slice of a row group decodes the rows before it again
-# Shuffles and mixes go back and forth between files, and a footer takes as long to parse as it has row groups.
-_KEPT_FOOTERS, _KEPT_FOOTER_BYTES = 64, 4 << 20
-_footers: dict[Input, "Footer"] = {}  # in the order of their last use
-_alive: WeakValueDictionary[Input, "Footer"] = WeakValueDictionary()  # also those that a download holds
-_lock = threading.Lock()  # downloads read footers in threads
+_MAX_SLICES_PER_GROUP = 4  # Each slice of a row group has to decode the rows before it again.
+_MAX_CACHED_FOOTERS = 64
+_MAX_CACHED_FOOTER_BYTES = 4 << 20
+_ROWS_PER_CALL = 64  # With fewer, the calls to pyarrow cost more than decoding short rows does.
+_SMALL_DICTIONARY_BYTES = 64 << 10
+_MAX_BATCH_BYTES = 8 * BLOCK_BYTES
+_LIST_LEVEL_NAMES = {"list", "element", "item", "array", "bag", "array_element"}  # Writers put these in a list's path.
+
+
+def read(file: IO[bytes], unit: Unit, fields: Fields, *, slice_groups: bool) -> Iterator[Records]:
+    """Yield the records of a unit. With `slice_groups`, several units share the rows of a large row group."""
+    try:
+        parquet, footer = _open(file, unit.input)
+        columns = _columns_to_read(parquet, fields)
+    except Damage:
+        if unit.start:  # The file's first unit reports it.
+            return
+        raise
+    for group, rows in footer.rows_of(unit, slice_groups=slice_groups):
+        for records in _read_rows(parquet, group, rows, columns, fields):
+            rows_read = records.numbers[-1] - group.first_row if records.numbers else 0
+            records.position = group.start + group.size * rows_read // group.rows
+            yield records
+
+
+class ColumnChunkFinder:
+    """Finds the byte ranges that `read` will need for a unit of a remote file, so that they can be prefetched."""
+
+    def __init__(self, unit: Unit, fields: Fields, *, slice_groups: bool) -> None:
+        self._unit = unit
+        self._fields = fields
+        self._slice_groups = slice_groups
+        self._footer: Footer | None = None  # Holding it keeps it in the cache until the unit is read.
+
+    def __call__(self, file: IO[bytes]) -> list[range]:
+        try:
+            parquet, self._footer = _open(file, self._unit.input)
+            prefixes = tuple(f"{column}." for column in _columns_to_read(parquet, self._fields))
+            leaves = [index for index, path in enumerate(_leaf_paths(parquet)) if f"{path}.".startswith(prefixes)]
+            ranges = []
+            for group, _ in self._footer.rows_of(self._unit, slice_groups=self._slice_groups):
+                group_metadata = parquet.metadata.row_group(group.number)
+                ranges += [_byte_range(group_metadata.column(leaf)) for leaf in leaves]
+            return ranges
+        except (Damage, pa.ArrowException, OSError, IndexError):  # `read` will meet it too, and report it.
+            return []
+
+
+# The footer
 
 
 class RowGroup(NamedTuple):
+    """Where a row group lies in its file, in bytes and in rows."""
+
     number: int
-    start: int  # in bytes
-    end: int
-    first_row: int
+    start: int
+    end: int  # The start of the next group, or the end of the file.
+    first_row: int  # Counted from 0.
     rows: int
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
 
 
 class Footer:
@@ -39,174 +92,216 @@ class Footer:
 
     def __init__(self, metadata: Any, file_bytes: int) -> None:
         self.metadata = metadata
-        groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-        starts = [min(_start_of(group), file_bytes - 1) for group in groups]
-        counts = [group.num_rows for group in groups]
-        columns = range(len(groups)), starts, [*starts[1:], file_bytes], accumulate(counts, initial=0), counts
-        self._groups = [group for group in map(RowGroup, *columns) if group.rows]
-        # A footer may list its groups in any order, but these two always ascend.
-        self._furthest_so_far = list(accumulate((max(group.start, group.end) for group in self._groups), max))
-        self._earliest_to_come = list(accumulate((group.start for group in reversed(self._groups)), min))[::-1]
+        self._groups = _nonempty_row_groups(metadata, file_bytes)
+        # A footer may list its groups in any order, but these two lists always ascend.
+        last_bytes = [max(group.start, group.end) for group in self._groups]
+        self._furthest_so_far = list(accumulate(last_bytes, max))
+        starts_backwards = [group.start for group in reversed(self._groups)]
+        self._earliest_to_come = list(accumulate(starts_backwards, min))[::-1]
 
     def rows_of(self, unit: Unit, *, slice_groups: bool) -> Iterator[tuple[RowGroup, range]]:
-        """The row groups that start in the unit; with `slice_groups`, a large group counts as several.
+        """Yield each row group of which a unit reads any rows, with the range of those rows within the group.
 
-        Shuffled orders follow from this, so it may never change.
+        A unit takes the groups that start in it. With `slice_groups`, a group that is several units long is first cut
+        into equal slices, and a unit takes the slices that start in it.
+
+        The order of a shuffled output follows from this rule, so it must never change.
         """
-        first, stop = bisect_left(self._furthest_so_far, unit.start), bisect_left(self._earliest_to_come, unit.end)
+        first = bisect_left(self._furthest_so_far, unit.start)
+        stop = bisect_left(self._earliest_to_come, unit.end)
         for group in self._groups[first:stop]:
-            size = group.end - group.start
-            slices = min(max(size // (unit.end - unit.start), 1), _MOST_SLICES) if slice_groups else 1
-            if mine := [part for part in range(slices) if unit.start <= group.start + size * part // slices < unit.end]:
-                yield group, range(group.rows * mine[0] // slices, group.rows * (mine[-1] + 1) // slices)
+            slice_count = 1
+            if slice_groups:
+                units_in_group = group.size // (unit.end - unit.start)
+                slice_count = min(max(units_in_group, 1), _MAX_SLICES_PER_GROUP)
+            slice_starts = [group.start + group.size * index // slice_count for index in range(slice_count)]
+            own_slices = [index for index, start in enumerate(slice_starts) if unit.start <= start < unit.end]
+            if own_slices:
+                start_row = group.rows * own_slices[0] // slice_count
+                stop_row = group.rows * (own_slices[-1] + 1) // slice_count
+                yield group, range(start_row, stop_row)
 
 
-def open_parquet(file: IO[bytes], source: Input) -> tuple[Any, Footer]:
-    footer = _alive.get(source)
+def _nonempty_row_groups(metadata: Any, file_bytes: int) -> list[RowGroup]:
+    listed = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+    starts = [min(_group_start(group), file_bytes - 1) for group in listed]
+    ends = [*starts[1:], file_bytes]
+    groups = []
+    first_row = 0
+    for number, group in enumerate(listed):
+        if group.num_rows:
+            groups.append(RowGroup(number, starts[number], ends[number], first_row, group.num_rows))
+        first_row += group.num_rows
+    return groups
+
+
+def _group_start(group: Any) -> int:
+    return _byte_range(group.column(0)).start if group.num_columns else 0
+
+
+def _byte_range(column_chunk: Any) -> range:
+    start = column_chunk.dictionary_page_offset or column_chunk.data_page_offset
+    return range(start, start + column_chunk.total_compressed_size)
+
+
+class _FooterCache:
+    """The footers that were used last, and any other that is still in use. Download threads share the cache.
+
+    Shuffles and mixes go back and forth between files, and a footer with many row groups is slow to parse.
+    """
+
+    def __init__(self) -> None:
+        self._recent: dict[Input, Footer] = {}  # The least recently used comes first.
+        self._in_use: WeakValueDictionary[Input, Footer] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def get(self, file: Input) -> Footer | None:
+        return self._in_use.get(file)
+
+    def put(self, file: Input, footer: Footer) -> Footer:
+        """Mark a footer as just used. Return it, or the equal one that another thread has put there meanwhile."""
+        with self._lock:
+            self._recent.pop(file, None)
+            while self._is_full():
+                oldest = next(iter(self._recent))
+                del self._recent[oldest]
+            footer = self._in_use.setdefault(file, footer)
+            self._recent[file] = footer
+        return footer
+
+    def _is_full(self) -> bool:
+        cached_bytes = sum(footer.metadata.serialized_size for footer in self._recent.values())
+        return len(self._recent) >= _MAX_CACHED_FOOTERS or cached_bytes > _MAX_CACHED_FOOTER_BYTES
+
+
+_footers = _FooterCache()
+
+
+def _open(file: IO[bytes], source: Input) -> tuple[Any, Footer]:
+    """Return a `ParquetFile` and its footer, which is parsed only if it is not in the cache."""
+    footer = _footers.get(source)
     try:
         parquet = pq.ParquetFile(
             file,
             metadata=footer.metadata if footer else None,
             pre_buffer=False,
-            buffer_size=8 * BLOCK_BYTES if source.is_remote else BLOCK_BYTES,  # or else a whole column chunk is held
+            # Without a buffer size, pyarrow holds a whole column chunk in memory.
+            buffer_size=8 * BLOCK_BYTES if source.is_remote else BLOCK_BYTES,
             page_checksum_verification=True,
         )
         footer = footer or Footer(parquet.metadata, source.size)
     except (pa.ArrowException, OSError) as error:
         raise Damage(f"the Parquet file is damaged, cut off or no Parquet at all ({first_line(error)})") from None
-    with _lock:
-        _footers.pop(source, None)
-        while len(_footers) >= _KEPT_FOOTERS or _kept_bytes() > _KEPT_FOOTER_BYTES:
-            del _footers[next(iter(_footers))]
-        _footers[source] = footer = _alive.setdefault(source, footer)
-    return parquet, footer
+    return parquet, _footers.put(source, footer)
 
 
-def start_of(column_chunk: Any) -> int:
-    return column_chunk.dictionary_page_offset or column_chunk.data_page_offset
+# Choosing and decoding columns
 
 
-def _kept_bytes() -> int:
-    return sum(footer.metadata.serialized_size for footer in _footers.values())
+def _columns_to_read(parquet: Any, fields: Fields) -> list[str]:
+    """Return the dotted paths of the columns to decode.
 
-
-def _start_of(group: Any) -> int:
-    return start_of(group.column(0)) if group.num_columns else 0
-
-
-_LIST_LEVELS = {"list", "element", "item", "array", "bag", "array_element"}
-
-
-def read_parquet(file: IO[bytes], unit: Unit, fields: Fields, *, slice_groups: bool) -> Iterator[Records]:
-    try:
-        parquet, footer = open_parquet(file, unit.input)
-        leaves = _wanted_leaves(parquet, fields)
-    except Damage:
-        if unit.start:  # the first unit reports it
-            return
-        raise
-    for group, rows in footer.rows_of(unit, slice_groups=slice_groups):
-        for records in _read_group(parquet, group, leaves, rows, fields):
-            done = records.numbers[-1] - group.first_row if records.numbers else 0
-            records.position = group.start + (group.end - group.start) * done // group.rows
-            yield records
-
-
-def _wanted_leaves(parquet: Any, fields: Fields) -> list[str]:
-    """Within a nested column too, leave out what is not the text, unless it has another use."""
+    Of a nested column that is needed only for its text, these are the leaves that may hold the text. For a list of
+    messages, that is `messages.list.element.content` and not `messages.list.element.role`.
+    """
     names = parquet.schema_arrow.names
-    paths = [parquet.schema.column(index).path for index in range(len(parquet.schema))]
+    leaf_paths = _leaf_paths(parquet)
     text_names = {*AUTO_KEYS, *(key.rpartition(".")[2].lower() for key in fields.keys)}
-    leaves: list[str] = []
+    columns: list[str] = []
     for name in fields.needed_columns(names):
-        below = [path for path in paths if path.startswith(name + ".")]
-        texts = [
-            path for path in below if [p for p in path.lower().split(".") if p not in _LIST_LEVELS][-1] in text_names
-        ]
-        is_whole = fields.takes_whole_columns or name in fields.other_columns(names)
-        leaves += texts if texts and not is_whole else [name]
-    return leaves
+        leaves = [path for path in leaf_paths if path.startswith(f"{name}.")]
+        text_leaves = [path for path in leaves if _innermost_field(path) in text_names]
+        is_needed_whole = fields.takes_whole_columns or name in fields.other_columns(names)
+        if text_leaves and not is_needed_whole:
+            columns += text_leaves
+        else:
+            columns.append(name)
+    return columns
 
 
-def _read_group(parquet: Any, group: RowGroup, leaves: list[str], rows: range, fields: Fields) -> Iterator[Records]:
-    done = 0
+def _leaf_paths(parquet: Any) -> list[str]:
+    return [parquet.schema.column(index).path for index in range(len(parquet.schema))]
+
+
+def _innermost_field(leaf_path: str) -> str:
+    """Return the last name in a leaf's path that is a field's, in lower case.
+
+    >>> _innermost_field("page.Text.list.element"), _innermost_field("item.list.element")
+    ('text', '')
+    """
+    field_names = [name for name in leaf_path.lower().split(".") if name not in _LIST_LEVEL_NAMES]
+    return field_names[-1] if field_names else ""
+
+
+def _read_rows(parquet: Any, group: RowGroup, rows: range, columns: list[str], fields: Fields) -> Iterator[Records]:
+    """Yield the records of some rows of a group. After damage, each remaining row gets a damaged entry."""
+    rows_decoded = 0
     try:
-        for batch in decode(parquet, group.number, leaves):
-            start, stop = max(rows.start - done, 0), min(rows.stop - done, batch.num_rows)
+        for batch in _decode_group(parquet, group.number, columns):
+            start = max(rows.start - rows_decoded, 0)
+            stop = min(rows.stop - rows_decoded, batch.num_rows)
             if start < stop:
-                yield from _read_batch(batch.slice(start, stop - start), group.first_row + done + start, fields)
-            if (done := done + batch.num_rows) >= rows.stop:
+                rows_before = group.first_row + rows_decoded + start
+                yield from read_batch(batch.slice(start, stop - start), rows_before, fields)
+            rows_decoded += batch.num_rows
+            if rows_decoded >= rows.stop:
                 return
         cause = "its row group ends too early"
     except (pa.ArrowException, OSError) as error:
         cause = f"its row group is damaged ({first_line(error)})"
-    for start in range(max(done, rows.start), rows.stop, MOST_ROWS):
-        lost = range(group.first_row + start + 1, group.first_row + min(start + MOST_ROWS, rows.stop) + 1)
-        yield Records([b""] * len(lost), lost, dict.fromkeys(range(len(lost)), (Status.DAMAGED, cause)), noun="row")
+    first_lost = max(rows_decoded, rows.start)
+    lost_numbers = range(group.first_row + first_lost + 1, group.first_row + rows.stop + 1)
+    for start in range(0, len(lost_numbers), MAX_BATCH_ROWS):
+        yield damaged_records(lost_numbers[start : start + MAX_BATCH_ROWS], cause, "row")
 
 
-_FEW_ROWS = 64  # any fewer, and the calls cost more than short rows do
-_SMALL_DICTIONARY_BYTES = 64 << 10
-_MOST_HELD_BYTES = 8 * BLOCK_BYTES
+def _decode_group(parquet: Any, group_number: int, columns: list[str]) -> Iterator[Any]:
+    """Yield a row group in batches that each hold about a block of encoded rows, or less if they decode to much more.
 
+    A row's decoded size is not known in advance. So pyarrow is asked for one row first, and then for as many as seem
+    safe. These small pieces are joined into batches.
 
-def decode(parquet: Any, number: int, leaves: list[str]) -> Iterator[Any]:
-    """Batches of a block's worth of encoded rows, or less where those are too large to hold.
-
-    Damage loses the whole batch that it is found in, so the output of `on_error=skip` depends on where they end.
+    Damage loses the whole batch in which it is found, so the output of `on_error=skip` depends on where batches end.
     """
-    group = parquet.metadata.row_group(number)
-    step = _rows_per_block(group.num_rows, group.total_byte_size)
-    held: list[Any] = []
-    held_bytes = done = 0
-    for batch in parquet.iter_batches(1, [number], leaves, use_threads=False):
-        size, most_rows = _measure(batch)
-        if held_bytes + size > _MOST_HELD_BYTES:
-            yield from _release(held)
-        held_bytes = held_bytes + size if held else size
-        held.append(batch)
-        if (done := done + len(batch)) % step == 0:
-            yield from _release(held)
-        parquet.reader.set_batch_size(min(_rows_per_block(len(batch), size), most_rows, step - done % step))
-    yield from _release(held)
+    group = parquet.metadata.row_group(group_number)
+    rows_per_batch = _rows_per_block(group.num_rows, group.total_byte_size)
+    pieces: list[Any] = []
+    pieces_bytes = 0
+    rows_decoded = 0
+    for piece in parquet.iter_batches(1, [group_number], columns, use_threads=False):
+        piece_bytes, max_next_rows = _measure(piece)
+        if pieces and pieces_bytes + piece_bytes > _MAX_BATCH_BYTES:
+            yield _join_and_clear(pieces)
+            pieces_bytes = 0
+        pieces.append(piece)
+        pieces_bytes += piece_bytes
+        rows_decoded += len(piece)
+        if rows_decoded % rows_per_batch == 0:
+            yield _join_and_clear(pieces)
+            pieces_bytes = 0
+        rows_left_in_batch = rows_per_batch - rows_decoded % rows_per_batch
+        next_rows = min(_rows_per_block(len(piece), piece_bytes), max_next_rows, rows_left_in_batch)
+        parquet.reader.set_batch_size(next_rows)
+    if pieces:
+        yield _join_and_clear(pieces)
 
 
-def _measure(batch: Any) -> tuple[int, int]:
-    """The bytes that its rows take, and how many rows to risk next."""
-    size = batch.get_total_buffer_size()
-    # A column of Arrow's dictionary type stays encoded, but each batch costs a copy of the whole dictionary.
-    shared = sum(map(dictionary_bytes, batch.columns)) if size > _SMALL_DICTIONARY_BYTES else 0
-    return size - shared, MOST_ROWS if shared > _SMALL_DICTIONARY_BYTES else _FEW_ROWS
+def _measure(piece: Any) -> tuple[int, int]:
+    """Return the bytes of some decoded rows without their dictionaries, and the most rows to decode next."""
+    total_bytes = piece.get_total_buffer_size()
+    shared_bytes = sum(map(dictionary_bytes, piece.columns)) if total_bytes > _SMALL_DICTIONARY_BYTES else 0
+    # A column of Arrow's dictionary type stays encoded, and each call copies its whole dictionary. So make few calls.
+    max_next_rows = MAX_BATCH_ROWS if shared_bytes > _SMALL_DICTIONARY_BYTES else _ROWS_PER_CALL
+    return total_bytes - shared_bytes, max_next_rows
 
 
-def _release(held: list[Any]) -> Iterator[Any]:
-    if held:
-        joined = pa.concat_batches(held) if len(held) > 1 else held[0]
-        held.clear()
-        yield joined
+def _join_and_clear(pieces: list[Any]) -> Any:
+    """Join pieces into one batch, and empty the list so that their memory is freed while the batch is read."""
+    batch = pa.concat_batches(pieces) if len(pieces) > 1 else pieces[0]
+    pieces.clear()
+    return batch
 
 
-def _rows_per_block(rows: int, size: int) -> int:
-    return min(max(rows * BLOCK_BYTES // max(size, 1), 1), MOST_ROWS)
-
-
-class ColumnChunks:
-    def __init__(self, unit: Unit, fields: Fields, *, slice_groups: bool) -> None:
-        self._slice_groups = slice_groups
-        self._unit, self._fields = unit, fields
-        self._footer: Footer | None = None  # held, so that the unit's reader finds it parsed
-
-    def __call__(self, file: IO[bytes]) -> list[range]:
-        try:
-            parquet, self._footer = open_parquet(file, self._unit.input)
-            below = tuple(f"{leaf}." for leaf in _wanted_leaves(parquet, self._fields))
-            columns = [n for n in range(len(parquet.schema)) if f"{parquet.schema.column(n).path}.".startswith(below)]
-            found = self._footer.rows_of(self._unit, slice_groups=self._slice_groups)
-            groups = [parquet.metadata.row_group(group.number) for group, _ in found]
-            return [_bytes_of(group.column(column)) for group in groups for column in columns]
-        except (Damage, pa.ArrowException, OSError, IndexError):  # the reader reports it
-            return []
-
-
-def _bytes_of(chunk: Any) -> range:
-    return range(start_of(chunk), start_of(chunk) + chunk.total_compressed_size)
+def _rows_per_block(rows: int, total_bytes: int) -> int:
+    """Return how many rows fill a block, if `rows` of them take `total_bytes`."""
+    return min(max(rows * BLOCK_BYTES // max(total_bytes, 1), 1), MAX_BATCH_ROWS)
