@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.sources.test_formats import parquet
-from tests.support import make_texts, write
+from tests.support import build, make_texts, texts_in, write
 from tokprep.sources import Files, Unit
 from tokprep.sources.readers import parquet as parquet_reader
 
@@ -133,3 +133,9 @@ def test_units_of_files_read_in_turn_look_at_few_row_groups(monkeypatch):
     units = [Unit(file, start, start + 1000) for start in range(0, files[0].size, 1000) for file in files]
     assert sum(len(records.texts) for unit in units for records in source.read(unit)) == 1000
     assert 1000 < len(looks) < 40 * 1000
+
+
+@pytest.mark.parametrize("name", ["item", "list", "array"])
+def test_a_nested_column_may_be_named_like_a_level_of_parquets_lists(name):
+    pq.write_table(pa.table({name: [["a", "b"], ["c"]]}), "a.parquet")
+    assert texts_in(build(Files(path="a.parquet", text_key=name), workers=1)) == ["a\nb", "c"]

@@ -224,3 +224,21 @@ def test_where_is_never_run_as_code(where):
     with pytest.raises(TokprepError, match="not a comparison"):
         Files(path="a.jsonl", where=where)
     assert not os.path.exists("ran")
+
+
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
+def test_blank_lines_are_no_rows_of_a_table(line_end):
+    write("d/blank.csv", line_end * 2)
+    write("d/rows.csv", b"\n1,a\n\n2,b\n".replace(b"\n", line_end))
+    assert texts_in(build(Files(path="d", header=False, text_key=2), workers=1)) == ["a", "b"]
+
+
+def test_the_limit_on_a_row_holds_for_each_line_of_a_title_alone():
+    path = write("a.csv", b"Export of May\nAll regions\nid,text\n1,a\n")
+    assert texts_in(build(Files(path=path, max_document_bytes=20), workers=1)) == ["a"]
+
+
+def test_a_header_over_the_limit_is_called_so():
+    path = write("a.csv", b"id,date,author,title,text\n1,,,,a\n")
+    with pytest.raises(TokprepError, match=r"a\.csv, line 1: the record is over 20 bytes"):
+        build(Files(path=path, max_document_bytes=20), workers=1)

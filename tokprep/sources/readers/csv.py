@@ -51,6 +51,8 @@ def read(stream: ByteStream, options: ReadOptions, *, tabs_first: bool) -> Itera
     if delimiters == "auto":
         delimiters = "\t,;" if tabs_first else ",;\t"
     if options.header:
+        if lines.next_is_too_long:
+            raise Damage(fields.too_long)
         header = _find_header(lines.first_lines, fields, delimiters)
     else:
         header = _number_columns(lines.first_lines, fields, delimiters)
@@ -92,6 +94,7 @@ def _skip_to_first_row(lines: "_LineFeeder", header: _Header, collector: Collect
     """Consume the header and the lines above it. Return whether any of those is a title, which is counted."""
     has_title = False
     for number in range(1, header.line + 1):
+        lines.begin_row()
         has_text = next(lines).strip(f"{header.delimiter} \r\n")
         if has_text and number < header.line:
             collector.skip(number, Status.HEADER)
@@ -196,6 +199,10 @@ class _LineFeeder:
         self._row_lines.append(line)
         return self._decode(line)
 
+    @property
+    def next_is_too_long(self) -> bool:
+        return bool(self._waiting) and self._waiting[0] is None
+
     def begin_row(self) -> int:
         """Forget the previous row, and return the number of the line on which the next one begins."""
         self._row_lines = []
@@ -219,13 +226,13 @@ class _LineFeeder:
         self._line_number -= len(later_lines)
 
     def _peek_at_first_lines(self) -> list[str]:
-        while len(self._waiting) < _FIRST_LINES and None not in self._waiting:
+        while len(self._waiting) < _FIRST_LINES and None not in self._waiting:  # A long line may have no end.
             if not self._read_more():
                 break
         if self._damage and not self._waiting:
             raise self._damage
-        # An empty or overlong line shows as "?", so that a file with either does not count as blank.
-        return [self._decode(line or b"?") for line in islice(self._waiting, _FIRST_LINES)]
+        # A line over the limit shows as "?", so that it does not count as blank.
+        return [self._decode(b"?" if line is None else line) for line in islice(self._waiting, _FIRST_LINES)]
 
     def _read_more(self) -> bool:
         """Add the stream's next lines to those that wait, and return whether there were any."""
