@@ -1,3 +1,5 @@
+"""The environment and the fixtures of all tests. Each test runs in an empty folder of its own."""
+
 import os
 from collections import Counter
 
@@ -11,7 +13,7 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     LITDATA_DISABLE_VERSION_CHECK="1",
     TOKENIZERS_PARALLELISM="false",
-    PYTHONDONTWRITEBYTECODE="",  # or each command that a test runs may compile the package again
+    PYTHONDONTWRITEBYTECODE="",  # Without bytecode, each command that a test runs compiles the package again.
     OMP_NUM_THREADS="1",
     NO_PROXY="127.0.0.1,localhost",
 )
@@ -29,19 +31,22 @@ settings.load_profile("seeded")
 
 
 def pytest_itemcollected(item):
+    """Give the marker `online` to each test that uses the fixture of that name."""
     if "online" in getattr(item, "fixturenames", ()):
         item.add_marker("online")
 
 
 def pytest_collection_modifyitems(config, items):
-    cases, runs_all = Counter(), os.environ.get("TOKPREP_FULL_TESTS") or config.getoption("file_or_dir")
+    """Skip three of every four cases of a `thinned` test, unless files are named or all tests are asked for."""
+    if os.environ.get("TOKPREP_FULL_TESTS") or config.getoption("file_or_dir"):
+        return
+    skip = pytest.mark.skip(reason="one of many cases: name its file, or set TOKPREP_FULL_TESTS=1")
+    cases_seen = Counter()
     for item in items:
-        if item.get_closest_marker("thinned") and not runs_all:
-            if cases[item.function] % 4:
-                item.add_marker(
-                    pytest.mark.skip(reason="one of many cases: name its file, or set TOKPREP_FULL_TESTS=1")
-                )
-            cases[item.function] += 1
+        if item.get_closest_marker("thinned"):
+            if cases_seen[item.function] % 4:
+                item.add_marker(skip)
+            cases_seen[item.function] += 1
 
 
 @pytest.fixture(scope="session")
@@ -53,40 +58,45 @@ def common(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _empty_cache(common):
+    """Keep the tests out of the user's own tokenizer cache."""
     os.environ["TOKPREP_CACHE"] = str(common / "cache")
 
 
 @pytest.fixture(autouse=True)
-def _work_in(tmp_path, monkeypatch):
+def _work_in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def _made_once(common, name, make):
-    if not (common / name).exists():
+def _saved_once(common, name, make_tokenizer):
+    """Make and save a tokenizer unless that has been done, and return its folder."""
+    folder = common / name
+    if not folder.exists():
         draft = common / f"{name}.{os.getpid()}"
-        make().save_pretrained(draft)
-        if not (common / name).exists():
-            draft.rename(common / name)
-    return str(common / name)
+        make_tokenizer().save_pretrained(draft)
+        if not folder.exists():  # Another of pytest's processes may have been quicker.
+            draft.rename(folder)
+    return str(folder)
 
 
 @pytest.fixture(scope="session")
 def llama_like(common):
+    """The folder of a small tokenizer that is built like Llama's."""
     from tests.tokenization.made import llama_like
 
-    return _made_once(common, "llama_like", llama_like)
+    return _saved_once(common, "llama_like", llama_like)
 
 
 @pytest.fixture(scope="session")
 def wide(common):
-    """A byte-level tokenizer whose EOS is 65,536, one more than 16 bits hold."""
+    """The folder of a byte-level tokenizer whose EOS is 65,536, one more than 16 bits hold."""
     from tests.tokenization.made import wide
 
-    return _made_once(common, "wide", wide)
+    return _saved_once(common, "wide", wide)
 
 
 @pytest.fixture
 def hub():
+    """A running stand-in for the Hub. The fixtures `here` and `online` point clients at it."""
     from tests.standin_hub import StandinHub
 
     with StandinHub() as standin:
@@ -95,26 +105,27 @@ def hub():
 
 @pytest.fixture
 def here(hub, monkeypatch, tmp_path):
-    """The stand-in, as the Hub of this very process."""
+    """The stand-in for the Hub, with the clients in this process pointed at it."""
     hub.be_the_hub(monkeypatch, tmp_path / "hf")
     return hub
 
 
 @pytest.fixture
 def no_long_waits(monkeypatch):
+    """Retry failed downloads without waiting."""
     for name in ("WAITS_SECONDS", "FIRST_CONTACT_WAITS_SECONDS"):
         monkeypatch.setattr(f"tokprep.storage.remote.http.{name}", (0, 0, 0))
 
 
 @pytest.fixture
 def online(hub, tmp_path):
-    """The environment in which a command sees the stand-in as the Hub. The clients read it when they are imported."""
+    """The environment variables that point a command's clients at the stand-in for the Hub."""
     return hub.env(tmp_path / "hf")
 
 
 @pytest.fixture(scope="session")
 def gpt2_folder(common):
-    """For commands that see the stand-in, which has no models."""
+    """The folder of GPT-2's tokenizer. Commands that use the stand-in need it, as that has no models."""
     from tests.support import GPT2, auto
 
-    return _made_once(common, "gpt2", lambda: auto(GPT2))
+    return _saved_once(common, "gpt2", lambda: auto(GPT2))

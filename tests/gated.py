@@ -1,16 +1,20 @@
+"""A source that pauses, so that a test can act on a job while it runs."""
+
 import os
 import time
 
 from tokprep.sources import Files
 
+_LONGEST_PAUSE_SECONDS = 200
+
 
 class Gated(Files):
-    """Stalls a fifth of the way into a file until there is a file named `open`, so that a test can step in."""
+    """Pauses a fifth of the way into each file, until the current folder has a file named `open`."""
 
     def read(self, unit):
-        deadline = time.monotonic() + 200
-        while (
-            unit.start <= unit.input.size // 5 < unit.end and not os.path.exists("open") and time.monotonic() < deadline
-        ):
-            time.sleep(0.05)
+        gate_byte = unit.input.size // 5
+        if unit.start <= gate_byte < unit.end:
+            deadline = time.monotonic() + _LONGEST_PAUSE_SECONDS
+            while not os.path.exists("open") and time.monotonic() < deadline:
+                time.sleep(0.05)
         return super().read(unit)

@@ -1,7 +1,7 @@
 """A read-only stand-in for the Hub's data set API, on loopback, with a CDN, paging and faults on request.
 
-It is written to satisfy the real clients, and was not compared with the real Hub. As is reported of that, a link to the
-CDN holds only for the range with which it was asked for, if there was one.
+It is written to satisfy the real clients, and was not compared with the real Hub. If a request for a file has a byte
+range, the link to the CDN that it gets is valid only for that range. The real Hub is reported to do the same.
 """
 
 import hashlib
@@ -31,18 +31,23 @@ _RESOLVE = re.compile(r"/datasets/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
 
 @dataclass
 class Request:
+    """A request that the stand-in has received, and what it answered."""
+
     path: str
     headers: Message  # Its keys ignore case.
-    port: int  # the client's, which tells connections apart
+    port: int  # The client's port, which tells connections apart.
     at: float = field(default_factory=time.monotonic)
     status: int = 0
-    sent: int = 0
-    in_flight: int = 0  # when it arrived, itself included
+    sent: int = 0  # The bytes of the answer's body.
+    in_flight: int = 0  # How many requests were waiting when it arrived, itself included.
 
 
 @dataclass
 class Fault:
-    """Answers some of the requests whose path matches. Status 0 cuts the connection halfway through the body."""
+    """A wrong answer to requests whose path matches `pattern`. It lets `after` of them through, and then fails `times`.
+
+    With status 0, the right answer is begun, and the connection is cut halfway through its body.
+    """
 
     pattern: str
     status: int
@@ -54,13 +59,30 @@ class Fault:
 
 
 class StandinHub:
+    """The servers, as a context manager. Tests set its attributes to change how it behaves."""
+
     def __init__(self):
-        self.commits, self.heads, self.gated, self.plain_files = {}, {}, set(), {}
-        self.requests, self.faults, self.takes_ranges = [], [], True
-        self.tunnels = []
-        self.page, self.delay_seconds = 3, 0
-        self.resolve_limit, self.resolves, self.window_ends = math.inf, 0, 0  # for each second
-        self.lock, self.in_flight = threading.Lock(), 0
+        # What it serves
+        self.commits = {}  # The files of each pair of a data set's name and a commit.
+        self.heads = {}  # The latest commit of each data set.
+        self.gated = set()  # The data sets that need `TOKEN`.
+        self.plain_files = {}  # Bytes by URL path, for tests of plain HTTP.
+
+        # How it answers
+        self.faults = []
+        self.takes_ranges = True
+        self.page = 3  # The entries in one page of a listing.
+        self.delay_seconds = 0
+        self.resolve_limit = math.inf  # How many requests for files it allows in a second.
+
+        # What it has seen
+        self.requests = []
+        self.tunnels = []  # The addresses for which it was used as a proxy.
+        self.in_flight = 0
+        self.resolves = 0  # The requests for files in the second that ends at `window_ends`.
+        self.window_ends = 0
+
+        self.lock = threading.Lock()
         self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), _Handler) for _ in range(2)]
         self.url, self.cdn = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
 
@@ -75,22 +97,24 @@ class StandinHub:
             server.server_close()
 
     def behind_tls(self, context):
-        """The URL of one more server."""
-        self._servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), _Handler))
+        """Start one more server, which speaks TLS with this context, and return its URL."""
+        server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._servers.append(server)
         server.socket = context.wrap_socket(server.socket, server_side=True)
         self._serve(server)
         return f"https://127.0.0.1:{server.server_port}"
 
     def _serve(self, server):
-        server.hub, server.handle_error = self, lambda *_: None  # clients hang up when they have enough
+        server.hub = self
+        server.handle_error = lambda *_: None  # Clients hang up when they have enough, and that is no error.
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
 
     def env(self, home):
-        """An empty HF_HOME keeps real tokens and caches out of the test."""
+        """Return the variables that point a command at the stand-in. An empty `home` keeps real tokens out."""
         return {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "HF_TOKEN": "", "HF_HUB_DISABLE_XET": "1"}
 
     def be_the_hub(self, monkeypatch, home):
-        """For this process, whose clients may have read the environment already."""
+        """Point this process at the stand-in. Its clients may have read the environment already, so patch them."""
         import datasets
         from huggingface_hub import HfFileSystem, constants
 
@@ -106,21 +130,28 @@ class StandinHub:
         HfFileSystem.clear_instance_cache()
 
     def commit(self, name, files, configs=None, **card):
-        """`configs` maps each config's name to the pattern of its training files. Each also gets `card`."""
+        """Give a data set a new head with these files, and return the commit.
+
+        `configs` maps each config's name to the pattern of its training files. Each config also gets the keys `card`.
+        """
         if configs:
             entries = [
                 {"config_name": config, "data_files": [{"split": "train", "path": pattern}], **card}
                 for config, pattern in configs.items()
             ]
             files = files | {"README.md": f"---\nconfigs: {json.dumps(entries)}\n---\n".encode()}
-        sha = hashlib.sha1(repr([name, *((path, _oid(data)) for path, data in files.items())]).encode()).hexdigest()
-        self.commits[name, sha], self.heads[name] = files, sha
+        file_ids = [(path, _oid(data)) for path, data in files.items()]
+        sha = _oid(repr([name, *file_ids]).encode())
+        self.commits[name, sha] = files
+        self.heads[name] = sha
         return sha
 
     def asked(self, pattern):
+        """Return the requests so far whose path matches a regular expression."""
         return [request for request in self.requests if re.search(pattern, request.path)]
 
     def bytes_sent(self, pattern):
+        """Count the bytes of the answers to those requests."""
         return sum(request.sent for request in self.asked(pattern))
 
 
@@ -134,9 +165,11 @@ def tls_for_loopback(ca_path, name="127.0.0.1"):
 
 
 def parquet_of(records, **options):
-    out = io.BytesIO()
-    pq.write_table(pa.Table.from_pylist([{"text": r} if isinstance(r, str) else r for r in records]), out, **options)
-    return out.getvalue()
+    """Return a Parquet file's bytes. A string becomes a record with the field `text`."""
+    rows = [{"text": record} if isinstance(record, str) else record for record in records]
+    file = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), file, **options)
+    return file.getvalue()
 
 
 def _oid(data):
@@ -144,6 +177,7 @@ def _oid(data):
 
 
 def _entries(files):
+    """Map the path of each file and folder to its entry in a listing."""
     entries = {}
     for name, data in sorted(files.items()):
         for parent in reversed(PurePosixPath(name).parents[:-1]):
@@ -160,18 +194,23 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def answer(self):
-        self.hub, url = self.server.hub, urlsplit(self.path)
-        self.form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length") or 0)).decode())
+        """Record a request, wait as long as the test wants, and answer it."""
+        self.hub = self.server.hub
+        url = urlsplit(self.path)
+        body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
+        self.form = parse_qs(body.decode())
         self.query = {key: values[0] for key, values in parse_qs(url.query).items()}
         with self.hub.lock:
             self.hub.in_flight += 1
-            self.record = Request(unquote(self.path), self.headers, self.client_address[1])
+            self.record = Request(
+                unquote(self.path), self.headers, self.client_address[1], in_flight=self.hub.in_flight
+            )
             self.hub.requests.append(self.record)
-            self.record.in_flight, fault = self.hub.in_flight, self.take_fault()
+            fault = self.take_fault()
         time.sleep(self.hub.delay_seconds + (fault.stall_seconds if fault else 0))
         with self.hub.lock:
             self.hub.in_flight -= 1
-        self.cuts = bool(fault) and not fault.status
+        self.cuts_connection = fault is not None and not fault.status
         if fault and fault.status:
             self.send(fault.status, fault.body or {"error": "a fault"}, fault.headers)
         elif self.headers.get("Authorization", "").startswith("Bearer") and TOKEN not in self.headers["Authorization"]:
@@ -206,6 +245,7 @@ class _Handler(BaseHTTPRequestHandler):
                 peers[sender].sendall(data)
 
     def take_fault(self):
+        """Return the fault that is due for this request, if any, and count it as used."""
         for fault in self.hub.faults:
             if fault.times and re.search(fault.pattern, self.record.path):
                 if not fault.after:
@@ -215,10 +255,12 @@ class _Handler(BaseHTTPRequestHandler):
         return None
 
     def repository(self, route, name, action, revision, path):
+        """Answer a request about a data set: for its commit, its listing, its access rights or a file."""
         if name not in self.hub.heads:
             return self.fail(404, "RepoNotFound")
         sha = self.hub.heads[name] if revision in ("", "main") else revision
-        if (files := self.hub.commits.get((name, sha))) is None:
+        files = self.hub.commits.get((name, sha))
+        if files is None:
             return self.fail(404, "RevisionNotFound")
         if action == "auth-check" and self.is_locked_out(name):
             return self.refuse_as_gated(name)
@@ -227,23 +269,28 @@ class _Handler(BaseHTTPRequestHandler):
         if action == "tree":
             return self.tree(route, _entries(files), path.strip("/"))
         if action == "paths-info":
-            return self.send(
-                200, [entry for key, entry in _entries(files).items() if key in self.form.get("paths", [])]
-            )
+            wanted_paths = self.form.get("paths", [])
+            return self.send(200, [entry for key, entry in _entries(files).items() if key in wanted_paths])
         return self.send(200, {"id": name, "sha": sha})
 
     def tree(self, route, entries, path):
+        """Send one page of a folder's listing."""
         if path and entries.get(path, {}).get("type") != "directory":
             return self.fail(404, "EntryNotFound")
-        prefix, recursive = path + "/" * bool(path), self.query.get("recursive", "").lower() == "true"
-        rows = [
-            e for key, e in entries.items() if key.startswith(prefix) and (recursive or "/" not in key[len(prefix) :])
-        ]
-        end = int(self.query.get("cursor", 0)) + self.hub.page
-        link = f'<{self.hub.url}{route}?{urlencode(self.query | {"cursor": end})}>; rel="next"'
-        return self.send(200, rows[end - self.hub.page : end], {"Link": link} if end < len(rows) else {})
+        prefix = f"{path}/" if path else ""
+        listed = [key for key in entries if key.startswith(prefix)]
+        if self.query.get("recursive", "").lower() != "true":
+            listed = [key for key in listed if "/" not in key.removeprefix(prefix)]
+        start = int(self.query.get("cursor", 0))
+        stop = start + self.hub.page
+        headers = {}
+        if stop < len(listed):
+            next_page = f"{self.hub.url}{route}?{urlencode(self.query | {'cursor': stop})}"
+            headers["Link"] = f'<{next_page}>; rel="next"'
+        return self.send(200, [entries[key] for key in listed[start:stop]], headers)
 
     def resolve(self, name, sha, files, path):
+        """Answer a request for a file. A data file is redirected to the CDN, with a signed link."""
         if self.is_over_the_limit():
             return self.send(429, {"error": "too many requests"}, {"RateLimit": '"resolvers";r=0;t=1'})
         if self.is_locked_out(name) and path != "README.md":
@@ -264,18 +311,23 @@ class _Handler(BaseHTTPRequestHandler):
         self.fail(401, "GatedRepo", {"X-Error-Message": f"Access to dataset {name} is restricted."})
 
     def is_over_the_limit(self):
-        with (hub := self.hub).lock:
+        """Count this request for a file, and return whether this second has had too many."""
+        hub = self.hub
+        with hub.lock:
             if self.record.at >= hub.window_ends:
-                hub.resolves, hub.window_ends = 0, self.record.at + 1
+                hub.resolves = 0
+                hub.window_ends = self.record.at + 1
             hub.resolves += 1
             return hub.resolves > hub.resolve_limit
 
     def send_file(self, data, headers=None):
+        """Send a file, or the range of it that was asked for."""
         headers = (headers or {}) | {"ETag": f'"{_oid(data[:4096] + data[-4096:])}"'}
         match = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if not (match and self.hub.takes_ranges):
             return self.send(200, data, headers)
-        start, stop = int(match[1]), min(int(match[2] or len(data)) + 1, len(data))
+        start = int(match[1])
+        stop = min(int(match[2] or len(data)) + 1, len(data))
         if start >= stop:
             return self.send(416, b"", {"Content-Range": f"bytes */{len(data)}"})
         return self.send(206, data[start:stop], headers | {"Content-Range": f"bytes {start}-{stop - 1}/{len(data)}"})
@@ -284,13 +336,19 @@ class _Handler(BaseHTTPRequestHandler):
         self.send(status, {"error": code}, {"X-Error-Code": code} | (headers or {}))
 
     def send(self, status, body, headers=None):
+        """Send an answer. A body that is not bytes is sent as JSON."""
         if not isinstance(body, bytes):
-            body, headers = json.dumps(body).encode(), (headers or {}) | {"Content-Type": "application/json"}
+            body = json.dumps(body).encode()
+            headers = (headers or {}) | {"Content-Type": "application/json"}
         self.send_response(status)
         for key, value in ((headers or {}) | {"Content-Length": len(body)}).items():
             self.send_header(key, str(value))
         self.end_headers()
-        body = b"" if self.command == "HEAD" else body[: len(body) // 2] if self.cuts else body
-        self.record.status, self.record.sent = status, len(body)
-        self.close_connection |= self.cuts
+        if self.command == "HEAD":
+            body = b""
+        if self.cuts_connection:
+            body = body[: len(body) // 2]
+            self.close_connection = True
+        self.record.status = status
+        self.record.sent = len(body)
         self.wfile.write(body)

@@ -1,4 +1,7 @@
-"""moto as an S3 service on loopback, in a process of its own so that jobs can fork, and with faults on request."""
+"""Run moto as a stand-in for S3, on loopback and with faults on request.
+
+The server has a process of its own, because a job forks its workers and should not do so beside a server's threads.
+"""
 
 import logging
 import multiprocessing
@@ -13,7 +16,10 @@ _FORK = multiprocessing.get_context("fork")
 
 @contextmanager
 def standin_s3():
-    """Gives its URL, and a number to set: every so many requests fail, in turn before and after taking effect."""
+    """Start the server, and yield its URL and a shared number, `fail_every`.
+
+    After `fail_every.value = n`, every n-th request gets a 503. Every other one of those still takes effect.
+    """
     fail_every = _FORK.RawValue("i", 0)
     with serving(lambda: _with_faults(fail_every)) as url:
         yield url, fail_every
@@ -21,38 +27,45 @@ def standin_s3():
 
 @contextmanager
 def serving(make_application):
-    ours, theirs = _FORK.Pipe()
+    """Serve a WSGI application in a child process, and yield its URL. The application is made in the child."""
+    port_receiver, port_sender = _FORK.Pipe()
 
     def serve():
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         server = make_server("127.0.0.1", 0, make_application(), threaded=True)
-        theirs.send(server.port)
+        port_sender.send(server.port)
         server.serve_forever()
 
     process = _FORK.Process(target=serve, daemon=True)
     process.start()
     try:
-        yield f"http://127.0.0.1:{ours.recv()}"
+        yield f"http://127.0.0.1:{port_receiver.recv()}"
     finally:
         process.kill()
         process.join()
 
 
 def _with_faults(fail_every):
+    """Return moto's application, wrapped so that it fails as `standin_s3` describes."""
     from moto.server import create_backend_app
 
-    moto, one_at_a_time, seen = create_backend_app("s3"), threading.Lock(), 0
+    moto = create_backend_app("s3")
+    lock = threading.Lock()
+    request_count = 0
 
     @Request.application
     def application(request):
-        nonlocal seen
-        with one_at_a_time:  # or else moto's conditional writes would not be atomic
-            seen += 1
-            turn, rest = divmod(seen, fail_every.value) if fail_every.value else (0, 1)
-            if rest or turn % 2:
-                reply = Response.from_app(moto, request.environ, buffered=True)
+        nonlocal request_count
+        with lock:  # Without it, moto's conditional writes would not be atomic.
+            request_count += 1
+            period = fail_every.value
+            if not period or request_count % period:
+                return Response.from_app(moto, request.environ, buffered=True)
+            takes_effect = request_count // period % 2 == 1
+            if takes_effect:
+                Response.from_app(moto, request.environ, buffered=True)
             else:
-                request.get_data()
-        return reply if rest else Response(status=503)
+                request.get_data()  # The client reads no reply until it has sent its body.
+            return Response(status=503)
 
     return application
