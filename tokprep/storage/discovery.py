@@ -87,10 +87,15 @@ def clean_paths(path: Paths | None, taken: dict[str, str] | None = None) -> list
     if taken is None:
         taken = {}
     entries = [path] if isinstance(path, str | os.PathLike) else path
-    paths = [os.fspath(entry).removeprefix("file://") for entry in entries]
-    paths = [credentials.mask(entry, taken) if "://" in entry else absolute(entry) for entry in paths]
+    paths = [_clean_path(os.fspath(entry), taken) for entry in entries]
     credentials.use(paths)
     return paths
+
+
+def _clean_path(path: str, taken: dict[str, str]) -> str:
+    if path.startswith("file://"):  # `removeprefix` alone would make a masked URL a plain string, without its original.
+        path = path.removeprefix("file://")
+    return credentials.mask(path, taken) if "://" in path else absolute(path)
 
 
 def list_paths(paths: Sequence[str], file_filter: FileFilter, *, into_outputs: bool = False) -> Listing:
