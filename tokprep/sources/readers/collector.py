@@ -29,6 +29,15 @@ class Collector:
         self._explain = explain
         self._start_batch()
 
+    def _start_batch(self) -> None:
+        self.size = 0  # Roughly the bytes gathered so far.
+        self._texts: list[bytes] = []
+        self._numbers: list[int] = []
+        self._kept_lines: list[bytes] = []
+        self._skips: dict[int, tuple[Status, str]] = {}
+        self._notes: list[tuple[int, Note]] = []
+        self._has_named_fields = False  # The first document of a batch notes where its text came from.
+
     def add(self, number: int, record: Any, hint: str = "") -> None:
         """Add a record's documents, or the reason why it has none. `hint` is appended to the cause of any damage."""
         notes: list[Note] = []
@@ -74,15 +83,6 @@ class Collector:
         records = Records(self._texts, self._numbers, self._skips, noun=self._noun, notes=self._notes, kept=kept_lines)
         self._start_batch()
         return records
-
-    def _start_batch(self) -> None:
-        self.size = 0  # Roughly the bytes gathered so far.
-        self._texts: list[bytes] = []
-        self._numbers: list[int] = []
-        self._kept_lines: list[bytes] = []
-        self._skips: dict[int, tuple[Status, str]] = {}
-        self._notes: list[tuple[int, Note]] = []
-        self._has_named_fields: bool = False  # The first document of a batch notes where its text came from.
 
 
 def damaged_records(numbers: Sequence[int], cause: str, noun: str) -> Records:
