@@ -83,7 +83,7 @@ def test_a_template_that_leaves_out_the_tool_calls_is_warned_of():
         ([user("a"), reply(7)], "the content of message 2 is 7"),
         ([user("a"), reply("", tool_calls=["f"])], "a tool call of message 2 does not name"),
         ([user("no"), reply("b")], r"the chat template refuses it \(not that\)"),
-        ("a, b", "messages is the text 'a, b', which is no JSON"),
+        ("a, b", "messages is the text 'a, b', which is not JSON"),
     ],
 )
 def test_a_bad_record_is_damage(messages, cause):

@@ -116,10 +116,10 @@ def test_the_short_cut_for_plain_conversations_gives_the_same_masks():
     talks = [[turn(draw.choice(words)) for turn in (user, reply) * (1 + number % 2)] for number in range(24)]
     for path in sorted(folder.glob("*.jinja"))[:: 1 if FULL else 9]:
         quick, thorough = renderer_of(path.read_text()), renderer_of(path.read_text())
-        thorough._frames = lambda *key: None
+        thorough._cached_frame = lambda *key: None
         assert [outcome(quick, talk) for talk in talks] == [outcome(thorough, talk) for talk in talks], path.stem
         template = quick._templates["default"]
-        framed += not template.has_tags and bool(quick._frames(template, ("user", "assistant"), (False, True)))
+        framed += not template.has_tags and bool(quick._cached_frame(template, ("user", "assistant"), (False, True)))
     assert framed >= 3
 
 

@@ -1,4 +1,8 @@
-"""A chat template, run by transformers' own function, and so in its sandbox."""
+"""Loads a tokenizer's chat template, and renders conversations with it.
+
+transformers' own function compiles the template, so it runs in the same sandbox as in `apply_chat_template`, and gives
+the same text.
+"""
 
 import json
 import re
@@ -13,89 +17,90 @@ from typing import Any
 import msgspec
 
 from tokprep.chat.cpu_timer import cpu_timer
-from tokprep.chat.records import REASONING_KEYS, TOO_DEEP, Conversation, Message, Span, Unusable, texts_of
+from tokprep.chat.records import REASONING_KEYS, TOO_DEEP, Conversation, Message, Unusable, texts_of
 from tokprep.errors import TokprepError, few, first_line
 from tokprep.hashing import fingerprint
 from tokprep.storage.nesting import MAX_VALUE_DEPTH, nests_deeper_than
 from tokprep.tokenization.resolved import Resolved
 from tokprep.tokenization.tokenizer import chat_templates_in
 
-_LIKE_A_TOKEN = re.compile(r"<[|｜][^<>\s'\"]+[|｜]>")
+Span = tuple[int, int]
+"""The start and the end of a part of a text, in characters."""
+
+PROBE_TOOL = "look_up"
+_PROBE_WORDS = "Some words"
+_PROBE_ARGUMENTS = '{"place":  "here"}'  # The two spaces stay only if a template prints the string as it is.
+
+_LOOKS_LIKE_A_TOKEN = re.compile(r"<[|｜][^<>\s'\"]+[|｜]>")
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+
+_MAX_SECONDS = 5
+_MAX_BYTES = 512 << 20
+_CHECK_EVERY_SECONDS = 0.05
 
 
-class _Added(msgspec.Struct):
+class _AddedToken(msgspec.Struct):
     content: str
 
 
-class _Definition(msgspec.Struct):
-    added_tokens: list[_Added] = []
+class _TokenizerJson(msgspec.Struct):
+    added_tokens: list[_AddedToken] = []
 
 
 @dataclass(frozen=True)
 class ChatSettings:
-    templates: dict[str, str]  # by name
-    special_tokens: dict[str, str]  # by the names that a template has for them
+    """The parts of a tokenizer that matter for conversations."""
+
+    templates: dict[str, str]  # The Jinja sources, by name, such as "default" and "tool_use".
+    special_tokens: dict[str, str]  # By the names that a template uses, such as "eos_token".
     added_tokens: list[str]
-    control_tokens: list[str]  # the special ones, but for `tokenizer.extra_tokens` that the template does not write
-    keeps_special_text: bool
+    control_tokens: list[str]  # The special tokens, and those of `tokenizer.extra_tokens` that the template writes.
+    keeps_special_text: bool  # Whether a control token that a message quotes is encoded as plain text.
     name: str = "the tokenizer"  # Where the templates come from, for messages.
 
     @classmethod
     def of(cls, tokenizer: Resolved) -> "ChatSettings":
-        saved, facts = json.loads((tokenizer.folder / "tokenizer_config.json").read_bytes()), tokenizer.facts
-        if "default" not in (templates := chat_templates_in(tokenizer.folder)):
-            problem = f"has no default among its chat templates ({few(templates)})" if templates else ""
+        """Read the settings from a tokenizer's saved files. One without a default chat template is refused."""
+        templates = chat_templates_in(tokenizer.folder)
+        if "default" not in templates:
+            problem = "has no chat template"
+            if templates:
+                problem = f"has no default among its chat templates ({few(templates)})"
             raise TokprepError(
-                f"The tokenizer {problem or 'has no chat template'}, and source.chat needs one. Set "
+                f"The tokenizer {problem}, and source.chat needs one. Set "
                 "tokenizer.chat_template to a file, or to a tokenizer that has one; or name a chat model's tokenizer."
             )
-        definition = tokenizer.folder / "tokenizer.json"
-        added = msgspec.json.decode(definition.read_bytes() if definition.exists() else b"{}", type=_Definition)
+
+        facts = tokenizer.facts
+        config = json.loads((tokenizer.folder / "tokenizer_config.json").read_bytes())
+        path = tokenizer.folder / "tokenizer.json"
+        definition = msgspec.json.decode(path.read_bytes() if path.exists() else b"{}", type=_TokenizerJson)
+        added_tokens = [token.content for token in definition.added_tokens] + facts.special_tokens
+        extra_tokens_in_use = [token for token in facts.extra_tokens if token in templates["default"]]
         return cls(
-            templates,
-            {key: value for key, value in saved.items() if key.endswith("_token") and isinstance(value, str)},
-            [*dict.fromkeys([*(token.content for token in added.added_tokens), *facts.special_tokens])],
-            [*facts.special_tokens, *(token for token in facts.extra_tokens if token in templates["default"])],
-            facts.split_special_tokens,
-            tokenizer.template_name or str(tokenizer.folder),
+            templates=templates,
+            special_tokens={key: text for key, text in config.items() if key.endswith("_token") and type(text) is str},
+            added_tokens=list(dict.fromkeys(added_tokens)),
+            control_tokens=facts.special_tokens + extra_tokens_in_use,
+            keeps_special_text=facts.split_special_tokens,
+            name=tokenizer.template_name or str(tokenizer.folder),
         )
 
     @property
     def fingerprint(self) -> str:
+        """A hash by which a resumed job notices that the templates have changed."""
         return fingerprint([self.templates, self.special_tokens])
 
     @property
     def tells_the_date(self) -> bool:
+        """Whether a template prints the current date."""
         return any("strftime_now" in source for source in self.templates.values())
 
     @property
-    def lacking_tokens(self) -> list[str]:
-        return sorted(set(_LIKE_A_TOKEN.findall(self.templates["default"])).difference(self.added_tokens))[:8]
-
-
-_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-_MAX_SECONDS = 5
-_MAX_BYTES = 512 << 20
-_CHECK_EVERY_SECONDS = 0.05
-_ARGUMENTS = '{"place":  "here"}'
-
-
-def call_of(arguments: Any) -> Message:
-    """A made-up reply that calls a tool. Some templates insist on an id of nine characters."""
-    call = {"id": "call00001", "type": "function", "function": {"name": "look_up", "arguments": arguments}}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
-
-
-def _by_type(is_safe: Callable[[Any, str, Any], bool]) -> Callable[[Any, str, Any], bool]:
-    """The sandbox judges an attribute by its name and its owner's type, at length, each time that it is read."""
-    verdicts: dict[tuple[type, str], bool] = {}
-
-    def remembered(owner: Any, name: str, value: Any) -> bool:
-        if (key := (type(owner), name)) not in verdicts:
-            verdicts[key] = is_safe(owner, name, value)
-        return verdicts[key]
-
-    return remembered
+    def missing_tokens(self) -> list[str]:
+        """Up to eight strings such as `<|user|>` that the template writes, and that the tokenizer has no token for."""
+        written = set(_LOOKS_LIKE_A_TOKEN.findall(self.templates["default"]))
+        return sorted(written.difference(self.added_tokens))[:8]
 
 
 class _Runaway(BaseException):
@@ -114,7 +119,7 @@ class Watchdog:
         self._current_process = psutil.Process
         self.conversation: Conversation | None = None  # The one being rendered, or None for made-up ones.
         self._template_name = template_name
-        self._watched: object = None
+        self._watched: object = None  # What `conversation` was at the last check.
         self._start_seconds = 0.0
         self._start_bytes = 0
 
@@ -122,7 +127,7 @@ class Watchdog:
     def watching(self) -> Iterator[None]:
         """Apply the limits within this block. They start afresh whenever `conversation` is set to another."""
         self.conversation = None
-        self._watched = self
+        self._watched = object()  # It differs from anything, so the first check starts the clock.
         try:
             with cpu_timer(self._check, _CHECK_EVERY_SECONDS):
                 yield
@@ -141,7 +146,7 @@ class Watchdog:
             self._start_bytes = memory_bytes
 
         # A template may rightly take longer for more messages, and for longer ones.
-        message_count = len(conversation.wanted) if conversation else 0
+        message_count = len(conversation.is_trained) if conversation else 0
         text_bytes = len(conversation or b"")
         max_seconds = _MAX_SECONDS + message_count / 100 + text_bytes / 1e6
         max_bytes = _MAX_BYTES + 100 * text_bytes
@@ -161,101 +166,140 @@ class Watchdog:
 
 
 class Template:
+    """One compiled chat template.
+
+    Templates differ in the form of message that they expect. The properties that begin with `takes` find that out by
+    rendering made-up messages, and `adapt` converts real ones.
+    """
+
     def __init__(self, source: str, special_tokens: Mapping[str, str], date: str | None, watchdog: Watchdog) -> None:
+        """`date` is the day, in ISO format, that the template gets if it asks for the current time."""
         from jinja2 import TemplateSyntaxError
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
-        self.has_tags = bool(_TAG.search(source))
         try:
             with watchdog.watching():  # Jinja works out constant expressions as it compiles.
                 self._compiled = _compile_jinja_template(source)
         except TemplateSyntaxError as error:
             raise TokprepError(
                 f"The chat template is not valid Jinja, in line {error.lineno}: {first_line(error)}. "
-                "Mend it, or set tokenizer.chat_template to another."
+                "Fix that line, or set tokenizer.chat_template to another template."
             ) from None
-        self._compiled.globals = dict(self._compiled.globals)  # each rendering copies them, and a ChainMap is slow
+        self._compiled.globals = dict(self._compiled.globals)  # Each rendering copies them, and a ChainMap is slow.
         sandbox = self._compiled.environment
-        sandbox.is_safe_attribute = _by_type(partial(type(sandbox).is_safe_attribute, sandbox))
-        self.eos_token = special_tokens.get("eos_token")
-        self._variables: dict[str, Any] = {"tools": None, "documents": None, **special_tokens}
-        if date:
-            self._variables["strftime_now"] = datetime.fromisoformat(date).strftime
+        sandbox.is_safe_attribute = _cached_by_type(partial(type(sandbox).is_safe_attribute, sandbox))
 
-    def render(self, messages: list[Message], variables: Mapping[str, Any], *, prompts: bool = False) -> str:
-        """The messages are `fitted` ones. With `prompts`, the text ends where the model would go on."""
-        return self.render_with_tags(messages, variables, prompts=prompts)[0]
+        self.has_tags = bool(_GENERATION_TAG.search(source))  # Whether it marks its replies with {% generation %}.
+        self.eos_token = special_tokens.get("eos_token")
+        self._default_variables: dict[str, Any] = {"tools": None, "documents": None, **special_tokens}
+        if date:
+            self._default_variables["strftime_now"] = datetime.fromisoformat(date).strftime
+
+    def render(self, messages: list[Message], variables: Mapping[str, Any], *, add_prompt: bool = False) -> str:
+        """Render messages that have been through `adapt`. With `add_prompt`, the text ends where a reply starts."""
+        return self.render_with_tags(messages, variables, add_prompt=add_prompt)[0]
 
     def render_with_tags(
-        self, messages: list[Message], variables: Mapping[str, Any], *, prompts: bool = False
+        self, messages: list[Message], variables: Mapping[str, Any], *, add_prompt: bool = False
     ) -> tuple[str, list[Span]]:
-        given = {**self._variables, **variables, "messages": messages, "add_generation_prompt": prompts}
-        blocks, spans = list[str](), list[Span]()
+        """Do as `render` does, and also return the spans that lie between `{% generation %}` tags."""
+        context = {**self._default_variables, **variables, "messages": messages, "add_generation_prompt": add_prompt}
+        blocks: list[str] = []
+        spans: list[Span] = []
         try:
             if not self.has_tags:
-                return self._compiled.render(given), spans
+                return self._compiled.render(context), spans
             with self._compiled.environment.activate_tracker(blocks, spans):
-                blocks.extend(self._compiled.generate(given))
+                blocks.extend(self._compiled.generate(context))
         except MemoryError:
             raise
-        except Exception as error:  # a template may fail in any way
+        except Exception as error:  # A template may fail in any way.
             raise Unusable(f"the chat template refuses it ({first_line(error)})") from None
         return "".join(blocks), spans
 
-    def fitted(self, messages: list[Message]) -> list[Message]:
-        """In the form that this template prints rightly. One that it does not expect, it would garble or drop."""
-        return [*map(self._fitted, messages)]
+    def adapt(self, messages: list[Message]) -> list[Message]:
+        """Convert messages to the form that this template expects. It would garble or drop any other."""
+        return [self._adapt_message(message) for message in messages]
 
-    def _fitted(self, message: Message) -> Message:
-        content, fitted = message.get("content"), dict(message)
+    def _adapt_message(self, message: Message) -> Message:
+        adapted = dict(message)
+        content = message.get("content")
         if isinstance(content, list) and not self._takes_parts:
-            fitted["content"] = "".join(texts_of(message))
+            adapted["content"] = "".join(texts_of(message))
         elif isinstance(content, str) and not self.takes_strings:
-            fitted["content"] = [{"type": "text", "text": content}]
-        if given := [message[key] for key in REASONING_KEYS if key in message]:  # templates read either name
-            fitted["reasoning_content"] = given[0]
-            fitted.setdefault("thinking", given[0])
+            adapted["content"] = [{"type": "text", "text": content}]
+        if reasoning := [message[key] for key in REASONING_KEYS if key in message]:  # Templates read either name.
+            adapted["reasoning_content"] = reasoning[0]
+            adapted.setdefault("thinking", reasoning[0])
         if "tool_calls" in message:
-            fitted["tool_calls"] = [
-                call | {"function": self._fitted_call(call["function"])}
-                if "function" in call
-                else self._fitted_call(call)
-                for call in message["tool_calls"]
-            ]
-        return fitted
+            adapted["tool_calls"] = [self._adapt_call(call) for call in message["tool_calls"]]
+        return adapted
 
-    def _fitted_call(self, function: dict[str, Any]) -> dict[str, Any]:
+    def _adapt_call(self, call: dict[str, Any]) -> dict[str, Any]:
+        if "function" in call:
+            return call | {"function": self._adapt_arguments(call["function"])}
+        return self._adapt_arguments(call)
+
+    def _adapt_arguments(self, function: dict[str, Any]) -> dict[str, Any]:
+        """Return a called function with its arguments as JSON text or as a dict, whichever the template prints."""
         arguments = function.get("arguments")
         if isinstance(arguments, str) and not self._takes_arguments_as_text:
             with suppress(ValueError):
                 return function | {"arguments": _parse_arguments(arguments)}
-        if isinstance(arguments, dict) and self._takes_arguments_as_text and not self._takes_arguments_as_data:
+        if isinstance(arguments, dict) and self._takes_arguments_as_text and not self._takes_arguments_as_dict:
             return function | {"arguments": json.dumps(arguments, ensure_ascii=False)}
         return function
 
     @cached_property
     def takes_strings(self) -> bool:
-        return "Some words" in self._tried("Some words") or not self._takes_parts
+        """Whether a message's content may be a plain string."""
+        return _PROBE_WORDS in self._probe(_PROBE_WORDS) or not self._takes_parts
 
     @cached_property
     def _takes_parts(self) -> bool:
-        text = self._tried([{"type": "text", "text": "Some words"}])
-        return text.count("Some words") >= 2 and not re.search("""text["']: """, text)
+        text = self._probe([{"type": "text", "text": _PROBE_WORDS}])
+        prints_the_list_itself = bool(re.search("""text["']: """, text))
+        return text.count(_PROBE_WORDS) >= 2 and not prints_the_list_itself
 
     @cached_property
     def _takes_arguments_as_text(self) -> bool:
-        return _ARGUMENTS in self._tried("Some words", call_of(_ARGUMENTS))
+        return _PROBE_ARGUMENTS in self._probe(_PROBE_WORDS, probe_call(_PROBE_ARGUMENTS))
 
     @cached_property
-    def _takes_arguments_as_data(self) -> bool:
-        return "here" in (text := self._tried("Some words", call_of(json.loads(_ARGUMENTS)))) and "'here'" not in text
+    def _takes_arguments_as_dict(self) -> bool:
+        text = self._probe(_PROBE_WORDS, probe_call(json.loads(_PROBE_ARGUMENTS)))
+        prints_python_syntax = "'here'" in text
+        return "here" in text and not prints_python_syntax
 
-    def _tried(self, content: Any, reply: Message | None = None) -> str:
-        with suppress(Unusable):
-            return self.render(
-                [{"role": "user", "content": content}, reply or {"role": "assistant", "content": content}], {}
-            )
-        return ""
+    def _probe(self, content: Any, reply: Message | None = None) -> str:
+        """Render a user's message and a reply, by default with the same content. Return "" if the template refuses."""
+        try:
+            return self.render([make_message("user", content), reply or make_message("assistant", content)], {})
+        except Unusable:
+            return ""
+
+
+def make_message(role: str, content: Any) -> Message:
+    return {"role": role, "content": content}
+
+
+def probe_call(arguments: Any) -> Message:
+    """Make up a reply that calls a tool. Some templates insist on an id of nine characters."""
+    call = {"id": "call00001", "type": "function", "function": {"name": PROBE_TOOL, "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def _cached_by_type(is_safe: Callable[[Any, str, Any], bool]) -> Callable[[Any, str, Any], bool]:
+    """Cache the sandbox's slow check of each attribute. It depends only on the name, and on the object's type."""
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    def cached(instance: Any, name: str, value: Any) -> bool:
+        key = type(instance), name
+        if key not in verdicts:
+            verdicts[key] = is_safe(instance, name, value)
+        return verdicts[key]
+
+    return cached
 
 
 def _parse_arguments(text: str) -> Any:
