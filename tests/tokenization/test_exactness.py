@@ -55,9 +55,9 @@ def test_fastokens_can_be_asked_for_where_it_knows_the_shape(name, engine, llama
     assert manifest_of(folder)["engine"] == engine
 
 
-def test_the_derived_suspects_are_new_letters_and_not_everyday_ones():
+def test_the_mismatched_characters_are_new_letters_and_not_everyday_ones():
     def is_suspect(name, char):
-        return any(start <= ord(char) < stop for start, stop in encoder(name).resolved.facts.suspects)
+        return any(start <= ord(char) < stop for start, stop in encoder(name).resolved.facts.mismatched_ranges)
 
     assert all(is_suspect(GPT2, char) for char in "\u088f\ua7ce\U000323b0")
     assert is_suspect(PYTHIA, "\u1df7")

@@ -174,7 +174,12 @@ def test_a_missing_or_wrong_pattern_is_refused_with_the_choices(pattern, message
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"YQ== 0\nYg==\n", "Line 2"), (b"YQ== 0\n", "256 bytes"), (b"\n\xff", "cannot read"), (b"", "no tokenizer.json")],
+    [
+        (b"YQ== 0\nYg==\n", "Line 2"),
+        (b"YQ== 0\n", "256 bytes"),
+        (b"\n\xff", "cannot read"),
+        (b"", "not a tokenizer.json"),
+    ],
 )
 def test_a_damaged_file_is_refused(content, message):
     with pytest.raises(TokprepError, match=message):

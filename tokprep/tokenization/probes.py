@@ -1,4 +1,4 @@
-"""Texts on which tokenizers that differ at all tend to differ."""
+"""Test texts on which two tokenizers tend to differ, if they differ at all. The resolver compares engines on them."""
 
 import json
 import random
@@ -22,27 +22,27 @@ PLAIN_PROBES = [
     "▁marked ▁ words▁",
 ]
 _SAMPLE = Path(__file__).parents[1] / "data" / "sample"
-_ATOMS = [
+_FRAGMENTS = [
     *"aZé中7٣ \n\r\t'.!/_<>|▁\u0301\u00a0\x00\x1c\x7f😀",
     *("  ", "\n\n", "'s", "'T", "'ſ", "the", " The", "123", "2023", "...", "<0x0A>"),
 ]
 
 
 def probes(added_tokens: list[str]) -> list[str]:
-    """The plain probes, each byte, long runs, the added tokens in several settings, and seeded mixtures of all."""
-    tokens = added_tokens[:100] + added_tokens[100:][-100:]
-    texts = [*PLAIN_PROBES, *(f"a{chr(point)}b {chr(point)}" for point in range(256))]
-    texts += [atom * 300 for atom in _ATOMS]
-    texts += [f"a{atom * length}b" for atom in " \n\t7" for length in range(2, 36)]
-    texts += [setting.replace("_", token) for token in tokens for setting in ("_", "a_b", "a _ b", "a\n _  _\n")]
+    """Return the plain probes, each byte, long runs, the added tokens in several contexts, and seeded mixtures."""
+    tokens = added_tokens[:100] + added_tokens[100:][-100:]  # Some tokenizers have thousands.
+    texts = [*PLAIN_PROBES, *(f"a{chr(code_point)}b {chr(code_point)}" for code_point in range(256))]
+    texts += [fragment * 300 for fragment in _FRAGMENTS]
+    texts += [f"a{char * length}b" for char in " \n\t7" for length in range(2, 36)]
+    texts += [context.replace("_", token) for token in tokens for context in ("_", "a_b", "a _ b", "a\n _  _\n")]
     generator = random.Random(0)
-    for atoms in (_ATOMS, _ATOMS + tokens[:5] + tokens[-5:]):
-        texts += ["".join(generator.choices(atoms, k=generator.randint(1, 16))) for _ in range(1000)]
+    for fragments in (_FRAGMENTS, _FRAGMENTS + tokens[:5] + tokens[-5:]):
+        texts += ["".join(generator.choices(fragments, k=generator.randint(1, 16))) for _ in range(1000)]
     return texts
 
 
 def everyday_texts() -> list[str]:
-    """The bundled sample, and runs of punctuation, which can be cut in several ways that score the same."""
+    """Return the bundled sample, and runs of punctuation, which a Unigram model can split in several equal ways."""
     lines = [line for path in sorted(_SAMPLE.glob("*.jsonl")) for line in path.read_bytes().splitlines()]
     runs = [f"a {mark * length} b{mark * length}" for mark in string.punctuation + "0…—" for length in range(2, 18)]
     return [json.loads(line)["text"] for line in lines] + runs

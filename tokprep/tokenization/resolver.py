@@ -1,7 +1,7 @@
-"""Load a tokenizer through transformers, decide which engine may encode for it, and save the result.
+"""Loads a tokenizer through transformers, decides which engine may encode for it, and saves the result.
 
-This runs as a program. Its argument is the job's process id, the request comes as JSON on standard input, the
-steps are told on standard output, and a failure is the last line of standard error.
+`Tokenizer.resolve` runs this as a program. Its argument is the job's process id, and the arguments of `resolve` come as
+JSON on standard input. It reports its progress on standard output. If it fails, its last line says why.
 """
 
 import ctypes
@@ -29,11 +29,11 @@ from tokprep.tokenization.engines import (
     ReferenceEngine,
     auto_ids,
     definition,
-    open_json,
-    parsed_but_for_merges,
+    parse_except_merges,
+    parse_top_level,
 )
 from tokprep.tokenization.fast import LOADERS
-from tokprep.tokenization.native import PATTERNS, Native, holds_ranks, read_native
+from tokprep.tokenization.native import PATTERNS, Native, is_tiktoken_file, read_native
 from tokprep.tokenization.probes import PLAIN_PROBES, everyday_texts, probes
 from tokprep.tokenization.resolved import (
     CANNOT_WRITE,
@@ -45,60 +45,11 @@ from tokprep.tokenization.resolved import (
     writing_to_cache,
 )
 from tokprep.tokenization.shapes import Spec, byte_alphabet, is_byte_level, why_not_fast
-from tokprep.tokenization.tokenizer import STEP, settings_beside
-from tokprep.tokenization.unicode_mismatches import mistakes_emoji, suspect_ranges
-
-
-def choose_engine(resolved: Resolved, *, for_chat: bool, prefers_fastokens: bool = False) -> None:
-    """Fill in the facts that the guards need, or say in `why_slow` why no fast engine can be used."""
-    facts = resolved.facts
-    if facts.needs_transformers:
-        facts.why_slow = "its class encodes in Python"
-        return
-    spec = parsed_but_for_merges(definition(resolved))
-    reasons = {engine: why_not_fast(engine, spec, facts.split_special_tokens) for engine in LOADERS}
-    byte_level, engines = is_byte_level(spec["pre_tokenizer"]), [one for one in LOADERS if not reasons[one]]
-    if byte_level and engines:
-        facts.missing_bytes = [char for char in byte_alphabet() if char not in spec["model"]["vocab"]]
-    failures = []
-    if len(engines) > 1 and (prefers_fastokens or _is_passed_over(engines[0], resolved, spec)):
-        engines.reverse()
-    for engine in engines:
-        facts.engine = msgspec.UNSET if engine == "gigatoken" else engine
-        if not (failure := _why_it_fails(resolved, spec)):
-            facts.versions |= library_versions(engine)
-            if for_chat and facts.split_special_tokens:
-                failure = why_not_fast(engine, spec, False) or _why_it_fails(resolved.matching_special_tokens(), spec)
-                facts.why_slow_in_chat = failure or msgspec.UNSET
-            return
-        failures.append(failure)
-    facts.engine, facts.suspects = msgspec.UNSET, []
-    facts.why_slow = ", and ".join(failures) or reasons["fastokens" if byte_level else "gigatoken"]
-
-
-def _is_passed_over(engine: str, resolved: Resolved, spec: Spec) -> bool:
-    """An engine that cuts new emoji wrongly would hand the reference much of a corpus of posts."""
-    with suppress(Exception):  # a refusal is told when the engine is tried
-        return mistakes_emoji(engine, spec, resolved.facts.pattern or None)
-    return True
-
-
-def _why_it_fails(resolved: Resolved, spec: Spec) -> str | None:
-    facts = resolved.facts
-    texts = [text.encode() for text in probes([token["content"] for token in spec["added_tokens"]])]
-    try:
-        facts.suspects = suspect_ranges(facts.fast_engine, spec, facts.pattern or None)
-        fast, reference = (Encoder(resolved, engine=engine).encode(texts).tolist() for engine in ("auto", "reference"))
-    except (OSError, MemoryError):
-        raise  # the machine's trouble must not be cached as the tokenizer's
-    except Exception as error:
-        return f"{facts.fast_engine} refuses it ({first_line(error)[:100]})"
-    differing = [text for text, ours, theirs in zip(texts, fast, reference, strict=True) if ours != theirs]
-    return f"{facts.fast_engine} gives other ids for {min(differing, key=len).decode()[:40]!a}" if differing else None
-
+from tokprep.tokenization.tokenizer import PROGRESS_PREFIX, config_beside
+from tokprep.tokenization.unicode_mismatches import differs_on_emoji, mismatched_ranges
 
 _ENCODING_METHODS = {"__call__", "encode", "_encode_plus", "_batch_encode_plus"}
-_DECISIVE = ("added_tokens", "normalizer", "pre_tokenizer", "model")
+_PARTS_THAT_DECIDE_IDS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
 _PR_SET_PDEATHSIG = 1
 
 
@@ -116,21 +67,23 @@ def resolve(
     prefers_fastokens: bool,
     for_chat: bool,
 ) -> None:
-    _tell("loading it")
+    """Save a tokenizer and its facts in `folder`. In this module, `auto` is the tokenizer as transformers has it."""
+    _report_progress("loading it")
     if not trust_remote_code:
-        sys.modules["torch"] = None  # type: ignore[assignment]  # halves the time that importing transformers takes
-    settings = _settings(Path(name)) if os.path.isfile(name) else {}
-    native = read_native(Path(name), pattern, settings) if os.path.isfile(name) else None
-    if pattern and not (native and holds_ranks(Path(name))):
+        sys.modules["torch"] = None  # type: ignore[assignment]  # This halves the time to import transformers.
+    config = _read_config_beside(Path(name)) if os.path.isfile(name) else {}
+    native = read_native(Path(name), pattern, config) if os.path.isfile(name) else None
+    if pattern and not (native and is_tiktoken_file(Path(name))):
         raise TokprepError(
             f"tokenizer.pattern is for a tiktoken file, and {name} is not one. "
             "Set tokenizer.name to the path of the file itself, or set tokenizer.pattern=null."
         )
-    auto = _load(name, revision, trust_remote_code, native, settings)
-    native = native or _saved_native(Path(name), auto)
+    auto = _load(name, revision, trust_remote_code, native, config)
+    native = native or _native_of_saved_copy(Path(name), auto)
+    unchanged_ids = _ids_of_plain_probes(auto)
+
     if chat_templates:
         auto.chat_template = chat_templates["default"] if chat_templates.keys() == {"default"} else chat_templates
-    plain_ids = _plain_ids(auto)
     if extra_tokens:
         auto.add_special_tokens({"extra_special_tokens": extra_tokens}, replace_extra_special_tokens=False)
     if eos_token is not None:
@@ -142,12 +95,16 @@ def resolve(
         auto.eos_token = eos_token
 
     resolved = _save(auto, Path(folder), extra_tokens, native, split_special_tokens=special_text == "text")
-    facts, published = resolved.facts, _published_json(name, revision)
-    facts.warning = _compare(published, resolved, plain_ids, name) if published else _warn_of_ranks(auto, name)
-    facts.commit = published.parent.name if published and not os.path.isabs(name) else None
-    _tell("comparing the engines on it")
+    facts = resolved.facts
+    if published := _published_json(name, revision):
+        facts.warning = _warning_if_published_differs(published, resolved, unchanged_ids, name)
+        facts.commit = None if os.path.isabs(name) else published.parent.name
+    else:
+        facts.warning = _warning_if_pattern_is_guessed(auto, name)
+
+    _report_progress("comparing the engines on it")
     if native:
-        ReferenceEngine(resolved, trust_remote_code=False)  # names a missing library
+        ReferenceEngine(resolved, trust_remote_code=False)  # This raises if its library is not installed.
     if not facts.why_slow:
         choose_engine(resolved, for_chat=for_chat, prefers_fastokens=prefers_fastokens)
     if auto.chat_template and facts.split_special_tokens and not for_chat:
@@ -157,51 +114,55 @@ def resolve(
     Path(folder, FACTS).write_bytes(msgspec.json.encode(facts))
 
 
-def _tell(step: str) -> None:
-    print(f"\n{STEP}{step}", flush=True)
+def _report_progress(step: str) -> None:
+    print(f"\n{PROGRESS_PREFIX}{step}", flush=True)
 
 
-def _load(name: str, revision: str | None, trust_remote_code: bool, native: Native | None, settings: Any) -> Any:
+# Loading
+
+
+def _load(name: str, revision: str | None, trust_remote_code: bool, native: Native | None, config: Any) -> Any:
+    """Load a tokenizer with transformers, and turn any failure into advice."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     try:
         if native:
-            return PreTrainedTokenizerFast(
-                tokenizer_object=native.backend, **native.named_tokens | _named_tokens(settings)
-            )
+            named_tokens = native.named_tokens | _named_tokens(config)
+            return PreTrainedTokenizerFast(tokenizer_object=native.backend, **named_tokens)
         if os.path.isfile(name):
-            return PreTrainedTokenizerFast(tokenizer_file=name, **_named_tokens(settings))
+            return PreTrainedTokenizerFast(tokenizer_file=name, **_named_tokens(config))
         load = partial(AutoTokenizer.from_pretrained, name, revision=revision, trust_remote_code=trust_remote_code)
         auto = load()
-        if type(auto).__name__ == "MistralCommonBackend":  # it cannot be saved, and comes only with the tekken extra
+        if type(auto).__name__ == "MistralCommonBackend":  # It cannot be saved, and comes only with the tekken extra.
             auto = load(mistral_format=False)
     except MemoryError:
         raise
     except Exception as error:
         _raise_if_hub_cache_is_unwritable(error)
-        if "trust_remote_code" in str(error):
-            raise TokprepError(
-                f"The tokenizer {name} runs its own Python code. If you trust it, set tokenizer.trust_remote_code=true."
-            ) from error
-        if files := [*Path(name).glob("*.model"), *Path(name).glob("*.tiktoken"), *Path(name).glob("tekken.json")]:
-            raise TokprepError(
-                f"Cannot load the tokenizer {name}: {first_line(error)}. "
-                f"To read its file with the library that it is for, set tokenizer.name={files[0]}."
-            ) from error
-        raise TokprepError(
-            f"Cannot load the tokenizer {name}: {first_line(error)}. Check tokenizer.name and tokenizer.revision, "
-            "log in with `hf auth login` if it is gated, or use tokenizer=bytes, which needs no download."
-        ) from error
-    if len(auto) <= len(auto.all_special_tokens):  # transformers makes up an empty tokenizer from a config alone
+        raise TokprepError(_explain_failure_to_load(name, error)) from error
+    if len(auto) <= len(auto.all_special_tokens):  # transformers makes up an empty tokenizer from a config alone.
         raise TokprepError(f"{name} holds no vocabulary. Set tokenizer.name to a folder with a tokenizer.json.")
     return auto
+
+
+def _explain_failure_to_load(name: str, error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return f"The tokenizer {name} runs its own Python code. If you trust it, set tokenizer.trust_remote_code=true."
+    problem = f"Cannot load the tokenizer {name}: {first_line(error)}."
+    native_files = [file for glob in ("*.model", "*.tiktoken", "tekken.json") for file in Path(name).glob(glob)]
+    if native_files:
+        return f"{problem} To read its file with the library that it is for, set tokenizer.name={native_files[0]}."
+    return (
+        f"{problem} Check tokenizer.name and tokenizer.revision, "
+        "log in with `hf auth login` if it is gated, or use tokenizer=bytes, which needs no download."
+    )
 
 
 def _raise_if_hub_cache_is_unwritable(error: BaseException | None) -> None:
     """Look through an error and its causes for a failure to write in one of the Hub client's caches."""
     from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
 
-    while error:  # transformers wraps it in an error of its own
+    while error:  # transformers wraps it in an error of its own.
         if isinstance(error, OSError) and error.errno in CANNOT_WRITE and error.errno != errno.ENOENT:
             path = Path(error.filename or HF_HUB_CACHE)
             if Path(HF_HUB_CACHE).is_relative_to(path) or path.is_relative_to(HF_HUB_CACHE):
@@ -212,28 +173,37 @@ def _raise_if_hub_cache_is_unwritable(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
-def _settings(file: Path) -> dict[str, Any]:
-    """A file may not say which token is the EOS; the one beside it does."""
-    path = settings_beside(file)
+def _read_config_beside(file: Path) -> dict[str, Any]:
+    """Read the tokenizer_config.json beside a tokenizer's file, if there is one. It says which token is the EOS."""
+    path = config_beside(file)
     try:
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
     except (ValueError, TypeError) as error:
         raise TokprepError(f"Cannot read {path}: {first_line(error)}. Repair it, or move it away.") from None
 
 
-def _saved_native(folder: Path, auto: Any) -> Native | None:
-    """An output's copy of a native file keeps its library."""
-    if not (folder.is_absolute() and (saved := Resolved.open_if_sound(folder)) and saved.facts.library):
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    tokens = {key: config[key] for key in ("eos_token", "bos_token", "pad_token") if config.get(key)}
+    return {key: token if isinstance(token, str) else token["content"] for key, token in tokens.items()}
+
+
+def _native_of_saved_copy(folder: Path, auto: Any) -> Native | None:
+    """Recognize an output's copy of a native file, so that it keeps its library as the reference engine."""
+    saved = Resolved.open_if_sound(folder) if folder.is_absolute() else None
+    if not (saved and saved.facts.library):
         return None
-    facts, backend = saved.facts, auto.backend_tokenizer
-    if facts.pattern:
-        return Native(backend, pattern=facts.pattern)
-    return Native(backend, model=(folder / SENTENCEPIECE_FILE).read_bytes(), why_slow=facts.why_slow)
+    if saved.facts.pattern:
+        return Native(auto.backend_tokenizer, pattern=saved.facts.pattern)
+    model = (folder / SENTENCEPIECE_FILE).read_bytes()
+    return Native(auto.backend_tokenizer, model=model, why_slow=saved.facts.why_slow)
 
 
-def _warn_of_ranks(auto: Any, name: str) -> str | None:
+# Warnings
+
+
+def _warning_if_pattern_is_guessed(auto: Any, name: str) -> str | None:
     file = Path(getattr(auto, "vocab_file", None) or "")
-    if not (hasattr(auto, "backend_tokenizer") and file.is_file() and holds_ranks(file)):
+    if not (hasattr(auto, "backend_tokenizer") and file.is_file() and is_tiktoken_file(file)):
         return None
     if json.dumps(PATTERNS["llama3"]).encode() not in auto.backend_tokenizer.pre_tokenizer.__getstate__():
         return None
@@ -243,148 +213,226 @@ def _warn_of_ranks(auto: Any, name: str) -> str | None:
     )
 
 
-def _named_tokens(saved: dict[str, Any]) -> dict[str, str]:
-    tokens = {key: saved[key] for key in ("eos_token", "bos_token", "pad_token") if saved.get(key)}
-    return {key: token if isinstance(token, str) else token["content"] for key, token in tokens.items()}
-
-
 def _published_json(name: str, revision: str | None) -> Path | None:
+    """Return the tokenizer.json that came with a tokenizer, if it has one."""
     if os.path.isabs(name):
-        return path if (path := Path(name, "tokenizer.json")).is_file() else None
+        path = Path(name, "tokenizer.json")
+        return path if path.is_file() else None
     from huggingface_hub import try_to_load_from_cache
 
     cached = try_to_load_from_cache(name, "tokenizer.json", revision=revision)
     return Path(cached) if isinstance(cached, str) else None
 
 
-def _plain_ids(auto: Any) -> list[list[int]]:
+def _ids_of_plain_probes(auto: Any) -> list[list[int]]:
     return [auto.encode(text, add_special_tokens=False) for text in PLAIN_PROBES]
 
 
-def _compare(path: Path, resolved: Resolved, plain_ids: list[list[int]], name: str) -> str | None:
-    """transformers rebuilds some tokenizers by class, and the result can differ from the publisher's file."""
+def _warning_if_published_differs(path: Path, resolved: Resolved, probe_ids: list[list[int]], name: str) -> str | None:
+    """Compare `AutoTokenizer` with the publisher's file. transformers rebuilds some tokenizers from their class."""
     content = path.read_bytes()
-    if not resolved.facts.needs_transformers and _says_the_same(content, definition(resolved)):
-        return None  # a large one takes a second to load
+    if not resolved.facts.needs_transformers and _have_the_same_rules(content, definition(resolved)):
+        return None  # This saves loading it, which takes a second for a large one.
     published = tokenizers.Tokenizer.from_buffer(content)
     published.no_truncation()
     published.no_padding()
-    for text, ours in zip(PLAIN_PROBES, plain_ids, strict=True):
-        if ours != (theirs := published.encode(text, add_special_tokens=False).ids):
+    for text, ids in zip(PLAIN_PROBES, probe_ids, strict=True):
+        published_ids = published.encode(text, add_special_tokens=False).ids
+        if ids != published_ids:
             return (
-                f"AutoTokenizer and the tokenizer.json of {name} disagree: {text!a} is {ours} against {theirs}. "
+                f"AutoTokenizer and the tokenizer.json of {name} disagree: {text!a} is {ids} against {published_ids}. "
                 "tokprep follows AutoTokenizer. To follow the file, set tokenizer.name to the path of tokenizer.json."
             )
     return None
 
 
-def _says_the_same(*saved: bytes) -> bool:
-    one, other = (open_json(msgspec.json.format(content, indent=-1)) for content in saved)
-    return all(one.get(key) == other[key] for key in _DECISIVE)
+def _have_the_same_rules(published_json: bytes, saved_json: bytes) -> bool:
+    published, saved = (parse_top_level(msgspec.json.format(text, indent=-1)) for text in (published_json, saved_json))
+    return all(published.get(key) == saved[key] for key in _PARTS_THAT_DECIDE_IDS)
+
+
+# Saving
 
 
 def _save(
     auto: Any, folder: Path, extra_tokens: list[str], native: Native | None, *, split_special_tokens: bool
 ) -> Resolved:
+    """Write the tokenizer's files, and gather the facts that need no comparison of engines."""
     backend = getattr(auto, "backend_tokenizer", None)
-    needs_transformers = backend is None or _changes_encoding(auto)
+    needs_transformers = backend is None or _encodes_in_python(auto)
     model = backend.model if backend else None
     if getattr(model, "dropout", None):
         raise TokprepError("This tokenizer has BPE dropout, so its ids are random. Set dropout to null in its JSON.")
     vocabulary = auto.get_vocab()
     is_bpe = isinstance(model, tokenizers.models.BPE)
-    hash_of = quick_fingerprint if is_bpe else fingerprint  # other models may hold floats
+    hash_of = quick_fingerprint if is_bpe else fingerprint  # Other models may hold floats, which the quick one cannot.
     vocabulary_hash = hash_of(vocabulary)
-    _write(auto, folder)
-    if needs_transformers:
-        rules: list[Any] = [type(auto).__name__, _plain_ids(auto)]
-    else:
-        saved = parsed_but_for_merges((folder / "tokenizer.json").read_bytes())
-        rules = [saved[key] for key in _DECISIVE]
-    library = "" if not native else "tiktoken" if native.pattern else "sentencepiece"
-    if native:
-        if native.model:
-            (folder / SENTENCEPIECE_FILE).write_bytes(native.model)
-        # The scores in its tokenizer.json would not come out the same after saving and loading.
-        rules = [saved["added_tokens"], native.pattern or checksum(folder / SENTENCEPIECE_FILE)]
-    special = {token.content for token in auto.added_tokens_decoder.values() if token.special}
+
+    _write_files(auto, folder, native)
+    special_tokens = {token.content for token in auto.added_tokens_decoder.values() if token.special}
     facts = Facts(
-        hash=hash_of([vocabulary_hash, rules]),
+        hash=hash_of([vocabulary_hash, _rules_to_hash(auto, folder, native, needs_transformers)]),
         vocabulary_hash=vocabulary_hash,
         size=max(vocabulary.values()) + 1,
         eos_id=auto.eos_token_id,
         bos_id=auto.bos_token_id,
         pad_id=auto.pad_token_id,
-        special_tokens=sorted(special - {"", *extra_tokens}),
+        special_tokens=sorted(special_tokens - {"", *extra_tokens}),
         extra_tokens=extra_tokens,
         split_special_tokens=split_special_tokens,
         needs_transformers=needs_transformers,
         cleans_up_spaces=bool(auto.clean_up_tokenization_spaces) and not is_bpe,
-        versions=library_versions(*filter(None, [library])),
+        versions=library_versions(native.library) if native else library_versions(),
         files={file.name: checksum(file) for file in sorted(folder.iterdir()) if file.is_file()},
     )
     if native:
-        facts.library, facts.pattern, facts.why_slow = library, native.pattern or msgspec.UNSET, native.why_slow
+        facts.library = native.library
+        facts.pattern = native.pattern or msgspec.UNSET
+        facts.why_slow = native.why_slow
     return Resolved(folder, facts)
 
 
-def _write(auto: Any, folder: Path) -> None:
+def _write_files(auto: Any, folder: Path, native: Native | None) -> None:
     if backend := getattr(auto, "backend_tokenizer", None):
         backend.no_truncation()
         backend.no_padding()
     try:
         auto.save_pretrained(folder, save_jinja_files=False)
     except Exception as error:
-        if code := re.search(r"\(os error (\d+)\)", str(error)):  # `tokenizers` raises a bare Exception
-            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        if match := re.search(r"\(os error (\d+)\)", str(error)):  # `tokenizers` raises a bare Exception.
+            raise OSError(int(match[1]), os.strerror(int(match[1]))) from error
         raise
+    if native and native.model:
+        (folder / SENTENCEPIECE_FILE).write_bytes(native.model)
 
 
-def _changes_encoding(auto: Any) -> bool:
-    """Whether the class does more than hand the text to its `tokenizers` backend."""
-    own = [cls for cls in type(auto).__mro__ if not cls.__module__.startswith("transformers.tokenization_utils")]
-    return any(_ENCODING_METHODS & vars(cls).keys() for cls in own) or any(
+def _rules_to_hash(auto: Any, folder: Path, native: Native | None, needs_transformers: bool) -> list[Any]:
+    """Return what decides a tokenizer's ids beside its vocabulary. Outputs store its hash, so it may never change."""
+    if needs_transformers:
+        return [type(auto).__name__, _ids_of_plain_probes(auto)]
+    saved = parse_except_merges((folder / "tokenizer.json").read_bytes())
+    if native:  # The scores in its tokenizer.json would not come out the same after saving and loading.
+        return [saved["added_tokens"], native.pattern or checksum(folder / SENTENCEPIECE_FILE)]
+    return [saved[key] for key in _PARTS_THAT_DECIDE_IDS]
+
+
+def _encodes_in_python(auto: Any) -> bool:
+    """Tell whether a tokenizer's class does more than pass the text to its `tokenizers` backend."""
+    own_classes = [
+        cls for cls in type(auto).__mro__ if not cls.__module__.startswith("transformers.tokenization_utils")
+    ]
+    if any(_ENCODING_METHODS & vars(cls).keys() for cls in own_classes):
+        return True
+    return any(
         auto.encode(text, add_special_tokens=False) != auto.backend_tokenizer.encode(text, add_special_tokens=False).ids
         for text in PLAIN_PROBES
     )
 
 
+# Choosing the fast engine
+
+
+def choose_engine(resolved: Resolved, *, for_chat: bool, prefers_fastokens: bool = False) -> None:
+    """Record in the facts which fast engine to use and what its guards need, or else why none can be used."""
+    facts = resolved.facts
+    if facts.needs_transformers:
+        facts.why_slow = "its class encodes in Python"
+        return
+    spec = parse_except_merges(definition(resolved))
+    objections = {engine: why_not_fast(engine, spec, facts.split_special_tokens) for engine in LOADERS}
+    candidates = [engine for engine in LOADERS if not objections[engine]]
+    byte_level = is_byte_level(spec["pre_tokenizer"])
+    if byte_level and candidates:
+        facts.missing_bytes = [char for char in byte_alphabet() if char not in spec["model"]["vocab"]]
+    if len(candidates) > 1 and (prefers_fastokens or _is_poor_at_emoji(candidates[0], resolved, spec)):
+        candidates.reverse()
+
+    failures = []
+    for engine in candidates:
+        facts.engine = msgspec.UNSET if engine == "gigatoken" else engine
+        if failure := _compare_engines(resolved, spec):
+            failures.append(failure)
+            continue
+        facts.versions |= library_versions(engine)
+        if for_chat and facts.split_special_tokens:
+            failure = why_not_fast(engine, spec, False) or _compare_engines(resolved.matching_special_tokens(), spec)
+            facts.why_slow_in_chat = failure or msgspec.UNSET
+        return
+    facts.engine = msgspec.UNSET
+    facts.mismatched_ranges = []
+    facts.why_slow = ", and ".join(failures) or objections["fastokens" if byte_level else "gigatoken"]
+
+
+def _is_poor_at_emoji(engine: str, resolved: Resolved, spec: Spec) -> bool:
+    """Tell whether an engine splits new emoji wrongly. Much of a corpus of posts would then go to the reference."""
+    with suppress(Exception):  # If the engine refuses the tokenizer, `_compare_engines` reports that.
+        return differs_on_emoji(engine, spec, resolved.facts.pattern or None)
+    return True
+
+
+def _compare_engines(resolved: Resolved, spec: Spec) -> str | None:
+    """Record the characters on which the engines differ, and return how the fast one fails on the probes, or None."""
+    facts = resolved.facts
+    texts = [text.encode() for text in probes([token["content"] for token in spec["added_tokens"]])]
+    try:
+        facts.mismatched_ranges = mismatched_ranges(facts.fast_engine, spec, facts.pattern or None)
+        fast_ids = Encoder(resolved).encode(texts).tolist()
+        reference_ids = Encoder(resolved, engine="reference").encode(texts).tolist()
+    except (OSError, MemoryError):
+        raise  # A problem of the machine's must not be cached as the tokenizer's.
+    except Exception as error:
+        return f"{facts.fast_engine} refuses it ({first_line(error)[:100]})"
+    differing = [
+        text for text, fast, reference in zip(texts, fast_ids, reference_ids, strict=True) if fast != reference
+    ]
+    if not differing:
+        return None
+    return f"{facts.fast_engine} gives other ids for {min(differing, key=len).decode()[:40]!a}"
+
+
+# Checking the reference engine
+
+
 def _correct_reference_engine(auto: Any, resolved: Resolved, name: str, trust_remote_code: bool) -> None:
-    """See to it that the saved tokenizer, loaded as a worker loads it, gives the ids of the live one."""
+    """Make sure that the saved tokenizer, loaded as a worker loads it, gives the ids of `auto`.
+
+    If it does not, this records a correction in the facts. If none helps, the tokenizer is refused.
+    """
     facts = resolved.facts
     texts = everyday_texts() + probes([token.content for token in auto.added_tokens_decoder.values()])
-    matches_extras_alone = bool(facts.extra_tokens) and facts.split_special_tokens
-    if matches_extras_alone:  # AutoTokenizer cannot, so it has no answer for a text that holds one
-        extras = set(auto.convert_tokens_to_ids(facts.extra_tokens))
-        matching = partial(auto_ids, auto, split_special_tokens=False)
-        texts = [text for text in texts if extras.isdisjoint(_attempt(matching, text) or ())]
-    live = partial(auto_ids, auto, split_special_tokens=facts.split_special_tokens)
-    expected = {text: _attempt(live, text) for text in sorted(texts, key=len)}
+    matches_only_extra_tokens = bool(facts.extra_tokens) and facts.split_special_tokens
+    if matches_only_extra_tokens:  # AutoTokenizer cannot do that, so it has no answer for a text that holds one.
+        extra_ids = set(auto.convert_tokens_to_ids(facts.extra_tokens))
+        encode_matching_all = partial(auto_ids, auto, split_special_tokens=False)
+        texts = [text for text in texts if extra_ids.isdisjoint(_ids_or_none(encode_matching_all, text) or ())]
+    encode = partial(auto_ids, auto, split_special_tokens=facts.split_special_tokens)
+    expected = {text: _ids_or_none(encode, text) for text in sorted(texts, key=len)}
 
-    def mismatch() -> str | None:
+    def shortest_mismatch() -> str | None:
         engine = ReferenceEngine(resolved, trust_remote_code)
-        return next((text for text, ids in expected.items() if _attempt(engine.encode_one, text) != ids), None)
+        return next((text for text, ids in expected.items() if _ids_or_none(engine.encode_one, text) != ids), None)
 
     if not facts.needs_transformers:
         if _scores_are_misread(auto, resolved):
             facts.correction = "scores"
-        if mismatch() is None:
+        if shortest_mismatch() is None:
             return
         facts.correction = "transformers"
-    if matches_extras_alone:
+    if matches_only_extra_tokens:
         raise TokprepError(
             "This Python tokenizer cannot match tokenizer.extra_tokens while it leaves other special tokens as text. "
             "Set tokenizer.special_text=token."
         )
-    if (text := mismatch()) is not None:
+    text = shortest_mismatch()
+    if text is not None:
         raise TokprepError(
             f"The tokenizer {name} gives other ids for {text[:40]!a} once it is saved and loaded again, so its ids "
             "could not be trusted. Turn off any sampling in it, or set tokenizer.name to the path of a tokenizer.json."
         )
 
 
-def _attempt(encode: Callable[[str], list[int]], text: str) -> list[int] | None:
-    """A tokenizer may refuse a text, as one without a token for the unknown does."""
+def _ids_or_none(encode: Callable[[str], list[int]], text: str) -> list[int] | None:
+    """Encode a text, or return None if the tokenizer refuses it, as one without an unknown token may."""
     try:
         return encode(text)
     except MemoryError:
@@ -394,26 +442,28 @@ def _attempt(encode: Callable[[str], list[int]], text: str) -> list[int] | None:
 
 
 def _scores_are_misread(auto: Any, resolved: Resolved) -> bool:
-    live = auto.backend_tokenizer.model
-    if not isinstance(live, tokenizers.models.Unigram):
+    """Tell whether a Unigram model's scores change when `tokenizers` loads them from the saved file."""
+    model = auto.backend_tokenizer.model
+    if not isinstance(model, tokenizers.models.Unigram):
         return False
-    return tokenizers.Tokenizer.from_buffer(definition(resolved)).model.__getstate__() != live.__getstate__()
+    return tokenizers.Tokenizer.from_buffer(definition(resolved)).model.__getstate__() != model.__getstate__()
 
 
-def _die_with(job: int) -> None:
+def _exit_with_parent(job_pid: int) -> None:
+    """Have Linux kill this process when the job ends, and exit now if it has ended already."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != job:
+    if os.getppid() != job_pid:
         sys.exit(1)
 
 
 if __name__ == "__main__":
-    _die_with(int(sys.argv[1]))
-    gc.disable()  # it would walk the lists of a large vocabulary over and over
+    _exit_with_parent(int(sys.argv[1]))
+    gc.disable()  # It would walk the lists of a large vocabulary over and over.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     try:
         with explained(), writing_to_cache():
             resolve(**json.load(sys.stdin))
     except TokprepError as failure:
         sys.exit(f"\n{failure}")
-    os._exit(0)  # freeing the vocabularies piece by piece would take a second
+    os._exit(0)  # Freeing the vocabularies piece by piece would take a second.
