@@ -1,7 +1,7 @@
-"""What a transform is.
+"""The base class of transforms, and what a job tells them.
 
-It is a pure function of each document, so that no result depends on where chunks end. It may change a document, fill
-in the columns that it declares, or mark a document as removed. It never deletes an entry.
+A transform is a pure function of each document, so that no result depends on where chunks end. It may change a
+document, fill in the columns that it declares, or mark a document as removed. It never deletes an entry of the table.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,25 +16,25 @@ from tokprep.transforms.documents import Documents
 from tokprep.units import Share
 
 Place = dict[str, Any]
-"""Where a record is: see `output.removed.place`."""
+"""Where a record is in the input, in the form that removed.log has."""
 
 
 class Context(NamedTuple):
-    """What a job tells its transforms."""
+    """What a job tells a transform when it prepares it."""
 
-    name: str  # the transform's own
+    name: str  # What the job's config calls the transform.
     tokenizer: Resolved
     saved_settings: Mapping[str, Any] | None = None  # The transform's config, as the output has stored it.
 
 
 @dataclass(kw_only=True)
 class Transform:
-    """An option of the group `transform`."""
+    """An option of the group `transform`. A subclass's fields are its config keys."""
 
     sources: Sequence[str] | None = None
-    """The entries of a mix to which it applies; by default, all."""
+    """The entries of a mix to which it applies. By default, all."""
 
-    name: ClassVar[str]  # unless the config gives it another
+    name: ClassVar[str]  # Its name, unless the config gives it another.
     given_name = ""  # What a job's config calls it. Messages use this to name its keys.
 
     def __post_init__(self) -> None:
@@ -43,39 +43,46 @@ class Transform:
             self.sources = [str(name) for name in names]
 
     def prepared(self, context: Context) -> Self:
-        """Itself, or a copy that is ready for one job. This runs before the workers are forked."""
+        """Return the transform, or a copy of it, ready for one job. This runs before the workers are forked."""
         return self
 
     @property
     def columns(self) -> Sequence[Column]:
+        """The columns that it adds to each chunk's table, and fills in `apply`."""
         return ()
 
     @property
     def warnings(self) -> list[str]:
+        """What the user should know about the prepared transform. The job prints it when it starts."""
         return []
 
     def contents(self) -> str | None:
-        """A fingerprint of the files on which it depends."""
+        """Return a hash of the files on which it depends, if any. That becomes part of the output's identity."""
         return None
 
     def cache_key(self) -> str | None:
-        """Return a hash of whatever else than its settings decides the results of the prepared transform."""
+        """Return a hash of anything beside its settings that decides the results of the prepared transform."""
         return self.contents()
 
     def apply(self, documents: Documents) -> None:
+        """Remove or change some documents of a chunk."""
         raise NotImplementedError
 
     def explain(self, match: int) -> tuple[str, Place | None]:
-        """Why it removed a document, and what that matched."""
+        """Return why a document was removed, and the record that it matched, if any.
+
+        `match` is the number that `apply` gave to `Documents.remove` for it.
+        """
         raise NotImplementedError
 
     def invalid(self, key: str, problem: str) -> TokprepError:
+        """Make the error for a bad setting. `problem` continues a sentence that starts with its key and value."""
         return TokprepError(f"transform.{self.name}.{key}={getattr(self, key)} {problem}.")
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a chunk comes from."""
+    """The source, the share of it, and the epoch that a chunk belongs to."""
 
     source: int
     share: Share
@@ -83,7 +90,10 @@ class Origin:
 
 
 class IdTransform(Protocol):
-    """One that a job's other settings ask for. It runs after the cache, and removes an entry by its `status`."""
+    """A step on encoded documents that a job's other settings ask for.
+
+    It runs after the cache, so it is no part of the cache's key. To remove an entry, it sets its `status`.
+    """
 
     @property
     def columns(self) -> Sequence[Column]: ...

@@ -1,4 +1,4 @@
-"""A job's transforms, in the order in which they run."""
+"""Names and checks a job's transforms, and runs them in order on each chunk."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,23 +19,34 @@ from tokprep.transforms.function import Function
 from tokprep.transforms.infilling import Fim
 
 Given = Transform | Callable[[str], str | bool | None]
+"""What a user may give as a transform."""
 
-VERDICT = (Column("removed_by", "u1"), Column("match", "<u8"), Column("changed_by", "<u4"))
-"""The number of the first transform that removes a document, or 0; why; and a bit for each one that changed it."""
-
-_MOST_TRANSFORMS = 32
+_RESULT_COLUMNS = (
+    Column("removed_by", "u1"),  # The number of the first transform that removed the document, or 0.
+    Column("match", "<u8"),  # A number from which that transform can tell why.
+    Column("changed_by", "<u4"),  # A bit for each transform that changed it.
+)
+_MAX_TRANSFORMS = 32
 
 
 class Link(NamedTuple):
-    number: int  # from 1
+    """One transform in a job's chain."""
+
+    number: int  # It counts from 1.
     name: str
     transform: Transform
-    sources: frozenset[int]
+    sources: frozenset[int]  # The numbers of the sources to which it applies.
 
 
 @dataclass(frozen=True)
 class Transforms:
-    chosen: Sequence[Link]
+    """All that a job does to its documents between reading and ordering them.
+
+    `apply` runs the exclusions and the user's transforms, and encodes what is left. Its result may be cached. `on_ids`
+    then runs the rest.
+    """
+
+    chosen: Sequence[Link]  # Those of the key `transform`.
     seed: int
     of_ids: Sequence[IdTransform] = ()
     has_mask: bool = False
@@ -46,26 +57,35 @@ class Transforms:
         return [warning for link in self.chosen for warning in link.transform.warnings]
 
     def cache_key(self, source: int) -> list[Any] | None:
-        """All that decides what they make of a source. None if a user's code does, whose changes would not show."""
+        """Return all that decides what `apply` makes of a source.
+
+        Return None if a user's function has a part in it, because a change to its code would go unnoticed.
+        """
         links = self.of_source(source)
         if any(isinstance(link.transform, Function) for link in links):
             return None
-        key = [[number, describe(transform), transform.cache_key()] for number, _, transform, _ in links]
+        settings = [[link.number, describe(link.transform), link.transform.cache_key()] for link in links]
         is_random = any(isinstance(link.transform, Fim) for link in links)
-        return [key, self.seed if is_random else None, self.exclusions.cache_key if self.exclusions else None]
+        return [settings, self.seed if is_random else None, self.exclusions.cache_key if self.exclusions else None]
 
     def of_source(self, source: int) -> list[Link]:
+        """Return the transforms that apply to one source."""
         return [link for link in self.chosen if source in link.sources]
 
     def chunk_schema(self, id_type: np.dtype[Any]) -> Schema:
-        """Of a batch as `apply` gives it, and as the cache holds it."""
-        columns = [column for link in self.chosen for column in link.transform.columns]
-        return Schema(id_type).plus([*VERDICT, *columns] if self.chosen else ()).plus([MASK] * self.has_mask)
+        """Return the schema of a batch as `apply` returns it, and as the cache holds it."""
+        columns = list(_RESULT_COLUMNS) if self.chosen else []
+        columns += [column for link in self.chosen for column in link.transform.columns]
+        if self.has_mask:
+            columns.append(MASK)
+        return Schema(id_type).plus(columns)
 
     def schema(self, id_type: np.dtype[Any]) -> Schema:
+        """Return the schema of a batch as `on_ids` returns it."""
         return self.chunk_schema(id_type).plus(column for transform in self.of_ids for column in transform.columns)
 
     def apply(self, documents: Documents, source: int, *, held_out_only: bool = False) -> Batch:
+        """Filter, change and encode a chunk. With `held_out_only`, only its validation documents are kept."""
         documents.seed = self.exclusions.rule.seed if self.exclusions and held_out_only else self.seed
         if self.exclusions:
             self.exclusions.apply(documents, held_out_only=held_out_only)
@@ -76,45 +96,53 @@ class Transforms:
         return with_mask(documents.batch()) if self.has_mask else documents.batch()
 
     def on_texts(self, texts: list[bytes], codec: Codec, source: int, *, is_tokenized: bool = False) -> Batch:
-        """Like `apply`, for a sample that has no table. Nothing is excluded."""
+        """Do as `apply` does for a sample of texts that has no table, and without the exclusions."""
         table = np.zeros(len(texts), self.chunk_schema(codec.encoder.id_type).table_type)
-        table["text_bytes"], table["hash"] = list(map(len, texts)), 1  # which is never audited
-        return replace(self, exclusions=None).apply(Documents(texts, table, codec, is_tokenized=is_tokenized), source)
+        table["text_bytes"] = list(map(len, texts))
+        table["hash"] = 1  # A hash of 0 would put every text into the audit's sample.
+        documents = Documents(texts, table, codec, is_tokenized=is_tokenized)
+        return replace(self, exclusions=None).apply(documents, source)
 
     def on_ids(self, batch: Batch, origin: Origin) -> Batch:
+        """Run the steps that other settings ask for on an encoded chunk."""
         for transform in self.of_ids:
             batch = _without_removed_ids(transform.on_ids(batch, origin))
-        # Each part of a global shuffle reads all units, and its own process should not have to. Its source is tokens,
-        # which have no damaged entries whose places would move.
+        # Each part of a global shuffle reads every unit. Dropping the other parts' entries here spares its main process
+        # the work. That is safe, as such a source is tokens, which have no damaged entries whose indexes would move.
         return batch.where(batch.table["status"] != Status.OTHER_PART)
 
 
 def _without_removed_ids(batch: Batch) -> Batch:
-    removed = (batch.table["status"] != Status.KEPT) & (batch.table["length"] > 0)
-    if not removed.any():
+    """Drop the ids of the documents that have just been removed. Their entries stay, with a length of 0."""
+    is_removed = (batch.table["status"] != Status.KEPT) & (batch.table["length"] > 0)
+    if not is_removed.any():
         return batch
-    kept = batch.where(~removed)
-    batch.table["length"][removed] = 0
+    kept = batch.where(~is_removed)
+    batch.table["length"][is_removed] = 0
     return Batch(kept.ids, batch.table, kept.columns)
 
 
 def by_name(given: Mapping[str, Given] | Iterable[Given] | Given | None) -> dict[str, Transform]:
-    """
+    """Turn what a user has given as `transform` into transforms that each have a name of their own.
+
     >>> list(by_name([str.lower, Fim(), str.lower]))
     ['lower', 'fim', 'lower_2']
     """
+    if given is None:
+        return {}
     if isinstance(given, Mapping):
-        chain = {str(name): _as_transform(one, f"transform.{name}") for name, one in given.items()}
+        chain = {str(name): _as_transform(value, f"transform.{name}") for name, value in given.items()}
         for name, transform in chain.items():
             transform.given_name = name
         return chain
-    named: dict[str, Transform] = {}
-    for one in given if isinstance(given, list | tuple) else [given] * (given is not None):
-        transform = _as_transform(one, "transform")
+
+    chain = {}
+    for value in given if isinstance(given, list | tuple) else [given]:
+        transform = _as_transform(value, "transform")
         stem = transform.title if isinstance(transform, Function) else transform.name
-        names = (stem, *(f"{stem}_{number}" for number in range(2, len(named) + 2)))
-        named[next(name for name in names if name not in named)] = transform
-    return named
+        candidates = [stem, *(f"{stem}_{number}" for number in range(2, len(chain) + 2))]
+        chain[next(name for name in candidates if name not in chain)] = transform
+    return chain
 
 
 def _as_transform(given: object, key: str) -> Transform:
@@ -129,14 +157,15 @@ def _as_transform(given: object, key: str) -> Transform:
 
 
 def check_chain(chain: Mapping[str, Transform], mix: Sequence[str] | None, parts: int) -> None:
-    """`mix` has the names of the sources, if the job is a mix."""
-    if len(chain) > _MOST_TRANSFORMS:
-        raise TokprepError(f"A job takes up to {_MOST_TRANSFORMS} transforms. Join some functions into one.")
-    infilled: set[str] = set()
+    """Refuse transforms that cannot work in this job. `mix` has the names of the sources, if the job is a mix."""
+    if len(chain) > _MAX_TRANSFORMS:
+        raise TokprepError(f"A job takes up to {_MAX_TRANSFORMS} transforms. Join some functions into one.")
+    all_sources = mix or ["source"]
+    infilled_sources: set[str] = set()
     for name, transform in chain.items():
-        everywhere = mix or ["source"]
-        sources = set(everywhere if transform.sources is None else transform.sources)
-        if transform.sources is not None and not (mix and sources and sources <= set(mix)):
+        sources = set(all_sources if transform.sources is None else transform.sources)
+        are_in_mix = mix and sources and sources <= set(mix)
+        if transform.sources is not None and not are_in_mix:
             remedy = f"Choose from: {few(mix, 20)}" if mix else "It is for source=mix: leave it out"
             raise TokprepError(f"transform.{name}.sources=[{few(transform.sources)}] does not name sources. {remedy}.")
         if isinstance(transform, ByKeys) and parts > 1:
@@ -144,6 +173,7 @@ def check_chain(chain: Mapping[str, Transform], mix: Sequence[str] | None, parts
                 f"Parts know nothing of each other, so {name} would miss the copies between them. "
                 f"Set parts=1, and resources.tasks={parts} to spread the work."
             )
-        if isinstance(transform, Function | Fim) and sources & infilled:
+        if isinstance(transform, Function | Fim) and sources & infilled_sources:
             raise TokprepError(f"{name} comes after fim, and would undo it. Put it before, in transform=[...].")
-        infilled |= sources if isinstance(transform, Fim) else set()
+        if isinstance(transform, Fim):
+            infilled_sources |= sources

@@ -14,8 +14,7 @@ from tokprep.storage.listing import Paths
 from tokprep.transforms.base import Context, Place, Transform
 from tokprep.transforms.benchmarks import Items, Phrases, read_items
 from tokprep.transforms.documents import Documents
-from tokprep.transforms.duplicates import MOST_NGRAM
-from tokprep.transforms.words import words_of
+from tokprep.transforms.words import MAX_NGRAM, words_of
 
 _SIZE_BITS = 8  # A match holds the number of the item, and in its lowest bits the length of the phrase.
 _ADVICE_FOR_SOURCES_ONLY = {"source.keep and ": "", "for ids, set source=tokens": "a benchmark has to be text"}
@@ -67,8 +66,8 @@ class Decontaminate(Transform):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.ngram = count("transform.decontaminate.ngram", self.ngram)
-        if self.ngram > MOST_NGRAM:
-            raise self.invalid("ngram", f"is too long. Choose up to {MOST_NGRAM} words")
+        if self.ngram > MAX_NGRAM:
+            raise self.invalid("ngram", f"is too long. Choose up to {MAX_NGRAM} words")
         if self.join is not None and not re.fullmatch(r"\W+", str(self.join)):
             raise self.invalid("join", "would change the words of the items. Leave it out, or set it to null")
         with self._reading_benchmarks():

@@ -1,10 +1,14 @@
-"""A chunk's documents as a transform sees them. Texts are encoded, or ids decoded, only when somebody asks."""
+"""The documents of a chunk, as a transform sees them.
+
+Some transforms need texts, and others need ids. Texts are encoded, and ids decoded, only when a transform asks. So a
+document that is removed for its text is never tokenized.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,24 +24,25 @@ from tokprep.tokenization.decoder import Decoder
 from tokprep.tokenization.encoder import Encoder, EnginesDisagree
 
 AUDIT_ONE_IN = 2000
+"""One in this many documents is encoded by both engines, to check the fast one."""
 
 
 @dataclass
 class Codec:
-    """From texts to ids and back."""
+    """Encodes documents, whether texts or conversations, and decodes ids."""
 
     encoder: Encoder
-    locate: Callable[[Array], str]  # from an entry to its origin
-    first_inputs: Sequence[int] = ()  # of the sources
+    locate: Callable[[Array], str]  # It says where an entry's record is, for messages.
+    first_inputs: Sequence[int] = ()  # The number of each source's first input.
 
     def encode(self, texts: Sequence[bytes], entries: Array) -> Batch:
-        """Each text is all or part of an entry's document."""
-        # The sample goes by the text, so it is the same in every run. A source's first document is always in it.
+        """Encode texts, each of which is all or part of the document of its entry."""
+        # The audit's sample goes by the text, so it is the same in every run. It has each source's first document.
         is_first = np.isin(entries["input"], self.first_inputs) & (entries["piece"] + entries["ordinal"] == 0)
         audit = np.flatnonzero((entries["hash"] % AUDIT_ONE_IN == 0) | is_first)
         try:
             if texts and isinstance(texts[0], Conversation):
-                return self._chat.encode(cast(Sequence[Conversation], texts), audit.tolist())
+                return self._chat_encoder.encode(cast(Sequence[Conversation], texts), audit.tolist())
             return self.encoder.encode(texts, audit.tolist())
         except EnginesDisagree as disagreement:
             raise TokprepError(
@@ -50,150 +55,193 @@ class Codec:
         return self.decoder.decode(documents)
 
     @cached_property
-    def _chat(self) -> ChatEncoder:
-        return ChatEncoder(self.encoder)
-
-    @cached_property
     def decoder(self) -> Decoder:
         return Decoder(self.encoder.resolved, self.encoder.trust_remote_code)
 
+    @cached_property
+    def _chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.encoder)
+
+
+class Bodies(NamedTuple):
+    """The ids of some documents, and where each one starts and ends in them without its BOS and EOS."""
+
+    ids: Array
+    starts: Array
+    stops: Array
+
 
 class Documents:
-    """Those of a chunk that no transform has removed so far. A place is a number among these."""
+    """The documents of a chunk that no transform has removed so far.
+
+    An *index* counts among these alone, so indexes shift when some are removed. The chunk's table keeps every entry.
+    """
 
     def __init__(self, contents: list[bytes], table: Array, codec: Codec, *, is_tokenized: bool = False) -> None:
-        """`contents` has a text for each entry, or else its ids as uint32."""
-        self.codec, self._table, self._is_tokenized = codec, table, is_tokenized
-        self.transform = 0  # the number of the one that is running, from 1
-        self.seed = 0  # for a transform's draws
+        """`contents` has a text for each entry of `table`. With `is_tokenized`, it has its ids, as uint32."""
+        self.codec = codec
+        self.transform = 0  # The number of the transform that is running. It counts from 1.
+        self.seed = 0  # For a transform that draws at random.
+        self._table = table
+        self._is_tokenized = is_tokenized
+
         is_kept = table["status"] == Status.KEPT
-        contents = contents if is_kept.all() else list(compress(contents, is_kept))
-        self._entries = np.flatnonzero(is_kept)
+        if not is_kept.all():
+            contents = list(compress(contents, is_kept))
+        # Each of these has an element for each document.
+        self._entries = np.flatnonzero(is_kept)  # Its row in the table.
         self._texts = None if is_tokenized else contents
-        self._lacks_ids = np.full(len(contents), not is_tokenized)
+        self._needs_encoding = np.full(len(contents), not is_tokenized)
         self._ids = Batch(np.empty(0, codec.encoder.id_type), np.zeros(len(contents), ENTRY))
         if is_tokenized:
-            self._ids.table["length"], table["text_bytes"] = table["text_bytes"][is_kept] // 4, 0
-            ids, columns = np.frombuffer(b"".join(contents), "<u4"), {}
-            if ids.max(initial=0) >= NOT_TRAINED:
-                ids, columns = ids & (NOT_TRAINED - 1), {MASK.name: (ids < NOT_TRAINED).astype(MASK.dtype)}
-            self._ids = Batch(ids.astype(self._ids.ids.dtype), self._ids.table, columns)
+            self._ids.table["length"] = table["text_bytes"][is_kept] // 4
+            table["text_bytes"] = 0
+            self._ids = _unpack_ids(b"".join(contents), self._ids.table, codec.encoder.id_type)
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def entries(self, places: Array | int) -> Array:
-        return self._table.take(self._entries.take(places))
+    def entries(self, indexes: Array | int) -> Array:
+        """Return the table's entries for some documents."""
+        return self._table.take(self._entries.take(indexes))
 
     @property
     def hashes(self) -> Array:
-        """Of the documents as they were read."""
+        """The hash of each document as it was read, before any transform changed it."""
         return self._table["hash"][self._entries]
-
-    def runs(self) -> list[Array]:
-        """The ids of each, with BOS and EOS."""
-        batch = self._encoded()
-        return np.split(batch.ids, batch.offsets[1:-1]) if len(self) else []
 
     @property
     def texts(self) -> list[bytes]:
+        """The text of each document, in UTF-8."""
         if self._texts is None:
             ids, starts, stops = self.bodies()
-            runs = [ids[start:stop].tolist() for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
-            self._texts = [text.encode() for text in self.codec.decode(runs)]
+            bodies = [ids[start:stop].tolist() for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+            self._texts = [text.encode() for text in self.codec.decode(bodies)]
         return self._texts
 
-    def bodies(self) -> tuple[Array, Array, Array]:
-        """All ids, and where each document's start and end, BOS and EOS aside."""
-        batch, encoder = self._encoded(), self.codec.encoder
-        starts, stops = batch.offsets[:-1], batch.offsets[1:]
+    def ids_of_each(self) -> list[Array]:
+        """Return the ids of each document, with its BOS and EOS."""
+        batch = self._encoded()
+        return np.split(batch.ids, batch.offsets[1:-1]) if len(self) else []
+
+    def bodies(self) -> Bodies:
+        """Return all ids, and where each document lies in them without its BOS and EOS."""
+        batch = self._encoded()
+        encoder = self.codec.encoder
+        starts = batch.offsets[:-1]
+        stops = batch.offsets[1:]
         if self._texts and isinstance(self._texts[0], Conversation):
-            return batch.ids, starts, stops
+            return Bodies(batch.ids, starts, stops)
         if not self._is_tokenized:
-            return batch.ids, starts + encoder.add_bos, stops - encoder.add_eos
-        facts, ids = encoder.resolved.facts, batch.ids  # in a mix, they need not be framed as the texts are
-        stops = stops - (ids.take(stops - 1, mode="clip") == facts.eos_id)
-        return ids, np.minimum(starts + (ids.take(starts, mode="clip") == facts.bos_id), stops), stops
+            return Bodies(batch.ids, starts + encoder.add_bos, stops - encoder.add_eos)
+        # In a mix, stored tokens may have a BOS or an EOS where the job's texts get none, or the reverse.
+        facts = encoder.resolved.facts
+        stops = stops - (batch.ids.take(stops - 1, mode="clip") == facts.eos_id)
+        starts = starts + (batch.ids.take(starts, mode="clip") == facts.bos_id)
+        return Bodies(batch.ids, np.minimum(starts, stops), stops)
 
     def fill(self, column: str, values: ArrayLike) -> None:
+        """Set a column of the table, with a value for each document."""
         self._table[column][self._entries] = values
 
-    def remove(self, places: Array, matches: ArrayLike = 0) -> None:
-        """`matches` are numbers that the transform can explain."""
-        entries = self._entries[places]
-        self._table["removed_by"][entries], self._table["match"][entries] = self.transform, matches
-        self._leave_out(places)
+    def remove(self, indexes: Array, matches: ArrayLike = 0) -> None:
+        """Remove documents, and have them logged. `matches` are the numbers that `Transform.explain` will get."""
+        entries = self._entries[indexes]
+        self._table["removed_by"][entries] = self.transform
+        self._table["match"][entries] = matches
+        self._drop(indexes)
 
-    def skip(self, goes: Array, status: Status) -> None:
-        """Unlike removed documents, these are only counted."""
-        entries = self._entries[goes]
-        self._table["status"][entries], self._table["text_bytes"][entries] = status, 0
-        self._leave_out(np.flatnonzero(goes))
+    def skip(self, is_skipped: Array, status: Status) -> None:
+        """Skip documents. Unlike removed ones, they are only counted, under their status."""
+        entries = self._entries[is_skipped]
+        self._table["status"][entries] = status
+        self._table["text_bytes"][entries] = 0
+        self._drop(np.flatnonzero(is_skipped))
 
     def forget_skipped(self) -> None:
-        """Have the records that the reader skipped pass uncounted, unless they are damaged."""
+        """Leave the records that the reader has skipped out of the counts, unless they are damaged."""
         status = self._table["status"]
         status[(status != Status.KEPT) & (status != Status.DAMAGED)] = Status.BLANK
 
-    def set_texts(self, places: Array, texts: Sequence[bytes]) -> None:
-        """None may be empty."""
-        self._mark_changed(places)
-        for place, text in zip(places.tolist(), texts, strict=True):
-            self.texts[place] = text
+    def set_texts(self, indexes: Array, texts: Sequence[bytes]) -> None:
+        """Replace the texts of some documents. A new text may not be empty."""
+        self._mark_changed(indexes)
+        for index, text in zip(indexes.tolist(), texts, strict=True):
+            self.texts[index] = text
         if not self._is_tokenized:
-            self._table["text_bytes"][self._entries[places]] = list(map(len, texts))
-        self._lacks_ids[places] = True
+            self._table["text_bytes"][self._entries[indexes]] = list(map(len, texts))
+        self._needs_encoding[indexes] = True
 
-    def set_ids(self, places: Array, batch: Batch) -> None:
-        """They come with BOS and EOS. The texts stay as they are."""
-        self._mark_changed(places)
-        self._put(places, batch)
+    def set_ids(self, indexes: Array, batch: Batch) -> None:
+        """Replace the ids of some documents, BOS and EOS included. Their texts stay as they are."""
+        self._mark_changed(indexes)
+        self._store_ids(indexes, batch)
 
     def batch(self) -> Batch:
-        """The whole chunk. A removed document has an entry without ids."""
-        encoded, table = self._encoded(), self._table
+        """Return the whole chunk, encoded. A removed document has an entry without ids."""
+        encoded = self._encoded()
         for column in ("length", "special_text"):
-            table[column][self._entries] = encoded.table[column]
-        table["status"][self._entries[encoded.table["length"] == 0]] = Status.EMPTY
-        return Batch(encoded.ids, table, encoded.columns)
+            self._table[column][self._entries] = encoded.table[column]
+        self._table["status"][self._entries[encoded.table["length"] == 0]] = Status.EMPTY
+        return Batch(encoded.ids, self._table, encoded.columns)
 
-    def _leave_out(self, places: Array) -> None:
-        if len(places):
-            stays = np.ones(len(self), bool)
-            stays[places] = False
-            self._entries, self._lacks_ids = self._entries[stays], self._lacks_ids[stays]
-            self._ids = self._ids.where(stays)
-            self._texts = self._texts and list(compress(self._texts, stays))
+    def _drop(self, indexes: Array) -> None:
+        if not len(indexes):
+            return
+        stays = np.ones(len(self), bool)
+        stays[indexes] = False
+        self._entries = self._entries[stays]
+        self._needs_encoding = self._needs_encoding[stays]
+        self._ids = self._ids.where(stays)
+        if self._texts:
+            self._texts = list(compress(self._texts, stays))
 
     def _encoded(self) -> Batch:
-        if len(places := np.flatnonzero(self._lacks_ids)):
-            texts = self.texts if len(places) == len(self) else list(compress(self.texts, self._lacks_ids))
-            self._put(places, self.codec.encode(texts, self.entries(places)))
+        """Encode the documents whose ids are missing or outdated, and return the ids of all."""
+        indexes = np.flatnonzero(self._needs_encoding)
+        if len(indexes):
+            texts = self.texts if len(indexes) == len(self) else list(compress(self.texts, self._needs_encoding))
+            self._store_ids(indexes, self.codec.encode(texts, self.entries(indexes)))
         return self._ids
 
-    def _put(self, places: Array, batch: Batch) -> None:
-        batch = with_mask(batch) if MASK.name in self._ids.columns else batch
-        self._ids = batch if len(places) == len(self) else replace_entries(self._ids, places, batch)
-        self._lacks_ids[places] = False
+    def _store_ids(self, indexes: Array, batch: Batch) -> None:
+        if MASK.name in self._ids.columns:
+            batch = with_mask(batch)
+        self._ids = batch if len(indexes) == len(self) else replace_entries(self._ids, indexes, batch)
+        self._needs_encoding[indexes] = False
 
-    def _mark_changed(self, places: Array) -> None:
-        is_chat = np.fromiter((isinstance(text, Conversation) for text in self.texts), bool, len(self))
-        if len(refused := places[(is_chat | (trained_tokens(self._ids) < self._ids.table["length"]))[places]]):
+    def _mark_changed(self, indexes: Array) -> None:
+        """Record that the running transform changes these documents. A conversation may not be changed."""
+        is_conversation = np.fromiter((isinstance(text, Conversation) for text in self.texts), bool, len(self))
+        is_conversation |= trained_tokens(self._ids) < self._ids.table["length"]  # It came as tokens with a mask.
+        conversations = indexes[is_conversation[indexes]]
+        if len(conversations):
             raise TokprepError(
-                f"A transform has changed {self.codec.locate(self.entries(refused[0]))}, which is a conversation and "
-                "would lose its roles. Have it only keep or drop those, or limit it with its key `sources`."
+                f"A transform has changed {self.codec.locate(self.entries(conversations[0]))}, which is a conversation "
+                "and would lose its roles. Have it only keep or drop those, or limit it with its key `sources`."
             )
-        self._table["changed_by"][self._entries[places]] |= 1 << (self.transform - 1)
+        self._table["changed_by"][self._entries[indexes]] |= 1 << (self.transform - 1)
+
+
+def _unpack_ids(content: bytes, table: Array, id_type: np.dtype[np.generic]) -> Batch:
+    """Read the uint32 values of a tokenized source. Its untrained tokens have the bit `NOT_TRAINED` set."""
+    values = np.frombuffer(content, "<u4")
+    if values.max(initial=0) < NOT_TRAINED:
+        return Batch(values.astype(id_type), table, {})
+    mask = (values < NOT_TRAINED).astype(MASK.dtype)
+    return Batch((values & (NOT_TRAINED - 1)).astype(id_type), table, {MASK.name: mask})
 
 
 def with_mask(batch: Batch) -> Batch:
-    """Plain text is trained in full."""
+    """Give a batch a loss mask if it has none. Plain text is trained in full."""
     if MASK.name in batch.columns:
         return batch
     return Batch(batch.ids, batch.table, {**batch.columns, MASK.name: np.ones(len(batch.ids), MASK.dtype)})
 
 
 def trained_tokens(batch: Batch) -> Array:
+    """Count the trained tokens of each document."""
     if MASK.name not in batch.columns:
         return batch.table["length"]
-    return np.diff(np.append(0, np.cumsum(batch.columns[MASK.name], dtype=np.int64))[batch.offsets])
+    trained_before = np.append(0, np.cumsum(batch.columns[MASK.name], dtype=np.int64))
+    return np.diff(trained_before[batch.offsets])

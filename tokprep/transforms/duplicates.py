@@ -1,4 +1,8 @@
-"""Duplicates. A worker only gives each document its keys; the job's own process asks who had them first."""
+"""The transforms `dedup` and `near_dedup`.
+
+A worker only computes each document's *keys*. The job's main process then removes the document if an earlier one had
+one of them, because only that process sees all documents in order (`pipeline/cleaner.py`).
+"""
 
 from collections.abc import Sequence
 from copy import copy
@@ -14,28 +18,30 @@ from tokprep.settings import count
 from tokprep.tables import Array
 from tokprep.transforms.base import Context, Transform
 from tokprep.transforms.documents import Documents
-from tokprep.transforms.words import FACTOR, letters, ngrams, words_of
+from tokprep.transforms.words import FACTOR, MAX_NGRAM, letters, ngrams, words_of
 
 KEYS = "keys of "
-"""With a transform's name, this is the column of its keys."""
+"""This prefix and a transform's name make the name of the column that holds its keys."""
 
-MOST_NGRAM = 100
-_MOST_PERMUTATIONS = 1024
+_MAX_PERMUTATIONS = 1024
+_BLOCK_NGRAMS = 1 << 16  # This many are handled at a time, so that the arrays stay in the processor's cache.
+_PERMUTATION_SALT = 0x6D696E
 
 
 @dataclass(kw_only=True)
 class ByKeys(Transform):
-    """A document goes if an earlier one had one of its keys."""
+    """A transform that removes a document if an earlier one had one of its keys."""
 
-    reason: ClassVar[str]
-    column = ""  # that holds the keys, once it is prepared
+    reason: ClassVar[str]  # For removed.log.
+    column = ""  # The column that holds the keys. `prepared` sets it.
 
     @property
     def shape(self) -> tuple[int, int]:
-        """The keys of a document, and the 64-bit numbers of a key."""
+        """How many keys a document has, and how many 64-bit numbers make up one key."""
         raise NotImplementedError
 
     def keys(self, texts: list[bytes]) -> Array:
+        """Return the keys of all texts, in an array that can be reshaped to `(len(texts), *shape)`."""
         raise NotImplementedError
 
     def prepared(self, context: Context) -> Self:
@@ -56,9 +62,17 @@ class ByKeys(Transform):
 
 @dataclass(kw_only=True)
 class Dedup(ByKeys):
-    """Exact copies, by 128 bits of their text."""
+    """Remove each document that is an exact copy of an earlier one, by a 128-bit hash of its text.
 
-    name, reason = "dedup", "a copy of an earlier document"
+    Args:
+        sources: The entries of a mix to which this applies. By default, all.
+
+    Example:
+        >>> only_the_web = Dedup(sources=["web"])
+    """
+
+    name = "dedup"
+    reason = "a copy of an earlier document"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -70,26 +84,40 @@ class Dedup(ByKeys):
 
 @dataclass(kw_only=True)
 class NearDedup(ByKeys):
-    """MinHash over the n-grams of words, with a key for each band."""
+    """Remove each document that closely resembles an earlier one, by MinHash over its runs of words.
+
+    If two texts' sets of n-grams have the Jaccard similarity s, the later one is removed with the probability
+    1 - (1 - s**rows)**bands. With the defaults, that is 56% at 0.7, and 92% at 0.8.
+
+    Args:
+        ngram: How many words in a row make an n-gram.
+        bands: How many keys a document gets. One key in common makes a copy, so more bands remove more.
+        rows: How many MinHash values make one key. More rows remove less.
+        sources: The entries of a mix to which this applies. By default, all.
+
+    Example:
+        >>> only_close_copies = NearDedup(bands=9, rows=13)
+    """
 
     ngram: int = 5
     bands: int = 14
     rows: int = 8
 
-    name, reason = "near_dedup", "shares a MinHash band with an earlier document"
+    name = "near_dedup"
+    reason = "shares a MinHash band with an earlier document"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.ngram = count("transform.near_dedup.ngram", self.ngram)
         self.bands = count("transform.near_dedup.bands", self.bands)
         self.rows = count("transform.near_dedup.rows", self.rows, minimum=2)
-        if self.ngram > MOST_NGRAM:
-            raise self.invalid("ngram", f"is too long. Choose up to {MOST_NGRAM} words")
-        if self.bands * self.rows > _MOST_PERMUTATIONS:
-            raise self.invalid("bands", f"times rows={self.rows} is over {_MOST_PERMUTATIONS} hashes. Lower either")
+        if self.ngram > MAX_NGRAM:
+            raise self.invalid("ngram", f"is too long. Choose up to {MAX_NGRAM} words")
+        if self.bands * self.rows > _MAX_PERMUTATIONS:
+            raise self.invalid("bands", f"times rows={self.rows} is over {_MAX_PERMUTATIONS} hashes. Lower either")
 
     def prepared(self, context: Context) -> Self:
-        letters()  # once, and not in each worker
+        letters()  # The table is then built once, and not in each worker.
         return super().prepared(context)
 
     @property
@@ -100,47 +128,57 @@ class NearDedup(ByKeys):
         return band_keys(texts, self.ngram, self.bands, self.rows)
 
 
-_BLOCK = 1 << 16  # n-grams, so that the arrays stay in the processor's cache
-_PERMUTATION = 0x6D696E
-
-
 def band_keys(texts: Sequence[bytes], ngram: int, bands: int, rows: int) -> Array:
-    """A key for each text and band. Texts whose n-grams have the Jaccard similarity s share it with chance s**rows."""
-    minima = _minima(*_shingles(texts, ngram), bands * rows).reshape(bands, rows, len(texts))
+    """Return a key for each text and band: a hash of the band's number and its MinHash values.
+
+    >>> keys = band_keys([b"Low tide is at noon.", b"low tide is at NOON", b"Gulls nest on the roof."], 3, 2, 4)
+    >>> (keys == keys[0]).tolist()
+    [[True, True], [True, True], [False, False]]
+    """
+    hashes, offsets = _ngrams_of(texts, ngram)
+    minhashes = _minhashes(hashes, offsets, bands * rows).reshape(bands, rows, len(texts))
     keys = np.repeat(scramble(np.arange(bands))[:, None], len(texts), axis=1)
     for row in range(rows):
         keys *= FACTOR
-        keys += minima[:, row]
+        keys += minhashes[:, row]
     return scramble(keys).T
 
 
-def _shingles(texts: Sequence[bytes], size: int) -> tuple[Array, Array]:
-    """The texts' n-grams, and their offsets. A shorter text is one n-gram; one without words stands for itself."""
-    hashes, offsets = words_of(texts)
-    counts = np.diff(offsets)
-    if (lacking := np.maximum(size - counts, 0)).any():
-        hashes = np.insert(hashes, np.repeat(offsets[1:], lacking), 0)
-        offsets = offsets + np.append(0, np.cumsum(lacking))
-        for place in np.flatnonzero(counts == 0).tolist():
-            hashes[offsets[place]] = xxhash.xxh3_64_intdigest(texts[place])
-    across = offsets[1:-1, None] - np.arange(1, size)
-    return np.delete(ngrams(hashes, size), across.ravel()), offsets - np.arange(len(offsets)) * (size - 1)
+def _ngrams_of(texts: Sequence[bytes], size: int) -> tuple[Array, Array]:
+    """Return the hashes of all texts' n-grams, and the offsets of the texts in them.
 
-
-def _minima(shingles: Array, offsets: Array, count: int) -> Array:
-    """A permutation multiplies 32 bits by an odd number, which is several times as quick as with 64.
-
-    They take the two halves of an n-gram's hash in turn, so that a band still tells n-grams apart by all 64 bits.
+    A text of fewer words than `size` is padded to one n-gram. One without any word is represented by its bytes.
     """
-    factors = scramble(_PERMUTATION, np.arange(count)).astype(np.uint32) | np.uint32(1)
-    minima = np.full((count, len(offsets) - 1), 2**32 - 1, np.uint32)
-    for start in range(0, len(shingles), _BLOCK):
-        block = scramble(shingles[start : start + _BLOCK])
+    hashes, offsets = words_of(texts)
+    word_counts = np.diff(offsets)
+    padding = np.maximum(size - word_counts, 0)
+    if padding.any():
+        hashes = np.insert(hashes, np.repeat(offsets[1:], padding), 0)
+        offsets = offsets + np.append(0, np.cumsum(padding))
+        for index in np.flatnonzero(word_counts == 0).tolist():
+            hashes[offsets[index]] = xxhash.xxh3_64_intdigest(texts[index])
+    spanning_two_texts = offsets[1:-1, None] - np.arange(1, size)
+    ngram_offsets = offsets - np.arange(len(offsets)) * (size - 1)
+    return np.delete(ngrams(hashes, size), spanning_two_texts.ravel()), ngram_offsets
+
+
+def _minhashes(hashes: Array, offsets: Array, permutations: int) -> Array:
+    """Return, for each permutation and each text, the lowest permuted hash of the text's n-grams.
+
+    A permutation multiplies 32 bits by an odd number, which is several times as quick as with 64. The permutations take
+    the two halves of a hash in turn, so that a band still tells n-grams apart by all 64 bits.
+    """
+    factors = scramble(_PERMUTATION_SALT, np.arange(permutations)).astype(np.uint32) | np.uint32(1)
+    minima = np.full((permutations, len(offsets) - 1), 2**32 - 1, np.uint32)
+    for start in range(0, len(hashes), _BLOCK_NGRAMS):
+        block = scramble(hashes[start : start + _BLOCK_NGRAMS])
         halves = block.astype(np.uint32), (block >> np.uint64(32)).astype(np.uint32)
-        first, stop = offsets.searchsorted(start, "right") - 1, offsets.searchsorted(start + len(block))
-        cuts, permuted = np.maximum(offsets[first:stop] - start, 0), np.empty(len(block), np.uint32)
-        found = np.empty((count, len(cuts)), np.uint32)
+        texts = slice(offsets.searchsorted(start, "right") - 1, offsets.searchsorted(start + len(block)))
+        text_starts = np.maximum(offsets[texts] - start, 0)
+        permuted = np.empty(len(block), np.uint32)
+        block_minima = np.empty((permutations, len(text_starts)), np.uint32)
         for number, factor in enumerate(factors):
-            np.minimum.reduceat(np.multiply(halves[number % 2], factor, out=permuted), cuts, out=found[number])
-        np.minimum(minima[:, first:stop], found, out=minima[:, first:stop])
+            np.multiply(halves[number % 2], factor, out=permuted)
+            np.minimum.reduceat(permuted, text_starts, out=block_minima[number])
+        np.minimum(minima[:, texts], block_minima, out=minima[:, texts])
     return minima

@@ -1,4 +1,4 @@
-"""A user's own transform."""
+"""Runs a user's own function as a transform."""
 
 import inspect
 import re
@@ -22,7 +22,18 @@ from tokprep.transforms.documents import Documents
 
 @dataclass
 class Function(Transform):
-    """`function` gets a text. It gives another text; True to keep this one; or False, None or "" to remove it."""
+    """Filter or change documents with a function of your own.
+
+    A plain function in `transform` is wrapped in this by itself, so you need it only for `sources`.
+
+    Args:
+        function: It gets a document's text. It returns another text, True to keep this one, or False, None or "" to
+            remove it. The same text must always give the same result.
+        sources: The entries of a mix to which this applies. By default, all.
+
+    Example:
+        >>> no_placeholders = Function(lambda text: "lorem ipsum" not in text, sources=["web"])
+    """
 
     function: Callable[[str], str | bool | None]
     _key: str = field(default="", init=False, repr=False, compare=False)
@@ -32,14 +43,14 @@ class Function(Transform):
 
     @property
     def title(self) -> str:
+        """The function's name, which serves as the transform's unless the config gives it one."""
         named = self.function.func if isinstance(self.function, partial) else self.function
         return re.sub(r"\W", "", getattr(named, "__name__", type(named).__name__))
 
     def _describe_(self, identity: bool) -> dict[str, Any]:
-        """As it is typed: the function is the `_target_`."""
-        return describe_callable(self.function, identity=identity) | (
-            {} if self.sources is None else {"sources": describe(self.sources)}
-        )
+        """Describe the transform as a user types it, with the function as its `_target_`."""
+        described = describe_callable(self.function, identity=identity)
+        return described if self.sources is None else described | {"sources": describe(self.sources)}
 
     def prepared(self, context: Context) -> Self:
         ready = copy(self)
@@ -47,7 +58,8 @@ class Function(Transform):
         return ready
 
     def apply(self, documents: Documents) -> None:
-        removed, changed = [], {}
+        removed: list[int] = []
+        changed: dict[int, bytes] = {}
         texts = documents.texts
         reporter = _StallReporter(self._key, documents, self._stall_seconds)
         with reporter.watching():
@@ -64,18 +76,19 @@ class Function(Transform):
                         changed[index] = result.encode()
                 except Exception as error:
                     raise self._failure(error, documents.codec.locate(documents.entries(index))) from None
-        documents.set_texts(np.array([*changed], np.int64), [*changed.values()])
+        documents.set_texts(np.array(list(changed), np.int64), list(changed.values()))
         documents.remove(np.array(removed, np.int64))
 
     def explain(self, match: int) -> tuple[str, None]:
         return f"{self.title} did not keep it", None
 
     def _failure(self, error: Exception, origin: str) -> TokprepError:
-        frames = inspect.getinnerframes(error.__traceback__, 0)[1:2] if error.__traceback__ else []
-        line = "".join(f" ({frame.filename}, line {frame.lineno})" for frame in frames)
+        frames = inspect.getinnerframes(error.__traceback__, 0) if error.__traceback__ else []
+        # The first frame is `apply`, and the second is the user's function.
+        line = f" ({frames[1].filename}, line {frames[1].lineno})" if len(frames) > 1 else ""
         return TokprepError(
             f"The transform {self._key} failed on {origin}: {type(error).__name__}: {first_line(error)}{line}. "
-            "Mend it, then run the same command to go on."
+            "Fix the transform, then run the same command to go on."
         )
 
 
@@ -83,7 +96,7 @@ class _StallReporter:
     """Warns when a user's function has been on one document for long. It may only be slow, so it is not stopped."""
 
     def __init__(self, name: str, documents: Documents, stall_seconds: float) -> None:
-        self.index = 0  # Of the document that the function is on.
+        self.index = 0  # The index of the document that the function is on.
         self._name = name
         self._documents = documents
         self._stall_seconds = stall_seconds

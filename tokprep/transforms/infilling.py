@@ -1,9 +1,12 @@
-"""Fill in the middle. Outputs depend on how documents are chosen and cut: that may never change."""
+"""The transform `fim`, which rearranges documents so that a model learns to fill in the middle.
+
+Outputs depend on how documents are chosen and cut, so that may never change.
+"""
 
 from copy import copy
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Self
+from typing import NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -18,8 +21,8 @@ from tokprep.tokenization.resolved import Resolved
 from tokprep.transforms.base import Context, Transform
 from tokprep.transforms.documents import Codec, Documents
 
-_FIM = 0x66696D  # keeps the draws apart from every other use of the seed
-_KEYS = ("prefix_token", "suffix_token", "middle_token")
+_FIM_SALT = 0x66696D  # It makes the draws independent of every other use of the seed.
+_SENTINEL_KEYS = ("prefix_token", "suffix_token", "middle_token")
 _KNOWN_SENTINELS = [
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
@@ -27,12 +30,37 @@ _KNOWN_SENTINELS = [
     ("▁<PRE>", "▁<SUF>", "▁<MID>"),
     ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
 ]
-_LEAD = b"\x02"  # no vocabulary joins it to what follows
+_LEAD_IN = b"\x02"  # No vocabulary merges this with what follows.
+
+
+class _LeadIn(NamedTuple):
+    """A text that is encoded before each part of a document, and whose ids are then removed.
+
+    Some tokenizers put a space before a text. The lead-in takes that space, so the part does not get it.
+    """
+
+    text: bytes
+    ids: Array
 
 
 @dataclass(kw_only=True)
 class Fim(Transform):
-    """With the sentinels P, S and M: `P prefix S suffix M middle`, or for SPM, `P S suffix M prefix middle`."""
+    """Cut some documents into a prefix, a middle and a suffix, and move the middle to the end.
+
+    Three special tokens, the *sentinels* P, S and M, mark the parts. A document becomes `P prefix S suffix M middle`,
+    or in the order called SPM, `P S suffix M prefix middle`.
+
+    Args:
+        rate: The fraction of the documents that are rearranged.
+        spm_rate: The fraction of those that get the order SPM.
+        prefix_token: The sentinel P. By default, the sentinels of well-known models are looked for in the vocabulary.
+        suffix_token: The sentinel S.
+        middle_token: The sentinel M.
+        sources: The entries of a mix to which this applies. By default, all.
+
+    Example:
+        >>> most_of_the_code = Fim(rate=0.9, sources=["code"])
+    """
 
     rate: float = 0.5
     spm_rate: float = 0.5
@@ -48,116 +76,150 @@ class Fim(Transform):
             raise self.invalid("rate", "must be above 0, and at most 1")
         if not isinstance(self.spm_rate, int | float) or not 0 <= self.spm_rate <= 1:
             raise self.invalid("spm_rate", "must be from 0 to 1")
-        if len({getattr(self, key) for key in _KEYS} - {None}) not in (0, 3):
-            raise TokprepError(f"transform.fim needs three different sentinels, or none. Set {', '.join(_KEYS)}.")
-        self._sentinels: dict[bytes, int] = {}
-        self._lead: tuple[bytes, Array] | None = None
+        if len({getattr(self, key) for key in _SENTINEL_KEYS} - {None}) not in (0, 3):
+            raise TokprepError(
+                f"transform.fim needs three different sentinels, or none. Set {', '.join(_SENTINEL_KEYS)}."
+            )
+        self._sentinel_ids: dict[bytes, int] = {}  # Those of P, S and M, in that order. `prepared` sets them.
+        self._lead_in: _LeadIn | None = None
 
     def prepared(self, context: Context) -> Self:
-        vocabulary, given = _vocabulary(context.tokenizer), tuple(str(getattr(self, key)) for key in _KEYS)
+        vocabulary = _read_vocabulary(context.tokenizer)
+        given = tuple(str(getattr(self, key)) for key in _SENTINEL_KEYS)
         choices = _KNOWN_SENTINELS if self.prefix_token is None else [given]
-        if not (found := next((names for names in choices if vocabulary.keys() >= set(names)), None)):
+        sentinels = next((tokens for tokens in choices if vocabulary.keys() >= set(tokens)), None)
+        if not sentinels:
             raise TokprepError(
                 f"The tokenizer lacks the sentinels of fim, such as {few(choices[0])}. Add them with "
                 f"'tokenizer.extra_tokens=[{','.join(choices[0])}]', or name three of its own tokens with "
                 f"transform.{context.name}.prefix_token, .suffix_token and .middle_token."
             )
         ready = copy(self)
-        ready._sentinels = {name.encode(): vocabulary[name] for name in found}
+        ready._sentinel_ids = {token.encode(): vocabulary[token] for token in sentinels}
         return ready
 
     def apply(self, documents: Documents) -> None:
         texts = documents.texts
+        # Each text gets four numbers from 0 to 1. They decide whether it is rearranged, its order, and its two cuts.
         hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, texts), np.uint64, len(texts))
-        draws = (scramble(documents.seed, _FIM, hashes[:, None], np.arange(4)) >> np.uint64(11)) / 2**53
+        draws = (scramble(documents.seed, _FIM_SALT, hashes[:, None], np.arange(4)) >> np.uint64(11)) / 2**53
         drawn = np.flatnonzero(draws[:, 0] < self.rate).tolist()
-        if not (places := [place for place in drawn if not self._spells_a_sentinel(texts[place])]):
+        indexes = [index for index in drawn if not self._contains_a_sentinel(texts[index])]
+        if not indexes:
             return
-        is_spm, parts = draws[places, 1] < self.spm_rate, list[bytes]()
-        for place, spm, cuts in zip(places, is_spm.tolist(), np.sort(draws[places, 2:]).tolist(), strict=True):
-            before, between, after = _cut(texts[place], *cuts)
-            parts += (after, before, between) if spm else (before, after, between)
-        encoded = self._encode(parts, documents.entries(np.repeat(places, 3)), documents.codec)
-        documents.set_ids(np.array(places), self._joined(encoded, is_spm, documents.codec))
+        is_spm = draws[indexes, 1] < self.spm_rate
+        cuts = np.sort(draws[indexes, 2:])
 
-    def _spells_a_sentinel(self, text: bytes) -> bool:
-        """Such a text could not be put back together. One byte is far quicker to look for than several."""
-        return any(name[0] in text and name in text for name in self._sentinels)
+        parts: list[bytes] = []
+        for index, has_spm_order, fractions in zip(indexes, is_spm.tolist(), cuts.tolist(), strict=True):
+            prefix, middle, suffix = _cut(texts[index], *fractions)
+            parts += (suffix, prefix, middle) if has_spm_order else (prefix, suffix, middle)
+        encoded = self._encode_parts(parts, documents.entries(np.repeat(indexes, 3)), documents.codec)
+        documents.set_ids(np.array(indexes), self._join_parts(encoded, is_spm, documents.codec))
 
-    def _encode(self, parts: list[bytes], entries: Array, codec: Codec) -> Batch:
-        """Without BOS and EOS, and without the space that some tokenizers put before a text."""
-        lead, lead_ids = self._lead = self._lead or _lead_for(codec)
-        is_filled, encoder = np.fromiter(map(bool, parts), bool, len(parts)), codec.encoder
-        encoded = codec.encode([lead + part for part in compress(parts, is_filled)], entries[is_filled])
-        starts, stops, skipped = encoded.offsets[:-1], encoded.offsets[1:], encoder.add_bos + len(lead_ids)
-        heads = starts[:, None] + np.arange(skipped)
-        if len(joined := np.flatnonzero((encoded.ids[heads[:, encoder.add_bos :]] != lead_ids).any(axis=1))):
-            raise _cannot_put_back(f"the parts of {codec.locate(entries[is_filled][joined[0]])}")
+    def _contains_a_sentinel(self, text: bytes) -> bool:
+        """Tell whether a text holds a sentinel's own text, so that it could not be put back together."""
+        # Looking for the first byte alone is far quicker, and rules out most texts.
+        return any(sentinel[0] in text and sentinel in text for sentinel in self._sentinel_ids)
+
+    def _encode_parts(self, parts: list[bytes], entries: Array, codec: Codec) -> Batch:
+        """Encode parts of documents without BOS and EOS, and without a space before them. A part may be empty."""
+        if self._lead_in is None:
+            self._lead_in = _choose_lead_in(codec)
+        lead_in = self._lead_in
+        encoder = codec.encoder
+        has_text = np.fromiter(map(bool, parts), bool, len(parts))
+        encoded = codec.encode([lead_in.text + part for part in compress(parts, has_text)], entries[has_text])
+
+        # A part's head is its BOS and its lead-in.
+        head_length = encoder.add_bos + len(lead_in.ids)
+        head_positions = encoded.offsets[:-1, None] + np.arange(head_length)
+        lead_in_has_merged = (encoded.ids[head_positions[:, encoder.add_bos :]] != lead_in.ids).any(axis=1)
+        if lead_in_has_merged.any():
+            raise _cannot_put_back(f"the parts of {codec.locate(entries[has_text][lead_in_has_merged.argmax()])}")
+        eos_positions = encoded.offsets[1:] - 1 if encoder.add_eos else np.empty(0, np.int64)
+
         table = np.zeros(len(parts), ENTRY)
-        table["length"][is_filled] = stops - starts - skipped - encoder.add_eos
-        table["special_text"][is_filled] = encoded.table["special_text"]
-        return Batch(np.delete(encoded.ids, np.append(heads, stops[: len(stops) * encoder.add_eos] - 1)), table)
+        table["length"][has_text] = np.diff(encoded.offsets) - head_length - encoder.add_eos
+        table["special_text"][has_text] = encoded.table["special_text"]
+        return Batch(np.delete(encoded.ids, np.append(head_positions, eos_positions)), table)
 
-    def _joined(self, parts: Batch, is_spm: Array, codec: Codec) -> Batch:
-        encoder, facts = codec.encoder, codec.encoder.resolved.facts
-        marks = [facts.bos_id] * encoder.add_bos + [*self._sentinels.values()] + [facts.eos_id] * encoder.add_eos
-        psm, spm = ([0] * encoder.add_bos + own + [3] * encoder.add_eos for own in ([0, 1, 2], [0, 0, 1]))
-        before_parts = np.where(is_spm[:, None], spm, psm) + 3 * np.arange(len(is_spm))[:, None]
-        table = np.zeros(len(is_spm), ENTRY)
-        table["length"] = np.diff(parts.offsets[::3]) + len(marks)
+    def _join_parts(self, parts: Batch, is_spm: Array, codec: Codec) -> Batch:
+        """Join each three parts into a document, with the sentinels, BOS and EOS."""
+        facts = codec.encoder.resolved.facts
+        # The ids to insert, and for each order, the part that each goes before. Part 3 is the end of the document.
+        inserted: list[int | None] = list(self._sentinel_ids.values())
+        in_psm = [0, 1, 2]
+        in_spm = [0, 0, 1]
+        if codec.encoder.add_bos:
+            inserted, in_psm, in_spm = [facts.bos_id, *inserted], [0, *in_psm], [0, *in_spm]
+        if codec.encoder.add_eos:
+            inserted, in_psm, in_spm = [*inserted, facts.eos_id], [*in_psm, 3], [*in_spm, 3]
+
+        document_count = len(is_spm)
+        first_parts = 3 * np.arange(document_count)[:, None]
+        following_parts = first_parts + np.where(is_spm[:, None], in_spm, in_psm)
+        positions = parts.offsets[following_parts.ravel()]
+        table = np.zeros(document_count, ENTRY)
+        table["length"] = np.diff(parts.offsets[::3]) + len(inserted)
         table["special_text"] = parts.table["special_text"].reshape(-1, 3).any(axis=1)
-        places = parts.offsets[before_parts.ravel()]
-        return Batch(np.insert(parts.ids, places, np.tile(np.array(marks), len(is_spm))), table)
+        return Batch(np.insert(parts.ids, positions, np.tile(np.array(inserted), document_count)), table)
 
 
 def _cut(content: bytes, first: float, second: float) -> tuple[bytes, bytes, bytes]:
-    """At two fractions of its characters.
+    """Cut a text in three, at two fractions of its characters.
 
     >>> [part.decode() for part in _cut("déjà vu".encode(), 0.25, 0.5)]
     ['dé', 'jà', ' vu']
     """
     text = content.decode()
-    start, stop = int(first * (len(text) + 1)), int(second * (len(text) + 1))
-    if len(text) < len(content):
-        start, stop = len(text[:start].encode()), len(content) - len(text[stop:].encode())
+    start = int(first * (len(text) + 1))
+    stop = int(second * (len(text) + 1))
+    if len(text) < len(content):  # Some characters have several bytes.
+        start = len(text[:start].encode())
+        stop = len(content) - len(text[stop:].encode())
     return content[:start], content[start:stop], content[stop:]
 
 
-def _lead_for(codec: Codec) -> tuple[bytes, Array]:
-    """What to put before each part, and its ids, so that the ids of the rest carry on a text and do not begin one."""
-    encoder, probes = codec.encoder, ["a", "b", " c", "\n", "  D", "é中"]
-    for lead in (b"", _LEAD):
-        framed = encoder.encode([lead or b"a", *(lead + probe.encode() for probe in probes)]).tolist()
-        first, *others = (ids[encoder.add_bos : len(ids) - encoder.add_eos] for ids in framed)
-        lead_ids = first if lead else []
-        alone, together = codec.decode([first, first + [token for ids in others for token in ids[len(lead_ids) :]]])
-        if together == alone + "".join(probes):
-            return lead, np.array(lead_ids, encoder.id_type)
+def _choose_lead_in(codec: Codec) -> _LeadIn:
+    """Return a lead-in with which separately encoded parts decode to their joined text. It is empty if that works."""
+    encoder = codec.encoder
+    probes = ["a", "b", " c", "\n", "  D", "é中"]
+    for lead_in in (b"", _LEAD_IN):
+        encoded = encoder.encode([lead_in or b"a", *(lead_in + probe.encode() for probe in probes)]).tolist()
+        opening_ids, *probe_ids = (ids[encoder.add_bos : len(ids) - encoder.add_eos] for ids in encoded)
+        lead_in_ids = opening_ids if lead_in else []
+        joined_ids = opening_ids + [token_id for ids in probe_ids for token_id in ids[len(lead_in_ids) :]]
+        opening, joined = codec.decode([opening_ids, joined_ids])
+        if joined == opening + "".join(probes):
+            return _LeadIn(lead_in, np.array(lead_in_ids, encoder.id_type))
     raise _cannot_put_back("a text's parts")
 
 
-def _cannot_put_back(what: str) -> TokprepError:
-    return TokprepError(f"With this tokenizer, {what} would not give the text back. Drop fim, or choose another.")
+def _cannot_put_back(parts: str) -> TokprepError:
+    return TokprepError(f"With this tokenizer, {parts} would not give the text back. Drop fim, or choose another.")
 
 
-class _Added(msgspec.Struct):
+class _AddedToken(msgspec.Struct):
     id: int
     content: str
 
 
 class _Model(msgspec.Struct):
-    vocab: dict[str, int] | list[tuple[str, float]] = {}
+    vocab: dict[str, int] | list[tuple[str, float]] = {}  # A Unigram model has a list of tokens and scores.
 
 
-class _Definition(msgspec.Struct):
-    added_tokens: list[_Added]
+class _TokenizerJson(msgspec.Struct):
+    added_tokens: list[_AddedToken]
     model: _Model
 
 
-def _vocabulary(tokenizer: Resolved) -> dict[str, int]:
-    if not (path := tokenizer.folder / "tokenizer.json").exists():
+def _read_vocabulary(tokenizer: Resolved) -> dict[str, int]:
+    path = tokenizer.folder / "tokenizer.json"
+    if not path.exists():
         raise TokprepError("fim needs a tokenizer that has a tokenizer.json. Drop fim, or choose another.")
-    definition = msgspec.json.decode(path.read_bytes(), type=_Definition)
-    own = definition.model.vocab
-    own = own if isinstance(own, dict) else {token: number for number, (token, _) in enumerate(own)}
-    return own | {token.content: token.id for token in definition.added_tokens}
+    definition = msgspec.json.decode(path.read_bytes(), type=_TokenizerJson)
+    vocabulary = definition.model.vocab
+    if isinstance(vocabulary, list):
+        vocabulary = {token: token_id for token_id, (token, _) in enumerate(vocabulary)}
+    return vocabulary | {token.content: token.id for token in definition.added_tokens}
