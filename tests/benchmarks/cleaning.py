@@ -1,147 +1,152 @@
-"""What the transforms cost, and duplicates against datatrove. docs/benchmarks.md has the method."""
+"""Measure what the transforms cost, and compare deduplication with datatrove's. docs/benchmarks.md has the method."""
 
-import argparse
-import json
-import os
-import statistics
-import sys
-import tempfile
 from itertools import chain, islice
-from pathlib import Path
 
 import numpy as np
-from corpus import Corpus, write_jsonl
-from measuring import HERE, in_turn, report_ratio, run, tokprep
-
-from tokprep.tokenization import Tokenizer
-from tokprep.tokenization.engines import definition
+from bench import make_parser, run_cases
+from corpus import write_jsonl
+from measuring import CORES, call, medians, megabytes, printed_figures, report_ratio, run, time_in_turn, tokprep
 
 TRANSFORMS = ["length", "repeats", "dedup", "near_dedup", "decontaminate", "fim"]
-SENTINELS = "tokenizer.extra_tokens=[<fim_prefix>,<fim_suffix>,<fim_middle>]"
+FIM_TOKENS = "tokenizer.extra_tokens=[<fim_prefix>,<fim_suffix>,<fim_middle>]"
+BENCHMARK_ITEMS = 50_000
+_ITEM_WORDS = 40
 
 
-class CleaningCorpus(Corpus):
-    def distinct(self, times):
-        """The n-th copy of a text has every n-th word in turn: the same words, and other n-grams."""
-
-        def strided(text, stride):
-            words = text.split(" ")
-            return " ".join(chain.from_iterable(words[first::stride] for first in range(stride)))
-
-        def make(folder):
-            for stride in range(1, times + 1):
-                for number, name in enumerate(self.names("en")):
-                    write_jsonl(folder / f"{stride:02}-{number}.jsonl", (strided(t, stride) for t in self.texts(name)))
-
-        return self.once(f"distinct-{times}", make)
-
-    def items(self, count=50_000, size=40):
-        """A benchmark, of words from the corpus. One item in 100 has them in their order, and so is found."""
-
-        def make(folder):
-            words = " ".join(islice(self.english(), 0, None, 10)).split()
-            runs = (words[number * size : (number + 1) * size] for number in range(count))
-            write_jsonl(folder / "items.jsonl", (" ".join(one[:: -1 if n % 100 else 1]) for n, one in enumerate(runs)))
-
-        return self.once("items", make)
-
-    def with_copies(self, files):
-        """Of each ten documents, the first comes again at the end of its file, and the second with a word more."""
-
-        def make(folder):
-            for number, name in enumerate(self.names("en")[:files]):
-                texts = self.texts(name)
-                write_jsonl(folder / f"{number}.jsonl", [*texts, *texts[::10], *(f"{t} again" for t in texts[1::10])])
-
-        return self.once(f"copies-{files}", make)
-
-    def short_and_distinct(self, count):
-        def make(folder):
-            words = np.array(sorted({word for word in " ".join(islice(self.english(), 500)).split() if word.isalpha()}))
-            generator = np.random.default_rng(0)
-            for number in range(40):
-                rows = generator.choice(words, (count // 40, 8)).tolist()
-                write_jsonl(folder / f"{number:02}.jsonl", map(" ".join, rows))
-
-        return self.once(f"short-{count}", make)
+def time_ratios(bench):
+    """Compare a build with each transform to one without any."""
+    options = bench.options
+    folder = _distinct_copies(bench.corpus, options.times)
+    run(tokprep(FIM_TOKENS), bench.work / "warm")  # These two fill the tokenizer cache.
+    run(tokprep(), bench.work / "warm")
+    commands = {name: tokprep(*_overrides(bench, folder, name)) for name in ["none", *options.transforms]}
+    seconds = time_in_turn(commands, bench.work, options.repeats)
+    for name in options.transforms:
+        removed = bench.manifest(name)["sources"][0]["removed"][name]
+        report_ratio(f"English x {options.times}, {removed:,} removed", seconds, name, "none")
 
 
-class Benchmark:
-    def __init__(self, options):
-        self.options, self.work = options, options.work.resolve()
-        self.corpus = CleaningCorpus(options.corpus.resolve(), self.work / "data")
-
-    def arguments(self, folder, transform):
-        own = {"decontaminate": [f"transform.decontaminate.path={self.corpus.items()}"], "fim": [SENTINELS]}
-        chosen = [] if transform == "none" else [f"transform=[{transform}]", *own.get(transform, ())]
-        return [f"source.path={folder}", "output_dir=out", *chosen]
-
-    def manifest(self, name):
-        return json.loads((self.work / name / "out/manifest.json").read_bytes())
-
-    def case_ratios(self):
-        folder, names = self.corpus.distinct(self.options.times), self.options.transforms
-        run(tokprep(SENTINELS), self.work / "warm")
-        run(tokprep(), self.work / "warm")
-        commands = {name: tokprep(*self.arguments(folder, name)) for name in ["none", *names]}
-        times = in_turn(commands, self.work, self.options.repeats)
-        for name in names:
-            removed = self.manifest(name)["sources"][0]["removed"][name]
-            report_ratio(f"English x {self.options.times}, {removed:,} removed", times, name, "none")
-
-    def case_own_process(self):
-        folder = self.corpus.distinct(self.options.times)
-        for name in ["none", *self.options.transforms]:
-            command = helper("own_share", *self.arguments(folder, name))
-            runs = [
-                json.loads(run(command, self.work / name).output.splitlines()[-1]) for _ in range(self.options.repeats)
-            ]
-            own, total = (statistics.median(one[key] for one in runs) for key in ("own", "all"))
-            print(f"Own process, {name}: {own / total:.1%} ({own:.2f} of {total:.1f} CPU s)", flush=True)
-
-    def case_memory(self):
-        count = self.options.documents
-        for name in (name for name in self.options.transforms if "dedup" in name):
-            command = tokprep(*self.arguments(self.corpus.short_and_distinct(count), name))
-            done = run(command, self.work / name, watch=True)
-            log_mb = sum(path.stat().st_size for path in (self.work / name).glob("out/.tokprep/owners/*")) / 1e6
-            costs = f"{done.memory_mb:.0f} MB at the peak, {done.cpu_seconds:.0f} CPU s, {log_mb:.0f} MB of keys"
-            print(f"{name}, {self.manifest(name)['documents']:,} of {count:,} documents kept: {costs}", flush=True)
-
-    def case_datatrove(self):
-        folder, tokenizer = self.corpus.with_copies(self.options.files), self.work / "tokenizer.json"
-        tokenizer.write_bytes(definition(Tokenizer().resolve()))
-        for name in (name for name in self.options.transforms if "dedup" in name):
-            theirs = helper(name, folder, tokenizer, len(os.sched_getaffinity(0)))
-            times = in_turn(
-                {"tokprep": tokprep(*self.arguments(folder, name)), "datatrove": theirs},
-                self.work,
-                self.options.repeats,
-            )
-            kept = sum(path.stat().st_size // 8 for path in self.work.glob("datatrove/tokens/*.ds.index"))
-            label = f"{name}, of which tokprep keeps {self.manifest('tokprep')['documents']:,} and datatrove {kept:,}"
-            report_ratio(label, times, "datatrove", "tokprep")
+def own_process(bench):
+    """Measure the share of the CPU time that the job's own process takes with each transform."""
+    folder = _distinct_copies(bench.corpus, bench.options.times)
+    for name in ["none", *bench.options.transforms]:
+        command = call("cleaning_peers.py", "own_share", *_overrides(bench, folder, name))
+        cpu = medians(printed_figures(command, bench.work / name, bench.options.repeats))
+        seconds = f"{cpu['own']:.2f} of {cpu['all']:.1f} CPU s"
+        print(f"Own process, {name}: {cpu['own'] / cpu['all']:.1%} ({seconds})", flush=True)
 
 
-def helper(*arguments):
-    return [sys.executable, str(HERE / "cleaning_peers.py"), *map(str, arguments)]
+def memory(bench):
+    """Measure deduplication's memory on many short documents, each of which adds keys."""
+    count = bench.options.documents
+    for name in _chosen_dedups(bench):
+        command = tokprep(*_overrides(bench, _short_documents(bench.corpus, count), name))
+        cost = run(command, bench.work / name, measure_memory=True)
+        keys_mb = megabytes(bench.work.glob(f"{name}/out/.tokprep/owners/*"))
+        costs = f"{cost.memory_mb:.0f} MB at the peak, {cost.cpu_seconds:.0f} CPU s, {keys_mb:.0f} MB of keys"
+        print(f"{name}, {bench.manifest(name)['documents']:,} of {count:,} documents kept: {costs}", flush=True)
+
+
+def against_datatrove(bench):
+    """Compare deduplicating and tokenizing with datatrove's doing the same."""
+    bench.prepare_tokenizer()
+    folder = _with_duplicates(bench.corpus, bench.options.files)
+    for name in _chosen_dedups(bench):
+        commands = {
+            "tokprep": tokprep(*_overrides(bench, folder, name)),
+            "datatrove": call("cleaning_peers.py", name, folder, bench.tokenizer_json, CORES),
+        }
+        seconds = time_in_turn(commands, bench.work, bench.options.repeats)
+        ours = bench.manifest("tokprep")["documents"]
+        indexes = bench.work.glob("datatrove/tokens/*.ds.index")
+        theirs = sum(path.stat().st_size // 8 for path in indexes)  # An index has 8 bytes for each document.
+        label = f"{name}, of which tokprep keeps {ours:,} and datatrove {theirs:,}"
+        report_ratio(label, seconds, "datatrove", "tokprep")
+
+
+def _chosen_dedups(bench):
+    return [name for name in bench.options.transforms if "dedup" in name]
+
+
+def _overrides(bench, folder, transform):
+    """Return the overrides that build from a folder with one transform, or with "none"."""
+    overrides = [f"source.path={folder}", "output_dir=out"]
+    if transform != "none":
+        overrides.append(f"transform=[{transform}]")
+    if transform == "decontaminate":
+        overrides.append(f"transform.decontaminate.path={_benchmark_items(bench.corpus)}")
+    if transform == "fim":
+        overrides.append(FIM_TOKENS)
+    return overrides
+
+
+def _distinct_copies(corpus, times):
+    """Return a folder with copies of English that have the same words, but other n-grams.
+
+    The n-th copy of a text has every n-th word in turn. So the second copy of "a b c d" is "a c b d".
+    """
+
+    def reordered(text, stride):
+        words = text.split(" ")
+        return " ".join(chain.from_iterable(words[first::stride] for first in range(stride)))
+
+    def write_files(folder):
+        for stride in range(1, times + 1):
+            for number, texts in enumerate(corpus.texts_by_file()):
+                write_jsonl(folder / f"{stride:02}-{number}.jsonl", (reordered(text, stride) for text in texts))
+
+    return corpus.derived(f"distinct-{times}", write_files)
+
+
+def _benchmark_items(corpus):
+    """Return a folder of items for `decontaminate`. One in 100 quotes the corpus, and the others do so backwards."""
+
+    def write_files(folder):
+        words = " ".join(islice(corpus.english(), 0, None, 10)).split()
+        items = []
+        for number in range(BENCHMARK_ITEMS):
+            item_words = words[number * _ITEM_WORDS : (number + 1) * _ITEM_WORDS]
+            items.append(" ".join(item_words if number % 100 == 0 else reversed(item_words)))
+        write_jsonl(folder / "items.jsonl", items)
+
+    return corpus.derived("items", write_files)
+
+
+def _with_duplicates(corpus, file_count):
+    """Return a folder of English files that end in copies of a tenth of their texts, and near copies of another."""
+
+    def write_files(folder):
+        for number, texts in enumerate(corpus.texts_by_file()[:file_count]):
+            near_copies = [f"{text} again" for text in texts[1::10]]
+            write_jsonl(folder / f"{number}.jsonl", [*texts, *texts[::10], *near_copies])
+
+    return corpus.derived(f"copies-{file_count}", write_files)
+
+
+def _short_documents(corpus, count):
+    """Return a folder of documents that have eight random words each."""
+
+    def write_files(folder):
+        sample = " ".join(islice(corpus.english(), 500))
+        vocabulary = np.array(sorted({word for word in sample.split() if word.isalpha()}))
+        generator = np.random.default_rng(0)
+        for number in range(40):
+            rows = generator.choice(vocabulary, (count // 40, 8)).tolist()
+            write_jsonl(folder / f"{number:02}.jsonl", map(" ".join, rows))
+
+    return corpus.derived(f"short-{count}", write_files)
+
+
+CASES = {"ratios": time_ratios, "own_process": own_process, "memory": memory, "datatrove": against_datatrove}
 
 
 def main():
-    cases = [name.removeprefix("case_") for name in vars(Benchmark) if name.startswith("case_")]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path, help="a folder with en-*.jsonl.zst")
-    parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
+    parser = make_parser(__doc__, CASES)
     parser.add_argument("--transforms", nargs="+", choices=TRANSFORMS, default=TRANSFORMS)
-    parser.add_argument("--times", type=int, default=10, help="copies of English, for the ratios and the own process")
-    parser.add_argument("--documents", type=int, default=20_000_000, help="for the memory")
-    parser.add_argument("--files", type=int, default=8, help="of English, for datatrove")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "tokprep-benchmark"))
-    benchmark = Benchmark(parser.parse_args())
-    benchmark.work.mkdir(parents=True, exist_ok=True)
-    for case in benchmark.options.cases:
-        getattr(benchmark, f"case_{case}")()
+    parser.add_argument("--times", type=int, default=10, help="copies of English, for the cases ratios and own_process")
+    parser.add_argument("--documents", type=int, default=20_000_000, help="how many the case memory has")
+    parser.add_argument("--files", type=int, default=8, help="how many English files the case datatrove reads")
+    run_cases(CASES, parser.parse_args())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""The processes that cleaning.py runs beside tokprep's command. datatrove's MinHash needs spaCy."""
+"""The programs that cleaning.py runs besides tokprep's own command. Each is a function.
+
+python cleaning_peers.py FUNCTION ARGUMENT...
+"""
 
 import json
 import os
@@ -6,47 +9,56 @@ import sys
 
 
 def own_share(*arguments):
-    """The CPU time of `Job.run()` in a command's own process, and in all of its processes."""
+    """Run a command of tokprep. Print the CPU seconds of `Job.run()` in its own process, and in all processes."""
     from tokprep import Job
     from tokprep.cli import main
 
-    def timed(job, run=Job.run):
-        before, result = os.times(), run(job)
-        own_user, own_system, *workers, _ = (now - then for now, then in zip(os.times(), before, strict=True))
-        spent.update(own=own_user + own_system, all=own_user + own_system + sum(workers))
+    cpu_seconds = {}
+    run_job = Job.run
+
+    def run_and_measure(job):
+        before = os.times()
+        result = run_job(job)
+        after = os.times()
+        own = after.user + after.system - before.user - before.system
+        workers = after.children_user + after.children_system - before.children_user - before.children_system
+        cpu_seconds.update(own=own, all=own + workers)
         return result
 
-    spent, Job.run, sys.argv[1:] = {}, timed, arguments
+    Job.run = run_and_measure
+    sys.argv[1:] = arguments
     try:
         main()
-    finally:
-        print(json.dumps(spent))
+    finally:  # `main` ends with `sys.exit`.
+        print(json.dumps(cpu_seconds))
 
 
 def dedup(folder, tokenizer_json, tasks):
+    """Remove exact copies with datatrove, and tokenize the rest."""
     from datatrove.pipeline.dedup import ExactDedupConfig, ExactDedupFilter, ExactDedupSignature, ExactFindDedups
 
     config = ExactDedupConfig(content_getter=_text)
-    _run([_reader(folder), _hashing(ExactDedupSignature("signatures", config), "hash_fc")], tasks)
+    _run([_reader(folder), _with_working_hash(ExactDedupSignature("signatures", config), "hash_fc")], tasks)
     _run([ExactFindDedups("signatures", "duplicates", config)], 1)
     _run([_reader(folder), ExactDedupFilter("duplicates", config), _writer(tokenizer_json)], tasks)
 
 
 def near_dedup(folder, tokenizer_json, tasks):
+    """Remove near copies with datatrove's MinHash, which needs spaCy, and tokenize the rest."""
     from datatrove.pipeline import dedup as steps
 
-    _run([_reader(folder), _hashing(steps.MinhashDedupSignature("signatures"), "_hash_func")], tasks)
+    _run([_reader(folder), _with_working_hash(steps.MinhashDedupSignature("signatures"), "_hash_func")], tasks)
     _run([steps.MinhashDedupBuckets("signatures", "buckets")], steps.MinhashConfig().num_buckets, workers=tasks)
     _run([steps.MinhashDedupCluster("buckets", "duplicates")], 1)
     _run([_reader(folder), steps.MinhashDedupFilter("duplicates"), _writer(tokenizer_json)], tasks)
 
 
-def _text(document) -> str:  # datatrove asks for the annotation
+def _text(document) -> str:  # datatrove checks this annotation.
     return document.text
 
 
-def _hashing(step, attribute):
-    """datatrove 0.10.1 passes strings to xxhash, which no longer takes those."""
+def _with_working_hash(step, attribute):
+    """Replace a step's hash function. That of datatrove 0.10.1 passes strings to xxhash, which takes only bytes."""
     from xxhash import xxh64_intdigest
 
     assert hasattr(step, attribute)

@@ -1,4 +1,4 @@
-"""The corpus in the shapes that the cases need. Each is made once, in the work folder."""
+"""Convert the corpus into the shapes that the cases need. Each shape is made once, and kept in the work folder."""
 
 import json
 import os
@@ -9,88 +9,116 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-zstd = __import__("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", fromlist=["_"])
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+TINY_DOCUMENTS = 2_000_000
+SMALL_FILES = 20_000
+PARQUET_COPIES = 4096
+DAMAGED_RECORDS = 1_000_000
 
 
 class Corpus:
-    """`folder` has en-*.jsonl.zst, fr.jsonl.zst and zh.jsonl.zst, with a field named `text`."""
+    """The texts in `folder`, which has en-*.jsonl.zst, fr.jsonl.zst and zh.jsonl.zst with a field named `text`."""
 
     def __init__(self, folder, work):
-        self.folder, self.work = folder, work
+        self.folder = folder
+        self.work = work
 
-    @cache  # noqa: B019
-    def texts(self, name):
-        return [json.loads(line)["text"] for line in self._plain(self.folder / name).splitlines()]
-
-    def names(self, lang):
+    def file_names(self, lang):
         return sorted(path.name for path in self.folder.glob(f"{lang}*.jsonl.zst"))
 
-    def files(self, lang, kind, times=1):
-        """A glob for the language's files as jsonl, jsonl.zst or parquet, repeated."""
+    def texts(self, file_name):
+        return _read_texts(self.folder / file_name)
 
-        def make(folder):
-            for number, name in enumerate(self.names(lang)):
-                first = folder / f"00-{number}.{kind}"
-                if kind == "parquet":
-                    pq.write_table(pa.table({"text": self.texts(name)}), first, row_group_size=1000)
-                else:
-                    first.write_bytes(
-                        self._plain(self.folder / name) if kind == "jsonl" else (self.folder / name).read_bytes()
-                    )
-                for repeat in range(1, times):
-                    os.link(first, folder / f"{repeat:02}-{number}.{kind}")
-
-        return f"{self.once(f'{lang}-{kind}-{times}', make)}/*.{kind}"
+    def texts_by_file(self, lang="en"):
+        """Return a list of texts for each of a language's files."""
+        return [self.texts(name) for name in self.file_names(lang)]
 
     def english(self):
-        return (text for name in self.names("en") for text in self.texts(name))
+        """Yield all English texts."""
+        return (text for name in self.file_names("en") for text in self.texts(name))
 
-    def tiny_documents(self, count=2_000_000, size=100):
-        def make(folder):
-            pieces = (
-                text[n : n + size] for _ in range(9) for text in self.english() for n in range(0, len(text), size)
-            )
-            for number in range(8):
-                write_jsonl(folder / f"{number}.jsonl", islice(pieces, count // 8))
-
-        return f"{self.once('tiny', make)}/*.jsonl"
-
-    def small_files(self, count=20_000):
-        def make(folder):
-            texts = list(self.english())
-            for number in range(count):
-                write_jsonl(
-                    folder / f"{number:05}.jsonl",
-                    texts[number * len(texts) // count : (number + 1) * len(texts) // count],
-                )
-
-        return f"{self.once('small', make)}/*.jsonl"
-
-    def copies_in_parquet(self):
-        def make(folder):
-            text = "".join(islice(self.english(), 1000))[:250_000]
-            column = pa.DictionaryArray.from_arrays([0] * 4096, [text])
-            pq.write_table(pa.table({"text": column}), folder / "a.parquet", compression="zstd", store_schema=False)
-
-        return self.once("copies", make) / "a.parquet"
-
-    def damaged(self, count=1_000_000):
-        def make(folder):
-            (folder / "a.jsonl").write_text('{"text": "sound"}\n' + '{"body": "in another field"}\n' * count)
-
-        return self.once("damaged", make) / "a.jsonl"
-
-    def once(self, name, make):
+    def derived(self, name, write_files):
+        """Return the work folder's subfolder `name`. Call `write_files(folder)` to fill it, unless that was done."""
         folder = self.work / name
         if not (folder / ".done").exists():
             folder.mkdir(parents=True, exist_ok=True)
-            make(folder)
+            write_files(folder)
             (folder / ".done").touch()
         return folder
 
-    def _plain(self, path):
-        return zstd.decompress(path.read_bytes())
+    def files(self, lang, suffix, times=1):
+        """Return a glob for a language's files as `jsonl`, `jsonl.zst` or `parquet`, each `times` over."""
+
+        def write_files(folder):
+            for number, name in enumerate(self.file_names(lang)):
+                path = folder / f"00-{number}.{suffix}"
+                if suffix == "parquet":
+                    pq.write_table(pa.table({"text": self.texts(name)}), path, row_group_size=1000)
+                else:
+                    compressed = (self.folder / name).read_bytes()
+                    path.write_bytes(zstd.decompress(compressed) if suffix == "jsonl" else compressed)
+                repeat_file(path, times)
+
+        return f"{self.derived(f'{lang}-{suffix}-{times}', write_files)}/*.{suffix}"
+
+    def tiny_documents(self):
+        """Return a glob for eight files of English, cut into documents of 100 characters."""
+
+        def write_files(folder):
+            texts = list(self.english()) * 9  # One pass may not give enough.
+            pieces = (text[start : start + 100] for text in texts for start in range(0, len(text), 100))
+            for number in range(8):
+                write_jsonl(folder / f"{number}.jsonl", islice(pieces, TINY_DOCUMENTS // 8))
+
+        return f"{self.derived('tiny', write_files)}/*.jsonl"
+
+    def small_files(self):
+        """Return a glob for the English texts, spread over many files."""
+
+        def write_files(folder):
+            texts = list(self.english())
+            for number in range(SMALL_FILES):
+                start = number * len(texts) // SMALL_FILES
+                stop = (number + 1) * len(texts) // SMALL_FILES
+                write_jsonl(folder / f"{number:05}.jsonl", texts[start:stop])
+
+        return f"{self.derived('small', write_files)}/*.jsonl"
+
+    def copies_in_parquet(self):
+        """Return a Parquet file that is small on disk and large in memory: its rows all have one text of 250 kB."""
+
+        def write_files(folder):
+            text = "".join(islice(self.english(), 1000))[:250_000]
+            column = pa.DictionaryArray.from_arrays([0] * PARQUET_COPIES, [text])
+            pq.write_table(pa.table({"text": column}), folder / "a.parquet", compression="zstd", store_schema=False)
+
+        return self.derived("copies", write_files) / "a.parquet"
+
+    def damaged(self):
+        """Return a file in which only the first record has the field `text`."""
+
+        def write_files(folder):
+            (folder / "a.jsonl").write_text('{"text": "valid"}\n' + '{"body": "in another field"}\n' * DAMAGED_RECORDS)
+
+        return self.derived("damaged", write_files) / "a.jsonl"
 
 
-def write_jsonl(path, texts):
-    path.write_text("".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts))
+def repeat_file(path, times):
+    """Give a file named `00-NAME` the hard links `01-NAME` and so on, so that its folder has it `times` over."""
+    for copy in range(1, times):
+        os.link(path, path.with_name(f"{copy:02}-{path.name.removeprefix('00-')}"))
+
+
+def write_jsonl(path, records):
+    """Write records as JSON lines. A string becomes a record with the field `text`."""
+    objects = ({"text": record} if isinstance(record, str) else record for record in records)
+    path.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in objects))
+
+
+@cache
+def _read_texts(path):
+    return [json.loads(line)["text"] for line in zstd.decompress(path.read_bytes()).splitlines()]

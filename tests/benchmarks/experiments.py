@@ -1,47 +1,100 @@
-"""The experiments and TokenDataset against the scripts that they replace. Hub data sets are read from local Parquet."""
+"""Compare the experiments and `TokenDataset` with the scripts that they replace.
+
+These cases run only with `--scripts`. Where a script reads a Hub data set, both sides get local Parquet files instead.
+"""
 
 import json
-import os
 import runpy
 import statistics
 import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from bench import GPT2
 from corpus import write_jsonl
-from measuring import in_turn, peer, report_ratio, run, tokprep
+from measuring import CORES, call, report_ratio, run, time_in_turn, tokprep
 
-FILES = 5  # of the eight English ones, which is over 100 MB
+FILES = 5  # How many of the eight English files are used. They have over 100 MB.
+DCLM_SHARD_TOKENS = 20_000_000
+DATASET_ROWS = 64_000
 
 
-def compare_all(benchmark):
-    for case in (_dclm, _k2, _olmo, _oscar):
-        name, ours, (script, replacements, *arguments), check = case(benchmark)
+@dataclass(kw_only=True)
+class Comparison:
+    """An experiment and a script that do the same work."""
+
+    experiment: str
+    overrides: list[str]
+    script: str  # Its file name.
+    replacements: dict[str, str]  # The changes to its text, such as to its hard-coded paths.
+    script_arguments: list[str] = field(default_factory=list)
+    check: Callable[[Path, Path], str]  # It gets our output and the script's folder, and says in what way they agree.
+
+
+def compare_with_scripts(bench):
+    """Time each experiment against its script, and check that their results agree."""
+    if not bench.options.scripts:
+        return
+    for make_comparison in (_dclm, _k2, _olmo, _oscar):
+        comparison = make_comparison(bench)
+        script = _find_script(bench, comparison.script)
+        replacements = json.dumps(comparison.replacements)
         commands = {
-            "tokprep": tokprep(f"experiment={name}", *ours),
-            "script": peer("script", _find(benchmark, script), json.dumps(replacements), *arguments),
+            "tokprep": tokprep(f"experiment={comparison.experiment}", *comparison.overrides),
+            "script": call("peers.py", "script", script, replacements, *comparison.script_arguments),
         }
-        run(commands["tokprep"], benchmark.work / "tokprep")  # warms the tokenizer cache
+        run(commands["tokprep"], bench.work / "tokprep")  # This fills the tokenizer cache.
         env = {"HF_DATASETS_CACHE": "cache", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
-        times = in_turn(commands, benchmark.work, benchmark.options.slow_repeats, env=env)
-        report_ratio(
-            f"{name} ({check(benchmark.work / 'tokprep/out', benchmark.work / 'script')})", times, "script", "tokprep"
-        )
+        seconds = time_in_turn(commands, bench.work, bench.options.slow_repeats, env=env)
+        agreement = comparison.check(bench.work / "tokprep/out", bench.work / "script")
+        report_ratio(f"{comparison.experiment} ({agreement})", seconds, "script", "tokprep")
 
 
-def _find(benchmark, name):
-    return next(path.resolve() for path in benchmark.options.scripts.iterdir() if path.read_text().startswith(name))
+def compare_dataset(bench):
+    """Time `TokenDataset` against a script's class, each in a `DataLoader` that takes random rows."""
+    if not bench.options.scripts:
+        return
+    import torch
+    from torch.utils.data import DataLoader
+
+    from tokprep import TokenDataset
+
+    def seconds_to_load(dataset, rows):
+        started = time.perf_counter()
+        for _ in DataLoader(dataset, batch_size=32, sampler=rows):
+            pass
+        return time.perf_counter() - started
+
+    path = _olmo_tokens(bench) / "wiki_train.npy"
+    script = bench.work / "script.py"
+    script.write_text(_find_script(bench, "dolma_sample_load.py").read_text().partition("\n")[2])
+    their_class = runpy.run_path(str(script))["MemmapTokenDataset"]
+    torch.set_num_threads(1)
+    for seq_len in (128, 2048):
+        theirs = their_class(str(path), seq_len)
+        ours = TokenDataset(path, seq_len, dtype="uint32")
+        assert torch.equal(theirs[7].long(), ours[7]["input_ids"])
+        rows = np.random.default_rng(0).integers(len(theirs), size=DATASET_ROWS).tolist()
+        ratio = statistics.median(seconds_to_load(theirs, rows) / seconds_to_load(ours, rows) for _ in range(7))
+        print(f"TokenDataset, seq_len={seq_len}: {ratio:.2f} times the script's rows a second", flush=True)
 
 
-def _english(benchmark):
-    return [benchmark.corpus.texts(name) for name in benchmark.corpus.names("en")[:FILES]]
+def _find_script(bench, name):
+    """Return the file under `--scripts` that has this name on its first line."""
+    return next(path.resolve() for path in bench.options.scripts.iterdir() if path.read_text().startswith(name))
 
 
-def _dclm(benchmark):
-    def make(folder):
-        for number, texts in enumerate(_english(benchmark)):
+def _english(bench):
+    return bench.corpus.texts_by_file()[:FILES]
+
+
+def _dclm(bench):
+    def write_files(folder):
+        for number, texts in enumerate(_english(bench)):
             pq.write_table(pa.table({"text": texts}), folder / f"train-{number}.parquet", row_group_size=1000)
 
     def check(ours, theirs):
@@ -49,71 +102,84 @@ def _dclm(benchmark):
             assert (ours / name).read_bytes() == (theirs / "out" / name).read_bytes()
         return "the same bytes"
 
-    folder, llama, cores = benchmark.corpus.once("dclm", make), benchmark.options.llama, len(os.sched_getaffinity(0))
-    ours = ["source=files", f"source.path={folder}", f"tokenizer.name={llama}", "shuffle=none", "sink.shard_tokens=20M"]
-    no_shuffle = {"dataset = dataset.shuffle(seed=args.seed, buffer_size=args.buffer_size)": ""}
-    flags = [
-        "--dataset",
-        folder,
-        "--tokenizer",
-        llama,
-        "--output_dir",
-        "out",
-        "--shard_size",
-        20_000_000,
-        "--num_proc",
-        cores,
-    ]
-    return "dclm_shards", [*ours, "output_dir=out"], ("pretokenize_data.py", no_shuffle, *flags), check
+    folder = bench.corpus.derived("dclm", write_files)
+    llama = bench.options.llama
+    return Comparison(
+        experiment="dclm_shards",
+        overrides=[
+            *("source=files", f"source.path={folder}", f"tokenizer.name={llama}"),
+            *("shuffle=none", f"sink.shard_tokens={DCLM_SHARD_TOKENS}", "output_dir=out"),
+        ],
+        script="pretokenize_data.py",
+        replacements={"dataset = dataset.shuffle(seed=args.seed, buffer_size=args.buffer_size)": ""},
+        script_arguments=[
+            *(f"--dataset={folder}", f"--tokenizer={llama}", "--output_dir=out"),
+            *(f"--shard_size={DCLM_SHARD_TOKENS}", f"--num_proc={CORES}"),
+        ],
+        check=check,
+    )
 
 
-def _k2(benchmark):
-    def make(folder):
+def _k2(bench):
+    def write_files(folder):
         (folder / "in/web").mkdir(parents=True, exist_ok=True)
-        for number, texts in enumerate(_english(benchmark)):
+        for number, texts in enumerate(_english(bench)):
             write_jsonl(folder / f"in/web/{number}.jsonl", texts)
+
+    def read_rows(folder):
+        rows = [json.loads(line) for line in (folder / "web/0.jsonl").read_bytes().splitlines()]
+        assert all(len(row) == 2 and len(row["token_ids"]) == 2048 and row["source"] == "web" for row in rows)
+        return rows
 
     def check(ours, theirs):
         from transformers import AutoTokenizer
 
-        tokenizer, texts, counts = AutoTokenizer.from_pretrained(ours / "tokenizer"), [], []
-        for folder in (ours, theirs / "out"):
-            rows = [json.loads(line) for line in (folder / "web/0.jsonl").read_bytes().splitlines()]
-            assert {(len(row["token_ids"]), row["source"], len(row)) for row in rows} == {(2048, "web", 2)}
-            texts.append("".join(tokenizer.decode([token for row in rows[:300] for token in row["token_ids"]]).split()))
-            counts.append(len(rows))
-        assert texts[0][:1_000_000] == texts[1][:1_000_000]
-        return f"the same text but for white space; {counts[0]} rows against {counts[1]}"
+        tokenizer = AutoTokenizer.from_pretrained(ours / "tokenizer")
 
-    folder, llama = benchmark.corpus.once("k2", make) / "in", benchmark.options.llama
-    root = "/lustre/scratch/shared-folders/llm_project/bowen.tan/"
-    paths = {f"{root}chunked_datasets": str(folder), f"{root}tokenized_datasets": "out", "huggyllama/llama-7b": llama}
-    return (
-        "k2_chunks",
-        [f"source.path={folder}", f"tokenizer.name={llama}", "output_dir=out"],
-        ("tokenize_datasets.py", paths),
-        check,
+        def start_without_spaces(rows):
+            text = tokenizer.decode([token for row in rows[:300] for token in row["token_ids"]])
+            return "".join(text.split())[:1_000_000]
+
+        our_rows = read_rows(ours)
+        their_rows = read_rows(theirs / "out")
+        assert our_rows
+        assert start_without_spaces(our_rows) == start_without_spaces(their_rows)
+        return f"the same text but for white space; {len(our_rows)} rows against {len(their_rows)}"
+
+    folder = bench.corpus.derived("k2", write_files) / "in"
+    llama = bench.options.llama
+    their_root = "/lustre/scratch/shared-folders/llm_project/bowen.tan/"
+    return Comparison(
+        experiment="k2_chunks",
+        overrides=[f"source.path={folder}", f"tokenizer.name={llama}", "output_dir=out"],
+        script="tokenize_datasets.py",
+        replacements={
+            f"{their_root}chunked_datasets": str(folder),
+            f"{their_root}tokenized_datasets": "out",
+            "huggyllama/llama-7b": llama,
+        },
+        check=check,
     )
 
 
-def _olmo_tokens(benchmark):
-    def make(folder):
-        arguments = (
-            f"source.path={benchmark.corpus.files('en', 'jsonl')}",
-            f"tokenizer.name={benchmark.options.olmo2}",
-        )
-        run(tokprep(*arguments, "sink=olmo", "output_dir=out"), benchmark.work / "tokprep")
-        (benchmark.work / "tokprep/out/train_000000.npy").rename(folder / "wiki_train.npy")
+def _olmo_tokens(bench):
+    """Return a folder with English as a token file of OLMo's, wiki_train.npy."""
 
-    return benchmark.corpus.once("olmo", make)
+    def write_files(folder):
+        inputs = f"source.path={bench.corpus.files('en', 'jsonl')}"
+        command = tokprep(inputs, f"tokenizer.name={bench.options.olmo2}", "sink=olmo", "output_dir=out")
+        run(command, bench.work / "tokprep")
+        (bench.work / "tokprep/out/train_000000.npy").rename(folder / "wiki_train.npy")
+
+    return bench.corpus.derived("olmo", write_files)
 
 
-def _olmo(benchmark):
+def _olmo(bench):
     def check(ours, theirs):
         import torch
 
         class TextDataset:
-            pass
+            """Stands in for the class of which the script has pickled an object."""
 
         for seq_len in range(100, 1000, 100):
             name = f"wiki_train_seq_len_{seq_len}.pt"
@@ -121,16 +187,24 @@ def _olmo(benchmark):
                 assert torch.load(ours / name) == torch.load(next(theirs.glob(f"**/{name}"))).texts
         return "the same strings"
 
-    folder, olmo2 = _olmo_tokens(benchmark), benchmark.options.olmo2
-    ours = [f"source.path={folder}", f"tokenizer.name={olmo2}", "seq_len=range(100,1000,100)", "collect_dir=out", "-m"]
-    paths = {"data_OLMo2_13b_1124/{indicator}/raw_data/": str(folder), "allenai/OLMo-2-1124-13B": olmo2}
-    return "olmo_texts", ours, ("dolma_sample_load.py", paths), check
+    folder = _olmo_tokens(bench)
+    olmo2 = bench.options.olmo2
+    return Comparison(
+        experiment="olmo_texts",
+        overrides=[
+            *(f"source.path={folder}", f"tokenizer.name={olmo2}"),
+            *("seq_len=range(100,1000,100)", "collect_dir=out", "-m"),
+        ],
+        script="dolma_sample_load.py",
+        replacements={"data_OLMo2_13b_1124/{indicator}/raw_data/": str(folder), "allenai/OLMo-2-1124-13B": olmo2},
+        check=check,
+    )
 
 
-def _oscar(benchmark):
-    def make(folder):
-        for number, texts in enumerate(_english(benchmark)):
-            rows = [[{"text": piece, "text_idx": "#0"} for piece in text.split("\n\n")] for text in texts]
+def _oscar(bench):
+    def write_files(folder):
+        for number, texts in enumerate(_english(bench)):
+            rows = [[{"text": paragraph, "text_idx": "#0"} for paragraph in text.split("\n\n")] for text in texts]
             pq.write_table(pa.table({"text": rows}), folder / f"train-{number}.parquet", row_group_size=1000)
 
     def check(ours, theirs):
@@ -139,45 +213,17 @@ def _oscar(benchmark):
         assert torch.equal(torch.load(ours / "oscar.en.train.m"), torch.load(theirs / "train-data/oscar.en.train.m"))
         return "the same tensor"
 
-    folder = benchmark.corpus.once("oscar", make)
-    ours = ["source=files", f"source.path={folder}", "lang=en", "model_id=m", "output_dir=out"]
-    local = {
-        '"oscar-corpus/mOSCAR"': repr(str(folder)),
-        "            lang,\n            streaming": "            streaming",
-    }
-    flags = ["--languages", "en", "--model-id", "m", "--tokenizer", "openai-community/gpt2"]
-    # Its pool's processes may have no children, which `datasets` would start even for one process.
-    return (
-        "oscar_tensors",
-        ours,
-        ("load_data_oscar.py", local | {"num_proc=num_proc_map": "num_proc=None"}, *flags),
-        check,
+    folder = bench.corpus.derived("oscar", write_files)
+    return Comparison(
+        experiment="oscar_tensors",
+        overrides=["source=files", f"source.path={folder}", "lang=en", "model_id=m", "output_dir=out"],
+        script="load_data_oscar.py",
+        replacements={
+            '"oscar-corpus/mOSCAR"': repr(str(folder)),
+            "            lang,\n            streaming": "            streaming",  # A local folder has no configs.
+            # The script's pool allows its processes no children, which `datasets` would start even for `num_proc=1`.
+            "num_proc=num_proc_map": "num_proc=None",
+        },
+        script_arguments=["--languages", "en", "--model-id", "m", "--tokenizer", GPT2],
+        check=check,
     )
-
-
-def compare_dataset(benchmark):
-    import torch
-    from torch.utils.data import DataLoader
-
-    from tokprep import TokenDataset
-
-    path, script = _olmo_tokens(benchmark) / "wiki_train.npy", benchmark.work / "script.py"
-    script.write_text(_find(benchmark, "dolma_sample_load.py").read_text().partition("\n")[2])
-    theirs = runpy.run_path(str(script))["MemmapTokenDataset"]
-    torch.set_num_threads(1)
-    for seq_len in (128, 2048):
-        datasets = theirs(str(path), seq_len), TokenDataset(Path(path), seq_len, dtype="uint32")
-        assert torch.equal(datasets[0][7].long(), datasets[1][7]["input_ids"])
-        rows, ratios = np.random.default_rng(0).integers(len(datasets[0]), size=64_000).tolist(), []
-        for _ in range(7):
-            seconds = []
-            for dataset in datasets:
-                started = time.perf_counter()
-                for _ in DataLoader(dataset, batch_size=32, sampler=rows):
-                    pass
-                seconds.append(time.perf_counter() - started)
-            ratios.append(seconds[0] / seconds[1])
-        print(
-            f"TokenDataset, seq_len={seq_len}: {statistics.median(ratios):.2f} times the script's rows a second",
-            flush=True,
-        )

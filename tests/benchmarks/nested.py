@@ -1,62 +1,72 @@
-"""Nested text, several text keys and `source.where`, against the same text in a flat Parquet column."""
-
-import json
-import os
+"""Compare nested text, several text keys and `source.where` with the same text in a flat Parquet column."""
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from bench import build_command
+from corpus import repeat_file
+
+
+def compare_with_flat(bench):
+    """Time builds from several schemas, all of which have to give the same ids."""
+    bench.prepare_tokenizer()
+
+    def command(make_columns, times, *overrides):
+        return build_command(_parquet_files(bench.corpus, make_columns, times), *overrides)
+
+    by_document = {
+        "flat": command(flat, 5),
+        "nested": command(nested, 5),
+        "where": command(scored, 5, "source.where='score >= 1 and language in [en, fr]'"),
+        "two_keys": command(titled, 5, "source.text_key=[title,text]"),
+    }
+    by_line = {"flat": command(lines, 1), "unjoined": command(nested, 1, "source.join=null")}
+    for label, commands in (("English x 5", by_document), ("English by lines", by_line)):
+        bench.compare(f"{label}, Parquet", commands, *((name, "flat") for name in commands if name != "flat"))
+        assert all(bench.checksums(name) == bench.checksums("flat") for name in commands), "the ids differ"
+
+
+def _parquet_files(corpus, make_columns, times):
+    """Return a glob for the English files, with the columns that one of the functions below makes of their texts."""
+
+    def write_files(folder):
+        for number, texts in enumerate(corpus.texts_by_file()):
+            table = pa.table(make_columns(texts))
+            path = folder / f"00-{number}.parquet"
+            pq.write_table(table, path, row_group_size=len(table) * 1000 // len(texts))  # That is 1,000 texts.
+            repeat_file(path, times)
+
+    return f"{corpus.derived(f'en-{make_columns.__name__}-{times}', write_files)}/*.parquet"
+
+
+def flat(texts):
+    return {"text": texts}
+
+
+def lines(texts):
+    """Make a row of each line."""
+    return {"text": [line for text in texts for line in text.split("\n")]}
 
 
 def nested(texts):
-    """As in mOSCAR, a record for each line."""
-    rows = [[{"text": piece, "text_idx": f"#{n:06}"} for n, piece in enumerate(text.split("\n"))] for text in texts]
-    return {"text": rows, "metadata": [{"url": f"https://example.org/{n}"} for n in range(len(texts))]}
+    """Store each text as mOSCAR does: as a list with a record for each line."""
+    rows = [
+        [{"text": line, "text_idx": f"#{number:06}"} for number, line in enumerate(text.split("\n"))] for text in texts
+    ]
+    return {"text": rows, "metadata": [{"url": f"https://example.org/{row}"} for row in range(len(texts))]}
 
 
 def scored(texts):
-    return {"text": texts, "score": [1 + n / len(texts) for n in range(len(texts))], "language": ["en"] * len(texts)}
+    """Add two columns for `source.where` to test."""
+    scores = [1 + row / len(texts) for row in range(len(texts))]
+    return {"text": texts, "score": scores, "language": ["en"] * len(texts)}
 
 
 def titled(texts):
-    parts = [text.partition("\n") for text in texts]
-    parts = [(title, rest) if title and rest else (None, title + end + rest) for title, end, rest in parts]
-    return dict(zip(("title", "text"), map(list, zip(*parts, strict=True)), strict=True))
-
-
-SHAPES = {
-    "flat": lambda texts: {"text": texts},
-    "lines": lambda texts: {"text": [piece for text in texts for piece in text.split("\n")]},
-    "nested": nested,
-    "scored": scored,
-    "titled": titled,
-}
-
-
-def files(corpus, shape, times):
-    def make(folder):
-        for number, name in enumerate(corpus.names("en")):
-            table, first = pa.table(SHAPES[shape](corpus.texts(name))), folder / f"00-{number}.parquet"
-            pq.write_table(table, first, row_group_size=len(table) * 1000 // len(corpus.texts(name)))
-            for repeat in range(1, times):
-                os.link(first, folder / f"{repeat:02}-{number}.parquet")
-
-    return f"{corpus.once(f'en-{shape}-{times}', make)}/*.parquet"
-
-
-def compare_all(benchmark, tokenizer):
-    benchmark.resolved(tokenizer)
-    documents = {
-        "flat": ("flat",),
-        "nested": ("nested",),
-        "where": ("scored", "source.where='score >= 1 and language in [en, fr]'"),
-        "two_keys": ("titled", "source.text_key=[title,text]"),
-    }
-    lines = {"flat": ("lines",), "unjoined": ("nested", "source.join=null")}
-    for label, times, cases in (("English x 5", 5, documents), ("English by lines", 1, lines)):
-        commands = {
-            name: benchmark.ours(files(benchmark.corpus, shape, times), tokenizer, *more)
-            for name, (shape, *more) in cases.items()
-        }
-        benchmark.compare(f"{label}, Parquet", commands, *((name, "flat") for name in cases if name != "flat"))
-        shards = (json.loads((benchmark.work / name / "out/manifest.json").read_bytes())["shards"] for name in cases)
-        assert len({tuple(shard["ids_xxh3"] for shard in some) for some in shards}) == 1, "the ids differ"
+    """Move each text's first line into a column of its own."""
+    columns = {"title": [], "text": []}
+    for text in texts:
+        title, _, rest = text.partition("\n")
+        has_both = bool(title and rest)
+        columns["title"].append(title if has_both else None)
+        columns["text"].append(rest if has_both else text)
+    return columns

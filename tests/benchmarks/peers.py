@@ -1,4 +1,9 @@
-"""What tokprep is measured against. Each writes bare ids, with an EOS after each document, into the current folder."""
+"""The programs that tokprep is measured against. Each is a function, and writes into the current folder.
+
+    python peers.py FUNCTION ARGUMENT...
+
+Each imports only what it needs, as imports are part of its time.
+"""
 
 import glob
 import json
@@ -6,19 +11,20 @@ import sys
 
 
 def bare(tokenizer_json, eos, dtype, pattern):
-    """The fastest thing that a user could write by hand: all in memory, with no checks, index or resume."""
+    """Tokenize as fast as a user's own script could: all in memory, with no checks, index or resume."""
     import gigatoken
     import numpy as np
 
     files = sorted(glob.glob(pattern))
     source = gigatoken.ParquetFileSource(files) if pattern.endswith(".parquet") else gigatoken.JsonlFileSource(files)
     encoded = gigatoken.Tokenizer(tokenizer_json).encode_files(source).layout
-    np.insert(np.asarray(encoded.content.data).astype(dtype), np.asarray(encoded.offsets.data)[1:], int(eos)).tofile(
-        "ids"
-    )
+    ids = np.asarray(encoded.content.data).astype(dtype)
+    document_ends = np.asarray(encoded.offsets.data)[1:]
+    np.insert(ids, document_ends, int(eos)).tofile("ids")
 
 
 def datatrove(tokenizer_json, eos_token, tasks, pattern):
+    """Tokenize with datatrove, into the folder `tokens`."""
     from datatrove.executor import LocalPipelineExecutor
     from datatrove.pipeline.readers import JsonlReader
     from datatrove.pipeline.tokens import DocumentTokenizer
@@ -30,29 +36,34 @@ def datatrove(tokenizer_json, eos_token, tasks, pattern):
     LocalPipelineExecutor([JsonlReader(folder, glob_pattern=names), writer], tasks=int(tasks), logging_dir="logs").run()
 
 
-def chat_template(name, template, processes, batch, pattern):
-    """A process for each core. It writes each file's ids and mask."""
+def chat_template(tokenizer_name, template, processes, batch_size, pattern):
+    """Encode conversations with `apply_chat_template`, in a pool of processes that take a file at a time."""
     from multiprocessing import Pool
 
+    calls = [(tokenizer_name, template, int(batch_size), path) for path in sorted(glob.glob(pattern))]
     with Pool(int(processes)) as pool:
-        pool.starmap(_chats_of, [(name, template, int(batch), path) for path in sorted(glob.glob(pattern))], 1)
+        pool.starmap(_encode_conversations, calls, chunksize=1)
 
 
-def _chats_of(name, template, batch, path):
+def _encode_conversations(tokenizer_name, template, batch_size, path):
+    """Save a file's ids and its mask, as the two rows of one array."""
     import numpy as np
     from transformers import AutoTokenizer
 
-    tokenizer, rows = AutoTokenizer.from_pretrained(name), []
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
     with open(path) as lines:
-        talks = [json.loads(line)["messages"] for line in lines]
-    for start in range(0, len(talks), batch):
-        options = {"chat_template": template, "return_assistant_tokens_mask": True}
-        found = tokenizer.apply_chat_template(talks[start : start + batch], **options)
-        rows += [np.array(pair, np.uint16) for pair in zip(found["input_ids"], found["assistant_masks"], strict=True)]
-    np.save(path.rpartition("/")[2], np.concatenate(rows, axis=1))
+        conversations = [json.loads(line)["messages"] for line in lines]
+    arrays = []
+    for start in range(0, len(conversations), batch_size):
+        batch = conversations[start : start + batch_size]
+        encoded = tokenizer.apply_chat_template(batch, chat_template=template, return_assistant_tokens_mask=True)
+        for ids, mask in zip(encoded["input_ids"], encoded["assistant_masks"], strict=True):
+            arrays.append(np.array([ids, mask], np.uint16))
+    np.save(path.rpartition("/")[2], np.concatenate(arrays, axis=1))
 
 
 def hydra_app():
+    """Start a Hydra app that does nothing."""
     import hydra
 
     sys.argv[1:] = []

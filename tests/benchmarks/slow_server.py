@@ -1,4 +1,7 @@
-"""Ranges of local files over loopback, made slow. Linux only, as the kernel paces the sockets."""
+"""Serve byte ranges of local files on loopback, with the latency and the bandwidth of a distant server.
+
+It needs Linux, whose kernel limits the rate of each socket.
+"""
 
 import asyncio
 import socket
@@ -8,29 +11,31 @@ from email import message_from_bytes
 from threading import Thread
 
 ROUND_TRIP_SECONDS = 0.08
-BYTES_PER_SECOND = 20_000_000  # of one connection
-_HANDSHAKE_TRIPS = 2  # TCP and TLS 1.3
-_SO_MAX_PACING_RATE = 47  # see socket(7)
+BYTES_PER_SECOND = 20_000_000  # For each connection.
+_HANDSHAKE_TRIPS = 2  # One for TCP, and one for TLS 1.3.
+_SO_MAX_PACING_RATE = 47  # Linux's number for this socket option.
 
 
 @contextmanager
-def far_away(paths):
-    """Gives a URL for each file, and a count of the connections, requests and bytes that have been asked for."""
-    files, traffic = {path.name: path for path in paths}, Counter()
+def serving_slowly(paths):
+    """Yield a URL for each file, and a running count of the connections, requests and bytes."""
+    files = {path.name: path for path in paths}
+    traffic = Counter()
     with asyncio.Runner() as runner, socket.create_server(("127.0.0.1", 0)) as listener:
-        leave = asyncio.Event()
-        thread = Thread(target=runner.run, args=[_serve(listener, files, traffic, leave)])
-        loop, port = runner.get_loop(), listener.getsockname()[1]
+        stop = asyncio.Event()
+        thread = Thread(target=runner.run, args=[_serve(listener, files, traffic, stop)])
+        loop = runner.get_loop()
+        port = listener.getsockname()[1]
         thread.start()
         try:
             yield [f"http://127.0.0.1:{port}/{name}" for name in files], traffic
         finally:
-            loop.call_soon_threadsafe(leave.set)
+            loop.call_soon_threadsafe(stop.set)
             thread.join()
 
 
-async def _serve(listener, files, traffic, leave):
-    async def converse(reader, writer):
+async def _serve(listener, files, traffic, stop):
+    async def handle_connection(reader, writer):
         traffic["connections"] += 1
         connection = writer.get_extra_info("socket")
         connection.setsockopt(socket.SOL_SOCKET, _SO_MAX_PACING_RATE, BYTES_PER_SECOND)
@@ -43,21 +48,23 @@ async def _serve(listener, files, traffic, leave):
                 await asyncio.sleep(ROUND_TRIP_SECONDS)
                 await _answer(writer, files[name], first, last)
 
-    async with await asyncio.start_server(converse, sock=listener, backlog=socket.SOMAXCONN):
-        await leave.wait()
+    async with await asyncio.start_server(handle_connection, sock=listener, backlog=socket.SOMAXCONN):
+        await stop.wait()
 
 
 def _parse(request):
+    """Return the name of the file that a request asks for, and the first and the last byte of its range."""
     line, headers = request.split(b"\r\n", 1)
     first, last = message_from_bytes(headers)["Range"].removeprefix("bytes=").split("-")
     return line.split()[1].decode().lstrip("/"), int(first), int(last)
 
 
 async def _answer(writer, path, first, last):
-    facts, length = path.stat(), last + 1 - first
+    stat = path.stat()
+    length = last + 1 - first
     writer.write(
-        f'HTTP/1.1 206 Partial Content\r\nETag: "{facts.st_mtime_ns}"\r\nContent-Length: {length}\r\n'
-        f"Content-Range: bytes {first}-{last}/{facts.st_size}\r\n\r\n".encode()
+        f'HTTP/1.1 206 Partial Content\r\nETag: "{stat.st_mtime_ns}"\r\nContent-Length: {length}\r\n'
+        f"Content-Range: bytes {first}-{last}/{stat.st_size}\r\n\r\n".encode()
     )
     await writer.drain()
     with path.open("rb") as file:
