@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -108,6 +109,17 @@ def here(hub, monkeypatch, tmp_path):
     """The stand-in for the Hub, with the clients in this process pointed at it."""
     hub.be_the_hub(monkeypatch, tmp_path / "hf")
     return hub
+
+
+@pytest.fixture
+def shrink(monkeypatch):
+    """A function that gives every job of a test other `Sizes`, as in `shrink(chunk_bytes=100)`. Calls add up."""
+    from tokprep.runtime import Resources
+
+    def change(**sizes):
+        monkeypatch.setattr(Resources, "sizes", replace(Resources().sizes, **sizes))
+
+    return change
 
 
 @pytest.fixture

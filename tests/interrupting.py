@@ -1,4 +1,4 @@
-"""Running jobs as tasks, and killing them."""
+"""Running a job as separate tasks, killing it at a chosen step, and counting the work that it does again."""
 
 import os
 import signal
@@ -8,30 +8,22 @@ from multiprocessing import RawValue
 from pathlib import Path
 
 from tests import support
-from tokprep.building import tasks
-from tokprep.building.assigning import assign_encoding
-from tokprep.building.opening import open_folder
+from tokprep.building.schedule import PART_PHASE, run_task, schedule
+from tokprep.job import store_of
 from tokprep.pipeline.workers.encode import ChunkEncoder
 
+DURABLE_STEPS = ((os, "fsync"), (os, "replace"))
 
-def crashes(run, at_step, *, workers_too=False, durable=((os, "fsync"), (os, "replace"))):
-    """Run in a child that is killed just before its n-th durable step. Says whether it came to that."""
-    if not (child := os.fork()):
-        steps, owner = RawValue("i", 0), os.getpid()
 
-        def deadly(function):
-            def step(*arguments, **keywords):
-                if workers_too or os.getpid() == owner:
-                    steps.value += 1
-                    if steps.value == at_step and owner in (os.getpid(), os.getppid()):
-                        os.kill(owner, signal.SIGKILL)
-                return function(*arguments, **keywords)
+def crashes(run, at_step, *, workers_too=False, durable=DURABLE_STEPS):
+    """Call `run` in a child process, which is killed just before its n-th step. Return whether it came that far.
 
-            return step
-
-        for holder, name in durable:
-            setattr(holder, name, deadly(getattr(holder, name)))
+    A step is a call of one of the functions in `durable`. With `workers_too`, the workers' calls count as well.
+    """
+    child = os.fork()
+    if not child:
         try:
+            _die_at_step(at_step, durable, workers_too)
             run()
             os._exit(0)
         finally:
@@ -41,27 +33,51 @@ def crashes(run, at_step, *, workers_too=False, durable=((os, "fsync"), (os, "re
     return bool(status)
 
 
+def _die_at_step(at_step, functions, workers_too):
+    steps = RawValue("i", 0)  # The workers share it.
+    job_process = os.getpid()
+
+    def deadly(function):
+        def step(*arguments, **keywords):
+            if workers_too or os.getpid() == job_process:
+                steps.value += 1
+                if steps.value == at_step and job_process in (os.getpid(), os.getppid()):
+                    os.kill(job_process, signal.SIGKILL)
+            return function(*arguments, **keywords)
+
+        return step
+
+    for holder, name in functions:
+        setattr(holder, name, deadly(getattr(holder, name)))
+
+
 def tasks_of(job, count):
-    """What a command with `resources.tasks` does, as a function for each task, in an order that may come about."""
+    """Return a function for each task of the job with `resources.tasks=count`, in an order in which they may run.
+
+    These are the encoding tasks, the ordering, the writing tasks, and last an ordinary build.
+    """
     spread = replace(job, resources=replace(job.resources, tasks=count))
-    encoders = assign_encoding(open_folder(spread, job.folder), count)
-    calls = [(tasks.encode, task) for task in reversed(range(encoders))] + [(tasks.order, 0)]
-    calls += [(tasks.write, task) for task in reversed(range(count))]
-    return [lambda step=step, task=task: step(spread, job.folder, task) for step, task in calls] + [job.run]
+    tasks = [task for phase in schedule(spread, store_of(spread)) for task in reversed(phase)]
+    calls = [partial(run_task, spread, store_of(spread), task) for task in tasks if task.phase != PART_PHASE]
+    return [*calls, replace(job, overwrite=False).run]
 
 
 def run_as_tasks(job, count):
-    for step in tasks_of(job, count):
-        step()
+    """Run all of a job's tasks in turn, and return its folder."""
+    for task in tasks_of(job, count):
+        task()
     return job.folder
 
 
 def crash_and_finish(settings, attempts, tasks):
-    """Each attempt has its workers, its tasks and the step at which it is killed. A last run is left to finish."""
+    """Kill a job once for each attempt, and then let it finish with so many tasks.
+
+    An attempt is a number of workers, a number of tasks, and the step at which to kill it.
+    """
 
     def run(workers, count):
-        one = support.job(workers=workers, **settings)
-        return run_as_tasks(one, count) if count > 1 else one.run()
+        job = support.job(workers=workers, **settings)
+        return run_as_tasks(job, count) if count > 1 else job.run()
 
     for workers, count, step in attempts:
         crashes(partial(run, workers, count), step, workers_too=True)
@@ -69,14 +85,15 @@ def crash_and_finish(settings, attempts, tasks):
 
 
 def count_encoding(monkeypatch):
-    """Gives a function that tells how many records the workers have encoded since it was last called."""
-    tally, encode = Path("encoded").absolute(), ChunkEncoder.encode
+    """Return a function that tells how many records the workers have encoded since it was last called."""
+    tally = Path("encoded").absolute()  # It gets a byte for each record.
     tally.write_bytes(b"")
+    encode = ChunkEncoder.encode
 
-    def counting(self, source, texts, table):
+    def counting(self, read, texts, table):
         with tally.open("ab") as file:
             file.write(b"." * len(texts))
-        return encode(self, source, texts, table)
+        return encode(self, read, texts, table)
 
     def take():
         count = len(tally.read_bytes())

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 
-from tokprep.errors import TokprepError, explained, from_os_error, writing_to
+from tokprep.errors import TokprepError, explained, from_os_error, log, writing_to
 
 
 @pytest.mark.parametrize(
@@ -30,3 +30,10 @@ def test_the_innermost_label_that_fits_wins_and_survives_pickling(code, file, me
 def test_a_failed_allocation_is_explained():
     with pytest.raises(TokprepError, match=r"Out of memory\. Lower resources\.workers"), explained():
         np.empty(1 << 60, np.uint8)
+
+
+def test_errors_and_log_messages_show_terminal_escapes_as_text(caplog):
+    name = "a\x1b[2Jb\x07.npy"
+    assert str(TokprepError(f"{name} is damaged.\nDelete it.")) == "a\\x1b[2Jb\\x07.npy is damaged.\nDelete it."
+    log.warning(f"{name} is damaged.")
+    assert caplog.messages == ["a\\x1b[2Jb\\x07.npy is damaged."]

@@ -89,13 +89,21 @@ def writing_to(place: str, folder: str | os.PathLike[str], setting: str) -> Iter
     try:
         yield
     except OSError as error:
-        named = isinstance(error.filename, str | Path) and os.path.isabs(error.filename)
-        if not named or Path(os.path.realpath(error.filename)).is_relative_to(os.path.realpath(folder)):
+        if _may_concern(error, Path(os.path.realpath(folder))):
             vars(error).setdefault("label", (f"{place}, {os.fspath(folder)}", setting))
         raise
 
 
+def _may_concern(error: OSError, folder: Path) -> bool:
+    """Return False if an error names a file that is neither in the folder nor one of the folders above it."""
+    if not isinstance(error.filename, str | Path) or not os.path.isabs(error.filename):
+        return True
+    named = Path(os.path.realpath(error.filename))
+    return named.is_relative_to(folder) or folder.is_relative_to(named)
+
+
 def from_os_error(error: OSError) -> TokprepError:
+    """Add a remedy to an error of the operating system."""
     place, setting = vars(error).get("label", (None, "output_dir"))
     if error.errno == errno.ENOMEM:
         return TokprepError(_NO_MEMORY)
@@ -106,7 +114,7 @@ def from_os_error(error: OSError) -> TokprepError:
     elif error.errno in _FORBIDDEN:
         remedy = f"Change its permissions or choose another folder ({setting}=...), then run the command again."
     else:
-        remedy = "Mend that, then run the same command to go on."
+        remedy = "Fix the cause of that error, then run the same command to go on."
     file = f": {error.filename}" if error.filename else ""
     return TokprepError(f"{error.strerror or first_line(error)}{file}. {remedy}")
 

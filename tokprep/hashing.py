@@ -49,6 +49,11 @@ def checksum(path: Path) -> str:
     return checksums(path, {0})[0]
 
 
+def checksum_of_bytes(content: bytes) -> str:
+    """Return the `checksum` of a file that has this content."""
+    return xxhash.xxh3_64_hexdigest(content)
+
+
 def checksums(path: Path, starts: set[int]) -> dict[int, str]:
     """Map each offset in `starts` to the checksum of the file from there to its end. The file is read once."""
     digests = {start: xxhash.xxh3_64() for start in starts}

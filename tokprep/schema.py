@@ -17,14 +17,10 @@ class Column:
     name: str
     dtype: str
     per_token: bool = False  # or else for each document
-    for_sink: bool = False  # whether it is written beside a raw shard's ids
 
 
-MASK = Column("mask", "u1", per_token=True, for_sink=True)
+MASK = Column("mask", "u1", per_token=True)
 """1 for a token that is trained. Only a job with conversations has it."""
-
-HASH = Column("hash", "<u8")
-"""Every table has it. It is stored with a shard, for `after`."""
 
 
 @dataclass(frozen=True)

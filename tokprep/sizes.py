@@ -11,6 +11,25 @@ from dataclasses import dataclass
 class Sizes:
     """How much a job handles at a time, and how long it waits."""
 
+    # Encoding
+    chunk_bytes: int = 4 << 20  # The text that a worker gives to the tokenizer at a time.
+    chunk_entries: int = 25_000  # The most records in such a chunk.
+    small_file_bytes: int = 256 << 10  # Files up to this size share a chunk.
+    least_tokens_per_call: int = 10_000  # A worker is asked for at least these, however few are still needed.
+    temporary_block_bytes: int = (8 << 20) // 3  # A block ends with the chunk that brings it to this size.
+    durable_block_bytes: int = 64 << 20
+    slots_per_worker: int = 12  # The temporary blocks that a worker can keep in memory.
+    block_sync_seconds: float = 60  # How long a worker leaves its durable blocks unsynced.
+
+    # Ordering
+    step_bytes: int = 12 << 20  # The ids that move from the budget to the disk together.
+    slice_bytes: int = 48 << 20  # The most that one worker gathers at a time.
+    read_ahead_bytes: int = 256 << 20  # For each worker, how much may wait in temporary blocks for its turn.
+    sort_in_memory: int = 500_000  # The documents that a shuffle sorts without the disk. A mix's sources share them.
+    checkpoint_seconds: float = 60  # A checkpoint follows each shard. Within a long shard, one is taken this often.
+    dedup_table_bits: int = 22  # The logarithm of the number of dedup's keys that stay in memory.
+    earlier_keys_in_memory: int = 4_000_000  # The keys of `after` that are sorted without the disk.
+
     # Leases
     heartbeat_seconds: float = 2  # How often the holder renews a lease in a folder.
     bucket_heartbeat_seconds: float = 5  # The same in a bucket, where each renewal is a request.

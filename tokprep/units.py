@@ -34,8 +34,13 @@ class Share(msgspec.Struct, omit_defaults=True):
         file, start = inputs[unit_id[0]], unit_id[1] * self.stride
         return Unit(file, start, start + self.stride) if file.splittable else Unit(file, 0, file.size)
 
+    @property
+    def input_numbers(self) -> range:
+        """The inputs of which it has any unit."""
+        return range(self.first[0], self.stop[0] + bool(self.stop[1]))
+
     def files(self, inputs: Sequence[Input]) -> Sequence[Input]:
-        return inputs[self.first[0] : self.stop[0] + bool(self.stop[1])]
+        return inputs[self.input_numbers.start : self.input_numbers.stop]
 
 
 def whole(inputs: Sequence[Input], first: int, stop: int, parts: int = 1) -> Share:

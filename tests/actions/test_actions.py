@@ -209,7 +209,7 @@ def test_plan_estimates_from_a_sample(name, monkeypatch):
     content = {"a.jsonl": jsonl, "a.jsonl.gz": lambda t: gzip.compress(jsonl(t), 0), "a.parquet": parquet_of}[name](
         texts
     )
-    monkeypatch.setattr("tokprep.building.sampling._BYTES_AT_A_PLACE", 2 << 20)
+    monkeypatch.setattr("tokprep.building.sampling._SAMPLE_BYTES", 2 << 20)
     found = plan(job(write(name, content), shard_tokens=5_000_000))
     tokens = sum(len(text.encode()) + 1 for text in texts)
     assert found["tokens"] == pytest.approx(tokens, rel=0.1)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import msgspec
 import numpy as np
+from tokprep.building.destination import Destination
+from tokprep.building.opening import open_as_planned, open_folder
 
 from tokprep import Job
 from tokprep.building import assigning
-from tokprep.building.destination import Destination
-from tokprep.building.opening import open_as_planned, open_folder
 from tokprep.building.part import run_part
 from tokprep.hashing import scramble
 from tokprep.output.journal import Formatted, Journal

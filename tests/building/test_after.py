@@ -2,6 +2,7 @@
 
 import gzip
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,7 @@ def touched(folder, split="train"):
 
 def in_format_1(monkeypatch, *arguments, **settings):
     with monkeypatch.context() as patch:
-        patch.setattr("tokprep.building.planning.FORMAT_VERSION", 1)
+        patch.setattr("tokprep.output.compat.FORMAT_VERSION", 1)
         folder = build(*arguments, **settings)
     assert manifest_of(folder)["format_version"] == 1 and not list(folder.glob("index/*.hashes"))
     return folder
@@ -115,8 +116,8 @@ def test_the_plan_says_how_much_is_left(name):
 
 
 @slow
-def test_tasks_kills_and_a_cache_change_nothing(corpus, monkeypatch):
-    monkeypatch.setattr("tokprep.building.earlier._SORT_IN_MEMORY", 100)
+def test_tasks_kills_and_a_cache_change_nothing(corpus, shrink):
+    shrink(earlier_keys_in_memory=100)
     build(corpus, "first", max_tokens=200_000, shuffle="global", cache_dir="cache")
     settings = {"source": corpus, "after": "first", "shuffle": "window", "shard_tokens": 30_000, "max_tokens": 150_000}
     expected = contents(build(out="one", **settings))
@@ -133,10 +134,63 @@ def test_an_earlier_output_that_is_missing_or_changed_is_named(corpus):
     with pytest.raises(TokprepError, match="after and output_dir name the same folder"):
         build(corpus, after="out")
     build(corpus, after=build(corpus, "first", max_docs=10))
-    build(corpus, "first", max_docs=20, grow=True)
+    build(corpus, "first", max_docs=20, overwrite=True)
     with pytest.raises(TokprepError, match="first has changed since"):
         build(corpus, after="first")
     with pytest.raises(TokprepError, match=r"No tokens were written.*1,500 earlier"):
         build(corpus, "empty", after=["first", "out"])
     shutil.rmtree("first")
     assert job(corpus, after="first").run().was_finished
+
+
+@pytest.mark.parametrize("format_1", [False, True])
+@pytest.mark.parametrize(
+    "shape", [{}, {"seq_len": 64, "packer": BestFit(), "shuffle_window": 50}], ids=["plain", "packed"]
+)
+@pytest.mark.thinned
+def test_a_later_phase_keeps_to_the_earlier_output_as_it_was_before_it_grew(corpus, shape, format_1, monkeypatch):
+    first = {"source": corpus, "out": "first", "shard_tokens": 20_000, **shape}
+    (partial(in_format_1, monkeypatch) if format_1 else build)(max_tokens=50_000, **first)
+    second = {"source": corpus, "after": "first", "max_tokens": 30_000, "shard_tokens": 9000}
+    expected = contents(build(**second))
+    for limit in (55_000, 90_000):
+        build(max_tokens=limit, grow=True, **first)
+    assert job(**second).run().was_finished
+    Path("out/train_000000.npy").unlink()
+    assert contents(build(**second)) == expected
+    assert contents(Job.from_overrides(["reproduce=out", "output_dir=again"]).run().folder) == expected
+    assert not touched(build(out="third", **second)) & touched("first")
+
+
+def test_a_later_phase_needs_no_history_of_an_output_that_only_gained_files():
+    write("data/a.jsonl", TEXTS[:100])
+    build("data", "first")
+    expected = contents(build(write("all.jsonl", TEXTS[:300]), after="first"))
+    write("data/b.jsonl", TEXTS[100:200])
+    build("data", "first", grow=True)
+    shutil.rmtree("first/.tokprep")
+    Path("out/train_000000.npy").unlink()
+    assert contents(build("all.jsonl", after="first")) == expected
+    assert texts_in("out") == TEXTS[100:300]
+
+
+@pytest.mark.parametrize("division", [{"per_file": True, "max_tokens": 20_000}, {"parts": 3, "max_tokens": 60_000}])
+@pytest.mark.parametrize("add_eos", [True, False])
+@pytest.mark.thinned
+def test_the_cut_document_of_each_partition_of_format_1_is_not_repeated(division, add_eos, monkeypatch):
+    texts = make_texts(300, words=(100, 200))
+    for number in range(3):
+        write(f"data/{number}.jsonl", texts[number::3])
+    first = in_format_1(monkeypatch, "data", "first", tokenizer=Tokenizer(name="bytes", add_eos=add_eos), **division)
+    begun = [bytes(token for token in ids if token < 256) for ids, *_ in origins_in(first)]
+    cut = [start for start in begun if start.decode(errors="ignore") not in texts]
+    assert sum(len(start) >= 64 for start in cut) >= 2
+    known = tuple(start for start in begun if len(start) >= 64)
+    assert sorted(texts_in(build("data", after="first"))) == sorted(
+        t for t in texts if not t.encode().startswith(known)
+    )
+
+
+def test_a_phase_with_nothing_left_blames_after(corpus):
+    with pytest.raises(TokprepError, match=r"1,500 earlier\)\. The outputs in after have used them up"):
+        build(corpus, after=build(corpus, "first"))

@@ -13,6 +13,7 @@ import pytest
 from botocore.client import BaseClient
 
 from tests.interrupting import count_encoding, crashes
+from tests.real_s3 import WEED, seaweedfs
 from tests.standin_s3 import standin_s3
 from tests.support import (
     FULL,
@@ -31,13 +32,14 @@ from tests.support import (
     write,
 )
 from tokprep import TokenDataset, TokprepError, search
-from tokprep.output import files, lease, lock
+from tokprep.output.journal import Journal
 from tokprep.packers import BestFit
-from tokprep.pipeline.upload import Uploader
+from tokprep.pipeline import publish
 from tokprep.runtime import Resources
 from tokprep.sinks import Litdata, Mds, Megatron, Parquet
+from tokprep.sizes import Sizes
 from tokprep.sources import Files, Tokens
-from tokprep.storage import bucket as buckets
+from tokprep.storage.s3_store import S3Store
 from tokprep.transforms import Dedup
 
 TEXTS = make_texts(100)
@@ -49,6 +51,22 @@ REQUESTS = [(BaseClient, "_make_api_call")]
 def service():
     with standin_s3() as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def real_service():
+    with seaweedfs("made-up", "made-up") as url:
+        yield url
+
+
+@pytest.fixture(params=["moto", "SeaweedFS"])
+def endpoint(request, service):
+    """The URL of each service in turn. The real server is used only in the full run."""
+    if request.param == "moto":
+        return service[0]
+    if not (FULL and WEED):
+        pytest.skip("needs TOKPREP_FULL_TESTS=1, and SeaweedFS on PATH")
+    return request.getfixturevalue("real_service")
 
 
 class Remote:
@@ -75,9 +93,9 @@ class Remote:
 
 
 @pytest.fixture
-def remote(service, monkeypatch):
+def remote(endpoint, service, monkeypatch):
     settings = {"ACCESS_KEY_ID": "made-up", "SECRET_ACCESS_KEY": "made-up", "DEFAULT_REGION": "us-east-1"}
-    for key, value in (settings | {"ENDPOINT_URL": service[0]}).items():
+    for key, value in (settings | {"ENDPOINT_URL": endpoint}).items():
         monkeypatch.setenv(f"AWS_{key}", value)
     service[1].value = 0
     write("a.jsonl", TEXTS)
@@ -85,9 +103,8 @@ def remote(service, monkeypatch):
 
 
 @pytest.fixture
-def short_leases(monkeypatch):
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.2)
-    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.1)
+def short_leases(shrink):
+    shrink(lease_seconds=0.2, bucket_heartbeat_seconds=0.1)
 
 
 def lose_the_machine():
@@ -96,15 +113,14 @@ def lose_the_machine():
 
 def stop_after_shards(monkeypatch, count):
     """The job fails once so many shards are in the bucket, and journalled there."""
-    add = Uploader.add
+    append = Journal.append
 
-    def adding(self, journal, line):
-        add(self, journal, line)
-        self.advance(wait=True)
-        if any(extent.number == count - 1 for extent in getattr(line, "closed", ())):
+    def appending(self, *lines):
+        if any(extent.number >= count for line in lines for extent in getattr(line, "closed", ())):
             raise TokprepError("stopped")
+        append(self, *lines)
 
-    monkeypatch.setattr(Uploader, "add", adding)
+    monkeypatch.setattr(Journal, "append", appending)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +141,7 @@ def test_the_objects_are_a_local_builds_files(remote, settings):
     assert job(source, remote.url, **settings).run().was_finished
 
 
+@pytest.mark.parametrize("endpoint", ["moto"], indirect=True)
 def test_requests_that_fail_or_lose_their_reply_are_tried_again(remote, service, monkeypatch):
     monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
     service[1].value = 3
@@ -135,7 +152,7 @@ def test_requests_that_fail_or_lose_their_reply_are_tried_again(remote, service,
 
 @slow
 def test_the_disk_holds_few_shards_and_the_manifest_comes_last(remote, monkeypatch):
-    upload, log = buckets.Bucket.upload, Path("log").absolute()
+    upload, log = S3Store.upload, Path("log").absolute()
 
     def slowly(self, name, path):
         time.sleep(0.02)
@@ -144,7 +161,7 @@ def test_the_disk_holds_few_shards_and_the_manifest_comes_last(remote, monkeypat
             file.write(f"{name} {len(held)}\n")
         upload(self, name, path)
 
-    monkeypatch.setattr(buckets.Bucket, "upload", slowly)
+    monkeypatch.setattr(S3Store, "upload", slowly)
     build("a.jsonl", remote.url, shard_tokens=400)
     names, held = zip(*map(str.split, log.read_text().splitlines()), strict=True)
     assert names[-1] == "manifest.json"
@@ -190,28 +207,29 @@ def test_uploaded_shards_are_not_made_again(remote, monkeypatch):
     assert remote.contents() == contents(build("a.jsonl", **settings)) | {"train_000000.npy": mark}
 
 
-def test_a_second_writer_is_refused_while_the_first_lives(remote, monkeypatch):
-    monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.05)
-    with lease.Lease(buckets.Bucket(remote.url), lock.part_name(0), "another"):
+def test_a_second_writer_is_refused_while_the_first_lives(remote, shrink):
+    shrink(bucket_heartbeat_seconds=0.05)
+    another = S3Store(remote.url, sizes=Resources().sizes)
+    with another.lease("part-0"):
         with pytest.raises(TokprepError, match=f"Another job .* is writing {remote.url}"):
             build("a.jsonl", remote.url)
         assert not remote.contents()
     build("a.jsonl", remote.url)
-    with lease.Lease(buckets.Bucket(remote.url), lock.part_name(0), "another"):
+    with another.lease("part-0"):
         with pytest.raises(TokprepError, match="Another job"):
             build("a.jsonl", remote.url, overwrite=True)
         assert "manifest.json" in remote.names()
 
 
 def test_a_writer_that_was_replaced_commits_nothing(remote, short_leases, monkeypatch):
-    add = Uploader.add
+    append = Journal.append
 
-    def stalling(self, journal, line):
-        remote.client.put_object(**remote.at(lease.LEASES + lock.part_name(0)), Body=b"another host 1")
+    def stalling(self, *lines):
+        remote.client.put_object(**remote.at(".tokprep/leases/part-0"), Body=b"another host 1")
         time.sleep(0.2)
-        add(self, journal, line)
+        append(self, *lines)
 
-    monkeypatch.setattr(Uploader, "add", stalling)
+    monkeypatch.setattr(Journal, "append", stalling)
     with pytest.raises(TokprepError, match="Another job has taken over"):
         build("a.jsonl", remote.url, **SMALL)
     assert not [name for name in remote.names() if "journal@" in name or name.endswith(("journal", "manifest.json"))]
@@ -221,7 +239,7 @@ def test_overwrite_removes_only_what_tokprep_wrote(remote, monkeypatch):
     build("a.jsonl", remote.url, **SMALL)
     with pytest.raises(TokprepError, match=f"{remote.url} .*overwrite=true"):
         build("a.jsonl", remote.url, sink=Megatron())
-    upload = buckets.Bucket.upload
+    upload = S3Store.upload
 
     def breaking_off(self, name, path):
         if name != "train_000001.bin":
@@ -230,7 +248,7 @@ def test_overwrite_removes_only_what_tokprep_wrote(remote, monkeypatch):
         raise TokprepError("stopped")
 
     with monkeypatch.context() as patch, pytest.raises(TokprepError, match="stopped"):
-        patch.setattr(buckets.Bucket, "upload", breaking_off)
+        patch.setattr(S3Store, "upload", breaking_off)
         build("a.jsonl", remote.url, sink=Megatron(shard_tokens=4000), overwrite=True)
     remote.client.put_object(**remote.at("notes/train.txt"), Body=b"mine")
     remote.client.create_multipart_upload(**remote.at("video.mp4"))
@@ -247,8 +265,8 @@ def test_a_strangers_shard_is_never_replaced(remote):
     assert remote.names() == ["train_000001.npy"]
 
 
-def test_a_shard_of_several_parts_of_an_upload(remote, monkeypatch):
-    monkeypatch.setattr(buckets, "_PART_BYTES", 5 << 20)
+def test_a_shard_of_several_parts_of_an_upload(remote, shrink):
+    shrink(upload_part_bytes=5 << 20)
     write("a.jsonl", ["river " * 100_000] * 5)
     build("a.jsonl", remote.url)
     assert remote.client.head_object(**remote.at("train_000000.npy"))["ETag"].endswith('-2"')
@@ -282,12 +300,12 @@ def test_verify_finds_bad_objects_and_the_build_makes_them_again(remote):
 
 @pytest.mark.parametrize("settings", [SMALL, {"sink": Parquet(shard_tokens=6400), "seq_len": 64}])
 @pytest.mark.thinned
-def test_an_output_is_read_from_its_bucket(remote, monkeypatch, settings):
-    monkeypatch.setattr(files, "_BLOCK_BYTES", 3001)
+def test_an_output_is_read_from_its_bucket(remote, settings):
     source = Files(path=write("a.jsonl", [{"id": n, "text": text} for n, text in enumerate(TEXTS * 2)]), keep=["id"])
     build(source, remote.url, transform=[Dedup()], **settings)
     local = build(source, transform=[Dedup()], **settings)
-    assert search(remote.url, TEXTS[50]).hits == search(local, TEXTS[50]).hits != []
+    in_small_blocks = S3Store(remote.url, sizes=Sizes(download_block_bytes=3001))
+    assert search(in_small_blocks, TEXTS[50]).hits == search(local, TEXTS[50]).hits != []
     seen, expected = (inspect(where, "train", None, None) for where in (remote.url, local))
     assert seen == expected | {"folder": remote.url}
     assert ids_in(build(Tokens(path=remote.url + "/"), "again")) == ids_in(build(Tokens(path=local), "expected"))
@@ -298,7 +316,7 @@ def test_commands(remote):
     common = ["source.path=a.jsonl", "tokenizer=bytes", "shuffle=window", f"output_dir={remote.url}"]
     assert f"aws s3 sync {remote.url} " in cli(*common).stdout
     assert f"{remote.url} (finished)" in cli(*common, "action=plan").stdout
-    assert f"{remote.url} is sound" in cli(f"output_dir={remote.url}", "action=verify").stdout
+    assert f"{remote.url} is intact" in cli(f"output_dir={remote.url}", "action=verify").stdout
     assert f"the ids match those of {remote.url}" in cli(f"reproduce={remote.url}", "output_dir=again").stdout
     swept = cli(*common[:-1], f"output_dir={remote.url}/${{seed}}", "seed=1,2", "resources=parallel", "json=true")
     assert [one["folder"] for one in json.loads(swept.stdout)] == [f"{remote.url}/1", f"{remote.url}/2"]
@@ -347,9 +365,13 @@ def test_where_a_url_cannot_work_the_way_round_is_named(remote):
     assert {"a.jsonl", "outputs"} >= set(os.listdir())
 
 
+def discard_nothing(*_):
+    pass
+
+
 def test_work_files_that_outlive_their_shard_are_not_taken_for_it(remote, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(TokprepError, match="stopped"):
-        patch.setattr(Uploader, "_delete", lambda self, names: None)
+        patch.setattr(publish, "_discard_shard", discard_nothing)
         stop_after_shards(patch, 3)
         build("a.jsonl", remote.url, **SMALL)
     assert ".tokprep/0/train-1.ids@0" in remote.names()

@@ -14,7 +14,6 @@ from tests.interrupting import count_encoding, crashes
 from tests.support import build, cli, command, contents, job, jsonl, make_texts, slow, wait_for, write
 from tokprep import TokprepError
 from tokprep.packers import BestFit
-from tokprep.pipeline import stages
 from tokprep.sinks import Jsonl, Megatron, NanoGpt, Npy
 from tokprep.sources import Files, Ingredient, Mix
 
@@ -29,10 +28,10 @@ def mix():
 
 
 @pytest.fixture(autouse=True)
-def _corpus(_work_in, monkeypatch):
+def _corpus(_work_in, shrink):
     write("a.jsonl", jsonl(make_texts(15)) + b"broken\n" + jsonl(["", *make_texts(25, seed=1)]))
     write("b.jsonl", make_texts(6, seed=2))
-    monkeypatch.setattr(stages, "SORT_IN_MEMORY", 15)
+    shrink(sort_in_memory=15)
 
 
 @slow
@@ -62,8 +61,8 @@ def test_a_crash_at_each_step_of_the_commit_sequence():
     ],
 )
 @pytest.mark.thinned
-def test_crash_after_crash_with_other_worker_counts(settings, monkeypatch):
-    monkeypatch.setattr("tokprep.ordering.selector.CHECKPOINT_SECONDS", 0)
+def test_crash_after_crash_with_other_worker_counts(settings, shrink):
+    shrink(checkpoint_seconds=0)
     settings = dict(settings)
     source = settings.pop("source", "a.jsonl")
     source = mix() if source == "mix" else Files(path=source, on_error="skip")

@@ -104,7 +104,7 @@ def test_a_shuffled_url_is_reproduced_from_a_local_copy_and_that_again(name, shu
 
 
 @pytest.mark.parametrize("place", ["output folder.*output_dir", r"scratch folder.*resources\.scratch"])
-def test_a_full_disk_is_named(place, monkeypatch):
+def test_a_full_disk_is_named(place, monkeypatch, shrink):
     def full(*_, **__):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -113,7 +113,7 @@ def test_a_full_disk_is_named(place, monkeypatch):
 
     tokenizer = Tokenizer(name="bytes")
     tokenizer.resolve()
-    monkeypatch.setattr("tokprep.runtime.store.SLOTS_FOR_A_WORKER", 0)
+    shrink(slots_per_worker=0)
     monkeypatch.setattr(*((Path, "open", opening) if "scratch" in place else (os, "posix_fadvise", full)))
     with pytest.raises(TokprepError, match=f"no room in the {place}"):
         Job(tokenizer=tokenizer, resources=Resources(scratch="scratch"), output_dir="out").run()
@@ -125,7 +125,7 @@ def test_a_folder_begun_in_format_1_keeps_its_tokenizers_ids_and_says_so(monkeyp
     name, texts = "google-t5/t5-small", ["a ------- b"]
     path, tokenizer = write("a.jsonl", b"broken\n"), Tokenizer(name=name)
     with monkeypatch.context() as patch, pytest.raises(TokprepError, match="broken JSON"):
-        patch.setattr("tokprep.building.planning.FORMAT_VERSION", 1)
+        patch.setattr("tokprep.output.compat.FORMAT_VERSION", 1)
         build(path, tokenizer=tokenizer)
     build(write(path, texts), tokenizer=tokenizer)
     as_released = Backend.from_file("out/tokenizer/tokenizer.json").encode(texts[0]).ids

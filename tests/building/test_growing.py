@@ -85,8 +85,8 @@ def test_a_higher_limit_gives_the_files_of_a_fresh_build(
 
 @pytest.mark.parametrize("sink", [Npy, Parquet, Text])
 @pytest.mark.thinned
-def test_full_shards_stay_and_little_is_encoded_again(sink, monkeypatch):
-    monkeypatch.setattr("tokprep.pipeline.workers.read.CHUNK_BYTES", 2000)
+def test_full_shards_stay_and_little_is_encoded_again(sink, monkeypatch, shrink):
+    shrink(chunk_bytes=2000)
     source = write("a.jsonl", make_texts(6000))
     settings = {"source": source, "sink": sink(shard_tokens=20_000), "seq_len": 100, "workers": 1}
     settings |= {"val_fraction": 0.01} if sink is not Text else {}

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from tokprep.actions.page import write_page
 
 from tests.interrupting import count_encoding, crashes, run_as_tasks
 from tests.pipeline.test_user_packers import NextFit
@@ -31,18 +32,15 @@ from tests.support import (
     write,
 )
 from tokprep import TokenDataset, TokprepError
-from tokprep.actions.page import write_page
 from tokprep.cli.views import inspect_text
-from tokprep.ordering import shards
 from tokprep.packers import BestFit, Pad
 from tokprep.pipeline import prefetch
-from tokprep.pipeline.workers import read
 from tokprep.pipeline.workers.kept import kept_lines
-from tokprep.runtime.store import Store
+from tokprep.runtime.block_store import BlockStore
 from tokprep.sinks import Olmo
 from tokprep.sources import Files, Ingredient, Mix, Tokens
 from tokprep.tables import Status
-from tokprep.transforms.builtin import HoldOut
+from tokprep.transforms.id_transforms import HoldOut
 
 RECORDS = [
     {"id": f"doc{number}", "meta": {"url": f"https://é.example/{number}" * (number % 5)}, "text": text}
@@ -58,9 +56,8 @@ SHAPES = {
 
 
 @pytest.fixture(autouse=True)
-def _small_pieces(monkeypatch):
-    monkeypatch.setattr(read, "CHUNK_BYTES", 3000)
-    monkeypatch.setattr(shards, "SLICE_BYTES", 1500)
+def _small_pieces(shrink):
+    shrink(chunk_bytes=3000, slice_bytes=1500)
 
 
 def source(**settings):
@@ -120,8 +117,8 @@ def test_the_same_bytes_after_kills(shape):
 
 
 def test_the_jobs_own_process_reads_none_of_them(monkeypatch):
-    seen, store_read = [], Store.read
-    monkeypatch.setattr(Store, "read", lambda *all_: seen.append((found := store_read(*all_)).tobytes()) or found)
+    seen, store_read = [], BlockStore.read
+    monkeypatch.setattr(BlockStore, "read", lambda *all_: seen.append((found := store_read(*all_)).tobytes()) or found)
     assert_right(build(source(), **SHAPES["best_fit"]))
     assert seen and not any(b"example" in content for content in seen)
 
@@ -131,14 +128,15 @@ def test_a_removed_document_still_has_its_fields_in_the_store(monkeypatch):
         batch.table["status"][batch.table["record"] % 2 == 1] = Status.FILTERED
         return batch
 
-    def watched(block, store, schema):
-        for table, info in tables_in(block, store, schema):
-            removed.extend(map(json.loads, kept_lines(store, table[table["status"] != Status.KEPT])))
-            yield table, info
+    def watched(self):
+        chunk = next_chunk(self)
+        if chunk and len(table := chunk[0]):
+            removed.extend(map(json.loads, kept_lines(self._machine.store, table[table["status"] != Status.KEPT])))
+        return chunk
 
-    removed, tables_in = [], prefetch._tables_in
+    removed, next_chunk = [], prefetch.ChunkPrefetcher.next
     monkeypatch.setattr(HoldOut, "on_ids", remove_odd)
-    monkeypatch.setattr(prefetch, "_tables_in", watched)
+    monkeypatch.setattr(prefetch.ChunkPrefetcher, "next", watched)
     assert_right(build(source(), shuffle="global"))
     assert removed == [of_record(number) for number in range(1, 61, 2)]
 

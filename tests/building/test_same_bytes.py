@@ -2,6 +2,7 @@
 
 import gzip
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,22 +16,22 @@ from tests.release.test_pinned import GOLDEN, corpus  # noqa: F401
 from tests.standin_hub import parquet_of
 from tests.support import FULL, build, contents, job, jsonl, make_texts, write
 from tokprep import packers, sinks
+from tokprep.runtime import Resources
 from tokprep.sources import Files, Ingredient, Mix, Tokens
 
 SINKS = [sinks.Npy, sinks.Jsonl, sinks.Parquet, sinks.Megatron, sinks.Datatrove, sinks.Olmo, sinks.Llmc, sinks.NanoGpt]
 SIZES = {
-    "pipeline.workers.read.CHUNK_BYTES": [300, 5000],
-    "pipeline.workers.read.CHUNK_ENTRIES": [3, 50_000],
-    "pipeline.workers.blocks.DURABLE_BLOCK_BYTES": [1, 9000],
-    "pipeline.workers.blocks._TEMPORARY_BLOCK_BYTES": [1, 9000],
-    "pipeline.prefetch._LEAST_TOKENS": [1, 10_000],
-    "pipeline.stages.STEP_BYTES": [900, 1 << 20],
-    "pipeline.stages.SLICE_BYTES": [900, 1 << 20],
-    "pipeline.stages.SORT_IN_MEMORY": [30, 1000],
-    "pipeline.stages.READ_AHEAD_BYTES": [1, 1 << 20],
-    "ordering.shards.SLICE_BYTES": [700, 1 << 20],
-    "ordering.selector.CHECKPOINT_SECONDS": [0, 60, 60],
-    "runtime.store.SLOTS_FOR_A_WORKER": [0, 2],
+    "chunk_bytes": [300, 5000],
+    "chunk_entries": [3, 50_000],
+    "durable_block_bytes": [1, 9000],
+    "temporary_block_bytes": [1, 9000],
+    "least_tokens_per_call": [1, 10_000],
+    "step_bytes": [900, 1 << 20],
+    "slice_bytes": [900, 1 << 20],
+    "sort_in_memory": [30, 1000],
+    "read_ahead_bytes": [1, 1 << 20],
+    "checkpoint_seconds": [0, 60, 60],
+    "slots_per_worker": [0, 2],
 }
 
 
@@ -84,8 +85,7 @@ def test_any_workers_tasks_and_kills(source, sink, packer, shuffle, validation, 
     shutil.rmtree("out", ignore_errors=True)
 
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in sizes.items():
-            patch.setattr(f"tokprep.{name}", value)
+        patch.setattr(Resources, "sizes", replace(Resources().sizes, **sizes))
         crash_and_finish(chosen, attempts, tasks)
     assert contents("out") == expected
     assert not [path for path in Path("out/.tokprep").rglob("*") if path.suffix in (".read", ".npy", ".ids")]
@@ -93,8 +93,8 @@ def test_any_workers_tasks_and_kills(source, sink, packer, shuffle, validation, 
 
 @pytest.mark.parametrize("name", ["small windows", "mix, global", "best_fit, max_rows", "parts of a global shuffle"])
 @pytest.mark.thinned
-def test_tasks_and_other_chunks_give_the_first_releases_bytes(name, corpus, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("tokprep.pipeline.workers.read.CHUNK_BYTES", 20_011)
+def test_tasks_and_other_chunks_give_the_first_releases_bytes(name, corpus, shrink):  # noqa: F811
+    shrink(chunk_bytes=20_011)
     for out, run in (("alone", lambda one: one.run().folder), ("spread", lambda one: run_as_tasks(one, 3))):
         cases.assert_result(run(cases.job(out, **cases.golden(corpus)[name])), GOLDEN["jobs"][name])
 

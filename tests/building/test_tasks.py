@@ -10,12 +10,12 @@ from tests.interrupting import count_encoding, crashes, run_as_tasks, tasks_of
 from tests.ordering.test_order import mix
 from tests.support import build, cli, contents, job, jsonl, make_texts, plan, slow, texts_in, write
 from tokprep import Job, TokprepError
-from tokprep.building import assigning
+from tokprep.building import schedule
 from tokprep.output import journal
-from tokprep.output.lock import Lock
 from tokprep.packers import BestFit
 from tokprep.runtime import Resources
 from tokprep.sources import Files
+from tokprep.storage.local_store import LocalStore
 
 SHAPED = {"shuffle": "global", "packer": BestFit(), "seq_len": 64, "shard_tokens": 200_000}
 
@@ -60,7 +60,7 @@ def test_a_mix_without_a_budget_encodes_no_more_of_its_large_source_than_it_last
 
 
 def test_the_ordering_encodes_what_an_estimate_fell_short_of(encoded, monkeypatch):
-    monkeypatch.setattr(assigning, "_MARGIN", 0.3)
+    monkeypatch.setattr(schedule, "_MARGIN", 0.3)
     assert contents(run_as_tasks(job("d", max_tokens=600_000), 2)) == contents(build("d", "one", max_tokens=600_000))
 
 
@@ -82,8 +82,8 @@ def test_a_global_shuffle_on_one_machine_does_not_encode_again_after_a_kill(enco
 
 
 @pytest.mark.parametrize(("sync_seconds", "again"), [(60, 6000), (0, 0)])
-def test_after_a_restart_only_synced_blocks_are_trusted(sync_seconds, again, encoded, monkeypatch):
-    monkeypatch.setattr("tokprep.pipeline.workers.blocks.SYNC_SECONDS", sync_seconds)
+def test_after_a_restart_only_synced_blocks_are_trusted(sync_seconds, again, encoded, monkeypatch, shrink):
+    shrink(block_sync_seconds=sync_seconds)
     assert crashes(job("d", **SHAPED).run, 25)
     encoded()
     monkeypatch.setattr("tokprep.pipeline.workers.blocks._this_boot", lambda: "another boot")
@@ -103,7 +103,7 @@ def test_damage_is_reported_by_the_ordering_and_only_its_file_is_encoded_again(e
 
 
 def test_an_input_that_cannot_be_read_past_the_budget_fails_no_task(encoded, monkeypatch):
-    monkeypatch.setattr(assigning, "_MARGIN", 1e9)
+    monkeypatch.setattr(schedule, "_MARGIN", 1e9)
     steps = tasks_of(job("d", max_tokens=100), 2)
     Path("d/11.jsonl.gz").rename("aside")
     for step in steps[:-1]:
@@ -112,8 +112,8 @@ def test_an_input_that_cannot_be_read_past_the_budget_fails_no_task(encoded, mon
 
 
 @pytest.mark.parametrize("lost", ["store-0/*/*[!d]", "0/train-1.slices/*"])
-def test_a_lost_work_file_is_an_error_and_never_zeros(lost, encoded, monkeypatch):
-    monkeypatch.setattr("tokprep.pipeline.stages.SLICE_BYTES", 100_000)
+def test_a_lost_work_file_is_an_error_and_never_zeros(lost, encoded, shrink):
+    shrink(slice_bytes=100_000)
     steps = tasks_of(job("d", shard_tokens=300_000), 2)
     for step in steps[:3]:
         step()
@@ -123,12 +123,14 @@ def test_a_lost_work_file_is_an_error_and_never_zeros(lost, encoded, monkeypatch
     assert len(texts_in(build("d", shard_tokens=300_000, overwrite=True))) == 6000
 
 
-def test_one_machine_and_a_writing_task_exclude_each_other(encoded):
+def test_one_machine_and_a_writing_task_exclude_each_other(encoded, shrink):
+    shrink(grace_seconds=0.1)
     *_, order, write_task, _, _ = tasks_of(job("d"), 2)
     order()
-    with Lock(Path("out").absolute(), "write-1"), pytest.raises(TokprepError, match="Another job"):
+    store = LocalStore(Path("out").absolute())
+    with store.lease("write-1"), pytest.raises(TokprepError, match="Another job"):
         build("d")
-    with Lock(Path("out").absolute(), "part-0"), pytest.raises(TokprepError, match="Another job"):
+    with store.lease("part-0"), pytest.raises(TokprepError, match="Another job"):
         write_task()
 
 

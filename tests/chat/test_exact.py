@@ -127,7 +127,7 @@ def test_the_date_and_the_template_are_those_of_the_first_start(monkeypatch):
     source = chat(write("a.jsonl", records(TALKS)))
     one = job(source, tokenizer=plain_tokenizer("{{ strftime_now('%d %b %Y') }}" + PLAIN), shard_tokens=3000)
     with monkeypatch.context() as patch:
-        patch.setattr("tokprep.spec.encoding.date", Then)
+        patch.setattr("tokprep.jobspec.tokenizer.date", Then)
         before = contents(one.run().folder)
     assert shown_in("out")[-1].startswith("29 Feb 2020[")
     Path("out/train_000001.mask").unlink()

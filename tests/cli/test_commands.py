@@ -223,4 +223,4 @@ def test_the_stages_of_the_docs_plug_in_by_target():
     line = line.replace("python run.py", f"{sys.executable} {ROOT / 'run.py'}")
     subprocess.run(line, shell=True, check=True)
     assert Path("outputs/counting/train_000000.txt").read_text() == "49 256\n50 256\n51 256\n"
-    assert "is sound" in cli("action=verify", "output_dir=outputs/counting").stdout
+    assert "is intact" in cli("action=verify", "output_dir=outputs/counting").stdout

@@ -9,7 +9,7 @@ import pytest
 from tests.gated import Gated
 from tests.support import build, cli, command, contents, make_texts, wait_for, write
 from tokprep.packers import BestFit
-from tokprep.storage.names import natural_key
+from tokprep.storage.file_names import natural_key
 
 pytestmark = pytest.mark.skipif(
     not (os.environ.get("TOKPREP_TEST_SLURM") or os.environ.get("TOKPREP_FULL_TESTS")),

@@ -74,12 +74,12 @@ class TestTheTokenCache:
         assert texts_in(build(path, "stale", cache_dir="cache")) == ["abd"]
         assert encoded() == 5
 
-    def test_the_start_of_a_compressed_file_is_kept_and_gone_on_from(self, encoded, monkeypatch):
+    def test_the_start_of_a_compressed_file_is_kept_and_gone_on_from(self, encoded, shrink):
         import gzip
 
         texts = make_texts(20_000)
         path = write("a.jsonl.gz", gzip.compress(jsonl(texts), 1))
-        monkeypatch.setattr("tokprep.pipeline.workers.read.CHUNK_BYTES", 1 << 20)
+        shrink(chunk_bytes=1 << 20)
         build(path, "first", cache_dir="cache")
         entries = sorted(Path("cache").glob("*/*"), key=lambda entry: entry.stat().st_mtime_ns)
         entries[1].unlink()

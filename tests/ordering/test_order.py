@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from tests.support import build, ids_in, make_texts, manifest_of, origins_in, texts_in, write
 from tokprep import TokprepError
-from tokprep.pipeline import stages
 from tokprep.sources import Files, Ingredient, Input, Mix, Tokens
 from tokprep.tokenization import Tokenizer
 from tokprep.units import Units, apportion, divide, whole
@@ -50,10 +49,10 @@ def test_the_global_shuffle_is_uniform_where_a_local_one_is_not():
     assert unevenness(order_of(build("d", "local", shuffle="window", shuffle_window=1000))) > 1000
 
 
-def test_the_global_order_does_not_depend_on_memory_and_a_budget_samples_all_of_it(monkeypatch, caplog):
+def test_the_global_order_does_not_depend_on_memory_and_a_budget_samples_all_of_it(shrink, caplog):
     numbered_files()
     in_memory = ids_in(build("d", shuffle="global"))
-    monkeypatch.setattr(stages, "SORT_IN_MEMORY", 9)  # buckets have to be sorted on disk in turn
+    shrink(sort_in_memory=9)  # buckets have to be sorted on disk in turn
     assert ids_in(build("d", "on_disk", shuffle="global")) == in_memory
     caplog.set_level("INFO", "tokprep")
     assert ids_in(build("d", "sample", shuffle="global", max_tokens=999)) == in_memory[:999]

@@ -186,11 +186,11 @@ def test_epochs_are_given_for_sources_that_end_together():
         {"max_tokens": 20_000, "shuffle": "window", "shuffle_window": 5000},
     ],
 )
-def test_progress_follows_the_work(settings, monkeypatch):
+def test_progress_follows_the_work(settings, monkeypatch, shrink):
     seen = []
     monkeypatch.setattr(Progress, "is_due", True)
     monkeypatch.setattr(Progress, "update", lambda self, tokens, fraction: seen.append((tokens, fraction)))
-    monkeypatch.setattr("tokprep.pipeline.workers.read.CHUNK_BYTES", 20_000)
+    shrink(chunk_bytes=20_000)
     sources = {
         name: Files(path=write(f"{name}.jsonl", make_texts(size, size))) for name, size in [("a", 9000), ("b", 20_000)]
     }

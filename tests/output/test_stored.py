@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import ROOT, build, contents, inspect, job, manifest_of, verify, write
 from tokprep import TokenDataset, TokprepError, sinks
-from tokprep.output.manifest import FORMAT_VERSION
+from tokprep.output.compat import FORMAT_VERSION
 from tokprep.packers import BestFit
 from tokprep.sources import Tokens
 

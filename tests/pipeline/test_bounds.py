@@ -13,24 +13,21 @@ from tests.interrupting import count_encoding
 from tests.ordering.test_order import mix
 from tests.support import build, byte_ids, ids_in, job, jsonl, make_texts, manifest_of, plan, texts_in, write
 from tokprep import TokprepError
-from tokprep.runtime.store import Store
+from tokprep.runtime.block_store import BlockStore
 from tokprep.sources import Files
 
 
-def most_blocks_at_once(monkeypatch):
+def most_blocks_at_once(monkeypatch, shrink):
     """With no shared memory, each block is a file."""
-    monkeypatch.setattr("tokprep.runtime.store.SLOTS_FOR_A_WORKER", 0)
-    monkeypatch.setattr("tokprep.pipeline.workers.read.CHUNK_BYTES", 10_000)
-    monkeypatch.setattr("tokprep.pipeline.workers.blocks._TEMPORARY_BLOCK_BYTES", 1)
-    monkeypatch.setattr("tokprep.pipeline.stages.STEP_BYTES", 40_000)
-    put = Store.put
+    shrink(slots_per_worker=0, chunk_bytes=10_000, temporary_block_bytes=1, step_bytes=40_000)
+    put = BlockStore.put
 
     def counting(self, *arguments, **options):
         with open("blocks", "a") as file:
-            print(len(os.listdir(self.spill.folder)), file=file)
+            print(sum(len(files) for _, _, files in os.walk(self.spill.folder)), file=file)
         return put(self, *arguments, **options)
 
-    monkeypatch.setattr(Store, "put", counting)
+    monkeypatch.setattr(BlockStore, "put", counting)
     return lambda: max(map(int, Path("blocks").read_text().split()))
 
 
@@ -41,11 +38,11 @@ class SlowStart(Files):
 
 
 @pytest.mark.parametrize("settings", [{}, {"shuffle": "window", "shuffle_window": 100, "val_tokens": 500}], ids=str)
-def test_reading_ahead_is_bounded_in_bytes_and_blocks_are_freed(settings, monkeypatch):
+def test_reading_ahead_is_bounded_in_bytes_and_blocks_are_freed(settings, monkeypatch, shrink):
     for number in range(4):  # of about 70 blocks each
         write(f"d/{number}.jsonl.gz", gzip.compress(jsonl(make_texts(4000, number)), 1))
-    monkeypatch.setattr("tokprep.pipeline.stages.READ_AHEAD_BYTES", 50_000)
-    most = most_blocks_at_once(monkeypatch)
+    shrink(read_ahead_bytes=50_000)
+    most = most_blocks_at_once(monkeypatch, shrink)
     assert manifest_of(build(SlowStart(path="d"), workers=3, **settings))["sources"][0]["read"]["documents"] == 16_000
     assert 5 < most() < 45
 

@@ -3,20 +3,24 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.interrupting import run_as_tasks
 from tests.pipeline.test_user_packers import NextFit
-from tests.support import job, make_texts, manifest_of, write
+from tests.support import build, contents, job, make_texts, manifest_of, verify, write
+from tokprep.jobspec.resolve import ResolvedJob
+from tokprep.output import sidecars
+from tokprep.output.sidecars import Per, Sidecar
 from tokprep.packers import BestFit, Concat
+from tokprep.reading.output import Output
 from tokprep.schema import Column
 from tokprep.sinks import Npy
-from tokprep.spec.resolved import ResolvedJob
 from tokprep.tables import PADDING, Status
 from tokprep.transforms.base import Transform
-from tokprep.transforms.builtin import SeparatorFirst
+from tokprep.transforms.id_transforms import SeparatorFirst
 
 TEXTS = make_texts(200)
 
@@ -25,7 +29,7 @@ TEXTS = make_texts(200)
 class Shouting(Transform):
     """Leaves out the texts with a river, and notes how many words the others had."""
 
-    name, columns = "shouting", (Column("words", "<u2", for_sink=True),)
+    name, columns = "shouting", (Column("words", "<u2"),)
 
     def apply(self, documents):
         documents.remove(np.flatnonzero([b"river" in text for text in documents.texts]))
@@ -40,7 +44,7 @@ class Shouting(Transform):
 class Vowels:
     """Marks each vowel and EOS, and leaves out the longest documents."""
 
-    columns = (Column("marked", "?", per_token=True, for_sink=True),)
+    columns = (Column("marked", "?", per_token=True),)
 
     def on_ids(self, batch, origin):
         batch.columns["marked"][:] = np.isin(batch.ids, [*b"AEIOU", 256])
@@ -48,15 +52,16 @@ class Vowels:
         return batch
 
 
-class WithColumns(Npy):
-    def write(self, shard):
-        super().write(shard)
-        for name, values in shard.columns.items():
-            values[:].tofile(shard.create(f".{name}"))
+NEW_SIDECARS = [
+    Sidecar("marked", np.dtype("?"), Per.TOKEN, "{}.marked"),
+    Sidecar("words", np.dtype("<u2"), Per.SEGMENT, "{}.words"),
+]
 
 
 @pytest.fixture(autouse=True)
-def _with_transforms(monkeypatch):
+def _with_columns(monkeypatch):
+    """All that a further column needs is an entry in the table of sidecars, and the code that fills it."""
+    monkeypatch.setattr(sidecars, "SIDECARS", [*sidecars.SIDECARS, *NEW_SIDECARS])
     built_in = ResolvedJob.transforms.func
 
     def transforms(self):
@@ -80,7 +85,7 @@ def test_columns_survive_the_cache_shuffles_packers_and_tasks(shuffle, packer, t
         one = job(
             path,
             out,
-            sink=WithColumns(shard_tokens=999),
+            sink=Npy(shard_tokens=999),
             packer=packer(),
             seq_len=32,
             shuffle=shuffle,
@@ -108,3 +113,21 @@ def test_columns_survive_the_cache_shuffles_packers_and_tasks(shuffle, packer, t
         manifest = manifest_of(folder)
         assert seen.total() + manifest["dropped"]["short_row"] == sum(len(text) + 1 for text in kept.values())
         assert manifest["skipped"]["filtered"] + manifest["sources"][0]["removed"]["shouting"] == len(TEXTS) - len(kept)
+
+
+def test_a_new_sidecar_is_grown_repaired_collected_read_and_cleared():
+    settings = {"source": write("a.jsonl", TEXTS), "transform": [Shouting()], "shard_tokens": 999, "val_fraction": 0.2}
+    expected = contents(build(out="fresh", max_tokens=3500, **settings))
+    build(max_tokens=2500, **settings)
+    assert contents(build(max_tokens=3500, grow=True, **settings)) == expected
+
+    Path("out/train_000001.marked").unlink()
+    assert contents(build(max_tokens=3500, collect_dir="all", **settings)) == expected
+    assert contents("all")["out_train_000001.marked"] == expected["train_000001.marked"]
+    assert verify("out")["problems"] == []
+
+    span = Output.open("out").split("train").read(900, 2100)
+    assert np.array_equal(span.columns["marked"], np.isin(span.ids, [*b"AEIOU", 256]))
+
+    build(max_tokens=500, overwrite=True, **settings)
+    assert sorted(path.name for path in Path("out").glob("train_*.marked")) == ["train_000000.marked"]

@@ -35,6 +35,5 @@ def test_the_last_document_of_each_partition_may_be_cut(earlier):
     assert [may_be_cut for batch in batches for _, may_be_cut in batch] == [False, False, True] * 2
 
 
-@pytest.mark.xfail(reason="building/earlier.py does not use SplitReader.documents yet")
 def test_a_later_phase_repeats_no_cut_document(earlier):
     assert texts_in(build("data", after=earlier)) == FILES[0][3:] + FILES[1][3:]

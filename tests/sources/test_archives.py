@@ -12,7 +12,6 @@ import pytest
 from tests.standin_hub import parquet_of
 from tests.support import build, contents, inspect, jsonl, make_texts, manifest_of, texts_in, verify, write
 from tokprep import TokprepError
-from tokprep.pipeline.workers import read
 from tokprep.sources import Files
 
 TYPES = ["zip", "tar", "tar.gz", "tgz", "tar.xz", "tar.bz2"]
@@ -100,13 +99,13 @@ def test_a_damaged_tar_header_and_a_nested_archive_are_reported():
         build(write("b.zip", archive("zip", {"inner.tar": bytes(content)})))
 
 
-def test_an_archive_resumes_and_notes_the_same_whatever_the_chunks(monkeypatch):
+def test_an_archive_resumes_and_notes_the_same_whatever_the_chunks(shrink):
     texts = make_texts(600)
     members = {f"{n}.jsonl": jsonl(texts[n::3]).replace("é".encode(), b"\xe9", 2) for n in range(3)}
     source = Files(path=write("a.zip", archive("zip", members)), on_error="replace")
     whole = contents(build(source, shard_tokens=20_000))
     assert manifest_of("out")["counts"]["replaced"] == sum("\ufffd" in text for text in texts_in("out")) >= 3
-    monkeypatch.setattr(read, "CHUNK_ENTRIES", 7)
+    shrink(chunk_entries=7)
     Path("out/train_000002.npy").unlink()
     assert contents(build(source, shard_tokens=20_000)) == contents(build(source, "b", shard_tokens=20_000)) == whole
 

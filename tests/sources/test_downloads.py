@@ -21,7 +21,7 @@ from tokprep.inputs import Input
 from tokprep.runtime import Resources
 from tokprep.runtime.pool import Pool
 from tokprep.sources import Hub
-from tokprep.storage.remote import http, prefetch
+from tokprep.storage.remote import http
 from tokprep.storage.remote import hub as hub_client
 from tokprep.storage.remote.file import RemoteFile
 
@@ -31,13 +31,9 @@ PIECE_BYTES = 16 << 10
 BLOCKED = {"X-Error-Message": "Not in your region."}
 
 
-def use_pieces_of(size, monkeypatch):
-    monkeypatch.setattr(prefetch.DownloadPool.__init__, "__defaults__", (size,))
-
-
 @pytest.fixture(autouse=True)
-def _small_pieces_and_units(monkeypatch, tmp_path):
-    use_pieces_of(PIECE_BYTES, monkeypatch)
+def _small_pieces_and_units(monkeypatch, tmp_path, shrink):
+    shrink(download_piece_bytes=PIECE_BYTES)
     monkeypatch.setattr("tokprep.units._REMOTE_STRIDES", (200_000, 200_000))
     monkeypatch.setenv("TOKPREP_CACHE", str(tmp_path / "cache"))
 
@@ -73,8 +69,8 @@ def test_one_compressed_file_comes_in_parallel_ranges(hub):
     assert hub.bytes_sent("a.jsonl") < 1.1 * len(hub.plain_files["/a.jsonl.gz"])
 
 
-def test_neighbouring_row_groups_share_a_request(hub, monkeypatch):
-    use_pieces_of(1 << 20, monkeypatch)
+def test_neighbouring_row_groups_share_a_request(hub, shrink):
+    shrink(download_piece_bytes=1 << 20)
     hub.plain_files["/a.parquet"] = parquet_of(TEXTS, row_group_size=20, compression="none")
     assert texts_in(build(f"{hub.url}/a.parquet")) == TEXTS
     assert len(hub.requests) < 30  # for 300 row groups

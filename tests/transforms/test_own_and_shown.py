@@ -43,7 +43,7 @@ def test_the_filter_of_the_docs_plugs_in_by_target():
     line = line.replace("python run.py", f"{sys.executable} {ROOT / 'run.py'}") + " tokenizer=bytes output_dir=out"
     assert "1 by letters (25.0%), 1 by dedup (25.0%)" in subprocess.check_output(line, shell=True, text=True)
     assert texts_in("out") == ["letters 123", "words"]
-    assert "is sound" in cli("action=verify", "output_dir=out").stdout
+    assert "is intact" in cli("action=verify", "output_dir=out").stdout
     assert "If you trust it" in cli("reproduce=out", ok=False).stderr
 
 
@@ -87,9 +87,8 @@ def test_a_function_that_stalls_is_named_with_the_record_and_may_go_on(function,
 
 
 @pytest.mark.parametrize("shuffle", ["none", "global"])
-def test_removed_documents_keep_their_fields_also_where_a_whole_file_goes(shuffle, monkeypatch):
-    monkeypatch.setattr("tokprep.pipeline.workers.read._SMALL_FILE_BYTES", 0)
-    monkeypatch.setattr("tokprep.pipeline.workers.blocks._TEMPORARY_BLOCK_BYTES", 1)
+def test_removed_documents_keep_their_fields_also_where_a_whole_file_goes(shuffle, shrink):
+    shrink(small_file_bytes=0, temporary_block_bytes=1)
     files = {"a": SAMPLE[:3], **{f"b{number:02}": ["<b>\x1b"] for number in range(30)}, "c": SAMPLE[2:4]}
     for name, texts in files.items():
         write(f"d/{name}.jsonl", [{"id": f"{name}-{n}", "text": text} for n, text in enumerate(texts, 1)])

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,7 @@ from tests.support import (
 from tests.transforms.planting import SENTINELS, mix, removed_in, restyled, where
 from tokprep import TokprepError
 from tokprep.packers import BestFit, Concat
+from tokprep.runtime import Resources
 from tokprep.sources import Files
 from tokprep.tokenization import Tokenizer
 from tokprep.transforms import Decontaminate, Dedup, Fim, Length, NearDedup, Repeats
@@ -47,11 +49,11 @@ CHOICES = {
 
 
 @pytest.fixture(autouse=True)
-def _small_windows_and_tables(_work_in, monkeypatch):
+def _small_windows_and_tables(_work_in, monkeypatch, shrink):
     for name, texts in (FILES | {"items": [ITEM]}).items():
         write(f"{name}.jsonl", texts)
     monkeypatch.setattr("tokprep.ordering.stream.CLEANING_WINDOW", (7, 600))
-    monkeypatch.setattr("tokprep.ordering.keymap.TABLE_BITS", 7)
+    shrink(dedup_table_bits=7)
 
 
 def settings_of(source, packer, limit, **others):
@@ -101,8 +103,7 @@ def test_any_workers_tasks_kills_and_repairs(chosen, sizes, attempts, tasks, los
     shutil.rmtree("out", ignore_errors=True)
 
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in sizes.items():
-            patch.setattr(f"tokprep.{name}", value)
+        patch.setattr(Resources, "sizes", replace(Resources().sizes, **sizes))
         crash_and_finish(chosen, attempts, tasks)
         assert contents("out") == expected
         shards = sorted(Path("out").rglob("*.npy"))
@@ -114,8 +115,8 @@ def test_any_workers_tasks_kills_and_repairs(chosen, sizes, attempts, tasks, los
 
 @pytest.mark.parametrize("shuffle", ["none", "window", "global"])
 @pytest.mark.thinned
-def test_crash_after_crash_in_a_mix(shuffle, monkeypatch):
-    monkeypatch.setattr("tokprep.ordering.selector.CHECKPOINT_SECONDS", 0)
+def test_crash_after_crash_in_a_mix(shuffle, shrink):
+    shrink(checkpoint_seconds=0)
     chosen = settings_of("mix", Concat, {}, shuffle=shuffle)
     expected, attempts = contents(build(out="expected", **chosen)), 0
     while crashes(job(workers=1 + attempts % 2, **chosen).run, 12 + attempts):

@@ -9,17 +9,19 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from tokprep.actions.unfinished import Unfinished, progress, unfinished_plan
 from tokprep.actions.verify import read_input_records
+from tokprep.building.progress import fraction_done
 from tokprep.chat.showing import Stretch, stretches
 from tokprep.errors import TokprepError, explained, few
-from tokprep.output.files import files_at
+from tokprep.output.journal import load_journals, published_shards, unfinished_parts
 from tokprep.output.logs import origin_in_words
 from tokprep.output.manifest import REMOVED, SourceReport, Split, TokenizerReport
+from tokprep.output.plan import Plan
 from tokprep.output.sidecars import MASK
 from tokprep.reading.output import Output, Span, SplitReader
 from tokprep.settings import optional_count
-from tokprep.storage.store import Location
+from tokprep.storage.locate import open_store
+from tokprep.storage.store import Location, OutputStore
 from tokprep.tokenization.decoder import Decoder
 
 _HISTOGRAM_EDGES = np.array([0, *(1 << power for power in range(33))])
@@ -88,6 +90,20 @@ class Contents(msgspec.Struct, kw_only=True):
     removed: list[Removed]  # A few examples for each transform.
 
 
+class Unfinished(msgspec.Struct, kw_only=True):
+    """How far the build of an output has come. `inspect` returns this if there is no manifest yet."""
+
+    folder: str
+    finished: Literal[False] = False
+    fraction: float  # Of the reading, as an estimate.
+    shards: int  # This and the next two are of the training shards that are published.
+    tokens: int
+    documents: int
+    damaged: int  # The records that were skipped as damaged.
+    parts: int
+    missing_parts: list[int]
+
+
 def inspect(
     folder: Location,
     *,
@@ -117,10 +133,26 @@ def inspect(
     row = optional_count("row", row, minimum=0)
     seq_len = optional_count("seq_len", seq_len)
     with explained():
-        files = files_at(folder)
-        if plan := unfinished_plan(files):
-            return progress(files, plan)
-        return _contents(Output.open(folder), str(split), row, seq_len, trust_remote_code)
+        store = open_store(folder)
+        if plan := Plan.read_if_unfinished(store):
+            return _progress(store, plan)
+        return _contents(Output.open(store), str(split), row, seq_len, trust_remote_code)
+
+
+def _progress(store: OutputStore, plan: Plan) -> Unfinished:
+    journals = load_journals(store, plan.partitions)
+    checkpoints = [journal.checkpoint for journal in journals if journal.checkpoint]
+    shards = [shard for shard in published_shards(store) if shard.split == "train"]
+    return Unfinished(
+        folder=str(store),
+        fraction=round(fraction_done(plan, journals), 4),
+        shards=len(shards),
+        tokens=sum(shard.length - shard.padding for shard in shards),
+        documents=sum(shard.documents for shard in shards),
+        damaged=sum(consumed.damaged for checkpoint in checkpoints for consumed in checkpoint.consumed),
+        parts=plan.config["parts"],
+        missing_parts=unfinished_parts(store, plan),
+    )
 
 
 def field_lines(fields: dict[str, Any]) -> list[str]:

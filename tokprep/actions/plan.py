@@ -1,175 +1,244 @@
-"""`action=plan`: what a build would make, estimated without writing anything."""
+"""`action=plan` estimates what a build would make, from a sample of each source. It writes no output."""
 
 import math
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from tokprep.actions.estimate import Estimate, SourceEstimate
-from tokprep.building.earlier import write_keys
+import msgspec
+
+from tokprep.building.after import write_keys
+from tokprep.building.forecast import Forecast
 from tokprep.building.planning import plan_job
-from tokprep.building.remaining import share_left
 from tokprep.building.sampling import Measurement, Sampler
+from tokprep.chat.showing import Stretch
 from tokprep.errors import TokprepError
-from tokprep.inputs import Input
-from tokprep.output.files import Location, files_at
-from tokprep.output.index import SEGMENT
+from tokprep.jobspec.resolve import ResolvedJob
+from tokprep.jobspec.settings import Spec, reads_text
+from tokprep.jobspec.sources import grouped
 from tokprep.output.manifest import MANIFEST, Kind
-from tokprep.output.plan import PLAN
-from tokprep.pipeline.cleaner import REMOVED
-from tokprep.pipeline.workers.blocks import REFERENCE
-from tokprep.spec.kinds import grouped
-from tokprep.spec.resolved import ResolvedJob
-from tokprep.spec.spec import Spec, reads_text
+from tokprep.output.sidecars import SEGMENTS, Per
+from tokprep.pipeline.counts import REMOVED
+from tokprep.pipeline.workers.block_layout import REFERENCE
+from tokprep.storage.local_store import LocalStore
+from tokprep.storage.store import PLAN, OutputStore
 from tokprep.transforms.duplicates import ByKeys
 
 
-def plan(job: Spec, location: Location) -> Estimate:
-    with tempfile.TemporaryDirectory(prefix="tokprep-") as folder:  # for the keys of `after`
-        resolved = plan_job(job, Path(folder))
-        write_keys(resolved)
-        with Sampler(resolved) as sampler:
-            measured = [sampler.measure(number) for number in range(len(resolved.sources))]
-        sources = [_source(resolved, number, found) for number, found in enumerate(measured)]
-    encodes = reads_text(job)
-    output = files_at(location)
-    state = "finished" if output.size(MANIFEST) else "unfinished" if output.size(PLAN) else "new"
-    return Estimate(
-        folder=str(output.location),
-        folder_state=state,
-        files=len(resolved.plan.inputs),
-        input_bytes=sum(file.size for file in resolved.plan.inputs),
-        tokenizer=resolved.plan.tokenizer.name,
-        engine=resolved.encoder.engine_name if encodes else "none",
-        engine_reason=(resolved.encoder.why_slow or "its shape is a known one, and the probes match")
-        if encodes
-        else "the source is tokens already",
-        warning=resolved.encoder.resolved.facts.warning if encodes else None,
-        max_tokens=job.max_tokens,
-        workers=_workers(job),
-        **_estimates(resolved, sources),
+class SourceEstimate(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """What a sample has shown of one source. A figure is None where the sample cannot tell it."""
+
+    name: str
+    files: int
+    kinds: dict[str, Kind]
+    passed_over: list[str]  # Files that were found, but are not data.
+    other_splits: list[str]
+    field: str | None  # The fields that hold the text.
+    warnings: list[str]
+    share: float  # Of the mix.
+    max_epochs: float
+    totals: dict[str, float] | None  # The sample's tokens, documents and so on, scaled to all that would be read.
+    left: float  # The fraction of it that no output in `after` has.
+    tokens: int | None  # That one epoch has for training.
+    removed: dict[str, float | None]  # The fraction of the documents that each transform removes.
+    too_long: float | None  # The fraction of the documents that do not fit in a row.
+    example: str
+    stretches: list[Stretch] | None  # The example's trained and untrained parts, if it is a conversation.
+    damage: str | None  # The first damaged record.
+    needed: int | None = None  # The tokens that the job needs of it.
+    met: bool | None = None  # Whether it has that many.
+
+
+class Estimate(msgspec.Struct, kw_only=True):
+    """What `Job.plan` returns. A figure is None where the sample cannot tell it."""
+
+    folder: str
+    folder_state: str  # new, unfinished or finished
+    files: int
+    input_bytes: int
+    tokenizer: str
+    engine: str
+    engine_reason: str
+    warning: str | None  # About the tokenizer.
+    max_tokens: int | None
+    workers: int
+    tokens: int | None = None  # In the training split.
+    trained: float | None = None  # The fraction of those that are trained, if there is a loss mask.
+    bytes_per_token: float | None = None
+    shards: int | None = None
+    disk_bytes: int | None = None
+    peak_disk_bytes: int | None = None
+    seconds: float | None = None
+    budget_met: bool | None = None
+    sources: list[SourceEstimate]
+
+
+def plan(spec: Spec, output: OutputStore) -> Estimate:
+    """Estimate what a job would write to `output`."""
+    with tempfile.TemporaryDirectory(prefix="tokprep-") as folder:  # It takes the keys of `after`.
+        job = plan_job(spec, LocalStore(Path(folder), spec.resources.sizes))
+        write_keys(job)
+        with Sampler(job) as sampler:
+            measurements = [sampler.measure(number) for number in range(len(job.sources))]
+    rates = {number: measurement.rates(spec.val_fraction) for number, measurement in enumerate(measurements)}
+    forecasts = [Forecast(partition, rates) for partition in job.partitions]
+    sources = [_source_estimate(job, forecasts, number, measurement) for number, measurement in enumerate(measurements)]
+
+    if reads_text(spec):
+        engine = job.encoder.engine_name
+        engine_reason = job.encoder.why_slow or "its shape is a known one, and the probes match"
+    else:
+        engine = "none"
+        engine_reason = "the source is tokens already"
+    estimate = Estimate(
+        folder=str(output),
+        folder_state=_state_of(output),
+        files=len(job.plan.inputs),
+        input_bytes=sum(file.size for file in job.plan.inputs),
+        tokenizer=job.plan.tokenizer.name,
+        engine=engine,
+        engine_reason=engine_reason,
+        warning=job.encoder.resolved.facts.warning if reads_text(spec) else None,
+        max_tokens=spec.max_tokens,
+        workers=_total_workers(spec),
         sources=sources,
     )
+    if all(source.totals and source.totals["tokens"] for source in sources if source.share):
+        _add_totals(estimate, job, forecasts)
+    return estimate
 
 
-def _source(resolved: ResolvedJob, number: int, found: Measurement) -> SourceEstimate:
-    planned, source = resolved.plan.sources[number], resolved.sources[number]
-    if found.example is None:
-        raise TokprepError(
-            f"{found.damage}."
-            if found.damage
-            else "The sample holds no documents. Check source.text_key and source.where."
-        )
+def _state_of(output: OutputStore) -> str:
+    if output.size(MANIFEST):
+        return "finished"
+    return "unfinished" if output.size(PLAN) else "new"
 
-    def told(kind: str) -> list[tuple[str, str]]:
-        return [(note.text, place) for note, place in found.notes.items() if note.kind == kind]
 
-    of_transforms = [warning for link in resolved.transforms.of_source(number) for warning in link.transform.warnings]
-    of_transforms += resolved.warnings * (not number)
-    inputs = resolved.plan.inputs[source.first : source.stop]
-    size = sum(file.size for file in inputs)
-    totals = found.rates and {key: rate * size for key, rate in found.rates.items()}
-    if totals and resolved.spec.max_docs and not resolved.partitioning.keeps_files_apart:
-        totals = {key: total * min(resolved.spec.max_docs / totals["records"], 1) for key, total in totals.items()}
-    left = share_left(resolved, number)
+def _total_workers(spec: Spec) -> int:
+    resources = spec.resources
+    cpus_of_a_task = getattr(resources, "cpus", None) if resources.workers == "auto" else None
+    return (cpus_of_a_task or resources.worker_count) * max(spec.parts, resources.tasks)
+
+
+def _source_estimate(
+    job: ResolvedJob, forecasts: Sequence[Forecast], number: int, measurement: Measurement
+) -> SourceEstimate:
+    if measurement.example is None:
+        no_documents = "The sample holds no documents. Check source.text_key and source.where"
+        raise TokprepError(f"{measurement.damage or no_documents}.")
+    planned = job.plan.sources[number]
+    source = job.sources[number]
+    inputs = job.plan.inputs[source.first : source.stop]
+
+    def notes(kind: str) -> list[str]:
+        return [f"{path}: {note.text}" for note, path in measurement.notes.items() if note.kind == kind]
+
+    warnings = [*planned.warnings, *(f"{note}." for note in notes("warning"))]
+    warnings += [warning for link in job.transforms.of_source(number) for warning in link.transform.warnings]
+    if number == 0:
+        warnings += job.warnings
+    kinds = {}
+    for kind, indexes in grouped(inputs).items():
+        kind_bytes = sum(inputs[index].size for index in indexes)
+        kinds[kind] = Kind(len(indexes), round(measurement.documents_per_byte.get(kind, 0) * kind_bytes))
+
+    totals = None
+    if measurement.per_byte:
+        readers = (forecast for forecast in _training(forecasts) if number in forecast.partition.read_sources)
+        all_bytes = sum(file.size for file in inputs)
+        size = min(sum(forecast.epoch_bytes(number) for forecast in readers), all_bytes) or all_bytes
+        totals = {key: rate * size for key, rate in measurement.per_byte.items()}
+
+    def fraction_of_documents(key: str) -> float | None:
+        return round(totals[key] / totals["read"], 6) if totals and totals["read"] else None
+
+    training_fraction = max(measurement.fraction_left - job.spec.val_fraction, 0)
     return SourceEstimate(
         name=planned.name,
-        files=planned.stop - planned.first,
-        kinds=_kinds(inputs, found),
-        passed_over=[*planned.passed_over, *(f"{at}: {names}" for names, at in told("passed_over"))],
-        other_splits=[*planned.other_splits, *(f"{at}: {names}" for names, at in told("other_splits"))],
-        field=", ".join(sorted(name for name, _ in told("field"))) or None,
-        warnings=[*planned.warnings, *(f"{at}: {text}." for text, at in told("warning")), *of_transforms],
+        files=len(inputs),
+        kinds=kinds,
+        passed_over=[*planned.passed_over, *notes("passed_over")],
+        other_splits=[*planned.other_splits, *notes("other_splits")],
+        field=", ".join(sorted(note.text for note in measurement.notes if note.kind == "field")) or None,
+        warnings=warnings,
         share=source.fraction,
         max_epochs=source.max_epochs,
         totals=totals,
-        left=round(left, 4),
-        tokens=round(totals["tokens"] * max(left - resolved.spec.val_fraction, 0)) if totals else None,
-        removed=_removed(resolved, number, found),
-        too_long=round(totals["too_long"] / totals["read"], 6) if totals and totals["read"] else None,
-        example=found.example,
-        stretches=found.stretches,
-        damage=found.damage,
+        left=round(measurement.fraction_left, 4),
+        tokens=round(totals["tokens"] * training_fraction) if totals else None,
+        removed={  # A sample has too few pairs of documents to tell how many duplicates there are.
+            link.name: None if isinstance(link.transform, ByKeys) else fraction_of_documents(REMOVED + link.name)
+            for link in job.transforms.of_source(number)
+        },
+        too_long=fraction_of_documents("too_long"),
+        example=measurement.example,
+        stretches=measurement.stretches,
+        damage=measurement.damage,
     )
 
 
-def _removed(resolved: ResolvedJob, source: int, found: Measurement) -> dict[str, float | None]:
-    """The share of the documents that each transform removes, where a sample can tell."""
-    rates = found.rates if found.rates and found.rates["read"] else None
-    return {
-        name: None if isinstance(transform, ByKeys) or not rates else round(rates[REMOVED + name] / rates["read"], 6)
-        for _, name, transform, _ in resolved.transforms.of_source(source)
-    }
+def _training(forecasts: Sequence[Forecast]) -> list[Forecast]:
+    return [forecast for forecast in forecasts if "train" in forecast.partition.splits]
 
 
-def _kinds(inputs: list[Input], found: Measurement) -> dict[str, Kind]:
-    kinds = {}
-    for kind, files in grouped(inputs).items():
-        rate = found.documents_per_byte.get(kind, 0)
-        kinds[kind] = Kind(len(files), round(rate * sum(inputs[place].size for place in files)))
-    return kinds
-
-
-def _estimates(resolved: ResolvedJob, all_sources: list[SourceEstimate]) -> dict[str, Any]:
-    sources = [source for source in all_sources if source.share]
-    job, layout, by_file = resolved.spec, resolved.layout, resolved.partitioning.keeps_files_apart
-    known = [(source, source.totals) for source in sources if source.totals and source.totals["tokens"]]
-    if len(known) < len(sources):
-        return {}
+def _add_totals(estimate: Estimate, job: ResolvedJob, forecasts: Sequence[Forecast]) -> None:
+    """Fill in the figures for the whole output, as the sum of what each partition is forecast to read and write."""
+    mixed = [source for source in estimate.sources if source.share]
 
     def per_token(key: str) -> float:
-        return sum(source.share * totals[key] / totals["tokens"] for source, totals in known)
+        return sum(source.share * source.totals[key] / source.totals["tokens"] for source in mixed if source.totals)
 
-    available = min((source.tokens or 0) * source.max_epochs / source.share for source in sources)
-    limit = min(job.max_tokens or math.inf, (job.max_rows or math.inf) * (layout.row_tokens or 1) / per_token("ids"))
-    portions = [available]
-    if by_file:
-        sizes = [file.size for file in resolved.plan.inputs]
-        portions = [available * size / sum(sizes) for size in sizes if size]
-        limit = min(limit, (job.max_docs or math.inf) / per_token("records"))
-    tokens = sum(min(portion, limit) for portion in portions)
-    for source in sources:
-        source.needed = round((job.max_tokens if job.max_tokens and not by_file else tokens) * source.share)
+    layout = job.layout
+    ids_per_token = per_token("ids")
+    training_tokens = 0.0
+    all_tokens = 0.0
+    tokens_encoded = 0.0
+    estimate.shards = 0
+    for forecast in forecasts:
+        partition = forecast.partition
+        written = forecast.tokens_written(tokens_per_row=(layout.row_tokens or 1) / ids_per_token)
+        training_tokens += written.get("train", 0)
+        all_tokens += sum(written.values())
+        tokens_encoded += sum(map(forecast.tokens_read, partition.read_sources)) * partition.encoded_fraction
+        for split, tokens in written.items():
+            has_one_shard = partition.splits[split].first_number is None or not layout.shard_tokens
+            ids = round(tokens * ids_per_token)
+            estimate.shards += min(ids, 1) if has_one_shard else math.ceil(ids / (layout.shard_tokens or 1))
+
+    goal = _training(forecasts)[-1].partition.splits["train"].goal
+    wanted_tokens = goal.total if goal else None
+    for source in mixed:
+        source.needed = round((wanted_tokens or training_tokens) * source.share)
         source.met = source.needed < (source.tokens or 0) * source.max_epochs + 1
-    sets = [job.val_tokens or tokens * job.val_fraction / (1 - job.val_fraction)]
-    if job.val_per_source:
-        sizes_of_sources = (source.totals["tokens"] for source in all_sources if source.totals)
-        sets = [min(size * job.val_fraction, job.val_tokens or math.inf) for size in sizes_of_sources]
-    held_out, ids = sum(sets), [split * per_token("ids") for split in (tokens, *sets) if split]
-    shards = sum(job.parts * math.ceil(split / job.parts / (layout.shard_tokens or split)) for split in ids)
-    id_bytes = job.sink.bytes_per_id(layout, resolved.plan.tokenizer.size, per_token("text_bytes"))
-    index_bytes = per_token("documents") * SEGMENT.itemsize + per_token("kept_bytes")
-    disk_bytes = sum(ids) * (id_bytes + resolved.has_mask) + (tokens + held_out) * index_bytes
-    used = [(tokens + held_out) * source.share for source in sources]
-    if resolved.shuffle.reads_everything:  # and again for each epoch that it begins
-        sizes_of_epochs = [totals["tokens"] for _, totals in known]
-        used = [math.ceil(0.999 * some / size) * size for some, size in zip(used, sizes_of_epochs, strict=True)]
-    read = sum(used)
-    return {
-        "tokens": round(tokens),
-        "trained": round(per_token("trained"), 4) if resolved.has_mask else None,
-        "bytes_per_token": round(per_token("text_bytes"), 2) or None,
-        "shards": len(portions) * len(ids) if by_file else shards,
-        "disk_bytes": round(disk_bytes),
-        "peak_disk_bytes": round(disk_bytes + _store_bytes(resolved, read, read * per_token("documents"))),
-        "seconds": round(read * per_token("seconds") / (_workers(job)), 1),
-        "budget_met": job.max_tokens and min(portions) >= job.max_tokens,
-    }
+
+    id_bytes = job.spec.sink.bytes_per_id(layout, job.plan.tokenizer.size, per_token("text_bytes"))
+    id_bytes += sum(sidecar.dtype.itemsize for sidecar in job.sidecars if sidecar.per is Per.TOKEN)
+    index_bytes = per_token("documents") * SEGMENTS.dtype.itemsize + per_token("kept_bytes")
+    disk_bytes = all_tokens * (ids_per_token * id_bytes + index_bytes)
+    estimate.tokens = round(training_tokens)
+    estimate.trained = round(per_token("trained"), 4) if job.has_mask else None
+    estimate.bytes_per_token = round(per_token("text_bytes"), 2) or None
+    estimate.disk_bytes = round(disk_bytes)
+    estimate.peak_disk_bytes = round(disk_bytes + tokens_encoded * _work_bytes_per_token(job, per_token("documents")))
+    estimate.seconds = round(tokens_encoded * per_token("seconds") / estimate.workers, 1)
+    if wanted_tokens:
+        estimate.budget_met = all(map(_meets_its_limit, _training(forecasts)))
 
 
-def _workers(spec: Spec) -> int:
-    per_task = getattr(spec.resources, "cpus", None) if spec.resources.workers == "auto" else None
-    return (per_task or spec.resources.worker_count) * max(spec.parts, spec.resources.tasks)
+def _meets_its_limit(forecast: Forecast) -> bool:
+    available = forecast.tokens_written(tokens_per_row=math.inf)["train"]
+    return available >= (forecast.partition.stored.max_tokens or 0)
 
 
-def _store_bytes(resolved: ResolvedJob, tokens: float, documents: float) -> float:
-    """What stays in the output folder until the job ends, beside the shards."""
-    is_spread, is_sorted = resolved.spec.resources.tasks > 1, resolved.shuffle.reads_everything
-    if not (is_spread or is_sorted):
+def _work_bytes_per_token(job: ResolvedJob, documents_per_token: float) -> float:
+    """Return the size of the work files that stay in the output folder until the job ends, for each encoded token."""
+    has_tasks = job.spec.resources.tasks > 1
+    sorts = job.shuffle.reads_everything
+    if not (has_tasks or sorts):
         return 0
-    schema = resolved.transforms.schema(resolved.encoder.id_type).plus(REFERENCE)
-    copies_of_ids = 1 + (is_spread and resolved.packing.needs_ids)
-    copies_of_table = 1 + is_spread + is_sorted  # in the blocks, in the slices, and in the sort
+    schema = job.transforms.schema(job.encoder.id_type).plus(REFERENCE)
+    copies_of_ids = 2 if has_tasks and job.packing.needs_ids else 1
+    copies_of_table = 1 + has_tasks + sorts  # In the blocks, in the saved slices, and in the sort.
     return (
-        tokens * schema.token_type.itemsize * copies_of_ids + documents * schema.table_type.itemsize * copies_of_table
+        schema.token_type.itemsize * copies_of_ids + documents_per_token * schema.table_type.itemsize * copies_of_table
     )

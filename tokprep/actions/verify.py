@@ -15,21 +15,21 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from tokprep.actions.unfinished import shards_so_far, unfinished_plan
 from tokprep.arrays import npy_header
 from tokprep.chat.encode import Renderer
 from tokprep.chat.template import ChatSettings
 from tokprep.errors import TokprepError, explained, first_line
 from tokprep.hashing import checksum
 from tokprep.inputs import Records, Unit
+from tokprep.jobspec.targets import build_stage
 from tokprep.output import index
-from tokprep.output.files import files_at
+from tokprep.output.journal import published_shards
 from tokprep.output.manifest import MANIFEST, File, Manifest, Shard
+from tokprep.output.plan import Plan
 from tokprep.output.sidecars import Sidecar, sidecars_of
 from tokprep.reading.output import Output, ShardReader, SplitReader, input_is_available, source_configs, source_number
 from tokprep.runtime import Resources
 from tokprep.runtime.pool import Backlog, Pool
-from tokprep.spec.targets import build_stage
 from tokprep.storage.input_files import local_input
 from tokprep.storage.local_store import inside
 from tokprep.storage.locate import open_store
@@ -91,9 +91,8 @@ def verify(folder: Location, *, workers: int | str = "auto", trust_remote_code: 
     with explained():
         store = open_store(folder)
         worker_count = Resources(workers=workers).worker_count
-        files = files_at(folder)
-        if plan := unfinished_plan(files):
-            return _verify_unfinished(store, shards_so_far(files, plan), worker_count)
+        if Plan.read_if_unfinished(store):
+            return _verify_unfinished(store, published_shards(store), worker_count)
         return _verify_finished(Output.open(store), worker_count, trust_remote_code)
 
 

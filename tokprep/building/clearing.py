@@ -1,87 +1,79 @@
-"""`overwrite=true`: removing what tokprep wrote, and nothing else. It has to work on a folder in any state."""
+"""Removing what tokprep has written into an output, and nothing else. It has to work on an output in any state."""
 
 import re
 import shutil
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from pathlib import Path
-from typing import TypeVar
 
+from tokprep.building.stored import read_if_intact
 from tokprep.errors import TokprepError, few, log
-from tokprep.output import kept, lock
-from tokprep.output.journal import JOURNAL, recorded_shards
-from tokprep.output.manifest import CONFIG, HASHES, MANIFEST, REMOVED, SKIPPED, TOKENIZER, Manifest, TooNew
-from tokprep.output.plan import PLAN
-from tokprep.schema import MASK
+from tokprep.jobspec.resolve import EARLIER_KEYS
+from tokprep.output.journal import recorded_shards
+from tokprep.output.manifest import CONFIG, MANIFEST, REMOVED, SKIPPED, TOKENIZER, Manifest
+from tokprep.output.sidecars import SIDECARS
 from tokprep.sinks.base import built_in
-from tokprep.storage.bucket import Bucket
-from tokprep.storage.durable import WORK, inside
+from tokprep.storage.store import BLOCK_FOLDERS, PLAN, WORK, OutputStore
 from tokprep.tokenization.resolved import Resolved
 
-Stored = TypeVar("Stored")
+TASK_LISTS = f"{WORK}/tasks"
 
+_OUR_NAMES = (MANIFEST, CONFIG, SKIPPED, REMOVED, TOKENIZER)
 _SHARD_NAME = re.compile(r"(train|val)((_\d+)+\..*|\.bin)")
-_STEM = re.compile(r"train(_\d+)*|val(_[\w-]+)?")
+_INDEX_NAME = re.compile(r"(train(?:_\d+)*|val(?:_[\w-]+)?)\.segments")
+_ONLY_WHILE_BUILDING = (f"{BLOCK_FOLDERS}*", f"{WORK}/spill-*", f"{EARLIER_KEYS}*", TASK_LISTS)
 
 
-def load_if_sound(load: Callable[[Path], Stored | None], folder: Path) -> Stored | None:
-    try:
-        return load(folder)
-    except TooNew:
-        raise
-    except TokprepError:
-        return None
+def check_nothing_in_the_way(store: OutputStore) -> None:
+    """Refuse a location that has files with the names of an output's, but that is no output."""
+    taken = [name for name in store.children() if name in _OUR_NAMES or _SHARD_NAME.fullmatch(name)]
+    # The plan is looked for second. Another part may just have begun the output, and it writes the plan first.
+    if taken and not _has_plan_or_journals(store) and not Manifest.read(store):
+        raise TokprepError(f"{store} holds {few(taken, 3)}, which tokprep did not write. Choose another output_dir.")
 
 
-def check_nothing_in_the_way(folder: Path) -> None:
-    names = [path.name for path in folder.iterdir()] if folder.exists() else []
-    if not (folder / WORK).exists():  # or else another part has just begun
-        check_names_are_free(folder, names)
+def clear(store: OutputStore) -> None:
+    """Remove an earlier output, if there is one. The caller holds the folder's lease, and knows that no job runs.
 
-
-def check_names_are_free(output: Path | Bucket, names: Iterable[str]) -> None:
-    ours = MANIFEST, CONFIG, SKIPPED, REMOVED, TOKENIZER
-    if found := [name for name in names if name in ours or _SHARD_NAME.fullmatch(name)]:
-        raise TokprepError(
-            f"{output} holds {few(sorted(found), 3)}, which tokprep did not write. Choose another output_dir."
-        )
-
-
-def written_files(folder: Path) -> list[str]:
-    """Whatever tokprep may have put outside the hidden folder, but for the manifest."""
-    manifest, saved = load_if_sound(Manifest.load, folder), Resolved.open_if_sound(inside(folder, TOKENIZER))
-    shards = (shard for path in folder.glob(f"{WORK}/*/{JOURNAL}*") for shard in recorded_shards(path))
-    names = [*(manifest.files if manifest else ()), *(name for shard in shards for name in shard.files)]
-    names += [str(path.relative_to(folder)) for path in (saved.paths if saved else ())]
-    return [*names, *_indexed_files(folder), CONFIG, SKIPPED, REMOVED]
-
-
-def clear(folder: Path) -> None:
-    """The caller holds the folder's lock. The lists of what to remove go last, in case this is interrupted."""
-    has_lists = (folder / PLAN).exists() or any(folder.glob(f"{WORK}/*/{JOURNAL}*"))
-    if not has_lists and load_if_sound(Manifest.load, folder) is None:
+    The files that say what to remove go last, in case this is interrupted.
+    """
+    has_plan_or_journals = _has_plan_or_journals(store)
+    if not has_plan_or_journals and read_if_intact(Manifest.read, store) is None:
         return
-    lock.check_none_runs(folder, lock.names(folder))
-    paths = [inside(folder, name) for name in written_files(folder)]
-    if any(folder.glob("index/*")):
-        log.info(f"Removing the earlier output in {folder}.")
-    if has_lists:
-        (folder / MANIFEST).unlink(missing_ok=True)  # it means "complete"
-    for path in paths:
-        path.unlink(missing_ok=True)
-        for parent in path.relative_to(folder).parents[:-1]:
-            with suppress(OSError):  # it holds something else
-                (folder / parent).rmdir()
-    for work in inside(folder, WORK).iterdir():
-        if work.is_dir() and work.name != lock.LOCKS:
-            shutil.rmtree(work)
-    for last in (PLAN, MANIFEST):
-        (folder / last).unlink(missing_ok=True)
+    names = [name for name in _written_files(store) if store.size(name) is not None]
+    if store.children("index"):
+        log.info(f"Removing the earlier output in {store}.")
+    store.abort_uploads(_written_files(store))
+    if has_plan_or_journals:
+        store.delete([MANIFEST])  # It would call the output complete.
+    store.delete(names)
+    remove_temporary_files(store)
+    for folder in store.work_folders():
+        store.delete_folder(folder)
+    store.delete([PLAN])
+    store.delete([MANIFEST])
 
 
-def _indexed_files(folder: Path) -> list[str]:
-    """Shards that a damaged journal no longer lists. Only tokprep puts an index beside a name like train_000000."""
-    stems = [path.stem for path in folder.glob("index/*.segments") if _STEM.fullmatch(path.stem)]
-    suffixes = {suffix for sink in built_in() for suffix in sink.suffixes} | {f".{MASK.name}"}
-    indexes = [f"index/{stem}.{suffix}" for stem in stems for suffix in (kept.LINES, kept.ENDS, HASHES, "segments")]
-    return [stem + suffix for stem in stems for suffix in suffixes] + indexes
+def remove_temporary_files(store: OutputStore) -> None:
+    """Remove the folders that a build keeps in its working folder only until it has finished."""
+    for pattern in _ONLY_WHILE_BUILDING:
+        for path in store.folder.glob(pattern):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _has_plan_or_journals(store: OutputStore) -> bool:
+    return store.size(PLAN) is not None or any(name.isdigit() for name in store.children(WORK))
+
+
+def _written_files(store: OutputStore) -> list[str]:
+    """Return every name that tokprep may have published, except for the manifest."""
+    names = [CONFIG, SKIPPED, REMOVED]
+    if manifest := read_if_intact(Manifest.read, store):
+        names += manifest.files
+    names += [name for shard in recorded_shards(store) for name in shard.files]
+    if tokenizer := Resolved.open_if_sound(store.local_copy(TOKENIZER)):
+        names += [f"{TOKENIZER}/{path.relative_to(tokenizer.folder)}" for path in tokenizer.paths]
+
+    # A damaged journal no longer lists its shards. But only tokprep writes an index with a name like train_000000.
+    stems = [match[1] for name in store.children("index") if (match := _INDEX_NAME.fullmatch(name))]
+    suffixes = {suffix for sink in built_in() for suffix in sink.suffixes}
+    names += [stem + suffix for stem in stems for suffix in suffixes]
+    names += [sidecar.file_name(stem) for stem in stems for sidecar in reversed(SIDECARS)]
+    return names

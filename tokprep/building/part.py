@@ -1,76 +1,147 @@
-"""Running one part of a job on this machine, from wherever its journals left off."""
+"""Running one part of a job on this machine, from wherever its journals have left off."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
-from msgspec.structs import replace
-
-from tokprep.building.assigning import withdraw
-from tokprep.building.destination import Destination
-from tokprep.building.earlier import write_keys
+from tokprep.building import after, leases
+from tokprep.building.clearing import TASK_LISTS
 from tokprep.building.progress import PartProgress
-from tokprep.building.repair import repair
+from tokprep.building.replay import missing_shards, repair
 from tokprep.errors import log
-from tokprep.ordering.shards import all_from
-from tokprep.output import lock
-from tokprep.output.checkpoint import SPLITS
-from tokprep.output.journal import Journal
-from tokprep.output.plan import Partition
+from tokprep.jobspec.resolve import ResolvedJob
+from tokprep.jobspec.settings import reads_text
+from tokprep.output.journal import Journal, damaged, load_journals
+from tokprep.output.logs import KEY_LOGS
+from tokprep.output.manifest import MANIFEST
 from tokprep.pipeline import flow
-from tokprep.pipeline.machine import open_machine
-from tokprep.pipeline.publish import Publisher, Target, put_in_place
+from tokprep.pipeline.machine import Machine, SliceWriter
+from tokprep.pipeline.publish import PartitionWork, Publisher, record_only, recover
+from tokprep.pipeline.setup import make_stages, open_machine
 from tokprep.pipeline.stages import Stages
-from tokprep.pipeline.steps import OpenPartition
+from tokprep.pipeline.steps import OnProgress, OpenPartition
+from tokprep.runtime.pool import Pool
 from tokprep.runtime.progress import Progress
-from tokprep.spec.resolved import ResolvedJob
+from tokprep.storage.lease import check_none_runs
 
 
-def run_part(job: ResolvedJob, part: int, destination: Destination, *, defers: bool = False) -> None:
-    """With `defers`, only order the documents, and leave it to other tasks to write the shards."""
-    name, label = lock.part_name(part), job.folder.name + f", part {part}" * (job.spec.parts > 1)
-    write_keys(job)
-    with (
-        destination.running(job, part) as uploader,
-        lock.Lock(job.folder, name) as held,
-        open_machine(job, part, name) as machine,
-        Progress(label, shares_terminal=job.spec.resources.jobs > 1) as progress,
-    ):
-        lock.check_none_runs(job.folder, lock.names(job.folder, "write-"))
-        if not defers:
-            withdraw(job.folder, "write")  # a task that is still queued must not do again what is done here
-        stages, publisher = Stages(job, machine), Publisher(job.folder, machine, job.stem, held.check, uploader)
-        partitions = [one for one in job.plan.partitions if one.part == part]
-        targets = {one.number: _recovered(job, one, has_drafts=not uploader) for one in partitions}
-        if uploader:
-            uploader.take_over((journal, raw) for _, journal, raw in targets.values())
-        repair(job, stages, targets.values(), destination, uploader)
-        shown = PartProgress(job, progress, [target.partition for target in targets.values()])
+@dataclass(frozen=True)
+class _OpenPart:
+    """A part whose lease this process holds, and whose recorded shards are all there."""
+
+    label: str  # For messages.
+    machine: Machine
+    stages: Stages  # They write each slice at once.
+    works: dict[int, PartitionWork]  # By partition number.
+    check_lease: Callable[[], None]
+    on_progress: OnProgress
+
+    def resume(self, stages: Stages, work: PartitionWork) -> OpenPartition:
+        if work.journal.checkpoint:
+            log.info(f"Going on with {self.label} after {len(work.journal.closed):,} finished shard(s).")
+        return stages.resume(work.plan, work.journal, work.raw)
+
+
+def run_part(job: ResolvedJob, part: int) -> None:
+    """Make and publish all shards that a part lacks."""
+    store = job.store
+    with _open_part(job, part) as opened, Pool(store.upload_processes(len(opened.machine.pool))) as uploaders:
+        store.delete_folder(f"{TASK_LISTS}/write")  # A task that is still queued must not do again what is done here.
+        publisher = Publisher(store, opened.machine, uploaders, opened.check_lease)
+        publisher.take_over(opened.works.values())
 
         def unfinished() -> Iterator[OpenPartition]:
-            for target in (target for target in targets.values() if not target.journal.finished):
-                partition, journal, _ = target
-                is_ordered = bool(journal.checkpoint and journal.checkpoint.report)
-                if not defers:
-                    publisher.add(target, journal.unformatted, are_last=is_ordered)
-                if not is_ordered:
-                    if journal.checkpoint:
-                        log.info(f"Going on with {label} after {len(journal.closed):,} finished shard(s).")
-                    journal.folder.mkdir(exist_ok=True)
-                    wanted = {split: all_from(journal.made(split)) for split in SPLITS}
-                    yield stages.open(partition, journal.folder, journal.checkpoint, wanted=wanted, defers=defers)
+            for work in opened.works.values():
+                if not work.journal.finished:
+                    publisher.add_shards(work, work.journal.unformatted)
+                    if work.journal.is_ordered:
+                        publisher.add_end(work)
+                    else:
+                        yield opened.resume(opened.stages, work)
 
-        flow.run(stages, unfinished(), lambda steps: publisher.publish(steps, targets), shown.update)
-        if not defers:
-            machine.remove_store()
+        flow.run(opened.stages, unfinished(), lambda steps: publisher.publish(steps, opened.works), opened.on_progress)
+        opened.machine.remove_durable_blocks()
 
 
-def _recovered(job: ResolvedJob, partition: Partition, *, has_drafts: bool) -> Target:
-    """Take up the renames that a crash interrupted.
+def order_part(job: ResolvedJob, part: int) -> None:
+    """Decide which documents go into which shard of a part, and save that as slices for other tasks to write."""
+    with _open_part(job, part) as opened:
+        stages = replace(opened.stages, slice_writer=SliceWriter.for_tasks())
+        unordered = (opened.resume(stages, work) for work in opened.works.values() if not work.journal.is_ordered)
+        flow.run(
+            stages, unordered, lambda steps: record_only(steps, opened.works, opened.check_lease), opened.on_progress
+        )
 
-    A bucket has every shard that its journal records. What it still has under a draft's name is an early part of one.
-    """
-    journal = Journal(partition.work_folder(job.folder))
-    raw = job.raw_shards(journal.folder)
-    journal.take_over_tasks()
-    for formatted in () if journal.finished else journal.formatted.values():
-        put_in_place(job.folder, raw, formatted if has_drafts else replace(formatted, drafts={}))
-    return Target(partition, journal, raw)
+
+def parts_with_work(job: ResolvedJob, only: int | None = None) -> list[int]:
+    """Return the parts that are unfinished or have lost a shard. With `only`, look at that one alone."""
+    store = job.store
+    store.refresh()
+    partitions = [partition for partition in job.plan.partitions if only in (None, partition.part)]
+    was_finished = store.size(MANIFEST) is not None
+    parts = set()
+    for partition, journal in zip(partitions, load_journals(store, partitions), strict=True):
+        if was_finished and not journal.finished:
+            raise damaged(journal.path)
+        if not journal.finished or missing_shards(store, journal):
+            parts.add(partition.part)
+    return sorted(parts)
+
+
+def announce(job: ResolvedJob) -> None:
+    """Tell the user, before the work starts, what is doubtful about the job and what will make it slow."""
+    spec = job.spec
+    for source in job.plan.sources:
+        for warning in source.warnings:
+            log.warning(warning)
+    for warning in job.warnings:
+        log.warning(warning)
+    if reads_text(spec) and job.encoder.resolved.facts.warning:
+        log.warning(job.encoder.resolved.facts.warning)
+    if reads_text(spec) and job.encoder.why_slow:
+        log.info(f"Encoding with the reference engine, which is much slower than a fast one: {job.encoder.why_slow}.")
+    if job.shuffle.reads_everything and (spec.max_tokens or spec.max_rows):
+        log.info(
+            "For a uniform sample, shuffle=global has to read the whole source first, however small the budget is."
+        )
+    if spec.val_per_source and not spec.val_tokens and (spec.max_tokens or spec.max_rows or spec.max_docs):
+        log.info("Without val_tokens, val_per_source has to read each source to its end, however small the budget is.")
+    if spec.seq_len and not job.layout.row_tokens:
+        log.info(f"sink={spec.sink.format} gets whole documents, which its trainer cuts: seq_len is only printed.")
+
+
+@contextmanager
+def _open_part(job: ResolvedJob, part: int) -> Iterator[_OpenPart]:
+    """Take a part's lease, start its workers, and make good what a crash or a deletion has left."""
+    store = job.store
+    lease_name = f"{leases.PART}{part}"
+    label = store.name if job.spec.parts == 1 else f"{store.name}, part {part}"
+    with store.lease(lease_name) as lease:
+        check_none_runs(leases.of_kind(store, leases.WRITE))
+        leases.folder(store).wait_until_free()
+        leases.check_plan_is_current(job)
+        after.write_keys(job)
+        works = _restore_work(job, part)
+        with (
+            open_machine(job, part, lease_name) as machine,
+            Progress(label, shares_terminal=job.spec.resources.jobs > 1) as progress,
+        ):
+            stages = make_stages(job, machine, SliceWriter.now(machine), [work.journal for work in works])
+            repair(job, stages, works, lease.check)
+            shown = PartProgress(progress, [work.plan for work in works])
+            by_number = {work.plan.number: work for work in works}
+            yield _OpenPart(label, machine, stages, by_number, lease.check, shown.update)
+
+
+def _restore_work(job: ResolvedJob, part: int) -> list[PartitionWork]:
+    """Bring a part's work files into the working folder, and complete the publishing that a crash has interrupted."""
+    partitions = job.partitions_in(part)
+    job.store.restore([f"{KEY_LOGS}/", *(f"{partition.stored.work_folder}/" for partition in partitions)])
+    works = []
+    for partition in partitions:
+        journal = Journal(job.folder / partition.stored.work_folder)
+        journal.take_over_tasks()
+        work = PartitionWork(partition, journal, job.raw_shards(journal.folder))
+        recover(job.store, work)
+        works.append(work)
+    return works

@@ -1,231 +1,363 @@
-"""Measuring a source from a few megabytes, taken at even steps through its bytes."""
+"""Measures a source by running the job's real reader, transforms and encoder on a few megabytes of it.
+
+A *sample* is the records that start at one unit. The units lie at even steps through the source's bytes.
+"""
 
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from tokprep.batch import Batch
+from tokprep.building.forecast import GUESSED_RATES, Rates
 from tokprep.chat.showing import Stretch, stretches
 from tokprep.inputs import NOT_TRAINED, Note, Records, Unit
+from tokprep.jobspec.resolve import ResolvedJob
+from tokprep.jobspec.settings import chat_sources
+from tokprep.jobspec.sources import ResolvedSource, grouped
 from tokprep.output.index import exact_origin
+from tokprep.output.sidecars import KEPT_ENDS
 from tokprep.packers import Packing
-from tokprep.pipeline.cleaner import REMOVED
-from tokprep.runtime.pool import Pool
+from tokprep.pipeline.counts import REMOVED
+from tokprep.pipeline.reads import BEGINNING, Read
+from tokprep.pipeline.workers.read import read_texts
+from tokprep.runtime.pool import Call, Pool
 from tokprep.schema import MASK
-from tokprep.spec.kinds import grouped
-from tokprep.spec.resolved import ResolvedJob, ResolvedSource
-from tokprep.spec.spec import chat_sources
 from tokprep.tables import ENTRY, Array, Status
 from tokprep.transforms.base import Origin
-from tokprep.transforms.documents import Codec, trained_tokens
+from tokprep.transforms.documents import Codec, Documents, trained_tokens
 from tokprep.units import Share, Units, whole
 
-_PLACES = {False: 16, True: 4}  # by whether the source is remote
-_BYTES_AT_A_PLACE = 3 << 20
-_SLICES, _SLICE_BYTES = 24, 2048  # of each place, for an engine that is slow
-_SLOW_BYTES = 256 << 10  # of whole documents, where transforms need those
+_SAMPLES_OF_LOCAL = 16
+_SAMPLES_OF_REMOTE = 4
+_SAMPLE_BYTES = 3 << 20
+_MOST_SEARCHED_BYTES = 128 << 20  # For the start of a record, in the middle of a file.
 _EXAMPLE_TOKENS = 48
+
+# A slow engine gets only excerpts of a sample, or a few whole documents if the transforms need those.
+_EXCERPTS = 24
+_EXCERPT_BYTES = 2048
+_WHOLE_DOCUMENT_BYTES = 256 << 10
+
+# Earlier outputs have often taken just the start of a file. So the search for their documents reads far more.
+_EARLIER_UNITS_OF_LOCAL = 64
+_EARLIER_UNITS_OF_REMOTE = 8
+_EARLIER_BYTES_PER_UNIT = 8 << 20
+
+Totals = dict[str, float]
+"""Amounts in a sample or a source. `tokens`, `trained`, `ids` (with padding), `documents` and `text_bytes` are of what
+the transforms keep. There are also `records`, the documents `read`, `too_long` and `removed by NAME`, the `kept_bytes`
+of kept fields, and CPU `seconds`."""
 
 
 @dataclass
 class Measurement:
-    """Of one place, or of a whole source."""
+    """What one sample, or all samples of a source together, have shown."""
 
-    rates: dict[str, float] | None
-    """For each byte of input: tokens, padded ids, documents, records, text bytes and CPU seconds.
-    Those are of what the transforms keep. For each of them, it also has the documents removed, of
-    those `read`.
+    per_byte: Totals | None  # For each byte of input. None if the source does not tell its position.
+    notes: dict[Note, str]  # The readers' notes, each with the file in which it was first met.
+    example: str | None  # The start of a document, decoded.
+    damage: str | None  # The first damaged record.
+    is_blocked: bool = False  # Whether the reading had to stop at that.
+    stretches: list[Stretch] | None = None  # The example, if it is a conversation.
+    documents_per_byte: dict[str, float] = field(default_factory=dict)  # By kind of file.
+    fraction_left: float = 1  # Of its text, which no output in `after` holds.
 
-    None if the source does not tell its position.
-    """
-    notes: dict[Note, str]  # and where each was first met
-    example: str | None
-    damage: str | None
-    stretches: list[Stretch] | None = None  # of the example, if it is a conversation
-    documents_per_byte: dict[str, float] = field(default_factory=dict)  # by kind of file
+    def rates(self, val_fraction: float) -> Rates:
+        if not self.per_byte:
+            return GUESSED_RATES
+        tokens = self.per_byte["tokens"]
+        return Rates(tokens * self.fraction_left, self.per_byte["records"], tokens * val_fraction)
+
+
+class _Sample(NamedTuple):
+    batches: list[Records]
+    measured: list[Records]  # Those of the batches whose size in the input is known.
+    input_bytes: int  # That size.
 
 
 class Sampler:
-    def __init__(self, job: ResolvedJob) -> None:
-        self._sources, self._inputs, self._encoder, self._packing = (
-            job.sources,
-            job.plan.inputs,
-            job.encoder,
-            job.packing,
-        )
-        self._transforms, self._overflow, self._chats = job.transforms, job.overflow, chat_sources(job.spec)
-        self._codec = Codec(job.encoder, str)
-        self._pool = Pool(job.spec.resources.worker_count, self._measure_place)
+    """Measures a job's sources in workers. Use it in a `with` block. The keys of `after` have to be written first."""
 
-    def __enter__(self) -> "Sampler":
+    def __init__(self, job: ResolvedJob) -> None:
+        self._job = job
+        self._transforms = job.transforms  # They are prepared before the workers are forked.
+        self._codec = Codec(job.encoder, str)
+        self._pool = Pool(job.spec.resources.worker_count, self._measure_sample, self._count_new_text)
+
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._pool.__exit__()
 
-    def measure(self, source: int) -> Measurement:
-        first, stop, inputs = self._sources[source].first, self._sources[source].stop, self._inputs
-        share = whole(inputs, first, stop)
-        units, places = Units(inputs, share), _PLACES[inputs[first].is_remote]
-        weights = dict(enumerate(units.sizes.tolist()))
-        if len(units) > places:
-            points = (np.arange(places) + 0.5) * units.starts[-1] / places
-            weights = Counter(np.searchsorted(units.starts[1:], points).tolist())
-        # Each kind of file is looked at, however few its bytes are. Such a place has no weight in the totals.
-        kinds = {kind: np.isin(units.inputs - first, files) for kind, files in grouped(inputs[first:stop]).items()}
-        for is_of_kind in islice(kinds.values(), places):
-            if not is_of_kind[list(weights)].any():
-                weights[int(is_of_kind.argmax())] = 0
-        chosen = (share.unit(inputs, *units.ids(place, place + 1)) for place in weights)
-        calls = [self._pool.call(self._measure_place, source, unit) for unit in chosen]
-        found: list[Measurement] = [self._pool.next(call) for call in calls]
-        known = {place: one.rates for place, one in zip(weights, found, strict=True) if one.rates}
+    def measure(self, number: int) -> Measurement:
+        """Measure the source with this number."""
+        source = self._job.sources[number]
+        inputs = self._job.plan.inputs
+        share = whole(inputs, source.first, source.stop)
+        units = Units(inputs, share)
+        most_samples = _SAMPLES_OF_REMOTE if inputs[source.first].is_remote else _SAMPLES_OF_LOCAL
+        weights = _choose_units(units, most_samples)
 
-        def mean(key: str, among: list[int]) -> float:
-            shares = [weights[place] + 1e-9 for place in among]
-            return float(np.average([known[place][key] for place in among], weights=shares)) if among else 0
+        # Each kind of file is looked at, however few its bytes are. Such a sample has no weight in the totals.
+        files_by_kind = grouped(inputs[source.first : source.stop])
+        is_of_kind = {kind: np.isin(units.inputs - source.first, files) for kind, files in files_by_kind.items()}
+        for matches in islice(is_of_kind.values(), most_samples):
+            if not matches[list(weights)].any():
+                weights[int(matches.argmax())] = 0
+
+        chosen = (share.unit(inputs, *units.ids(index, index + 1)) for index in weights)
+        calls = [self._pool.call(self._measure_sample, number, unit) for unit in chosen]
+        samples = self._collect(calls)
+        known = {index: sample.per_byte for index, sample in zip(weights, samples, strict=False) if sample.per_byte}
+
+        def mean(key: str, indexes: Iterable[int]) -> float:
+            return _weighted_mean([(known[index][key], weights[index]) for index in indexes])
 
         return Measurement(
-            rates={key: mean(key, list(known)) for key in next(iter(known.values()))} if known else None,
+            per_byte={key: mean(key, known) for key in next(iter(known.values()))} if known else None,
+            notes={note: path for sample in reversed(samples) for note, path in sample.notes.items()},
+            example=next((sample.example for sample in samples if sample.example is not None), None),
+            damage=next((sample.damage for sample in samples if sample.damage), None),
+            stretches=next((sample.stretches for sample in samples if sample.stretches), None),
             documents_per_byte={
-                kind: mean("read", [place for place in known if is_of_kind[place]])
-                for kind, is_of_kind in kinds.items()
+                kind: mean("read", (index for index in known if matches[index])) for kind, matches in is_of_kind.items()
             },
-            notes={note: place for one in reversed(found) for note, place in one.notes.items()},
-            example=next((one.example for one in found if one.example is not None), None),
-            stretches=next((one.stretches for one in found if one.stretches), None),
-            damage=next((one.damage for one in found if one.damage), None),
+            fraction_left=self._fraction_left(number, share, units),
         )
 
-    def _measure_place(self, number: int, unit: Unit) -> Measurement:
-        """This runs in a worker."""
-        source, started = self._sources[number], time.process_time()
-        found, counted, input_bytes = _read(source, unit)
-        if unit.start and not input_bytes:  # no record starts here, as within a large row group
-            unit = unit._replace(start=0)
-            found, counted, input_bytes = _read(source, unit)
-        reading = (time.process_time() - started) * len(counted) / max(len(found), 1)
-        texts = [text for records in counted or found for text in records.texts if text]
-        totals, example = _encode(self._codec, self._packing, texts, is_tokenized=source.is_tokenized)
-        totals |= {"read": totals["documents"], "trained": totals["tokens"], "too_long": 0}
-        totals |= {REMOVED + link.name: 0 for link in self._transforms.of_source(number)}
-        shown = None
-        if texts and (
-            self._transforms.of_source(number) or self._transforms.has_mask or self._overflow or number in self._chats
-        ):
-            exact, shown = self._transformed(number, texts, unit, totals["seconds"])
-            totals |= exact
-        totals["seconds"] += reading
-        totals["kept_bytes"] = sum(len(line) + 8 for one in counted for line in one.kept or () if line)  # and its end
-        totals["records"] = sum(len(set(records.numbers or range(len(records.texts)))) for records in counted)
-        rates = {key: float(total) / input_bytes for key, total in totals.items()} if input_bytes else None
-        notes = {note: unit.input.path for records in found for _, note in records.notes}
-        return Measurement(rates, notes, example, _first_damage(unit, found), shown)
+    def _collect(self, calls: list[Call]) -> list[Measurement]:
+        """Return the samples up to one that is blocked by damage. The later ones may lie within the same huge line."""
+        samples: list[Measurement] = []
+        for call in calls:
+            if samples and samples[-1].is_blocked:
+                self._pool.cancel(call)
+            else:
+                samples.append(self._pool.next(call))
+        return samples
 
-    def _transformed(
-        self, number: int, texts: list[bytes], unit: Unit, seconds: float
-    ) -> tuple[dict[str, float], list[Stretch] | None]:
-        """The totals as a worker would make them, and a conversation. A sample holds few pairs, so duplicates stay."""
-        source, links, size = self._sources[number], self._transforms.of_source(number), sum(map(len, texts))
-        some = texts[:: size // _SLOW_BYTES + 1] if self._encoder.why_slow and not source.is_tokenized else texts
-        self._codec.locate, started = lambda entry: f"a document of {unit.input.path}", time.process_time()
-        batch = self._transforms.on_texts(some, self._codec, number, is_tokenized=source.is_tokenized)
-        by_size, by_count = size / sum(map(len, some)), len(texts) / len(some)
-        seconds, shown = max((time.process_time() - started) * by_size, seconds), self._first_conversation(batch)
-        if self._overflow:
+    def _fraction_left(self, number: int, share: Share, units: Units) -> float:
+        """Estimate the fraction of a source's text that no earlier output holds."""
+        job = self._job
+        if not job.plan.after:
+            return 1
+        source = job.sources[number]
+        most_units = _EARLIER_UNITS_OF_REMOTE if job.plan.inputs[source.first].is_remote else _EARLIER_UNITS_OF_LOCAL
+        weights = _choose_units(units, most_units)
+        most_bytes = _EARLIER_BYTES_PER_UNIT * most_units // len(weights)
+        if any(earlier.by_ids for earlier in job.plan.after) and not source.is_tokenized:
+            most_bytes //= 100 if job.encoder.why_slow else 4  # All of that text has to be encoded.
+        reads = (Read(number, 0, share, units.ids(index, index + 1)) for index in weights)
+        calls = [self._pool.call(self._count_new_text, read, most_bytes) for read in reads]
+        counted = zip(map(self._pool.next, calls), weights.values(), strict=True)
+        return _weighted_mean([(new / total, weight) for (new, total), weight in counted if total])
+
+    # Workers run the methods below.
+
+    def _count_new_text(self, read: Read, most_bytes: int) -> tuple[int, int]:
+        """Return the bytes of text at the start of a read that no earlier output holds, and all that were looked at."""
+        source = self._job.sources[read.source]
+        exclusions = self._transforms.exclusions
+        assert exclusions
+        new_bytes = 0
+        total_bytes = 0
+        sizes = self._job.store.sizes
+        sizes = replace(sizes, chunk_bytes=min(most_bytes, sizes.chunk_bytes))
+        for chunk in read_texts(source, self._job.plan.inputs, read, BEGINNING, sizes):
+            text_bytes = chunk.table["text_bytes"][chunk.table["text_bytes"] > 0].astype(np.int64)
+            documents = Documents(chunk.texts, chunk.table, self._codec, is_tokenized=source.is_tokenized)
+            new_bytes += int(text_bytes[~exclusions.are_earlier(documents)].sum())
+            total_bytes += int(text_bytes.sum())
+            if total_bytes >= most_bytes:
+                break
+        return new_bytes, total_bytes
+
+    def _measure_sample(self, number: int, unit: Unit) -> Measurement:
+        job = self._job
+        source = job.sources[number]
+        started = time.process_time()
+        sample = _read_sample(source, unit)
+        if unit.start and not sample.input_bytes:  # No record starts here, as within a large row group.
+            unit = unit._replace(start=0)
+            sample = _read_sample(source, unit)
+        reading_seconds = (time.process_time() - started) * len(sample.measured) / max(len(sample.batches), 1)
+
+        texts = [text for records in sample.measured or sample.batches for text in records.texts if text]
+        links = self._transforms.of_source(number)
+        totals = self._encode(source, texts)
+        totals |= {"read": totals["documents"], "trained": totals["tokens"], "too_long": 0}
+        totals |= {REMOVED + link.name: 0 for link in links}
+        conversation = None
+        changes_texts = links or job.has_mask or job.overflow or number in chat_sources(job.spec)
+        if texts and changes_texts:
+            encoding_seconds = totals["seconds"]
+            transformed, conversation = self._transform(number, texts, unit)
+            totals |= transformed
+            totals["seconds"] = max(totals["seconds"], encoding_seconds)
+        totals["seconds"] += reading_seconds
+        kept_lines = [line for records in sample.measured for line in records.kept or () if line]
+        totals["kept_bytes"] = sum(map(len, kept_lines)) + len(kept_lines) * KEPT_ENDS.dtype.itemsize
+        totals["records"] = sum(len(set(records.numbers or range(len(records.texts)))) for records in sample.measured)
+
+        size = sample.input_bytes
+        return Measurement(
+            per_byte={key: float(total) / size for key, total in totals.items()} if size else None,
+            notes={note: unit.input.path for records in sample.batches for _, note in records.notes},
+            example=self._decode_start(source, texts[0]) if texts else None,
+            damage=_first_damage(unit, sample.batches),
+            is_blocked=any(_blocks_reading(source, records) for records in sample.batches[-1:]),
+            stretches=conversation,
+        )
+
+    def _encode(self, source: ResolvedSource, texts: list[bytes]) -> Totals:
+        """Return the totals of some texts as they were read, without the transforms."""
+        sizes = np.array([len(text) for text in texts], np.int64)
+        seconds = 0.0
+        if source.is_tokenized or not texts:
+            lengths = sizes // 4
+        else:
+            encoder = self._job.encoder
+            encoder.encode([_excerpt(texts[0], 0)])  # This loads the engine before the clock starts.
+            takes_excerpts = encoder.why_slow and sizes.sum() > _EXCERPTS * _EXCERPT_BYTES
+            chosen = _excerpts(texts, sizes) if takes_excerpts else texts
+            scale = sizes.sum() / sum(map(len, chosen))
+            started = time.process_time()
+            lengths = encoder.encode(chosen).table["length"]
+            seconds = (time.process_time() - started) * scale
+            if takes_excerpts:
+                framing = encoder.add_bos + encoder.add_eos
+                tokens_per_byte = (lengths - framing).sum() * scale / sizes.sum()
+                lengths = np.rint(sizes * tokens_per_byte).astype(np.int64) + framing
+        return {
+            "tokens": lengths.sum(),
+            "ids": _packed_size(self._job.packing, lengths),
+            "documents": len(texts),
+            "text_bytes": 0 if source.is_tokenized else sizes.sum(),
+            "seconds": seconds,
+        }
+
+    def _transform(self, number: int, texts: list[bytes], unit: Unit) -> tuple[Totals, list[Stretch] | None]:
+        """Return the totals after the transforms, and the first conversation. A sample shows too few duplicates."""
+        job = self._job
+        source = job.sources[number]
+        size = sum(map(len, texts))
+        is_slow = job.encoder.why_slow and not source.is_tokenized
+        chosen = texts[:: size // _WHOLE_DOCUMENT_BYTES + 1] if is_slow else texts
+        size_scale = size / sum(map(len, chosen))
+        count_scale = len(texts) / len(chosen)
+
+        self._codec.locate = lambda entry: f"a document of {unit.input.path}"
+        started = time.process_time()
+        batch = self._transforms.on_texts(chosen, self._codec, number, is_tokenized=source.is_tokenized)
+        seconds = time.process_time() - started
+        conversation = self._first_conversation(batch)
+        too_long = 0
+        if job.overflow:
             batch = self._transforms.schema(batch.ids.dtype).conform(batch)
-            batch = self._overflow.on_ids(batch, Origin(number, Share((0, 0), (0, 0), 0), 0))
+            batch = job.overflow.on_ids(batch, Origin(number, Share((0, 0), (0, 0), 0), 0))
+            too_long = int(np.count_nonzero(batch.table["overflow"]))
+
         table = batch.table
         kept = batch.where((table["length"] > 0) & (table["status"] == Status.KEPT))
-        return {
-            "seconds": seconds,
-            "tokens": len(kept.ids) * by_size,
-            "trained": trained_tokens(kept).sum() * by_size,
-            "ids": _packed_size(self._packing, kept.table["length"]) * by_size,
-            "documents": len(kept) * by_count,
-            "too_long": np.count_nonzero(table["overflow"]) * by_count if self._overflow else 0,
-            "text_bytes": kept.table["text_bytes"].sum() * by_size,
-        } | {REMOVED + link.name: (table["removed_by"] == link.number).sum() * by_count for link in links}, shown
+        totals = {
+            "seconds": seconds * size_scale,
+            "tokens": len(kept.ids) * size_scale,
+            "trained": trained_tokens(kept).sum() * size_scale,
+            "ids": _packed_size(job.packing, kept.table["length"]) * size_scale,
+            "text_bytes": kept.table["text_bytes"].sum() * size_scale,
+            "documents": len(kept) * count_scale,
+            "too_long": too_long * count_scale,
+        }
+        for link in self._transforms.of_source(number):
+            totals[REMOVED + link.name] = (table["removed_by"] == link.number).sum() * count_scale
+        return totals, conversation
 
     def _first_conversation(self, batch: Batch) -> list[Stretch] | None:
-        if not len(first := batch.where(trained_tokens(batch) < batch.table["length"])[:1]):
-            return None
-        return stretches(first.ids, first.columns[MASK.name], self._codec.decoder)
+        first = batch.where(trained_tokens(batch) < batch.table["length"])[:1]
+        return stretches(first.ids, first.columns[MASK.name], self._codec.decoder) if len(first) else None
+
+    def _decode_start(self, source: ResolvedSource, text: bytes) -> str:
+        if source.is_tokenized:
+            ids = np.frombuffer(text, "<u4") & (NOT_TRAINED - 1)
+        else:
+            ids = self._job.encoder.encode([_excerpt(text, 0)]).ids
+        (decoded,) = self._codec.decode([ids[:_EXAMPLE_TOKENS].tolist()])
+        return decoded
 
 
-def _first_damage(unit: Unit, found: list[Records]) -> str | None:
-    for records in found:
-        for place, (status, cause) in records.skips.items():
+def _choose_units(units: Units, most: int) -> dict[int, int]:
+    """Choose units at even steps through the bytes. Map the index of each to its weight in an average."""
+    if len(units) <= most:
+        return dict(enumerate(units.sizes.tolist()))
+    points = (np.arange(most) + 0.5) * units.starts[-1] / most
+    return dict(Counter(np.searchsorted(units.starts[1:], points).tolist()))
+
+
+def _weighted_mean(values_and_weights: Sequence[tuple[float, float]]) -> float:
+    """Return the mean, or 0 if there are no values. Those of weight 0 count only if there are no others."""
+    if not values_and_weights:
+        return 0
+    values, weights = np.array(values_and_weights).T
+    return float(np.average(values, weights=weights + 1e-9))
+
+
+def _read_sample(source: ResolvedSource, unit: Unit) -> _Sample:
+    """Read some megabytes from the start of a unit, even if that goes past its end."""
+    end = unit.start + _MOST_SEARCHED_BYTES if unit.start else unit.input.size
+    batches: list[Records] = []
+    size = 0
+    for records in source.read(unit._replace(end=end)):
+        batches.append(records)
+        size += sum(map(len, records.texts)) + len(records.texts)
+        has_enough = len(batches) > 1 and max(size, records.position - batches[0].position) >= _SAMPLE_BYTES
+        if has_enough or _blocks_reading(source, records):
+            break
+    else:
+        if not unit.start:
+            return _Sample(batches, batches, unit.input.size)
+    # Only the end of each batch is known, so the first one cannot be measured.
+    return _Sample(batches, batches[1:], batches[-1].position - batches[0].position if batches else 0)
+
+
+def _blocks_reading(source: ResolvedSource, records: Records) -> bool:
+    """Return whether a batch ends in damage that a build would stop at. What follows may be gigabytes away."""
+    status, _ = records.skips.get(len(records.texts) - 1, (Status.KEPT, ""))
+    return status == Status.DAMAGED and not source.skips_damage
+
+
+def _first_damage(unit: Unit, batches: list[Records]) -> str | None:
+    """Describe the first damaged record, if there is one."""
+    for records in batches:
+        for index, (status, cause) in records.skips.items():
             if status == Status.DAMAGED:
-                number, after_byte = (
-                    records.numbers[place] if records.numbers else 1,
-                    unit.start * records.from_unit_start,
-                )
+                number = records.numbers[index] if records.numbers else 1
+                after_byte = unit.start if records.from_unit_start else 0
                 return f"{exact_origin(unit.input.path, number, after_byte, records.noun)}: {cause}"
     return None
 
 
-def _read(source: ResolvedSource, unit: Unit) -> tuple[list[Records], list[Records], int]:
-    """Some records; those of them whose size in the input is known; and that size."""
-    found, size = [], 0
-    for records in source.read(unit._replace(end=unit.start + unit.input.size)):
-        found.append(records)
-        size += sum(map(len, records.texts)) + len(records.texts)
-        if len(found) > 1 and max(size, records.position - found[0].position) >= _BYTES_AT_A_PLACE:
-            break
-    else:
-        if not unit.start:
-            return found, found, unit.input.size
-    return found, found[1:], found[-1].position - found[0].position if found else 0
-
-
-def _encode(
-    codec: Codec, packing: Packing, texts: list[bytes], *, is_tokenized: bool
-) -> tuple[dict[str, float], str | None]:
-    encoder, seconds = codec.encoder, 0.0
-    sizes = np.array([len(text) for text in texts], np.int64)
-    if not texts:
-        return dict.fromkeys(("tokens", "ids", "documents", "text_bytes", "seconds"), 0.0), None
-    if is_tokenized:
-        lengths, first, sizes = sizes // 4, np.frombuffer(texts[0], "<u4") & (NOT_TRAINED - 1), sizes * 0
-    else:
-        first = encoder.encode([_clip(texts[0], 0)]).ids  # this also loads the engine, before the clock starts
-        chosen = _slices(texts, sizes) if encoder.why_slow and sizes.sum() > _SLICES * _SLICE_BYTES else texts
-        started = time.process_time()
-        lengths = encoder.encode(chosen).table["length"]
-        scale = sizes.sum() / sum(map(len, chosen))
-        seconds = (time.process_time() - started) * scale
-        if chosen is not texts:
-            framing = encoder.add_bos + encoder.add_eos
-            lengths = np.rint(sizes * (lengths - framing).sum() * scale / sizes.sum()).astype(np.int64) + framing
-    totals = {
-        "tokens": lengths.sum(),
-        "ids": _packed_size(packing, lengths),
-        "documents": len(texts),
-        "text_bytes": sizes.sum(),
-    }
-    (example,) = codec.decode([first[:_EXAMPLE_TOKENS].tolist()])
-    return {key: float(total) for key, total in totals.items()} | {"seconds": seconds}, example
-
-
-def _slices(texts: list[bytes], sizes: Array) -> list[bytes]:
+def _excerpts(texts: list[bytes], sizes: Array) -> list[bytes]:
+    """Return excerpts at even steps through the texts' bytes."""
     ends = np.cumsum(sizes)
-    points = ((np.arange(_SLICES) + 0.5) * ends[-1] / _SLICES).astype(np.int64)
-    owners = np.searchsorted(ends, points, "right")
-    offsets = points - (ends - sizes)[owners]
-    return [
-        _clip(texts[owner], max(offset - _SLICE_BYTES // 2, 0)) for owner, offset in zip(owners, offsets, strict=True)
-    ]
+    points = ((np.arange(_EXCERPTS) + 0.5) * ends[-1] / _EXCERPTS).astype(np.int64)
+    indexes = np.searchsorted(ends, points, "right")
+    middles = points - (ends - sizes)[indexes]
+    pairs = zip(indexes, middles, strict=True)
+    return [_excerpt(texts[index], max(middle - _EXCERPT_BYTES // 2, 0)) for index, middle in pairs]
 
 
-def _clip(text: bytes, start: int) -> bytes:
-    return text[start : start + _SLICE_BYTES].decode(errors="ignore").encode()
+def _excerpt(text: bytes, start: int) -> bytes:
+    """Return some bytes from `start` on, without any half characters at their ends."""
+    return text[start : start + _EXCERPT_BYTES].decode(errors="ignore").encode()
 
 
 def _packed_size(packing: Packing, lengths: Array) -> int:
+    """Return how many ids, with padding, the packer makes of documents of these lengths."""
     if not (packing.pads and packing.row_tokens and len(lengths)):
         return int(lengths.sum())
     table = np.zeros(len(lengths), ENTRY)

@@ -10,8 +10,8 @@ from tokprep.config.arguments import quoted
 from tokprep.config.composing import Composer
 from tokprep.errors import TokprepError
 from tokprep.job import location_of
+from tokprep.jobspec.targets import build_stage
 from tokprep.output.manifest import CONFIG, MANIFEST
-from tokprep.spec.targets import build_stage
 
 _OWN_CONFIG_ADVICE = (
     "Begin a config of your own, such as mine.yaml, with `defaults: [config, _self_]`, "

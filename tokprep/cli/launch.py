@@ -13,7 +13,7 @@ from tokprep.cli import slurm
 from tokprep.cli.task import Outcome, read_outcome
 from tokprep.errors import TokprepError, first_line, log
 from tokprep.job import Job, location_of
-from tokprep.storage.durable import WORK
+from tokprep.storage.store import WORK
 
 _SUBMITTED = f"{WORK}/submitted.json"
 _GO_ON = "run the same command to go on"

@@ -13,14 +13,14 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from tokprep.building import tasks
+from tokprep.building import schedule
 from tokprep.cli import summary
+from tokprep.cli.pipes import ignore_closed_pipes
 from tokprep.config.composed import PHASE_KEY, job_settings
 from tokprep.errors import TokprepError, explained, first_line, log, redacted
-from tokprep.job import Job
+from tokprep.job import Job, store_of
+from tokprep.jobspec.targets import build_stage
 from tokprep.settings import check_choice
-from tokprep.spec.targets import build_stage
-from tokprep.storage.places import output_place
 from tokprep.tokenization.tokenizer import seconds_preparing
 
 _OUTCOME = "outcome.json"
@@ -34,6 +34,7 @@ class Outcome(msgspec.Struct, kw_only=True):
 
 
 def run_task(config: DictConfig) -> None:
+    ignore_closed_pipes()
     hydra = HydraConfig.get()
     in_sweep, logs = hydra.mode == RunMode.MULTIRUN, Path(hydra.runtime.output_dir)
     show_messages()
@@ -94,8 +95,9 @@ def _act(config: DictConfig, overrides: list[str], in_sweep: bool) -> Any:
     job = make_job(config, overrides)
     if PHASE_KEY in config:
         phase, task = config[PHASE_KEY].split("/")
-        with output_place(job.folder).named_in_errors():
-            return tasks.PHASES[phase](job, job.folder, int(task))
+        store = store_of(job)
+        with store.working():
+            return schedule.run_task(job, store, schedule.TaskId(phase, int(task)))
     if config.action == "build":
         started = time.monotonic() - seconds_preparing()
         result = job.run()

@@ -262,7 +262,7 @@ def verify_text(verdict: Findings) -> str:
     """List the bad files, or say what was checked if there are none."""
     if verdict["problems"]:
         return aligned((problem["file"], problem["problem"]) for problem in verdict["problems"])
-    heading = _safe_text([f"{shown(verdict['folder'])} is sound."])
+    heading = _safe_text([f"{shown(verdict['folder'])} is intact."])
     checks = [
         ("files", f"{verdict['files']:,}: sizes, checksums, headers, indexes and ids are right"),
         ("sample", verdict["sample"]),

@@ -16,13 +16,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from tokprep.config.keys import ACTION_KEYS, JOB_KEYS
 from tokprep.errors import TokprepError, few, log
+from tokprep.jobspec.identity import LOCAL_KEYS
+from tokprep.jobspec.targets import is_shipped, locate
 from tokprep.output.manifest import Manifest
 from tokprep.reading.output import Output, source_configs
 from tokprep.settings import flatten
-from tokprep.spec.identity import LOCAL_KEYS
-from tokprep.spec.targets import is_shipped, locate
-from tokprep.storage.file_names import common_folder
-from tokprep.storage.splits import splits_of
+from tokprep.storage.file_names import common_folder, splits_of
 
 Settings = dict[str, Any]
 
@@ -105,7 +104,7 @@ def _ingredient(name: str, entry: Settings, shared: Settings, job_lang: str | No
     own = {key: value for key, value in entry.items() if key not in ("preset", "weight", "max_epochs", "lang")}
     preset = {} if "_target_" in own else _preset_of(name, entry, job_lang, loader)
     source = _source_settings(preset | shared | own, set(own), entry.get("lang", job_lang), loader)
-    amounts = {key: entry[key] for key in ("weight", "max_epochs") if key in entry}
+    amounts: Settings = {key: entry[key] for key in ("weight", "max_epochs") if key in entry}
     return {"_target_": "tokprep.sources.Ingredient", "source": source, **amounts}
 
 

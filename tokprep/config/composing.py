@@ -21,7 +21,7 @@ from tokprep.config.composed import Settings, job_settings
 from tokprep.config.location import CONF
 from tokprep.config.mistakes import explain
 from tokprep.errors import TokprepError
-from tokprep.spec.targets import build_stage
+from tokprep.jobspec.targets import build_stage
 
 
 class Composer:

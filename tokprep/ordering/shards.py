@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tokprep import tables
 from tokprep.ordering.stream import UNLIMITED
 from tokprep.output.checkpoint import Extent, ShardsState
-from tokprep.output.kept import line_sizes
+from tokprep.output.sidecars import line_sizes
 from tokprep.sinks import Layout
 from tokprep.tables import Array
 

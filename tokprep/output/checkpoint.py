@@ -1,4 +1,7 @@
-"""Where each stage of a partition stands. From a checkpoint, the stages go on as if they had never stopped."""
+"""A checkpoint says where each stage of a partition stands. From it, the stages go on as if they had never stopped."""
+
+from functools import reduce
+from typing import Any
 
 import msgspec
 
@@ -6,92 +9,106 @@ Cursor = tuple[int, int, int]
 """An input, a piece of it, and the ordinal of that unit's first entry that was not consumed."""
 
 Counts = dict[str, int]
+
 SPLITS = ("train", "val")
 
 
 class ReaderState(msgspec.Struct, omit_defaults=True):
+    """Where the reader of one pass over a source stands."""
+
     cursor: Cursor | None = None
-    digest: int = 0  # of the cursor's unit, up to the cursor
-    # The last entry's record, what was added to the worker's number to get it, and from where it counts.
-    record: int = 0
-    base: int = 0
-    after_byte: int = 0
+    digest: int = 0  # Of the cursor's unit, up to the cursor.
+    record: int = 0  # The line number of the last entry.
+    base: int = 0  # What was added to the worker's line number to get `record`.
+    after_byte: int = 0  # The byte from which `record` counts.
     counts: Counts = {}
 
 
 class StreamState(msgspec.Struct, omit_defaults=True):
-    """A stage with windows reads again from `reader`, and leaves out as many documents as it had handed on."""
+    """Where a source's stream stands.
+
+    A stage with windows reads again from `reader`, and leaves out as many documents as it had yielded.
+    """
 
     reader: ReaderState = msgspec.field(default_factory=ReaderState)
-    handed_on: int | None = None  # by the shuffle
-    cleaned: int | None = None  # by the cleaner, when the shuffle's window began
+    handed_on: int | None = None  # The documents that the shuffle has yielded of its window.
+    cleaned: int | None = None  # The documents that the cleaner had yielded when the shuffle's window began.
 
 
 class Consumed(msgspec.Struct, omit_defaults=True):
-    """What a source has handed over, so that a later start can tell whether that has changed."""
+    """What a partition has consumed of a source, so that a later start can tell whether that has changed."""
 
-    front: Cursor | None = None
+    front: Cursor | None = None  # The furthest that the reader has come.
     ended: bool = False
-    damaged: int = 0  # records that were skipped
-    damage_bytes: int = 0  # how much counts of the work file that lists them
-    removed: int = 0  # documents, by transforms
-    removed_bytes: int = 0  # likewise
-    notes: dict[str, dict[str, str]] = {}  # what the readers have told, by kind, and where each was first met
-    # The two below hold only what is new since the checkpoint before.
-    digests: list[tuple[int, int, int]] = []  # by unit; a later one replaces an earlier one
-    damage: list[str] = []  # format 1 lists them here
+    damaged: int = 0  # The records that were skipped as damaged.
+    damage_bytes: int = 0  # The committed length of their list.
+    removed: int = 0  # The documents that transforms have removed.
+    removed_bytes: int = 0  # The committed length of their list.
+    notes: dict[str, dict[str, str]] = {}  # The readers' notes by kind, each with where it was first met.
+    # The two fields below hold only what is new since the checkpoint before.
+    digests: list[tuple[int, int, int]] = []  # An input, a piece, and that unit's digest. A later one wins.
+    damage: list[str] = []  # Format 1 lists the damaged records here.
 
 
 class SourceState(msgspec.Struct, omit_defaults=True):
+    """Where a source stands in the mix."""
+
     epoch: int = 0
-    tokens: int = 0  # consumed in all epochs, the held-out ones aside
-    size: int | None = None  # the tokens of one epoch, once known
-    ran_out: bool = False  # the mix goes on without it
+    tokens: int = 0  # Consumed in all epochs, without those that are held out.
+    size: int | None = None  # The tokens of one epoch, once that is known.
+    ran_out: bool = False  # The mix goes on without it.
     earlier_epochs: Counts = {}
     stream: StreamState = msgspec.field(default_factory=StreamState)
 
 
 class BudgetState(msgspec.Struct):
-    taken: list[int]  # tokens, by source
+    """How much a split has taken from the mix."""
+
+    taken: list[int]  # Tokens, by source.
     closed: bool = False
 
 
 class Extent(msgspec.Struct, frozen=True):
-    """How much of a raw shard counts."""
+    """A raw shard, and how much of it is committed."""
 
     split: str
     number: int = 0
-    length: int = 0
+    length: int = 0  # In ids.
     segments: int = 0
     kept_bytes: int = 0
 
 
 class ShardsState(msgspec.Struct):
+    """How far the shards of a split are written."""
+
     open_shard: Extent
-    written: int = 0  # ids, with padding
-    dropped: Counts = {}
-    added: int = 0  # tokens that a user's packer made
+    written: int = 0  # Ids, with padding.
+    dropped: Counts = {}  # Tokens, by reason.
+    added: int = 0  # Tokens that a user's packer has made.
 
 
 class Report(msgspec.Struct, kw_only=True):
     """How a partition's reading ended."""
 
-    counts: list[Counts]  # by source
-    sizes: list[int | None]  # the training tokens in each source whose end was reached
-    stopped_by: str | None
+    counts: list[Counts]  # By source.
+    sizes: list[int | None]  # The training tokens in each source whose end was reached.
+    stopped_by: str | None  # The limit that cut the sources short.
 
 
 class Checkpoint(msgspec.Struct, tag="checkpoint", kw_only=True):
+    """A line of the journal."""
+
     sources: list[SourceState]
-    consumed: list[Consumed]  # by source
-    budgets: dict[str, BudgetState]  # by split
-    shards: dict[str, ShardsState] = {}
-    closed: list[Extent] = []  # since the checkpoint before
-    owners: dict[int, int] = {}  # how many bytes count of each log of owners, by its transform's number
-    report: Report | None = None  # only in the last
+    consumed: list[Consumed]  # By source.
+    budgets: dict[str, BudgetState]  # By split.
+    shards: dict[str, ShardsState] = {}  # By split.
+    closed: list[Extent] = []  # The shards that became full since the checkpoint before.
+    owners: dict[int, int] = {}  # The committed length of each log of dedup's keys, by its transform's number.
+    report: Report | None = None  # Only the last checkpoint has one.
 
     @classmethod
     def first(cls, sources: int, splits: list[str]) -> "Checkpoint":
+        """Return the state before anything is read."""
         return cls(
             sources=[SourceState() for _ in range(sources)],
             consumed=[Consumed() for _ in range(sources)],
@@ -99,8 +116,49 @@ class Checkpoint(msgspec.Struct, tag="checkpoint", kw_only=True):
             shards={split: ShardsState(Extent(split)) for split in splits},
         )
 
+    @property
+    def open_shards(self) -> list[Extent]:
+        return [state.open_shard for state in self.shards.values()]
+
 
 def over_epochs(earlier: Counts, current: Counts) -> Counts:
-    """Records are counted in the first epoch; tokens and text in all."""
+    """Combine the counts of a source's epochs. Records are counted in the first epoch, and tokens and text in all."""
     totals = {key: earlier.get(key, 0) + current.get(key, 0) for key in ("tokens", "text_bytes", "overflow")}
     return (earlier or current) | totals
+
+
+class Format1Checkpoint(msgspec.Struct, tag="Checkpoint"):
+    """A checkpoint as format 1 stored it. It is converted as soon as it is read."""
+
+    streams: list[tuple[list[Counts], tuple[int, int, int | None, bool, Any]]]
+    lanes: dict[str, dict[str, Any]]
+    closed: list[Extent]
+    ledgers: list[dict[str, Any]]
+    report: dict[str, Any] | None = None
+
+    def convert(self) -> Checkpoint:
+        sources = [
+            SourceState(epoch, tokens, size, ran_out, reduce(over_epochs, epoch_counts, {}), _convert_stream(stream))
+            for epoch_counts, (epoch, tokens, size, ran_out, stream) in self.streams
+        ]
+        return Checkpoint(
+            sources=sources,
+            consumed=[_convert_renaming(ledger, Consumed, "damage_count", "damaged") for ledger in self.ledgers],
+            budgets=msgspec.convert(self.lanes, dict[str, BudgetState]),
+            shards=msgspec.convert(self.lanes, dict[str, ShardsState]),
+            closed=self.closed,
+            report=_convert_renaming(self.report, Report, "tallies", "counts") if self.report else None,
+        )
+
+
+def _convert_stream(state: Any) -> StreamState:
+    match state:
+        case [start, handed_on, bool(has_window)]:  # A window shuffle.
+            return StreamState(_convert_stream(start).reader, handed_on if has_window else None)
+        case [_, _, handed_on]:  # A global shuffle. Its sorted runs are of no use now.
+            return StreamState(handed_on=handed_on or None)
+    return StreamState(_convert_renaming(state or {}, ReaderState, "tally", "counts"))
+
+
+def _convert_renaming(fields: dict[str, Any], struct: Any, old_name: str, new_name: str) -> Any:
+    return msgspec.convert({new_name if name == old_name else name: value for name, value in fields.items()}, struct)

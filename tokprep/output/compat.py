@@ -5,7 +5,7 @@ An output is finished, repaired and grown in the version in which it was begun, 
 
 from dataclasses import dataclass
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The version in which new outputs are begun."""
 
 
@@ -19,6 +19,7 @@ class Compat:
     has_content_identity: bool  # The identity has a hash of each set or array that a stage holds.
     reports_inputs: bool  # The manifest has each source's kinds of file and fields, and warnings about the input.
     knows_local_splits: bool  # Names such as `test.jsonl` mark the splits of a local source.
+    reports_unused_sources: bool  # The manifest warns if a mix has ended with most of a source unused.
 
     @classmethod
     def of(cls, format_version: int) -> "Compat":
@@ -35,6 +36,7 @@ class Compat:
             has_content_identity=since_2,
             reports_inputs=since_2,
             knows_local_splits=since_2,
+            reports_unused_sources=format_version >= 3,
         )
 
 

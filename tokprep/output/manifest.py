@@ -1,49 +1,53 @@
-"""manifest.json: what a finished output holds. It is written last, and means "complete"."""
+"""manifest.json says what a finished output holds. It is written last, so an output that has it is complete."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import xxhash
 
 from tokprep.errors import TokprepError, first_line
-from tokprep.output.compat import FORMAT_VERSION, Compat
+from tokprep.output.compat import Compat, is_too_new
+from tokprep.storage.store import OutputStore
 
 MANIFEST = "manifest.json"
 CONFIG = "config.yaml"
 SKIPPED = "skipped.log"
-REMOVED = "removed.log"  # JSON Lines, under a name that no trainer's glob takes for a shard
+REMOVED = "removed.log"  # It is JSON Lines, under a name that no trainer's glob takes for a shard.
 TOKENIZER = "tokenizer"
-HASHES = "hashes"  # a suffix
+
 _UNSEALED = "0" * 16
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
-Stored = TypeVar("Stored")
+Versioned = TypeVar("Versioned")
 
 
 class File(msgspec.Struct):
+    """The size in bytes and the checksum of a published file."""
+
     size: Count
     xxh3: str
 
 
 class Shard(msgspec.Struct, kw_only=True):
+    """One data file, with its sidecars."""
+
     split: str
     file: str
     index: str
-    offset: Count | None  # of the ids in the file, in bytes; None if they are encoded
-    length: Count  # in ids, with padding
+    offset: Count | None  # The byte at which the ids start in the file. None if the format encodes them.
+    length: Count  # In ids, with padding.
     padding: Count
     segments: Count
-    documents: Count  # that start in it
-    ids_xxh3: str  # of the ids as `dtype`, which is the same in any version of any library
-    files: dict[str, File]  # the two above, and any that the format adds
+    documents: Count  # Those that start in it.
+    ids_xxh3: str  # The checksum of the bare ids, which is the same with any version of any library.
+    files: dict[str, File]  # The data file, any others that the format adds, and the sidecars.
     counts: dict[str, int] = {}
-    source: str | msgspec.UnsetType = msgspec.UNSET  # of a mix, if this is of its own validation set
+    source: str | msgspec.UnsetType = msgspec.UNSET  # The source of a mix whose own validation set it belongs to.
 
     @property
     def set_name(self) -> str:
-        """train, val, or val_SOURCE"""
+        """The set that a trainer reads it in: train, val, or val_SOURCE."""
         return f"{self.split}_{self.source}" if self.source else self.split
 
     @property
@@ -52,22 +56,14 @@ class Shard(msgspec.Struct, kw_only=True):
         return self.index.removeprefix("index/").removesuffix(".segments")
 
     @property
-    def hashes(self) -> str | None:
-        """The file with a hash of each segment's document, as that was read. Format 1 has none."""
-        return name if (name := self.index.removesuffix("segments") + HASHES) in self.files else None
-
-    @property
-    def mask(self) -> str | None:
-        """The file with a byte for each id, 1 if it is trained. Only an output with conversations has those."""
-        return next((name for name in self.files if name.endswith(".mask")), None) if "trained" in self.counts else None
-
-    @property
     def size(self) -> int:
-        """Of the data file."""
+        """The size of the data file in bytes."""
         return self.files[self.file].size
 
 
 class Split(msgspec.Struct, kw_only=True):
+    """The totals of the training or the validation shards."""
+
     tokens: int
     documents: int
     padding: int
@@ -75,34 +71,42 @@ class Split(msgspec.Struct, kw_only=True):
 
 
 class InputFile(msgspec.Struct, omit_defaults=True):
+    """A file from which the output was made."""
+
     path: str
     size: int
-    copy_of: str = ""  # the input of a reproduced output like which it was cut
+    copy_of: str = ""  # The file whose cuts into units it has taken over, as when an output is reproduced.
 
 
 class Kind(msgspec.Struct):
+    """How many files of one kind a source has, and how many documents were read from them."""
+
     files: int
-    documents: int  # that were read
+    documents: int
 
 
 class SourceReport(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """What became of one source."""
+
     name: str
     commit: str | None
-    inputs: tuple[int, int]  # a half-open range of the manifest's inputs
-    tokens: int  # that reached the packer for the training split
+    inputs: tuple[int, int]  # A half-open range of the manifest's inputs.
+    tokens: int  # Those that reached the packer for the training split.
     share: float
-    epochs: float | None  # None if its end was not reached
+    epochs: float | None  # None if its end was not reached.
     read: dict[str, int]
     skipped: dict[str, int]
-    passed_over: list[str]
+    passed_over: list[str]  # Files that were found, but are not data.
     other_splits: list[str] = []
-    kinds: dict[str, Kind] = {}  # of file
-    fields: list[str] = []  # that held the text
-    removed: dict[str, int] = {}  # documents, by each transform that applies to it
-    changed: dict[str, int] = {}  # of those that were kept
+    kinds: dict[str, Kind] = {}
+    fields: list[str] = []  # The fields that held the text.
+    removed: dict[str, int] = {}  # Documents, for each transform that applies to it.
+    changed: dict[str, int] = {}  # Documents that were kept, for each transform that changed some.
 
 
 class TokenizerReport(msgspec.Struct, kw_only=True):
+    """The tokenizer with which the output was made, and how documents were framed."""
+
     name: str
     commit: str | None
     hash: str
@@ -113,10 +117,9 @@ class TokenizerReport(msgspec.Struct, kw_only=True):
     pad_id: int
     add_bos: bool
     add_eos: bool
-    eos_first: bool  # the sink has moved each EOS to the front of its document
-    # Only if there are conversations: a hash of the template, and the date that it is told, should it ask.
-    chat_template: str | msgspec.UnsetType = msgspec.UNSET
-    chat_date: str | msgspec.UnsetType = msgspec.UNSET
+    eos_first: bool  # The sink has moved each EOS to the front of its document.
+    chat_template: str | msgspec.UnsetType = msgspec.UNSET  # The template's hash, if there are conversations.
+    chat_date: str | msgspec.UnsetType = msgspec.UNSET  # The date that the template is given, if it asks for one.
 
 
 class Rule(msgspec.Struct, frozen=True):
@@ -127,6 +130,7 @@ class Rule(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, config: Mapping[str, Any], after: Sequence["Earlier"]) -> "Rule":
+        """Return a job's rule. Its seed is `val_seed`, or else that of an earlier output's rule, or else `seed`."""
         seeds = [config.get("val_seed"), *(rule.seed for earlier in after for rule in earlier.rules), config["seed"]]
         return cls(next(seed for seed in seeds if seed is not None), config["val_fraction"])
 
@@ -135,21 +139,23 @@ class Earlier(msgspec.Struct):
     """An output that a job comes `after`."""
 
     path: str
-    fingerprint: str  # of its ids
-    rules: list[Rule]  # its own, and those that it has kept to
-    by_ids: bool  # whether documents have to be compared by their ids
+    fingerprint: str  # Of its ids, when the job began.
+    rules: list[Rule]  # Its own rule, and those of the outputs that it came after.
+    by_ids: bool  # Whether documents have to be compared by their ids, and not only by the hashes of their text.
 
 
 class Generation(msgspec.Struct):
-    """Files that `grow=true` has added, and how the output stood before."""
+    """A lot of files that `grow=true` has added, and how the output stood before."""
 
     first_input: int
-    limits: dict[str, int | None]  # of the config
-    used: dict[str, int]  # of each limit
-    shards: dict[str, int]  # the next number, by split
+    limits: dict[str, int | None]  # The config's limits.
+    used: dict[str, int]  # How much of each limit was used.
+    shards: dict[str, int]  # The next shard's number, by split.
 
 
 class Manifest(msgspec.Struct, kw_only=True):
+    """The content of manifest.json. docs/outputs.md describes each field."""
+
     format_version: int
     format: str
     dtype: Literal["uint16", "uint32", "int32", "int64"]
@@ -158,10 +164,10 @@ class Manifest(msgspec.Struct, kw_only=True):
     seq_len: Count | None
     row_tokens: Count | None
     splits: dict[str, Split]
-    skipped: dict[str, int]  # records
-    dropped: dict[str, int]  # tokens
+    skipped: dict[str, int]  # Records, by reason.
+    dropped: dict[str, int]  # Tokens, by reason.
     counts: dict[str, int]
-    stopped_by: str | None  # the limit that cut the source short
+    stopped_by: str | None  # The limit that cut the source short.
     warnings: list[str]
     tokenizer: TokenizerReport
     engine: str
@@ -174,23 +180,29 @@ class Manifest(msgspec.Struct, kw_only=True):
     inputs: list[InputFile]
     after: list[Earlier] | msgspec.UnsetType = msgspec.UNSET
     generations: list[Generation] | msgspec.UnsetType = msgspec.UNSET
-    xxh3: str = _UNSEALED  # of this file, with zeros here
+    xxh3: str = _UNSEALED  # The checksum of this file, taken with zeros in this field.
 
     @classmethod
-    def load(cls, folder: Path) -> "Manifest | None":
-        return load_versioned(folder / MANIFEST, cls, "Choose another folder, or move the file away")
+    def read(cls, store: OutputStore) -> "Manifest | None":
+        """Return an output's manifest, or None if it has none."""
+        return read_versioned(store, MANIFEST, cls, "Choose another folder, or move the file away")
 
     def encode(self) -> bytes:
+        """Return the file's content, sealed with its own checksum."""
         content = msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(self, xxh3=_UNSEALED))) + b"\n"
         return _replace_last(content, _UNSEALED, xxhash.xxh3_64_hexdigest(content))
 
     def is_sealed(self, content: bytes) -> bool:
-        """Whether the bytes from which this was loaded are as they were written."""
+        """Return whether the bytes from which this was read are as they were written."""
         return xxhash.xxh3_64_hexdigest(_replace_last(content, self.xxh3 or _UNSEALED, _UNSEALED)) == self.xxh3
 
     @property
     def compat(self) -> Compat:
         return Compat.of(self.format_version)
+
+    @property
+    def rule(self) -> Rule:
+        return Rule.of(self.config, self.after or ())
 
     def seed_of(self, shard: Shard) -> int:
         """Return the seed with which a shard's transforms ran. A source's own validation set has the rule's."""
@@ -198,20 +210,16 @@ class Manifest(msgspec.Struct, kw_only=True):
         return self.rule.seed if has_own_set else self.config["seed"]
 
     @property
-    def rule(self) -> Rule:
-        return Rule.of(self.config, self.after or ())
-
-    @property
     def sets(self) -> dict[str, list[Shard]]:
-        """The shards that a trainer takes together, by `Shard.set_name`."""
-        found: dict[str, list[Shard]] = {}
+        """The shards that a trainer reads together, by `Shard.set_name`."""
+        sets: dict[str, list[Shard]] = {}
         for shard in self.shards:
-            found.setdefault(shard.set_name, []).append(shard)
-        return found
+            sets.setdefault(shard.set_name, []).append(shard)
+        return sets
 
     @property
     def validated_sources(self) -> list[str]:
-        """Those of a mix that have a validation set of their own."""
+        """The sources of a mix that have a validation set of their own."""
         return list(dict.fromkeys(shard.source for shard in self.shards if shard.source))
 
     @property
@@ -225,6 +233,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     @property
     def files(self) -> dict[str, File]:
+        """Every published file except for the manifest itself."""
         return {name: file for shard in self.shards for name, file in shard.files.items()} | self.other_files
 
 
@@ -233,20 +242,22 @@ def _replace_last(content: bytes, old: str, new: str) -> bytes:
 
 
 class TooNew(TokprepError):
-    pass
+    """A later release has written the output."""
 
 
-class _Versioned(msgspec.Struct):
+class _VersionOnly(msgspec.Struct):
     format_version: int
 
 
-def load_versioned(path: Path, kind: type[Stored], remedy: str) -> Stored | None:
+def read_versioned(store: OutputStore, name: str, struct: type[Versioned], remedy: str) -> Versioned | None:
+    """Read a JSON file that has a `format_version`, or return None if it is missing. `remedy` is for a damaged one."""
     try:
-        content = path.read_bytes()
-        if (version := msgspec.json.decode(content, type=_Versioned).format_version) > FORMAT_VERSION:
-            raise TooNew(f"{path} has format version {version}, which a later tokprep wrote. Upgrade tokprep.")
-        return msgspec.json.decode(content, type=kind)
+        content = store.read(name)
+        version = msgspec.json.decode(content, type=_VersionOnly).format_version
+        if is_too_new(version):
+            raise TooNew(f"{store}/{name} has format version {version}, which a later tokprep wrote. Upgrade tokprep.")
+        return msgspec.json.decode(content, type=struct)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, RecursionError) as error:
-        raise TokprepError(f"{path} is damaged or not tokprep's ({first_line(error)}). {remedy}.") from None
+        raise TokprepError(f"{store}/{name} is damaged or not tokprep's ({first_line(error)}). {remedy}.") from None

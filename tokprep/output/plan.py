@@ -1,51 +1,54 @@
-"""The plan of an output: its inputs and who reads what. It is frozen at the first start."""
+"""The plan of an output: its settings, its inputs and its partitions.
 
-from pathlib import Path
+It is written when the output is begun, and `building/apply.py` is the only module that changes it.
+"""
+
 from typing import Any
 
 import msgspec
 
 from tokprep.inputs import Input
-from tokprep.output.manifest import Earlier, Generation, TokenizerReport, load_versioned
-from tokprep.storage import durable
+from tokprep.output.compat import Compat
+from tokprep.output.manifest import MANIFEST, Earlier, Generation, TokenizerReport, read_versioned
+from tokprep.storage.store import PLAN, WORK, OutputStore
 from tokprep.units import Share
-
-PLAN = f"{durable.WORK}/plan.json"
 
 
 class PlannedSource(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """What the listing of one source gave."""
+
     name: str
-    first: int  # its inputs are those from this one ...
-    stop: int  # ... up to this one
+    first: int  # Its inputs are `plan.inputs[first:stop]`.
+    stop: int
     commit: str | None
-    passed_over: list[str]
+    passed_over: list[str]  # Files that were found, but are not data.
     other_splits: list[str] = []
     warnings: list[str] = []
 
 
 class Partition(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """Work with its own limits, journal and shards."""
+    """Work with its own limits, journal and shards. `jobspec/partitions.py` makes and interprets these."""
 
     number: int
     part: int
-    shares: list[Share]  # one for each source
-    input: int | None = None  # with `per_file`
-    validates: int | None = None  # with `val_per_source`: the source whose validation set it makes, and nothing else
-    generation: int = 0  # how often files had been added with `grow`
+    shares: list[Share]  # One for each source.
+    input: int | None = None  # The one input that it reads, with `per_file`.
+    validates: int | None = None  # The source whose validation set it makes, with `val_per_source`.
+    generation: int = 0  # How often `grow=true` had added files before it.
     max_tokens: int | None = None
     max_docs: int | None = None
     max_rows: int | None = None
     val_tokens: int | None = None
 
-    def limits(self, split: str) -> tuple[int | None, int | None]:
-        """In tokens, and in rows."""
-        return (self.max_tokens, self.max_rows) if split == "train" else (self.val_tokens, None)
-
-    def work_folder(self, folder: Path) -> Path:
-        return folder / durable.WORK / str(self.number)
+    @property
+    def work_folder(self) -> str:
+        """The name of the folder that has its journal and its raw shards."""
+        return f"{WORK}/{self.number}"
 
 
 class Plan(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """The content of .tokprep/plan.json."""
+
     format_version: int
     config: dict[str, Any]
     identity: dict[str, Any]
@@ -54,11 +57,18 @@ class Plan(msgspec.Struct, kw_only=True, omit_defaults=True):
     partitions: list[Partition]
     inputs: list[Input]
     after: list[Earlier] = []
-    generations: list[Generation] = []  # but for the first
+    generations: list[Generation] = []  # The first generation has no entry.
 
     @classmethod
-    def load(cls, folder: Path) -> "Plan | None":
-        return load_versioned(folder / PLAN, cls, "Start again with overwrite=true")
+    def read(cls, store: OutputStore) -> "Plan | None":
+        """Return an output's plan, or None if it has none."""
+        return read_versioned(store, PLAN, cls, "Start again with overwrite=true")
 
-    def save(self, folder: Path) -> None:
-        durable.write(folder, PLAN, msgspec.json.encode(self))
+    @classmethod
+    def read_if_unfinished(cls, store: OutputStore) -> "Plan | None":
+        """Return the plan of an output that was begun and has no manifest yet, or else None."""
+        return cls.read(store) if store.size(MANIFEST) is None else None
+
+    @property
+    def compat(self) -> Compat:
+        return Compat.of(self.format_version)

@@ -1,5 +1,5 @@
-"""From a partition's inputs to its shards. `flow.run` shows the whole way.
+"""The way from a partition's inputs to its shards. Start with `run` in `flow.py`, which shows all of it.
 
-What touches text or ids is in `workers`. The rest runs in the job's own process, but for the two functions that it
-hands to `pool.call` itself: `deferred.save` and `durable.sync_existing`.
+The code that touches text or ids is in `workers`. The rest runs in the job's own process, on tables alone.
+`setup.py` builds all of it from a job. The other modules see only a `PartitionPlan` and a `Machine`.
 """

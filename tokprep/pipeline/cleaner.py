@@ -1,6 +1,7 @@
-"""Taking the removed documents out of a source's stream: those that a worker has marked, and the duplicates.
+"""Takes the removed documents out of a source's stream: those that a worker has marked, and the duplicates.
 
-It goes a window at a time, when the source is due. So which copy is first, in a mix, depends on counts alone.
+It works a window at a time, when the mix asks for the source. So which copy is first depends on counts alone, even
+across the sources of a mix.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,23 +11,30 @@ import numpy as np
 from tokprep import tables
 from tokprep.hashing import scramble
 from tokprep.ordering import stream
-from tokprep.ordering.owners import Owners
-from tokprep.ordering.stream import Window
-from tokprep.ordering.windows import Windowed
-from tokprep.output import removed
+from tokprep.ordering.dedup_index import DedupIndex
+from tokprep.output import logs
 from tokprep.output.checkpoint import Counts, StreamState
+from tokprep.pipeline.counts import CHANGED, REMOVED
 from tokprep.pipeline.reader import Reader, StoppedAtDamage
 from tokprep.pipeline.workers.kept import kept_lines
-from tokprep.runtime.store import Store
+from tokprep.runtime.block_store import BlockStore
 from tokprep.tables import Array
 from tokprep.transforms.chain import Link
 from tokprep.transforms.duplicates import KEYS
 
-REMOVED, CHANGED = "removed by ", "changed by "
-"""With a transform's name, these are keys of a source's counts."""
 
+class Cleaner(stream.Windowed):
+    """A `Stream` of the documents that a source's transforms keep. It lists and counts the others.
 
-class Cleaner(Windowed):
+    Args:
+        reader: The source's documents.
+        state: Where to go on from.
+        links: The source's transforms.
+        dedup_indexes: The index of each transform that finds duplicates, by its number.
+        store: Has the blocks, from which the kept fields of removed documents are read.
+        duplicate_scope: With a number, a document is a duplicate only of one that has the same number.
+    """
+
     _FIELD = "cleaned"
 
     def __init__(
@@ -34,25 +42,28 @@ class Cleaner(Windowed):
         reader: Reader,
         state: StreamState,
         links: Sequence[Link],
-        owners: Mapping[int, Owners],
-        store: Store,
-        validates: int | None,
+        dedup_indexes: Mapping[int, DedupIndex],
+        store: BlockStore,
+        duplicate_scope: int | None,
     ) -> None:
-        """`owners` has those of each transform that compares keys, by its number."""
-        self._validates = validates
-        self._reader, self._links, self._owners, self._store = reader, links, owners, store
-        self._held: list[Array] = []
+        self._reader = reader
+        self._links = links
+        self._dedup_indexes = dedup_indexes
+        self._store = store
+        self._duplicate_scope = duplicate_scope
+        self._window_tables: list[Array] = []
         self._blocks_in_use: set[int] = set()
         self._damage: StoppedAtDamage | None = None
-        super().__init__(reader, state, lambda: Window(*stream.CLEANING_WINDOW))
+        super().__init__(reader, state, lambda: stream.Window(*stream.CLEANING_WINDOW))
 
     def peek(self) -> Array | None:
-        if (table := super().peek()) is None and self._damage:
+        table = super().peek()
+        if table is None and self._damage:
             raise self._damage
         return table
 
     def _peek_upstream(self) -> Array | None:
-        """Damage ends the window, and ends the job only if more is asked for."""
+        """Let damage end the window. It ends the job only if more documents are asked for."""
         try:
             return self._reader.peek()
         except StoppedAtDamage as damage:
@@ -60,7 +71,7 @@ class Cleaner(Windowed):
             return None
 
     def _spent_upstream(self) -> list[int]:
-        """A block of nothing but duplicates is freed at once, as no step may end for a long while."""
+        """Free a block at once if all its documents were removed, as no step may end for a long while."""
         spent = set(self._reader.spent_blocks())
         for block in spent - self._blocks_in_use:
             self._store.release(block)
@@ -69,47 +80,58 @@ class Cleaner(Windowed):
         return list(spent)
 
     def _take_in(self, table: Array) -> None:
-        self._held.append(table)
+        self._window_tables.append(table)
 
     def _hand_on(self, skip: int) -> Iterator[Array]:
-        table, self._held = tables.join(self._held), []
+        table = tables.join(self._window_tables)
+        self._window_tables = []
         if not len(table):
             return iter(())
-        rows = self._verdicts(table)
-        goes = rows["removed_by"] > 0
-        gone, kept, rows = tables.where(table, goes), tables.where(table, ~goes), tables.where(rows, goes)
-        counts = self._reader.take_back(gone, self._counts(rows, kept))
-        total = sum(counts.get(REMOVED + link.name, 0) for link in self._links)
-        self._reader.log.add_removed(rows, lambda: kept_lines(self._store, gone), total)
+        verdicts = self._judge(table)
+        is_removed = verdicts["removed_by"] > 0
+        removals = tables.where(verdicts, is_removed)
+        removed = tables.where(table, is_removed)
+        kept = tables.where(table, ~is_removed)
+
+        totals = self._reader.recount(removed, self._count(removals, kept))
+        total_removed = sum(totals.get(REMOVED + link.name, 0) for link in self._links)
+        self._reader.log.add_removed(removals, lambda: kept_lines(self._store, removed), total_removed)
         self._blocks_in_use.update(np.unique(kept["block"]).tolist())
         return iter([_without_keys(kept[skip:])])
 
-    def _verdicts(self, table: Array) -> Array:
-        """A row of the list for each document. One that stays has 0 in `removed_by`."""
-        rows = tables.convert(table, removed.ROW)
-        rows["origin"] = tables.convert(table, removed.ORIGIN)
-        for link in (link for link in self._links if link.number in self._owners):
-            reached = np.flatnonzero((rows["removed_by"] == 0) | (rows["removed_by"] > link.number))
-            if len(reached):
-                some, (column,) = table.take(reached), link.transform.columns
-                places, owners = self._claim(self._owners[link.number], some, some[column.name])
-                rows["removed_by"][reached[places]] = link.number
-                rows["owner"][reached[places]] = tables.convert(owners, removed.ORIGIN)
-        return rows
+    def _judge(self, table: Array) -> Array:
+        """Return a row of the type `logs.REMOVAL` for each document. One that stays has 0 in `removed_by`."""
+        verdicts = tables.convert(table, logs.REMOVAL)
+        verdicts["origin"] = tables.convert(table, logs.ORIGIN)
+        for link in self._links:
+            if link.number not in self._dedup_indexes:
+                continue
+            # A document reaches this transform unless an earlier one in the chain has removed it.
+            reaching = np.flatnonzero((verdicts["removed_by"] == 0) | (verdicts["removed_by"] > link.number))
+            if len(reaching):
+                duplicates, first_occurrences = self._find_duplicates(link, table.take(reaching))
+                verdicts["removed_by"][reaching[duplicates]] = link.number
+                verdicts["owner"][reaching[duplicates]] = tables.convert(first_occurrences, logs.ORIGIN)
+        return verdicts
 
-    def _claim(self, owners: Owners, table: Array, keys: Array) -> tuple[Array, Array]:
-        """A source's own validation set keeps its copies out of training, but is compared only with itself."""
-        found = owners.claim(table, keys)
-        return found if self._validates is None else owners.claim(table, keys ^ scramble(self._validates))
+    def _find_duplicates(self, link: Link, table: Array) -> tuple[Array, Array]:
+        """Return the indexes of the duplicates in a table, and the first occurrence of each."""
+        index = self._dedup_indexes[link.number]
+        (key_column,) = link.transform.columns
+        keys = table[key_column.name]
+        if self._duplicate_scope is None:
+            return index.claim(table, keys)
+        index.claim(table, keys)  # This keeps copies of these documents out of training.
+        return index.claim(table, keys ^ scramble(self._duplicate_scope))
 
-    def _counts(self, rows: Array, kept: Array) -> Counts:
+    def _count(self, removals: Array, kept: Array) -> Counts:
         counts: Counts = {}
-        for number, name, _, _ in self._links:
-            counts[REMOVED + name] = int(np.count_nonzero(rows["removed_by"] == number))
-            counts[CHANGED + name] = int(np.count_nonzero(kept["changed_by"] & 1 << (number - 1)))
+        for link in self._links:
+            counts[REMOVED + link.name] = int(np.count_nonzero(removals["removed_by"] == link.number))
+            counts[CHANGED + link.name] = int(np.count_nonzero(kept["changed_by"] & 1 << (link.number - 1)))
         return counts
 
 
 def _without_keys(table: Array) -> Array:
-    """They may be most of an entry, which a global shuffle sorts on disk."""
+    """Drop dedup's keys from a table. They may be most of an entry, and a global shuffle sorts entries on disk."""
     return tables.convert(table, np.dtype([field for field in table.dtype.descr if not field[0].startswith(KEYS)]))

@@ -20,7 +20,10 @@ def run(
     publish: Callable[[Steps], None],
     on_progress: OnProgress = lambda partition, reached: None,
 ) -> None:
-    """Lines marked `workers` hand the work to them. The others run in this process, on tables that refer to the ids."""
+    """Make the shards of some partitions.
+
+    Lines marked `workers` hand the work to them. The others run in this process, on tables that refer to the ids.
+    """
 
     def documents(partition: OpenPartition, source: int, epoch: int, state: StreamState) -> Stream:
         chunks = stages.prefetch(partition, source, epoch, state)  # workers: read, transform, encode, store
@@ -28,20 +31,22 @@ def run(
         return stages.shuffle(stages.clean(reader, partition, source, state), partition, state)
 
     def selector(partition: OpenPartition) -> Selector:
-        sources = [stages.repeat(partial(documents, partition, source), partition, source) for source in stages.sources]
+        numbers = range(len(partition.plan.sources))
+        sources = [stages.repeat(partial(documents, partition, source), partition, source) for source in numbers]
         return stages.budget(stages.mix(sources, partition), partition)
 
     machine = stages.machine
-    # The next few partitions begin to read early, so that with `per_file` each worker has a file.
-    opened = _ahead(((partition, selector(partition)) for partition in partitions), len(machine.pool))
-    steps = (step for pair in opened for step in select(*pair, on_progress))
-    packed = pack(steps, machine.pool, machine.packer)  # workers
+    # The next few partitions begin to read early, so that every worker is busy even if each partition is one file.
+    opened = _opened_early(((partition, selector(partition)) for partition in partitions), len(machine.pool))
+    steps = (step for partition, its_selector in opened for step in select(partition, its_selector, on_progress))
+    packed = pack(steps, machine, stages.slice_writer)  # workers
     sliced = cut_into_shards(packed)
-    written = gather(sliced, machine.pool, machine.gatherer, machine.store)  # workers
-    publish(sync(written, machine.pool, machine.block_writer))  # workers: sync, format
+    written = gather(sliced, machine, stages.slice_writer)  # workers
+    publish(sync(written, machine, stages.slice_writer))  # workers: sync, format
 
 
-def _ahead(items: Iterable[Item], count: int) -> Iterator[Item]:
+def _opened_early(items: Iterable[Item], count: int) -> Iterator[Item]:
+    """Yield the same items, but take each from `items` when there are still `count` others before it."""
     waiting: deque[Item] = deque()
     for item in items:
         waiting.append(item)

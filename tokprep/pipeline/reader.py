@@ -1,4 +1,8 @@
-"""One pass over a source, as a stream of documents. Counts and errors take effect here, when they are reached."""
+"""One pass over a source, as a stream of documents.
+
+Workers encode far ahead, but nothing that they find takes effect until it is reached here. A record is counted, a note
+is kept and damage stops the job only when the documents before it are consumed. So none of that depends on timing.
+"""
 
 from bisect import bisect_left
 from collections import Counter
@@ -10,87 +14,96 @@ from msgspec.structs import replace
 from tokprep import tables, units
 from tokprep.errors import TokprepError
 from tokprep.inputs import REPLACED
+from tokprep.jobspec.sources import Kinds
 from tokprep.output.checkpoint import Counts, ReaderState, StreamState
-from tokprep.pipeline.consumed import ConsumedLog
-from tokprep.pipeline.prefetch import Prefetcher
-from tokprep.pipeline.workers.read import Remarks
-from tokprep.spec.kinds import Kinds
+from tokprep.pipeline.counts import count_entries, opens_record
+from tokprep.pipeline.input_log import InputLog
+from tokprep.pipeline.prefetch import ChunkPrefetcher
+from tokprep.pipeline.workers.read import Annotations
 from tokprep.tables import Array, Status
-
-SKIPS = {one: one.name.lower() for one in (Status.NULL, Status.EMPTY, Status.FILTERED, Status.DAMAGED, Status.HEADER)}
-RARE_SKIPS = {one: one.name.lower() for one in (Status.UNTRAINED, Status.TOO_LONG, Status.HELD_OUT, Status.EARLIER)}
-"""A manifest has these only where they occur."""
 
 
 class StoppedAtDamage(TokprepError):
-    """Unlike other errors, it comes at the same entry in every run."""
-
-
-Explain = Callable[[Array, str, str], StoppedAtDamage]
-"""From a damaged entry, what its number counts and its cause, to the error that ends the job."""
+    """A damaged record has ended the job. Unlike other errors, this comes at the same entry in every run."""
 
 
 class Reader:
+    """A `Stream` of the documents in a source's chunks. A chunk's table has an entry for skipped records too.
+
+    Args:
+        chunks: The source's tables, in order.
+        state: Where to go on from.
+        log: Records what is consumed.
+        kinds: Counts documents by their kind of file.
+        max_docs: The number of records after which the stream ends.
+        explain_damage: Makes the error from a damaged entry, its noun and its cause. Without it, damage is skipped.
+        lines_run_on: Tells whether a file's line numbers continue into a piece that lies so many after the last one.
+    """
+
     def __init__(
         self,
-        chunks: Prefetcher,
+        chunks: ChunkPrefetcher,
         state: ReaderState,
-        log: ConsumedLog,
+        log: InputLog,
         kinds: Kinds,
         *,
         max_docs: int | None,
-        explain_damage: Explain | None,
+        explain_damage: Callable[[Array, str, str], StoppedAtDamage] | None,
         lines_run_on: Callable[[int], bool],
     ) -> None:
-        """Without `explain_damage`, damage is skipped.
-
-        `lines_run_on` says whether a file's lines can be counted on into a piece that is so many after the last one.
-        """
-        self._chunks, self.log, self._kinds, self._max_docs = chunks, log, kinds, max_docs
-        self._explain_damage, self._lines_run_on = explain_damage, lines_run_on
-        self._state, self._counts = replace(state), Counter(state.counts)
-        self._tokens_before = self._counts["tokens"]
-        self._load(tables.EMPTY, Remarks())
+        self.log = log
+        self._chunks = chunks
+        self._kinds = kinds
+        self._max_docs = max_docs
+        self._explain_damage = explain_damage
+        self._lines_run_on = lines_run_on
+        self._state = replace(state)
+        self._counts = Counter(state.counts)
+        self._tokens_at_start = self._counts["tokens"]
+        self._load(tables.EMPTY, Annotations())
 
     def peek(self) -> Array | None:
-        if self._given == len(self._documents):
-            self._consumed = self._stop
-            self._count()
+        if self._consumed_documents == len(self._documents):
+            self._consumed_entries = self._stop
+            self._account_for_consumed()
             if self._stop < len(self._table):
-                self._halt()
+                self._end_early()
                 return None
-            if (chunk := self._chunks.next()) is None:
+            chunk = self._chunks.next()
+            if chunk is None:
                 self.log.end()
                 return None
             self._load(*chunk)
-        if self._given < len(self._documents):
-            self._consumed = int(self._places[self._given])
-        return self._documents[self._given :]
+        if self._consumed_documents < len(self._documents):  # The skipped records before the next document are passed.
+            self._consumed_entries = int(self._document_indexes[self._consumed_documents])
+        return self._documents[self._consumed_documents :]
 
     def advance(self, count: int) -> None:
         if count:
-            self._given += count
-            self._consumed = int(self._places[self._given - 1]) + 1
+            self._consumed_documents += count
+            self._consumed_entries = int(self._document_indexes[self._consumed_documents - 1]) + 1
 
     def state(self) -> StreamState:
         counts = self.counts()
         return StreamState(replace(self._state, counts=counts))
 
     def counts(self) -> Counts:
-        self._count()
+        self._account_for_consumed()
         return dict(self._counts)
 
-    def take_back(self, documents: Array, counts: Counts) -> Counts:
-        """Count some consumed documents as `counts` says, and no longer as documents. Gives all counts."""
+    def recount(self, removed_documents: Array, counts: Counts) -> Counts:
+        """Take some consumed documents out of the counts, add `counts` in their place, and return the new totals."""
+        as_documents = count_entries(removed_documents)
+        del as_documents["records"]
         self._counts.update(counts)
-        self._counts.subtract({key: count for key, count in _counts_of(documents).items() if key != "records"})
+        self._counts.subtract(as_documents)
         return self.counts()
 
     def progress(self) -> tuple[int, float]:
-        return self._tokens_before + self._chunks.tokens, self._chunks.fraction
+        return self._tokens_at_start + self._chunks.tokens, self._chunks.fraction
 
     def spent_blocks(self) -> list[int]:
-        spent = self._chunks.blocks[:-1]
+        spent = self._chunks.blocks[:-1]  # The current chunk lies in the last one.
         del self._chunks.blocks[:-1]
         return spent
 
@@ -98,79 +111,84 @@ class Reader:
         self._chunks.close()
         return self._chunks.blocks
 
-    def _load(self, table: Array, remarks: Remarks) -> None:
-        self._table, self._causes, self._notes = table, remarks.causes, remarks.notes
-        self._count_lines_on()
-        self._stop = self._limit = len(table)
+    def _load(self, table: Array, annotations: Annotations) -> None:
+        """Make a chunk the current one, and find the entry at which `max_docs` or damage stops the stream."""
+        self._table = table
+        self._annotations = annotations
+        self._line_offset = self._continue_line_numbers(table)
+        self._stop_by_max_docs = len(table)
         if self._max_docs is not None:
-            opened = np.flatnonzero(_opens_record(table))
-            if len(opened) > (left := self._max_docs - self._counts["records"]):
-                self._stop = self._limit = int(opened[left])
+            record_starts = np.flatnonzero(opens_record(table))
+            records_left = self._max_docs - self._counts["records"]
+            if len(record_starts) > records_left:
+                self._stop_by_max_docs = int(record_starts[records_left])
+        self._stop = self._stop_by_max_docs
         if self._explain_damage:
-            self._stop = min([self._stop, *self._causes])
-        self._places = np.flatnonzero(table["status"][: self._stop] == Status.KEPT)
-        self._documents = table if len(self._places) == len(table) else table.take(self._places)
-        self._counted = self._consumed = self._given = 0  # entries, entries and documents
+            self._stop = min([self._stop, *annotations.causes])
 
-    def _count_lines_on(self) -> None:
-        """A worker counts lines from its piece's start. If the piece before was the last one read, go on from that."""
-        state, table = self._state, self._table
-        self._base = 0
-        if not (len(table) and table["after_byte"][0] and state.cursor and state.cursor[0] == table["input"][0]):
-            return
+        self._document_indexes = np.flatnonzero(table["status"][: self._stop] == Status.KEPT)
+        has_only_documents = len(self._document_indexes) == len(table)
+        self._documents = table if has_only_documents else table.take(self._document_indexes)
+        self._consumed_documents = 0
+        self._consumed_entries = 0
+        self._counted_entries = 0
+
+    def _continue_line_numbers(self, table: Array) -> int:
+        """Count a chunk's lines on from those before it, if they are known. Return what was added to the numbers.
+
+        A worker that starts in the middle of a file can only count lines from the start of its piece.
+        """
+        state = self._state
+        starts_mid_file = len(table) and table["after_byte"][0]
+        if not starts_mid_file or not state.cursor or state.cursor[0] != table["input"][0]:
+            return 0
         pieces_on = int(table["piece"][0]) - state.cursor[1]
-        if not pieces_on or self._lines_run_on(pieces_on):
-            self._base = state.record if pieces_on else state.base
-            table["record"] += np.uint64(self._base)
-            table["after_byte"] = state.after_byte
+        if pieces_on and not self._lines_run_on(pieces_on):
+            return 0
+        offset = state.record if pieces_on else state.base
+        table["record"] += np.uint64(offset)
+        table["after_byte"] = state.after_byte
+        return offset
 
-    def _count(self) -> None:
-        """Bring the counts, the state and the log up to what was consumed."""
-        if self._consumed <= self._counted:
+    def _account_for_consumed(self) -> None:
+        """Bring the counts, the log and the state up to the last entry that was consumed."""
+        first = self._counted_entries
+        stop = self._consumed_entries
+        if stop <= first:
             return
-        first, stop = self._counted, self._consumed
-        table, state, self._counted = self._table[first:stop], self._state, stop
-        self._counts.update(_counts_of(table) | self._kinds.count(table["input"][table["status"] == Status.KEPT]))
-        for place, noun, note in self._notes[bisect_left(self._notes, (first,)) : bisect_left(self._notes, (stop,))]:
-            self.log.add_note(self._table[place], noun, note)
+        self._counted_entries = stop
+        entries = self._table[first:stop]
+        self._counts.update(count_entries(entries))
+        self._counts.update(self._kinds.count(entries["input"][entries["status"] == Status.KEPT]))
+        self._log_annotations(first, stop)
+        self._move_state_past(entries)
+
+    def _log_annotations(self, first: int, stop: int) -> None:
+        notes = self._annotations.notes
+        for index, noun, note in notes[bisect_left(notes, (first,)) : bisect_left(notes, (stop,))]:
+            self.log.add_note(self._table[index], noun, note)
             if note == REPLACED:
                 self._counts["replaced"] += 1
-        if self._causes:
-            damaged = np.flatnonzero(table["status"] == Status.DAMAGED)
-            causes = [self._causes[first + place] for place in damaged.tolist()]
-            self.log.add_damage(table[damaged], causes, self._counts["damaged"])
-        digests = dict(units.digests(table))
-        if state.cursor and (unit_id := state.cursor[:2]) in digests:
-            digests[unit_id] = (digests[unit_id] + state.digest) % 2**64
-        last = table[-1]
+        if self._annotations.causes:
+            damaged = first + np.flatnonzero(self._table["status"][first:stop] == Status.DAMAGED)
+            causes = [self._annotations.causes[index] for index in damaged.tolist()]
+            self.log.add_damage(self._table[damaged], causes, self._counts["damaged"])
+
+    def _move_state_past(self, entries: Array) -> None:
+        state = self._state
+        digests = dict(units.digests(entries))
+        if state.cursor and state.cursor[:2] in digests:  # That unit goes on here, and digests add up.
+            digests[state.cursor[:2]] = (digests[state.cursor[:2]] + state.digest) % 2**64
+        last = entries[-1]
         state.cursor = int(last["input"]), int(last["piece"]), int(last["ordinal"]) + 1
-        state.digest, state.base = digests[state.cursor[:2]], self._base
-        state.record, state.after_byte = int(last["record"]), int(last["after_byte"])
+        state.digest = digests[state.cursor[:2]]
+        state.base = self._line_offset
+        state.record = int(last["record"])
+        state.after_byte = int(last["after_byte"])
         self.log.add(state.cursor, digests)
 
-    def _halt(self) -> None:
-        if self._explain_damage and self._stop < self._limit:
-            raise self._explain_damage(self._table[self._stop], *self._causes[self._stop])
+    def _end_early(self) -> None:
+        """Raise the error for the damage that was reached, or else note that `max_docs` was."""
+        if self._explain_damage and self._stop < self._stop_by_max_docs:
+            raise self._explain_damage(self._table[self._stop], *self._annotations.causes[self._stop])
         self._counts["hit_max_docs"] = 1
-
-
-def _counts_of(table: Array) -> Counts:
-    statuses = np.bincount(table["status"], minlength=len(Status)).tolist()
-    lost = table["overflow"] if "overflow" in (table.dtype.names or ()) else np.zeros(0, np.int64)
-    rare = {name: statuses[status] for status, name in RARE_SKIPS.items()} | {
-        "overflow": int(lost.sum(dtype=np.int64)),
-        "held_out_tokens": int(table["length"][table["held_out"]].sum()),
-        "truncated": int(np.count_nonzero(lost[table["length"][: len(lost)] > 0])),
-    }
-    return {name: count for name, count in rare.items() if count} | {
-        "records": int(np.count_nonzero(_opens_record(table))),
-        "documents": statuses[Status.KEPT],
-        "tokens": int(table["length"].sum()),
-        "text_bytes": int(table["text_bytes"].sum(dtype=np.int64)),
-        "special_text": int(np.count_nonzero(table["special_text"])),
-        **{name: statuses[status] for status, name in SKIPS.items()},
-    }
-
-
-def _opens_record(table: Array) -> Array:
-    return table["opens_record"] & (table["status"] != Status.BLANK) & (table["status"] != Status.HEADER)

@@ -1,4 +1,4 @@
-"""A read is what a worker is asked to encode: some consecutive units of one pass over a source."""
+"""A *read* is what a worker is asked to encode: some consecutive units of one pass over a source."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -10,7 +10,7 @@ from tokprep.output.checkpoint import Cursor
 from tokprep.units import Share, UnitId, Units
 
 Position = tuple[int, int]
-"""A place in a read: which of its units, and the ordinal in that."""
+"""A position in a read: the index of one of its units, and the ordinal of an entry in that unit."""
 
 BEGINNING = (0, 0)
 _MOST_DURABLE_BYTES = 128 << 20
@@ -18,6 +18,8 @@ _DURABLE_READS_WANTED = 256
 
 
 class Read(msgspec.Struct, frozen=True):
+    """Some consecutive units. Receipts are named after its fields, so those may not change."""
+
     source: int
     epoch: int
     share: Share
@@ -28,24 +30,32 @@ class Read(msgspec.Struct, frozen=True):
         return len(self.units), 0
 
 
-class Placed(NamedTuple):
+class PendingRead(NamedTuple):
+    """A read that has yet to be encoded from `start` on, and where it lies in its pass."""
+
     read: Read
     start: Position
-    first_byte: int  # of the read, in the whole pass
-    size: int
+    first_byte: int  # The bytes of input that the pass has before this read.
+    size: int  # In bytes of input.
 
 
 def reads_from(
     cursor: Cursor | None, units: Units, source: int, epoch: int, share: Share, *, is_durable: bool
-) -> Iterator[Placed]:
-    """The rest of a pass. Where reads end depends on the plan alone, so any machine finds the same ones.
+) -> Iterator[PendingRead]:
+    """Yield the reads of a pass from `cursor` on. Their edges depend on the plan alone, so all machines agree on them.
 
-    For a durable store they are larger, as each makes files that every shard of a global shuffle has to open.
+    Reads into durable blocks are larger, as each makes files that every shard of a global shuffle has to open.
     """
-    size = min(int(units.starts[-1]) // _DURABLE_READS_WANTED, _MOST_DURABLE_BYTES) if is_durable else 0
-    edges = units.groups(max(1 << size.bit_length() >> 1, share.stride))
-    place, ordinal = (units.place_of(cursor[:2]) or 0, cursor[2]) if cursor else BEGINNING
-    for first, stop in pairwise(map(int, edges[edges.searchsorted(place, "right") - 1 :])):
-        read, first_byte = Read(source, epoch, share, units.ids(first, stop)), int(units.starts[first])
-        start = (place - first, ordinal) if first <= place else BEGINNING
-        yield Placed(read, start, first_byte, int(units.starts[stop]) - first_byte)
+    read_bytes = share.stride
+    if is_durable:
+        ideal_bytes = min(int(units.starts[-1]) // _DURABLE_READS_WANTED, _MOST_DURABLE_BYTES)
+        power_of_two = 1 << ideal_bytes.bit_length() >> 1
+        read_bytes = max(read_bytes, power_of_two)
+    edges = units.groups(read_bytes)
+    cursor_unit, ordinal = (units.place_of(cursor[:2]) or 0, cursor[2]) if cursor else BEGINNING
+    first_read = edges.searchsorted(cursor_unit, "right") - 1
+    for first, stop in pairwise(map(int, edges[first_read:])):
+        read = Read(source, epoch, share, units.ids(first, stop))
+        start = (cursor_unit - first, ordinal) if first <= cursor_unit else BEGINNING
+        first_byte = int(units.starts[first])
+        yield PendingRead(read, start, first_byte, int(units.starts[stop]) - first_byte)

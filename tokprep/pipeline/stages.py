@@ -1,194 +1,213 @@
-"""Building the stages that order a partition's documents, from a job's settings."""
+"""Builds the stages that order a partition's documents. `flow.run` connects them."""
 
 import math
 import uuid
-from collections.abc import Callable, Mapping
-from functools import cached_property, partial
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from tokprep.errors import TokprepError, visible
-from tokprep.ordering.budget import Budget
-from tokprep.ordering.epochs import Epochs
-from tokprep.ordering.mixer import Mixer
-from tokprep.ordering.owners import Owners
-from tokprep.ordering.selector import Selector
-from tokprep.ordering.shards import SLICE_BYTES, ShardCutter, Wanted
+from tokprep.jobspec.partitions import PartitionPlan
+from tokprep.jobspec.sources import Kinds, ResolvedSource
+from tokprep.ordering.dedup_index import DedupIndex
+from tokprep.ordering.mixer import Epochs, Mixer
+from tokprep.ordering.selector import Budget, Selector
+from tokprep.ordering.shards import ShardCutter, Wanted, all_from
 from tokprep.ordering.sorting import Sorter
 from tokprep.ordering.stream import Stream
-from tokprep.output.checkpoint import Checkpoint, Consumed, StreamState
+from tokprep.output.checkpoint import Checkpoint, Consumed, Extent, StreamState
 from tokprep.output.index import locate
-from tokprep.output.journal import journals
-from tokprep.output.plan import Partition
-from tokprep.output.work_files import owners_log
-from tokprep.pipeline import deferred
+from tokprep.output.journal import Journal
+from tokprep.output.raw import RawShards
+from tokprep.packers import Packing
+from tokprep.pipeline import saved_slices
 from tokprep.pipeline.cleaner import Cleaner
-from tokprep.pipeline.consumed import ConsumedLog
-from tokprep.pipeline.machine import Machine
-from tokprep.pipeline.prefetch import Demand, Limits, Prefetcher
+from tokprep.pipeline.counts import explain_no_tokens
+from tokprep.pipeline.input_log import InputLog, ListingInputLog
+from tokprep.pipeline.machine import Machine, SliceWriter
+from tokprep.pipeline.prefetch import ChunkPrefetcher, Demand, ReadAheadLimits
 from tokprep.pipeline.reader import Reader, StoppedAtDamage
 from tokprep.pipeline.reads import reads_from
 from tokprep.pipeline.steps import OpenPartition
-from tokprep.sources import Mix
-from tokprep.spec.resolved import ResolvedJob
-from tokprep.storage.durable import WORK
+from tokprep.sinks import Layout
 from tokprep.tables import Array
-from tokprep.transforms.duplicates import ByKeys
+from tokprep.transforms.chain import Transforms
 
-STEP_BYTES = 12 << 20
-SORT_IN_MEMORY = 500_000  # documents, which the sources of a mix share
-READ_AHEAD_BYTES = 256 << 20
-"""For each worker: how much may wait in temporary blocks for its turn."""
+_MOST_SOURCES_SHARING_MEMORY = 32  # Beyond this, each source's share of the memory for sorting gets no smaller.
 
 
+@dataclass(frozen=True, kw_only=True)
 class Stages:
-    def __init__(self, job: ResolvedJob, machine: Machine) -> None:
-        self._job, self.machine = job, machine
-        self.sources = range(len(job.sources))
+    """Makes each stage for a partition, from the objects that all partitions of a part share."""
 
-    def open(
-        self,
-        partition: Partition,
-        folder: Path,
-        start: Checkpoint | None,
-        *,
-        wanted: Mapping[str, Wanted],
-        lists: bool = True,
-        defers: bool = False,
-    ) -> OpenPartition:
-        """Bring the work files back to a checkpoint.
+    machine: Machine
+    slice_writer: SliceWriter
+    sources: Sequence[ResolvedSource]
+    transforms: Transforms
+    dedup_indexes: Mapping[int, DedupIndex]  # By transform number.
+    kinds: Kinds
+    packing: Packing
+    layout: Layout
+    is_mix: bool
+    partition_count: int  # In this part.
 
-        `wanted` has the numbers of the shards to make, by split. Without `lists`, damage and removals are not listed.
-        """
-        job, raw = self._job, self._job.raw_shards(folder)
-        start = start or job.first_checkpoint(partition)
-        open_shards = [state.open_shard for state in start.shards.values()]
-        deferred.cut_back(raw, open_shards)
-        for shard in (shard for shard in open_shards if shard.number in wanted[shard.split]):
-            if not (slices := deferred.waiting(raw, shard)):
-                raw.check(shard)
-            elif not defers:
-                pool, gatherer = self.machine.pool, self.machine.gatherer
-                for call in [pool.call(gatherer.write_deferred, raw, path) for path in slices]:
-                    pool.next(call)
-                deferred.clear(raw, shard)
-        logs = [
-            ConsumedLog(consumed, job.plan.inputs, folder if lists else None, source)
-            for source, consumed in enumerate(start.consumed)
+    def resume(self, plan: PartitionPlan, journal: Journal, raw: RawShards) -> OpenPartition:
+        """Open a partition at its journal's last checkpoint, and bring its work files back to that."""
+        raw.folder.mkdir(parents=True, exist_ok=True)
+        start = journal.checkpoint or plan.first_checkpoint()
+        wanted = {split: all_from(journal.first_unformatted(split)) for split in plan.splits}
+        saved_slices.cut_back(raw, start.open_shards)
+        for shard in start.open_shards:
+            if shard.number in wanted[shard.split]:
+                self._reopen(raw, shard)
+        logs: list[InputLog] = [
+            ListingInputLog(consumed, plan.inputs, raw.folder, source) for source, consumed in enumerate(start.consumed)
         ]
-        cutters = {
-            split: ShardCutter(job.layout, partition.limits(split)[1], state, wanted[split])
-            for split, state in start.shards.items()
-        }
-        return OpenPartition(partition, start, raw, logs, cutters, self._owners, defers)
+        return OpenPartition(plan, start, raw, logs, self._cutters(plan, start, wanted), self.dedup_indexes)
 
-    def prefetch(self, partition: OpenPartition, source: int, epoch: int, state: StreamState) -> Prefetcher:
-        job, planned, machine = self._job, partition.planned, self.machine
-        units, is_durable = job.units(planned, source, epoch), machine.block_writer.is_durable
-        reads = reads_from(state.reader.cursor, units, source, epoch, planned.shares[source], is_durable=is_durable)
-        counts, everything = state.reader.counts, job.shuffle_of(planned).reads_everything
+    def replay(
+        self, plan: PartitionPlan, start: Checkpoint, raw: RawShards, wanted: Mapping[str, Wanted]
+    ) -> OpenPartition:
+        """Open a partition at an earlier checkpoint, to make only the `wanted` shards of each split again."""
+        logs = [InputLog(consumed) for consumed in start.consumed]
+        return OpenPartition(plan, start, raw, logs, self._cutters(plan, start, wanted), self.dedup_indexes)
+
+    def prefetch(self, partition: OpenPartition, source: int, epoch: int, state: StreamState) -> ChunkPrefetcher:
+        """Make the stage that asks the workers to encode one pass over a source."""
+        plan = partition.plan
+        source_plan = plan.sources[source]
+        machine = self.machine
+        units = plan.units(source, epoch)
+        is_durable = machine.block_writer.is_durable
+        counts = state.reader.counts
         demand = Demand(
-            tokens=math.inf if everything else job.tokens_wanted(planned, source) - counts.get("tokens", 0),
-            records=math.inf if planned.max_docs is None else planned.max_docs - counts.get("records", 0),
-            extra_records=job.extra_documents(planned, source),
+            tokens=math.inf if plan.shuffle.reads_everything else source_plan.tokens_wanted - counts.get("tokens", 0),
+            records=math.inf if plan.max_docs is None else plan.max_docs - counts.get("records", 0),
+            extra_records=source_plan.extra_documents,
         )
         # The sources of a mix, and the partitions that are open at a time, share the workers and the space.
-        workers, fraction = (
-            len(machine.pool),
-            1 if everything or planned.validates is not None else job.sources[source].fraction,
+        workers = len(machine.pool) * (1 if plan.shuffle.reads_everything else source_plan.fraction)
+        open_partitions = min(self.partition_count, len(machine.pool) + 1)
+        limits = ReadAheadLimits(
+            calls=math.ceil(2 * workers) + 1,
+            bytes=math.inf if is_durable else machine.sizes.read_ahead_bytes * workers / open_partitions,
         )
-        open_at_a_time = min(len(job.plan.partitions) // job.spec.parts or 1, workers + 1)
-        most_bytes = math.inf if is_durable else READ_AHEAD_BYTES * workers * fraction / open_at_a_time
-        limits = Limits(math.ceil(2 * workers * fraction) + 1, most_bytes, machine.downloads)
-        return Prefetcher(
-            machine.pool,
-            machine.block_writer.blocks,
-            machine.store,
-            machine.schema,
-            reads,
-            int(units.starts[-1]),
-            demand,
-            limits,
-            partition.unsynced_blocks.append,
-        )
+        reads = reads_from(state.reader.cursor, units, source, epoch, source_plan.share, is_durable=is_durable)
+        return ChunkPrefetcher(machine, reads, int(units.starts[-1]), demand, limits, partition.unsynced_blocks.append)
 
-    def read(self, chunks: Prefetcher, partition: OpenPartition, source: int, epoch: int, state: StreamState) -> Reader:
-        job, planned = self._job, partition.planned
-        sees_every_entry = not planned.shares[source].key_range
+    def read(
+        self, chunks: ChunkPrefetcher, partition: OpenPartition, source: int, epoch: int, state: StreamState
+    ) -> Reader:
+        """Make the stage that counts the records, and stops at damage."""
+        plan = partition.plan
+
+        def lines_run_on(pieces_on: int) -> bool:
+            # If units are read in order, a piece has no entry only if it lies within one line.
+            sees_every_entry = not plan.sources[source].share.key_range
+            return sees_every_entry and (pieces_on == 1 or not plan.shuffle.moves_units)
+
         return Reader(
             chunks,
             state.reader,
-            ConsumedLog(Consumed(), (), None) if epoch else partition.logs[source],  # a later epoch reads nothing new
-            job.kinds,
-            max_docs=planned.max_docs,
-            explain_damage=None if job.sources[source].skips_damage else self._explain_damage,
-            # In order, a piece is passed over only if it lies within one line.
-            lines_run_on=lambda pieces_on: (
-                sees_every_entry and (pieces_on == 1 or not job.shuffle_of(planned).moves_units)
-            ),
+            InputLog(Consumed()) if epoch else partition.logs[source],  # A later epoch reads nothing new.
+            self.kinds,
+            max_docs=plan.max_docs,
+            explain_damage=None if self.sources[source].skips_damage else partial(_explain_damage, plan),
+            lines_run_on=lines_run_on,
         )
 
     def clean(self, reader: Reader, partition: OpenPartition, source: int, state: StreamState) -> Stream:
-        if not (links := self._job.transforms.of_source(source)):
+        """Make the stage that takes out the documents which transforms have removed."""
+        if not (links := self.transforms.of_source(source)):
             return reader
-        return Cleaner(reader, state, links, self._owners, self.machine.store, partition.planned.validates)
+        return Cleaner(reader, state, links, self.dedup_indexes, self.machine.store, partition.plan.duplicate_scope)
 
     def shuffle(self, stream: Stream, partition: OpenPartition, state: StreamState) -> Stream:
         scratch = self.machine.store.spill / f"sort-{uuid.uuid4().hex}"
-        sorter = Sorter(scratch, max(SORT_IN_MEMORY // min(len(self.sources), 32), 1))
-        return self._job.shuffle_of(partition.planned).apply(stream, state, sorter)
+        in_memory = self.machine.sizes.sort_in_memory // min(len(self.sources), _MOST_SOURCES_SHARING_MEMORY)
+        return partition.plan.shuffle.apply(stream, state, Sorter(scratch, max(in_memory, 1)))
 
     def repeat(self, documents: Callable[[int, StreamState], Stream], partition: OpenPartition, source: int) -> Epochs:
-        max_epochs = self._job.sources[source].max_epochs if partition.planned.validates is None else 1
-        return Epochs(documents, max_epochs, partition.start.sources[source])
+        return Epochs(documents, partition.plan.sources[source].max_epochs, partition.start.sources[source])
 
     def mix(self, sources: list[Epochs], partition: OpenPartition) -> Mixer:
-        return Mixer(sources, {number: one.weight for number, one in self._job.sources_of(partition.planned).items()})
+        return Mixer(sources, {number: source.weight for number, source in partition.plan.read_sources.items()})
 
     def budget(self, mixer: Mixer, partition: OpenPartition) -> Selector:
-        job, planned, stops = self._job, partition.planned, [source.stop for source in self._job.sources]
+        """Make the stage that assigns the mix's documents to the splits, up to their limits."""
+        plan = partition.plan
+        source_stops = [source.stop for source in self.sources]
         budgets = [
-            Budget(split, planned.limits(split)[0], cutter, job.packing, stops, partition.start.budgets[split])
+            Budget(
+                split, plan.splits[split].max_tokens, cutter, self.packing, source_stops, partition.start.budgets[split]
+            )
             for split, cutter in partition.cutters.items()
         ]
-        # Each slice of a global shuffle opens every block, and each deferred one is a file. So those are large.
-        large = job.shuffle.reads_everything or partition.defers
-        step_tokens = (SLICE_BYTES if large else STEP_BYTES) // job.layout.dtype.itemsize
-        if job.packing.by_window:  # where a shard ends is not known beforehand
-            step_tokens = min(step_tokens, job.layout.shard_tokens or step_tokens)
-        return Selector(mixer, budgets, job.packing, step_tokens, partial(self._check_shortage, planned))
-
-    @cached_property
-    def _owners(self) -> dict[int, Owners]:
-        """With `per_file`, the partitions are ordered one after another, so the longest logs are the latest."""
-        job, spill = self._job, self.machine.store.spill
-        keyed = {link.number: link.transform for link in job.transforms.chosen if isinstance(link.transform, ByKeys)}
-        reached = [one.checkpoint.owners for one in journals(job.folder, job.plan) if one.checkpoint] if keyed else []
-        return {
-            number: Owners(
-                owners_log(job.folder / WORK, number),
-                max((sizes[number] for sizes in reached), default=0),
-                transform.shape,
-                spill / f"keys-{number}",
-            )
-            for number, transform in keyed.items()
-        }
-
-    def _explain_damage(self, entry: Array, noun: str, cause: str) -> StoppedAtDamage:
-        job = self._job
-        # Later pieces of the file may have been consumed, and a mend that moves them would change those.
-        out_of_order = job.plan.inputs[entry["input"]].splittable and (job.shuffle.moves_units or job.spec.parts > 1)
-        mend = "Mend that, keeping its length in bytes (spaces will do)," if out_of_order else "Mend that,"
-        return StoppedAtDamage(
-            visible(f"{locate(job.plan.inputs, entry, noun)}: {cause}.")
-            + f"\n{mend} or set source.on_error=skip to go on without such records; finished shards are kept."
+        return Selector(
+            mixer,
+            budgets,
+            self.packing,
+            self._step_tokens(plan),
+            partial(self._refuse_shortage, plan, mixer, budgets[0]),
+            checkpoint_seconds=self.machine.sizes.checkpoint_seconds,
         )
 
-    def _check_shortage(self, partition: Partition, number: int, size: int) -> None:
-        source, spec = self._job.sources[number], self._job.spec
-        if partition.max_tokens and isinstance(spec.source, Mix):
-            needed, part = partition.max_tokens * source.fraction, f" in part {partition.part}" * (spec.parts > 1)
-            repeats = f"allow repeats with max_epochs:{int(needed / size) + 1} in its entry, " if size else ""
+    def _reopen(self, raw: RawShards, shard: Extent) -> None:
+        """Check that an open shard has all that is committed. Write its saved slices, unless more are to be saved."""
+        slices = saved_slices.waiting(raw, shard)
+        if not slices:
+            raw.check(shard)
+        elif not self.slice_writer.needs_durable_blocks:
+            pool = self.machine.pool
+            for call in [pool.call(self.machine.gatherer.write_saved, raw, path) for path in slices]:
+                pool.next(call)
+            saved_slices.clear(raw, shard)
+
+    def _cutters(self, plan: PartitionPlan, start: Checkpoint, wanted: Mapping[str, Wanted]) -> dict[str, ShardCutter]:
+        slice_bytes = self.machine.sizes.slice_bytes
+        return {
+            split: ShardCutter(self.layout, plan.splits[split].max_rows, state, wanted[split], slice_bytes=slice_bytes)
+            for split, state in start.shards.items()
+        }
+
+    def _step_tokens(self, plan: PartitionPlan) -> int:
+        sizes = self.machine.sizes
+        # Each slice of a global shuffle opens every block, and each saved slice is a file. So those are made large.
+        is_large = plan.shuffle.reads_everything or self.slice_writer.needs_durable_blocks
+        tokens = (sizes.slice_bytes if is_large else sizes.step_bytes) // self.layout.dtype.itemsize
+        if self.packing.by_window and self.layout.shard_tokens:  # Nobody knows beforehand where a shard will end.
+            return min(tokens, self.layout.shard_tokens)
+        return tokens
+
+    def _refuse_shortage(self, plan: PartitionPlan, mixer: Mixer, budget: Budget, number: int, size: int) -> None:
+        """Raise an error if a source of a mix has run out, after `size` tokens an epoch, before `max_tokens` is met."""
+        max_tokens = plan.stored.max_tokens
+        if not (max_tokens and self.is_mix):
+            return
+        title = self.sources[number].title
+        where = "" if plan.is_only_one else f" in {plan.name}"
+        if not size:
             raise TokprepError(
-                f"source.sources.{source.name} runs out{part}: it has {size:,} tokens, and its share of max_tokens is "
-                f"{needed:,.0f}. To go on, {repeats}lower its weight, or lower max_tokens."
+                f"{title} gives no tokens{where}: {explain_no_tokens(mixer.sources[number].counts())} "
+                "To build without this source, set its weight to 0."
             )
+        needed = max_tokens * plan.sources[number].fraction
+        # Other partitions may have written more than their share of a lower limit. Only grow=true takes that back.
+        lower_limit = f"set max_tokens={budget.taken}" if plan.is_only_one else "lower max_tokens and set grow=true"
+        raise TokprepError(
+            f"{title} runs out{where}: it has {size:,} tokens, and its share of max_tokens is {needed:,.0f}. "
+            f"To go on, allow repeats with max_epochs:{int(needed / size) + 1} in its entry, or {lower_limit}. "
+            "To lower its weight, start again with overwrite=true."
+        )
+
+
+def _explain_damage(plan: PartitionPlan, entry: Array, noun: str, cause: str) -> StoppedAtDamage:
+    """Return the error for a damaged record. `noun` is what its number counts, such as "line"."""
+    fix = "Fix that record,"
+    if plan.inputs[int(entry["input"])].splittable and not plan.reads_files_in_order:
+        # Later pieces of the file may have been consumed, and a fix that moves them would change those.
+        fix = "Fix that record, keeping its length in bytes (spaces will do),"
+    return StoppedAtDamage(
+        visible(f"{locate(plan.inputs, entry, noun)}: {cause}.")
+        + f"\n{fix} or set source.on_error=skip to go on without such records; finished shards are kept."
+    )

@@ -1,29 +1,27 @@
 """A step is some megabytes of ids on their way from the selector to a checkpoint. Several are under way at a time.
 
-Each function here is a stage that takes steps and gives them on, in order. None stands for "no step yet". It is passed
-down the chain, so that the later stages see to what the workers have finished while an earlier one waits.
+Each public function here is a stage that takes steps and yields them in the same order. None stands for "no step yet".
+It is passed down the chain, so that later stages can collect the workers' results while an earlier stage waits.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from tokprep import tables
 from tokprep.errors import TokprepError
-from tokprep.ordering.owners import Owners
+from tokprep.jobspec.partitions import PartitionPlan
+from tokprep.ordering.dedup_index import DedupIndex
 from tokprep.ordering.selector import Reached, Selection, Selector
 from tokprep.ordering.shards import ShardCutter, Slice
 from tokprep.output.checkpoint import Checkpoint
-from tokprep.output.plan import Partition
 from tokprep.output.raw import RawShards
-from tokprep.pipeline import deferred
-from tokprep.pipeline.consumed import ConsumedLog
-from tokprep.pipeline.workers.blocks import Block, BlockWriter
-from tokprep.pipeline.workers.gather import Gatherer
-from tokprep.pipeline.workers.pack import Packed, WindowPacker
-from tokprep.runtime.backlog import Backlog
-from tokprep.runtime.pool import Call, Pool
-from tokprep.runtime.store import Store
+from tokprep.pipeline.input_log import InputLog
+from tokprep.pipeline.machine import Machine, SliceWriter
+from tokprep.pipeline.workers.block_layout import Block
+from tokprep.pipeline.workers.pack import Packed
+from tokprep.runtime.pool import Backlog, Call, Pool
 from tokprep.storage import durable
 from tokprep.units import UnitId
 
@@ -32,33 +30,35 @@ from tokprep.units import UnitId
 class OpenPartition:
     """A partition while steps of it are under way."""
 
-    planned: Partition
-    start: Checkpoint
+    plan: PartitionPlan
+    start: Checkpoint  # Where this run of it has begun.
     raw: RawShards
-    logs: list[ConsumedLog]  # by source
-    cutters: dict[str, ShardCutter]  # by split
-    owners: Mapping[int, Owners]  # by the number of each transform that compares keys; all partitions share them
-    defers: bool  # whether its slices are saved for other machines to gather
-    unsynced_blocks: list[Block] = field(default_factory=list)
+    logs: list[InputLog]  # By source.
+    cutters: dict[str, ShardCutter]  # By split.
+    dedup_indexes: Mapping[int, DedupIndex]  # By transform number. All partitions share them.
+    unsynced_blocks: list[Block] = field(default_factory=list)  # Durable blocks that may not be on disk yet.
 
 
 @dataclass
 class Step:
+    """The documents that the selector has yielded at one time, and what the later stages make of them."""
+
     partition: OpenPartition
     selection: Selection
-    checkpoint: Checkpoint  # as it will be once the step is on disk
-    holds_up_selector: bool  # which has to know how many rows it makes, and so waits until it is cut
+    checkpoint: Checkpoint  # As it will be once the step is on disk.
+    blocks_selector: bool  # With max_rows, the selector waits for this step's row count.
     slices: list[Slice] = field(default_factory=list)
-    results: list[Any] = field(default_factory=list)  # of the workers, in the stage before
+    results: list[Any] = field(default_factory=list)  # What the workers have returned in the stage before.
 
 
 Steps = Iterator[Step | None]
-OnProgress = Callable[[Partition, Callable[[], Reached]], None]
+OnProgress = Callable[[PartitionPlan, Callable[[], Reached]], None]
 
 
 def select(partition: OpenPartition, selector: Selector, on_progress: OnProgress) -> Steps:
+    """Make a step of each selection, with a checkpoint of all stages up to the selector."""
     for selection in selector.selections():
-        on_progress(partition.planned, selector.reached)
+        on_progress(partition.plan, selector.reached)
         if selection is None:
             yield None
             continue
@@ -67,53 +67,62 @@ def select(partition: OpenPartition, selector: Selector, on_progress: OnProgress
         if selection.is_last:
             checkpoint.report = selector.report()
             selection.spent_blocks += selector.close()
-        checkpoint.owners = {number: owners.size for number, owners in partition.owners.items()}
+        checkpoint.owners = {number: index.size for number, index in partition.dedup_indexes.items()}
         yield Step(partition, selection, checkpoint, selector.needs_each_step_cut)
 
 
-def pack(steps: Steps, pool: Pool, packer: WindowPacker) -> Steps:
-    def begin(step: Step) -> list[Call]:
-        windows = step.selection.windows.values() if packer.packing.by_window else ()
-        return [pool.call(packer.pack, some, step.partition.defers) for some in windows if some]
+def pack(steps: Steps, machine: Machine, slice_writer: SliceWriter) -> Steps:
+    """Have workers lay each step's documents out in rows. `packer=concat` has nothing to do here."""
 
-    return _in_workers(steps, pool, begin, wait_for=lambda step: step.holds_up_selector)
+    def start(step: Step) -> list[Call]:
+        if not machine.packer.packing.by_window:
+            return []
+        by_split = [windows for windows in step.selection.windows.values() if windows]
+        return [
+            machine.pool.call(machine.packer.pack, windows, slice_writer.needs_durable_blocks) for windows in by_split
+        ]
+
+    return _in_workers(steps, machine.pool, start, wait_for=lambda step: step.blocks_selector)
 
 
 def cut_into_shards(steps: Steps) -> Steps:
+    """Decide which of each step's tokens go into which shard, and complete its checkpoint."""
     for step in steps:
         if step:
             _cut(step)
         yield step
 
 
-def gather(steps: Steps, pool: Pool, gatherer: Gatherer, store: Store) -> Steps:
-    def begin(step: Step) -> list[Call]:
-        write = deferred.save if step.partition.defers else gatherer.write
-        return [pool.call(write, step.partition.raw, slice_) for slice_ in step.slices]
+def gather(steps: Steps, machine: Machine, slice_writer: SliceWriter) -> Steps:
+    """Have workers write each step's slices, then free the blocks that no later step needs."""
 
-    for step in _in_workers(steps, pool, begin):
-        for block in step.selection.spent_blocks if step else ():
-            store.release(block)
+    def start(step: Step) -> list[Call]:
+        return [machine.pool.call(slice_writer.write, step.partition.raw, slice_) for slice_ in step.slices]
+
+    for step in _in_workers(steps, machine.pool, start):
+        if step:
+            for block in step.selection.spent_blocks:
+                machine.store.release(block)
         yield step
 
 
-def sync(steps: Steps, pool: Pool, writer: BlockWriter) -> Steps:
-    """Gives on only the steps that are worth a checkpoint, once their files are on disk."""
+def sync(steps: Steps, machine: Machine, slice_writer: SliceWriter) -> Steps:
+    """Yield the steps that are worth a checkpoint, each once its files are on disk."""
 
-    def begin(step: Step) -> list[Call]:
-        raw, checkpoint = step.partition.raw, step.checkpoint
-        shards = [*checkpoint.closed, *(state.open_shard for state in checkpoint.shards.values())]
-        paths = [array.path for shard in shards for array in raw.arrays(shard).values()]
-        lists = [path for log in step.partition.logs for path in log.lists]
-        lists += [owners.log for owners in step.partition.owners.values()]
-        calls = [pool.call(durable.sync_existing, [*paths, *lists, raw.folder])]
-        # Saved slices depend on the blocks. Otherwise those only spare work, and can wait for the clock.
-        if (blocks := step.partition.unsynced_blocks) and (step.partition.defers or step.selection.is_overdue):
-            calls.append(pool.call(writer.sync, list(blocks)))
-            blocks.clear()
+    def start(step: Step) -> list[Call]:
+        partition = step.partition
+        shards = [*step.checkpoint.closed, *step.checkpoint.open_shards]
+        paths = [array.path for shard in shards for array in partition.raw.arrays(shard).values()]
+        paths += [path for log in partition.logs for path in log.paths]
+        paths += [index.log for index in partition.dedup_indexes.values()]
+        calls = [machine.pool.call(durable.sync_existing, [*paths, partition.raw.folder])]
+        # Unless slices depend on them, durable blocks only save work after a crash. Then they are synced once a minute.
+        if partition.unsynced_blocks and (slice_writer.needs_durable_blocks or step.selection.is_overdue):
+            calls.append(machine.pool.call(machine.block_writer.sync, list(partition.unsynced_blocks)))
+            partition.unsynced_blocks.clear()
         return calls
 
-    return _in_workers(_checkpoints(steps), pool, begin)
+    return _in_workers(_worth_a_checkpoint(steps), machine.pool, start)
 
 
 def _cut(step: Step) -> None:
@@ -130,15 +139,21 @@ def _cut(step: Step) -> None:
         step.checkpoint.closed += cutter.take_closed()
 
 
-def _checkpoints(steps: Steps) -> Steps:
-    """The digests of the other steps go with the next one that is kept. A partition's last step always is."""
-    digests: dict[int, dict[UnitId, int]] = {}
+def _worth_a_checkpoint(steps: Steps) -> Steps:
+    """Yield the steps that close a shard, are overdue or end a partition, and None for the others.
+
+    A checkpoint has only the digests that are new, so those of a dropped step go with the next one that is kept.
+    """
+    digests = defaultdict[int, dict[UnitId, int]](dict)  # By source.
     for step in steps:
-        for source, consumed in enumerate(step.checkpoint.consumed if step else ()):
-            digests.setdefault(source, {}).update(((number, piece), value) for number, piece, value in consumed.digests)
-        if step and (step.checkpoint.closed or step.selection.is_overdue or step.selection.is_last):
+        if step is None:
+            yield None
+            continue
+        for source, consumed in enumerate(step.checkpoint.consumed):
+            digests[source].update(((number, piece), digest) for number, piece, digest in consumed.digests)
+        if step.checkpoint.closed or step.selection.is_overdue or step.selection.is_last:
             for source, consumed in enumerate(step.checkpoint.consumed):
-                consumed.digests = [(*unit_id, value) for unit_id, value in digests.pop(source).items()]
+                consumed.digests = [(*unit_id, digest) for unit_id, digest in digests.pop(source).items()]
             yield step
         else:
             yield None
@@ -147,13 +162,16 @@ def _checkpoints(steps: Steps) -> Steps:
 def _in_workers(
     steps: Steps,
     pool: Pool,
-    begin: Callable[[Step], list[Call]],
+    start: Callable[[Step], list[Call]],
     wait_for: Callable[[Step], bool] = lambda step: False,
 ) -> Steps:
-    """Start each step's calls, and give it on when they have ended. Meanwhile, take in the next ones."""
+    """Start each step's calls, and yield the step when they have ended. Meanwhile, take in the next steps.
+
+    After a step for which `wait_for` is true, no further step is taken in until that one is yielded.
+    """
     backlog = Backlog[Step](pool)
 
-    def finished(wait: bool) -> Steps:
+    def finished(*, wait: bool) -> Steps:
         for step, results in backlog.finished(wait=wait):
             step.results = results
             yield step
@@ -161,10 +179,10 @@ def _in_workers(
     try:
         for step in steps:
             if step:
-                backlog.add(step, begin(step))
-            yield from finished(wait=bool(step and wait_for(step)))
+                backlog.add(step, start(step))
+            yield from finished(wait=step is not None and wait_for(step))
             yield None
     except TokprepError:
-        yield from finished(wait=True)  # what came before a bad record is sound
+        yield from finished(wait=True)  # The steps before a bad record are valid.
         raise
     yield from finished(wait=True)

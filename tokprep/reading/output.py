@@ -28,9 +28,8 @@ from tokprep.arrays import BLOCK_ITEMS, FileArray
 from tokprep.batch import Batch
 from tokprep.errors import TokprepError, few, visible
 from tokprep.output import index
-from tokprep.output.files import files_at
 from tokprep.output.journal import unfinished_parts
-from tokprep.output.manifest import MANIFEST, TOKENIZER, Manifest, Shard
+from tokprep.output.manifest import TOKENIZER, Manifest, Shard
 from tokprep.output.plan import Plan
 from tokprep.output.sidecars import KEPT_ENDS, KEPT_LINES, SEGMENTS, KeptFields, Per, Sidecar, sidecars_of
 from tokprep.sinks.base import Sink, built_in
@@ -57,15 +56,13 @@ class Output:
     def open(cls, location: Location | OutputStore) -> "Output":
         """Open an output by its path or URL, or say why there is no finished output there."""
         store = open_store(location)
-        with store.on_disk([MANIFEST]) as copy:
-            if manifest := Manifest.load(copy):
-                return cls(store, manifest)
-        with files_at(store.location).journals_on_disk() as copy:
-            if plan := Plan.load(copy):
-                state = "unfinished"
-                if plan.config["parts"] > 1:
-                    state += f" (missing parts: {few(unfinished_parts(copy, plan), 20)})"
-                raise TokprepError(f"{store} is {state}. Run the command that builds it again.")
+        if manifest := Manifest.read(store):
+            return cls(store, manifest)
+        if plan := Plan.read(store):
+            state = "unfinished"
+            if plan.config["parts"] > 1:
+                state += f" (missing parts: {few(unfinished_parts(store, plan), 20)})"
+            raise TokprepError(f"{store} is {state}. Run the command that builds it again.")
         problem = "has no manifest.json, so it is no output of tokprep" if store.exists() else "does not exist"
         raise TokprepError(f"{store} {problem}. Check the path.")
 

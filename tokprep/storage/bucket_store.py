@@ -30,16 +30,15 @@ from tokprep.errors import TokprepError, visible, writing_to
 from tokprep.hashing import fingerprint
 from tokprep.settings import cache_root
 from tokprep.sizes import DEFAULT_SIZES, Sizes
+from tokprep.storage.file_names import is_hidden
 from tokprep.storage.lease import LeaseRecord, Sighting
 from tokprep.storage.local_store import LocalStore, inside
-from tokprep.storage.names import is_hidden
 from tokprep.storage.places import scratch_place
-from tokprep.storage.store import BLOCK_FOLDERS, PLAN, WORK, Location, OutputStore
+from tokprep.storage.store import BLOCK_FOLDERS, LEASES, PLAN, WORK, Location, OutputStore
 from tokprep.tables import Array
 
 Item = TypeVar("Item")
 
-LEASES = f"{WORK}/leases"
 REQUESTS_AT_ONCE = 8
 _MOST_PIECE_BYTES = 32 << 20
 _WORKERS_FOR_AN_UPLOADER = 8
@@ -117,6 +116,9 @@ class BucketStore(OutputStore):
         """Delete an object, if it exists."""
 
     # Listing and reading
+
+    def is_at(self, location: Location) -> bool:
+        return os.fspath(location).rstrip("/") == self.location
 
     def contains(self, location: Location) -> bool:
         return f"{os.fspath(location)}/".startswith(f"{self.location}/")
@@ -229,8 +231,17 @@ class BucketStore(OutputStore):
 
     def discard(self, prefix: str, keep: Mapping[str, int] | None = None) -> None:
         keep = keep or {}
-        unwanted = [piece for piece in self._pieces(prefix) if piece.start >= keep.get(piece.file, 0)]
-        self._delete_all(piece.object_name for piece in unwanted)
+        pieces = self._pieces(prefix)
+        unwanted = {piece.object_name for piece in pieces if piece.start >= keep.get(piece.file, 0)}
+        self._delete_all(unwanted)
+        for piece in pieces:
+            if piece.is_whole and piece.object_name not in unwanted and piece.size > keep[piece.file]:
+                # A whole file would hide the pieces that are saved next, so its kept part becomes pieces too.
+                self.save_range(piece.file, 0, keep[piece.file])
+                self.discard_file(piece.file)
+
+    def discard_file(self, name: str) -> None:
+        self._delete_all([name])
 
     def restore(self, prefixes: Iterable[str]) -> None:
         self._listed()  # One listing serves all prefixes.

@@ -16,12 +16,11 @@ from tokprep.arrays import FileArray
 from tokprep.errors import TokprepError, visible
 from tokprep.sizes import DEFAULT_SIZES, Sizes
 from tokprep.storage import durable
+from tokprep.storage.file_names import is_hidden
 from tokprep.storage.lease import LeaseRecord, Sighting
-from tokprep.storage.names import is_hidden
 from tokprep.storage.places import output_place
-from tokprep.storage.store import WORK, Location, OutputStore
+from tokprep.storage.store import LOCKS, WORK, Location, OutputStore
 
-LOCKS = f"{WORK}/locks"
 _UNKNOWN_HOST = "?"
 
 
@@ -33,6 +32,11 @@ class LocalStore(OutputStore):
         self.folder = folder
         self.sizes = sizes
         self._is_inside: dict[str, bool] = {}  # The answers of `contains` for folders, which many inputs share.
+
+    def is_at(self, location: Location) -> bool:
+        with suppress(OSError):
+            return self.folder.samefile(location)
+        return os.path.realpath(location) == os.path.realpath(self.folder)
 
     def contains(self, location: Location) -> bool:
         path = os.fspath(location)
@@ -137,6 +141,9 @@ class LocalStore(OutputStore):
         pass
 
     def discard(self, prefix: str, keep: Mapping[str, int] | None = None) -> None:
+        pass
+
+    def discard_file(self, name: str) -> None:
         pass
 
     def restore(self, prefixes: Iterable[str]) -> None:

@@ -39,7 +39,7 @@ class S3Store(BucketStore):
         return {name: Stat(item["Size"], item["ETag"]) for name, item in listed if name and not name.endswith("/")}
 
     def get_object(self, name: str, span: range | None = None) -> Versioned | None:
-        from tokprep.storage.remote.retries import retrying
+        from tokprep.storage.remote import http
 
         def get() -> Versioned:
             from botocore.exceptions import HTTPClientError, IncompleteReadError
@@ -49,10 +49,10 @@ class S3Store(BucketStore):
             try:
                 return Versioned(reply["Body"].read(), reply["ETag"])
             except (HTTPClientError, IncompleteReadError) as error:  # boto3 retries only until a reply begins.
-                raise ConnectionError from error
+                raise http.TransientError.from_connection(error, http.host_of(client.meta.endpoint_url)) from None
 
         with self._request("read", name, ignoring=_MISSING) as client:
-            return retrying(get, f"{self}/{name}")
+            return http.retrying(get, f"{self}/{name}")
         return None
 
     def put_object(self, name: str, content: bytes) -> None:

@@ -25,6 +25,10 @@ WORK = ".tokprep"
 
 PLAN = f"{WORK}/plan.json"
 
+LOCKS = f"{WORK}/locks"
+LEASES = f"{WORK}/leases"
+"""A folder keeps its leases in the first of these, and a bucket in the second. A copy of an output may have either."""
+
 BLOCK_FOLDERS = f"{WORK}/store-"
 """The start of the name of each folder of encoded blocks. These stay in the working folder, and are never saved."""
 
@@ -52,8 +56,12 @@ class OutputStore(ABC):
         return str(path.relative_to(self.folder))
 
     @abstractmethod
+    def is_at(self, location: Location) -> bool:
+        """Return whether a path or URL leads to the output, however it is written."""
+
+    @abstractmethod
     def contains(self, location: Location) -> bool:
-        """Return whether a path or URL leads to the output or into it, however it is spelled."""
+        """Return whether a path or URL leads to the output or into it, however it is written."""
 
     # Listing
 
@@ -76,6 +84,11 @@ class OutputStore(ABC):
     @abstractmethod
     def names(self, folder: str = "") -> list[str]:
         """Return the sorted, full names of the files at any depth in a folder, except for hidden ones."""
+
+    def work_folders(self) -> list[str]:
+        """Return the folders in the hidden one, except for those of the leases."""
+        names = (f"{WORK}/{name}" for name in self.children(WORK))
+        return [name for name in names if name not in (LOCKS, LEASES) and self.children(name)]
 
     # Reading
 
@@ -149,7 +162,14 @@ class OutputStore(ABC):
 
     @abstractmethod
     def discard(self, prefix: str, keep: Mapping[str, int] | None = None) -> None:
-        """Forget the saved work files whose names start with `prefix`, except for the first `keep[name]` bytes."""
+        """Forget the saved work files whose names start with `prefix`, except for the first `keep[name]` bytes.
+
+        The working folder has those bytes.
+        """
+
+    @abstractmethod
+    def discard_file(self, name: str) -> None:
+        """Forget one work file that was saved whole."""
 
     @abstractmethod
     def restore(self, prefixes: Iterable[str]) -> None:

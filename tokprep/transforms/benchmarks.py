@@ -16,7 +16,7 @@ from tokprep.chat.records import Conversation, texts_of
 from tokprep.errors import TokprepError, visible
 from tokprep.hashing import scramble
 from tokprep.inputs import Input, Records, Unit
-from tokprep.output import removed
+from tokprep.output import logs
 from tokprep.output.index import origin
 from tokprep.sources import Files
 from tokprep.tables import Array, Status, count_up
@@ -74,11 +74,11 @@ class Items:
     def location(self, item: int) -> Place:
         """Return where an item is, in the form that removed.log has."""
         input_index, record = self.origins[item].tolist()
-        return removed.place(self.inputs[input_index].path, record, 0)
+        return logs.origin_fields(self.inputs[input_index].path, record, 0)
 
     def origin(self, item: int) -> str:
         """Say in words where an item is."""
-        return removed.origin_of(self.location(item))
+        return logs.origin_in_words(self.location(item))
 
 
 class _Record(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Self
 from tokprep.errors import TokprepError
 from tokprep.settings import FREE, LITERAL, PATHS, TEXT, TEXTS, count
 from tokprep.sources import Files
-from tokprep.storage.listing import Paths
+from tokprep.storage.discovery import Paths
 from tokprep.transforms.base import Context, Place, Transform
 from tokprep.transforms.benchmarks import Items, Phrases, read_items
 from tokprep.transforms.documents import Documents

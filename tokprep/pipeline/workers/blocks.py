@@ -1,76 +1,47 @@
-"""Putting chunks into the store, where their ids stay until a shard needs them.
+"""Encodes reads into blocks, where the ids stay until a shard needs them.
 
-A block is the tokens of some chunks, then their table, then their `ChunkInfo`s, then any kept fields. A durable block
-has a receipt, a small file named after the stretch that it holds of its read. So no task, and no later start, encodes
-that again.
+A durable block has a receipt, which is named after its read and the position in it at which the block starts. The
+receipt says where the block ends, and so leads to the next one. No task, and no later start, encodes those again.
 """
 
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 
 import msgspec
-import numpy as np
 from msgspec.structs import replace
 
-from tokprep import tables
 from tokprep.hashing import fingerprint
 from tokprep.inputs import Input
+from tokprep.jobspec.sources import ResolvedSource
 from tokprep.pipeline.reads import BEGINNING, Position, Read
-from tokprep.pipeline.workers.cache import Chunk
+from tokprep.pipeline.workers.block_layout import Block, Chunk, lay_out_block
 from tokprep.pipeline.workers.encode import ChunkEncoder
-from tokprep.pipeline.workers.kept import lay_out
-from tokprep.pipeline.workers.read import ChunkInfo, Remarks
-from tokprep.runtime.store import SLOT_BYTES, Store
-from tokprep.schema import Column, Schema
-from tokprep.spec.resolved import ResolvedSource
-from tokprep.tables import Array, as_bytes
-
-REFERENCE = (Column("block", "<u8"), Column("start", "<i8"))
-"""Where a document's ids are: its block, and its first token's place in that. Add `position` for a segment."""
-
-SYNC_SECONDS = 60
-
-# A block ends with the chunk that brings it to this size.
-DURABLE_BLOCK_BYTES = 64 << 20
-_TEMPORARY_BLOCK_BYTES = SLOT_BYTES // 3
+from tokprep.runtime.block_store import BlockStore
+from tokprep.schema import Schema
+from tokprep.sizes import Sizes
 
 
-class Block(msgspec.Struct):
-    """All that a worker sends back of it."""
-
-    number: int
-    tokens: int
-    entries: int
-    size: int
-    end: Position
-    ends_in_error: bool = False
-    damage_rules: str | None = None  # the settings that decide what is damage, if it has met any
-    receipt: str | None = None
-    unsynced_on: str | None = None  # it is sound only on this machine, and only until that is restarted
-    is_last: bool = False  # of its call
-    kept_bytes: int = 0  # at its end, which the job's own process does not read
-
-
-@dataclass
+@dataclass(kw_only=True)
 class BlockWriter:
+    """Makes the blocks of a read, or finds them in the store. Each worker has its own copy."""
+
     encoder: ChunkEncoder
     sources: Sequence[ResolvedSource]
     inputs: Sequence[Input]
-    store: Store
+    store: BlockStore
     schema: Schema
+    sizes: Sizes
     is_durable: bool
-    sorts_by_key: bool  # so that a slice of a global shuffle is one stretch of each block
-    _unsynced: list[Block] = field(default_factory=list)  # of this worker's making
+    sorts_by_key: bool  # For a global shuffle.
+    _unsynced: list[Block] = field(default_factory=list)  # The blocks that this worker has made since it last synced.
     _sync_at: float = 0
 
     def blocks(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block]:
-        """Encode a read from `start`, or from before it, until it ends or has given enough."""
-        for block in self._found_or_made(read, start, enough_tokens):
+        """Yield a read's blocks until it ends or has given enough tokens. The first may begin before `start`."""
+        for block in self._find_or_make(read, start, enough_tokens):
             enough_tokens -= block.tokens
             block.is_last = enough_tokens <= 0 or block.end == read.end or block.ends_in_error
             yield block
@@ -78,7 +49,7 @@ class BlockWriter:
                 return
 
     def fill(self, read: Read, start: Position, enough_tokens: float) -> tuple[int, bool]:
-        """Only see to it that the blocks are there. Gives their tokens, and whether the job can get past them."""
+        """Put a read's blocks on disk for other machines. Return their tokens, and whether a job can get past them."""
         tokens = 0
         for block in self.blocks(read, start, enough_tokens):
             self.sync([block])
@@ -86,123 +57,99 @@ class BlockWriter:
         return tokens, not block.ends_in_error
 
     def sync(self, blocks: list[Block]) -> None:
-        """Make blocks sound for other machines too, and for this one after a restart."""
-        blocks = [block for block in blocks if block.unsynced_on]
-        self.store.sync(block.number for block in blocks)
-        for block in blocks:
+        """Make blocks valid for other machines too, and for this one after a restart."""
+        unsynced = [block for block in blocks if block.unsynced_on]
+        self.store.sync(block.number for block in unsynced)
+        for block in unsynced:
             self._write_receipt(replace(block, unsynced_on=None))
 
-    def _found_or_made(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block]:
-        for block in self._found(read, start) if self.is_durable else ():
-            start, enough_tokens = block.end, enough_tokens - block.tokens
-            yield block
-        yield from self._made(read, start, enough_tokens)
+    def _find_or_make(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block]:
+        if self.is_durable:
+            for block in self._stored_blocks(read, start):
+                start = block.end
+                enough_tokens -= block.tokens
+                yield block
+        yield from self._new_blocks(read, start, enough_tokens)
 
-    def _found(self, read: Read, start: Position) -> Iterator[Block]:
-        """Each block names the next. They begin at the read's beginning, or where an earlier start began."""
+    def _stored_blocks(self, read: Read, start: Position) -> Iterator[Block]:
+        """Yield the stored blocks that reach past `start`, as long as each leads to another.
+
+        Such a chain begins at the read's beginning, or at `start` if an earlier run of the job began there too.
+        """
         position = BEGINNING
-        while (block := self._find(read, position)) or position < start:
-            position = block.end if block else start
-            if block and position > start:
-                yield block
+        while True:
+            if block := self._find(read, position):
+                position = block.end
+                if position > start:
+                    yield block
+            elif position < start:
+                position = start
+            else:
+                return
 
-    def _made(self, read: Read, position: Position, enough_tokens: float) -> Iterator[Block]:
-        stops_at_damage = not self.sources[read.source].skips_damage
-        held: list[Chunk] = []
-        room = most_bytes = DURABLE_BLOCK_BYTES if self.is_durable else _TEMPORARY_BLOCK_BYTES
-        for chunk in self.encoder.chunks(read, position, enough_tokens):
-            held.append(chunk)
-            room -= len(chunk.batch.ids) * self.schema.token_type.itemsize + chunk.batch.table.nbytes
-            room -= sum(map(len, chunk.info.kept.values()))
+    def _new_blocks(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block]:
+        block_bytes = self.sizes.durable_block_bytes if self.is_durable else self.sizes.temporary_block_bytes
+        chunks: list[Chunk] = []
+        size = 0
+        for chunk in self.encoder.chunks(read, start, enough_tokens):
+            chunks.append(chunk)
+            size += len(chunk.batch.ids) * self.schema.token_type.itemsize + chunk.batch.table.nbytes
+            size += sum(map(len, chunk.info.kept.values()))
             enough_tokens -= len(chunk.batch.ids)
-            is_error = stops_at_damage and bool(chunk.info.remarks.causes)
-            if room <= 0 or enough_tokens <= 0 or chunk.info.end == read.end or is_error:
-                block = self._write(held)
-                block.ends_in_error = is_error
-                if any(one.info.remarks.tell_of_damage for one in held):
-                    block.damage_rules = self.sources[read.source].damage_rules
-                if self.is_durable:
-                    block.receipt, block.unsynced_on = None if is_error else self._name(read, position), _this_boot()
-                    self._write_receipt(block)
-                    self._sync_in_time(block)
-                position, held, room = block.end, [], most_bytes
+            if size >= block_bytes or enough_tokens <= 0 or chunk.info.end == read.end or self._ends_job(read, chunk):
+                block = self._store_block(read, start, chunks)
+                start = block.end
+                chunks = []
+                size = 0
                 yield block
 
-    def _sync_in_time(self, block: Block) -> None:
-        """A short job never waits for the disk, and a machine that goes down costs a long one about a minute."""
+    def _ends_job(self, read: Read, chunk: Chunk) -> bool:
+        return bool(chunk.info.annotations.causes) and not self.sources[read.source].skips_damage
+
+    def _store_block(self, read: Read, start: Position, chunks: list[Chunk]) -> Block:
+        block, parts = lay_out_block(chunks, self.schema, by_key=self.sorts_by_key)
+        block.number = self.store.put(parts, block.size, is_durable=self.is_durable)
+        block.ends_in_error = self._ends_job(read, chunks[-1])
+        if any(chunk.info.annotations.depend_on_damage_rules for chunk in chunks):
+            block.damage_rules = self.sources[read.source].damage_rules
+        if self.is_durable:
+            block.receipt = None if block.ends_in_error else self._receipt_name(read, start)
+            block.unsynced_on = _this_boot()
+            self._write_receipt(block)
+            self._sync_now_and_then(block)
+        return block
+
+    def _sync_now_and_then(self, block: Block) -> None:
+        """Sync about once a minute. So a short job never waits for the disk, and a power cut costs little."""
         if not self._unsynced:
-            self._sync_at = time.monotonic() + SYNC_SECONDS
+            self._sync_at = time.monotonic() + self.sizes.block_sync_seconds
         self._unsynced.append(block)
         if time.monotonic() >= self._sync_at:
             self.sync(self._unsynced)
             self._unsynced = []
 
-    def _write(self, chunks: list[Chunk]) -> Block:
-        table = tables.convert(tables.join([chunk.batch.table for chunk in chunks]), self.schema.table_type)
-        tokens = [as_bytes(self.schema.tokens_of(chunk.batch)).data for chunk in chunks]
-        infos = msgspec.msgpack.encode(_infos(chunks))
-        size, starts = sum(map(len, tokens)) + table.nbytes + len(infos), tables.offsets(table)
-        table["start"] = starts[:-1]
-        runs = self._by_key(tokens, table) if self.sorts_by_key else tokens
-        kept = self._kept(chunks, table, size)
-        parts = (part for some in (runs, [as_bytes(table).data, memoryview(infos), memoryview(kept)]) for part in some)
-        number = self.store.put(parts, size := size + len(kept), is_durable=self.is_durable)
-        return Block(number, int(starts[-1]), len(table), size, chunks[-1].info.end, kept_bytes=len(kept))
-
-    def _kept(self, chunks: list[Chunk], table: Array, at: int) -> bytes:
-        if not (kept := {entry: line for chunk in chunks for entry, line in chunk.info.kept.items()}):
-            return b""
-        lines = [kept.get(entry, b"") for entry in table[["input", "piece", "ordinal"]].tolist()]
-        order = np.argsort(table["key"], kind="stable") if self.sorts_by_key else np.arange(len(table))
-        return lay_out(table, lines, at, order)
-
-    def _by_key(self, tokens: list[memoryview], table: Array) -> Iterator[memoryview]:
-        """Each document's tokens in the order of the keys. The table keeps its order, and gets the new starts."""
-        order = np.argsort(table["key"], kind="stable")
-        order = order[table["length"][order] > 0]
-        lengths, width = table["length"][order], self.schema.token_type.itemsize
-        chunk_starts, starts = np.cumsum([0, *map(len, tokens)]), table["start"][order] * width
-        owners = chunk_starts.searchsorted(starts, "right") - 1
-        starts -= chunk_starts[owners]
-        table["start"][order] = np.cumsum(lengths) - lengths
-        places = zip(owners.tolist(), starts.tolist(), (starts + lengths * width).tolist(), strict=True)
-        return (tokens[owner][start:stop] for owner, start, stop in places)
-
     def _write_receipt(self, block: Block) -> None:
-        """If this file is lost or torn, the block is made again."""
         if block.receipt:
-            with self.store.durable_place.named_in_errors():
-                (path := self._receipt_path(block.receipt)).parent.mkdir(exist_ok=True)
-                path.write_bytes(msgspec.msgpack.encode(block))
+            self.store.durable.write_receipt(block.receipt, msgspec.msgpack.encode(block))
 
     def _find(self, read: Read, start: Position) -> Block | None:
-        with suppress(FileNotFoundError, msgspec.DecodeError):
-            block = msgspec.msgpack.decode(self._receipt_path(self._name(read, start)).read_bytes(), type=Block)
-            is_sound = block.unsynced_on in (None, _this_boot()) and self.store.has(block.number, block.size)
-            if is_sound and block.damage_rules in (None, self.sources[read.source].damage_rules):
-                return block
-        return None
+        """Return the stored block that starts at a position, if there is one that this job can use."""
+        try:
+            block = msgspec.msgpack.decode(self.store.durable.read_receipt(self._receipt_name(read, start)), type=Block)
+        except msgspec.DecodeError:  # The receipt is missing or torn.
+            return None
+        is_on_disk = block.unsynced_on in (None, _this_boot()) and self.store.durable.has(block.number, block.size)
+        has_our_rules = block.damage_rules in (None, self.sources[read.source].damage_rules)
+        return block if is_on_disk and has_our_rules else None
 
-    def _name(self, read: Read, start: Position) -> str:
-        files = [(file.size, file.stamp) for file in (self.inputs[number] for number, _ in read.units)]
+    def _receipt_name(self, read: Read, start: Position) -> str:
+        files = [(self.inputs[number].size, self.inputs[number].stamp) for number, _ in read.units]
         return fingerprint([msgspec.to_builtins(read), files, start, self.schema.table_type.descr])
-
-    def _receipt_path(self, name: str) -> Path:
-        return self.store.durable_place.folder / name[-2:] / f"{name}.read"
 
 
 @cache
 def _this_boot() -> str:
+    """Return a name for this machine that changes when it is restarted."""
     import psutil
 
     return f"{socket.gethostname()} {psutil.boot_time()}"
-
-
-def _infos(chunks: list[Chunk]) -> list[ChunkInfo]:
-    """Chunks of one unit count as one, as the job's own process spends as long on a small table as on a large one."""
-    infos: list[ChunkInfo] = []
-    for batch, info in chunks:
-        before = infos.pop() if infos and infos[-1].end[1] else ChunkInfo(0, Remarks(), 0, BEGINNING)
-        remarks = before.remarks + info.remarks.moved(before.entries)
-        infos.append(replace(info, entries=before.entries + len(batch), remarks=remarks, kept={}))
-    return infos

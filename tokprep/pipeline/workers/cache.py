@@ -1,95 +1,127 @@
-"""`cache_dir`, which keeps chunks for later jobs as they come from the tokenizer."""
+"""`cache_dir` keeps chunks for later jobs, as they come from the tokenizer.
 
-import os
-import uuid
+Each chunk is a durable block with a receipt. A receipt is named after the unit in which its chunk starts, and not
+after the read. So it also serves a job that shuffles the units, or divides them otherwise. Nothing is synced: the
+receipt has a checksum, and a block that does not match it is a miss.
+"""
+
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import xxhash
 from msgspec.structs import replace
 
-from tokprep.batch import Batch
+from tokprep import tables
 from tokprep.errors import log
 from tokprep.hashing import fingerprint
 from tokprep.inputs import Input
 from tokprep.pipeline.reads import Position, Read
-from tokprep.pipeline.workers.read import ChunkInfo
+from tokprep.pipeline.workers.block_layout import REFERENCE, Block, Chunk, lay_out_block, tables_in
+from tokprep.pipeline.workers.kept import KEPT_REFERENCE
+from tokprep.pipeline.workers.read import ChunkInfo, EntryId
+from tokprep.runtime.block_store import BlockFolder
 from tokprep.schema import Schema
-from tokprep.tables import as_bytes
+from tokprep.storage.places import Place
+from tokprep.tables import Array
 
 
-class Chunk(NamedTuple):
-    """What a worker makes of a few megabytes of input."""
-
-    batch: Batch
-    info: ChunkInfo
-
-
-class _Header(msgspec.Struct):
-    info: ChunkInfo  # counted from the chunk's first unit, so that it serves any read that has the same units
-    units: str  # the fingerprint of all that it holds
+class _Receipt(msgspec.Struct):
+    block: Block  # Its positions count from the chunk's first unit.
+    units: str  # The fingerprint of all units of which the chunk has entries.
+    checksum: str
 
 
 class Cache:
-    """An entry is a checksum, then its header, table and tokens. One that does not check out is a miss."""
+    """The cache of one job.
+
+    Args:
+        folder: The user's `cache_dir`.
+        keys: For each source, a fingerprint of all that decides its chunks except for the inputs. None if its chunks
+            cannot be cached.
+        inputs: The job's inputs.
+        schema: The columns that a chunk has when it comes from the tokenizer.
+    """
 
     def __init__(self, folder: Path, keys: Sequence[str | None], inputs: Sequence[Input], schema: Schema) -> None:
-        """`keys` has, for each source that may be cached, all that decides its chunks but the inputs."""
-        self._folder, self._keys, self._inputs, self._schema = folder, keys, inputs, schema
-        self._writable = True
+        self._blocks = BlockFolder(Place(folder, "the cache", "cache_dir"))
+        self._keys = keys
+        self._inputs = inputs
+        self._chunk_schema = schema
+        self._block_schema = schema.plus(REFERENCE).plus(KEPT_REFERENCE)
+        self._is_writable = True
 
     def get(self, read: Read, start: Position) -> Chunk | None:
-        content = np.empty(0, np.uint8)
-        with suppress(OSError):
-            content = np.fromfile(self._path(read, start), np.uint8)
-        if len(content) <= 24 or xxhash.xxh3_128_digest(content[16:].data) != content[:16].tobytes():
+        """Return the chunk of a read that begins at `start`, if the cache has it."""
+        try:
+            receipt = msgspec.msgpack.decode(self._blocks.read_receipt(self._name(read, start)), type=_Receipt)
+            block = receipt.block
+            end = (start[0] + block.end[0], block.end[1])
+            if receipt.units != self._fingerprint(read, start, end) or not self._blocks.has(block.number, block.size):
+                return None
+            content = self._blocks.read(block.number, 0, block.size)
+        except (OSError, msgspec.DecodeError):
             return None
-        table_at = 24 + int(content[16:24].view("<u8")[0])
-        header = msgspec.msgpack.decode(content[24:table_at].data, type=_Header)
-        info = self._moved(header.info, read, start[0], 1)
-        if header.units != self._fingerprint(read, start, info.end):
+        if content is None or receipt.checksum != _checksum(block, [content.data]):
             return None
-        table, tokens = np.split(content[table_at:].copy(), [info.entries * self._schema.table_type.itemsize])
-        return Chunk(
-            self._schema.batch_of(tokens.view(self._schema.token_type), table.view(self._schema.table_type)), info
-        )
+
+        table_start, table_stop = block.table_range(self._block_schema)
+        ((table, info),) = tables_in(block, content[table_start:table_stop], self._block_schema)
+        tokens = content[:table_start].view(self._chunk_schema.token_type)
+        batch = self._chunk_schema.batch_of(tokens, tables.convert(table, self._chunk_schema.table_type))
+        info = replace(self._shifted(info, read, start, sign=1), kept=_kept_lines(table, content))
+        return Chunk(batch, info)
 
     def put(self, read: Read, start: Position, chunk: Chunk) -> None:
-        if not (self._writable and self._keys[read.source]):
+        """Keep the chunk of a read that begins at `start`. If that fails, warn once and keep no more."""
+        if not (self._is_writable and self._keys[read.source]):
             return
-        info, units = self._moved(chunk.info, read, start[0], -1), self._fingerprint(read, start, chunk.info.end)
-        header = msgspec.msgpack.encode(_Header(info, units))
-        arrays = (as_bytes(array).data for array in (chunk.batch.table, self._schema.tokens_of(chunk.batch)))
-        content = b"".join([len(header).to_bytes(8, "little"), header, *arrays])
-        path = self._path(read, start)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
+        relative_chunk = Chunk(chunk.batch, self._shifted(chunk.info, read, start, sign=-1))
+        block, part_iterator = lay_out_block([relative_chunk], self._block_schema)
+        parts = list(part_iterator)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("wb") as file:
-                file.writelines([xxhash.xxh3_128_digest(content), content])
-            os.replace(draft, path)
+            block.number = self._blocks.put(parts)
+            receipt = _Receipt(block, self._fingerprint(read, start, chunk.info.end), _checksum(block, parts))
+            self._blocks.write_receipt(self._name(read, start), msgspec.msgpack.encode(receipt))
         except OSError as error:
-            self._writable = False
-            log.warning(f"Cannot write to the cache in {self._folder} ({error.strerror}). The job goes on without.")
-            with suppress(OSError):
-                draft.unlink()
+            self._is_writable = False
+            folder = self._blocks.place.folder
+            log.warning(f"Cannot write to the cache in {folder} ({error.strerror}). The job goes on without.")
 
-    def _path(self, read: Read, start: Position) -> Path:
-        name = self._fingerprint(read, start, (start[0], 1))
-        return self._folder / name[:2] / f"{name}.chunk"
+    def _name(self, read: Read, start: Position) -> str:
+        return self._fingerprint(read, start, (start[0], 1))
 
     def _fingerprint(self, read: Read, start: Position, end: Position) -> str:
-        units = read.units[start[0] : end[0] + bool(end[1])]
+        """Hash all that decides the entries from `start` up to `end`."""
+        stop_unit = end[0] + 1 if end[1] else end[0]
+        units = read.units[start[0] : stop_unit]
         files = [msgspec.to_builtins(self._inputs[number]) for number, _ in units]
         return fingerprint(
             [self._keys[read.source], files, units, read.share.stride, read.share.held_out_only, start[1]]
         )
 
-    def _moved(self, info: ChunkInfo, read: Read, units: int, sign: int) -> ChunkInfo:
-        before = sum(read.share.unit(self._inputs, unit_id).size for unit_id in read.units[:units])
-        end = info.end[0] + sign * units, info.end[1]
-        return replace(info, reached_bytes=info.reached_bytes + sign * before, end=end)
+    def _shifted(self, info: ChunkInfo, read: Read, start: Position, sign: int) -> ChunkInfo:
+        """Add a read's earlier units to a chunk's positions. With a `sign` of -1, subtract them."""
+        earlier_units = read.units[: start[0]]
+        earlier_bytes = sum(read.share.unit(self._inputs, unit_id).size for unit_id in earlier_units)
+        end = (info.end[0] + sign * len(earlier_units), info.end[1])
+        return replace(info, reached_bytes=info.reached_bytes + sign * earlier_bytes, end=end)
+
+
+def _checksum(block: Block, parts: Sequence[memoryview]) -> str:
+    """Hash a block's description and its bytes."""
+    digest = xxhash.xxh3_128(msgspec.msgpack.encode(block))
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def _kept_lines(table: Array, content: Array) -> dict[EntryId, bytes]:
+    """Return the lines of kept fields in a block, by entry."""
+    with_lines = table[np.flatnonzero(table["kept_bytes"])]
+    entries = with_lines[["input", "piece", "ordinal"]].tolist()
+    ranges = with_lines[["kept_at", "kept_bytes"]].tolist()
+    return {
+        entry: content[start : start + size].tobytes() for entry, (start, size) in zip(entries, ranges, strict=True)
+    }

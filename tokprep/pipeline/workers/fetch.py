@@ -1,4 +1,4 @@
-"""Encoding reads of remote inputs, while threads of the same worker download what comes next."""
+"""Encodes reads of remote inputs, while threads of the same worker download what comes next."""
 
 import weakref
 from collections.abc import Iterator
@@ -7,46 +7,60 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tokprep.pipeline.reads import BEGINNING, Position, Read
-from tokprep.pipeline.workers.blocks import Block, BlockWriter
-from tokprep.storage.remote.ahead import Ahead, Downloads, current
+from tokprep.pipeline.workers.block_layout import Block
+from tokprep.pipeline.workers.blocks import BlockWriter
+from tokprep.storage.remote.prefetch import DownloadPool, Prefetcher, current_prefetcher
 
-_GUESS_BYTES_PER_TOKEN = 1  # on the low side even for compressed text, so that little is fetched in vain
+_GUESSED_BYTES_PER_TOKEN = 1  # It is on the low side even for compressed text, so that little is fetched in vain.
 
 
 @dataclass(kw_only=True)
 class FetchingBlockWriter(BlockWriter):
-    connections: int  # of each worker
+    """A `BlockWriter` that starts to download a read's inputs before it is that read's turn."""
+
+    connections: int  # For each worker.
 
     def blocks(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block]:
-        """The downloads begin with this call, and end when its generator is let go, whether or not that has run."""
-        ahead, context = self._ahead(read, start, enough_tokens), copy_context()
-        if downloads := not self._was_encoded(read, start):
-            ahead.begin()
-        context.run(current.set, ahead)
-        encodes = downloads and not self.sources[read.source].is_tokenized
-        blocks = self._within(context, super().blocks(read, start, enough_tokens), encodes=encodes)
-        weakref.finalize(blocks, ahead.close)
+        """Start the downloads now. They end when the returned generator is dropped, even if it has never run."""
+        prefetcher = self._plan_downloads(read, start, enough_tokens)
+        blocks = super().blocks(read, start, enough_tokens)
+        # If only the read's beginning was encoded before, the downloads start when the rest is opened.
+        if not self._was_encoded(read, start):
+            prefetcher.begin()
+            if not self.sources[read.source].is_tokenized:
+                blocks = self._after_loading_the_engine(blocks)
+        context = copy_context()
+        context.run(current_prefetcher.set, prefetcher)
+        blocks = _in_context(context, blocks)
+        weakref.finalize(blocks, prefetcher.close)
         return blocks
 
-    def _within(self, context: Context, blocks: Iterator[Block], *, encodes: bool) -> Iterator[Block]:
-        if encodes:
-            self.encoder.encoder.load()  # while the first bytes are on their way
-        while block := context.run(next, blocks, None):
-            yield block
+    def _after_loading_the_engine(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        """Load the tokenizer while the first bytes are on their way."""
+        self.encoder.encoder.load()
+        yield from blocks
 
     @cached_property
-    def _downloads(self) -> Downloads:
-        return Downloads(self.connections)
+    def _download_pool(self) -> DownloadPool:
+        return DownloadPool(self.connections, self.sizes.download_piece_bytes)
 
-    def _ahead(self, read: Read, start: Position, enough_tokens: float) -> Ahead:
-        ahead = Ahead(self._downloads, enough_tokens * _GUESS_BYTES_PER_TOKEN)
-        if ranges_of := getattr(self.sources[read.source].stage, "_ranges_of", None):
-            for unit in (read.share.unit(self.inputs, unit_id) for unit_id in read.units[start[0] :]):
-                if unit.input.is_remote and (find_ranges := ranges_of(unit)):
-                    ahead.add(unit, find_ranges)
-        return ahead
+    def _plan_downloads(self, read: Read, start: Position, enough_tokens: float) -> Prefetcher:
+        prefetcher = Prefetcher(self._download_pool, enough_tokens * _GUESSED_BYTES_PER_TOKEN)
+        ranges_of = getattr(self.sources[read.source].stage, "_ranges_of", None)  # A user's source has none.
+        for unit_id in read.units[start[0] :]:
+            unit = read.share.unit(self.inputs, unit_id)
+            find_ranges = ranges_of(unit) if ranges_of and unit.input.is_remote else None
+            if find_ranges:
+                prefetcher.add(unit, find_ranges)
+        return prefetcher
 
     def _was_encoded(self, read: Read, start: Position) -> bool:
-        """If only its beginning was, the downloads start when the rest is opened."""
+        """Return whether the store or the cache has the read's first block."""
         is_stored = self.is_durable and any(self._find(read, position) for position in {start, BEGINNING})
         return is_stored or bool(self.encoder.cache and self.encoder.cache.get(read, start))
+
+
+def _in_context(context: Context, blocks: Iterator[Block]) -> Iterator[Block]:
+    """Run each step of a generator in a context, through which the readers find their prefetcher."""
+    while block := context.run(next, blocks, None):
+        yield block

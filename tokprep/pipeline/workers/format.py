@@ -1,4 +1,4 @@
-"""Giving a raw shard the sink's format, and taking its checksums."""
+"""Gives a full raw shard the sink's format, and describes the result for the journal and the manifest."""
 
 import os
 from collections.abc import Callable
@@ -10,13 +10,14 @@ from msgspec.structs import replace
 
 from tokprep.arrays import FileArray, npy_header
 from tokprep.hashing import checksum, checksums
-from tokprep.output import index, kept
+from tokprep.output import index
 from tokprep.output.checkpoint import Extent
 from tokprep.output.journal import Formatted
-from tokprep.output.manifest import HASHES, File, Shard
-from tokprep.output.raw import RawShards, lost
-from tokprep.pipeline import deferred
-from tokprep.schema import HASH, MASK
+from tokprep.output.logs import lost
+from tokprep.output.manifest import File, Shard
+from tokprep.output.raw import IDS, RawShards
+from tokprep.output.sidecars import KEPT_ENDS, KEPT_LINES, SEGMENTS, KeptFields
+from tokprep.pipeline import saved_slices
 from tokprep.sinks import RawShard, Sink
 from tokprep.storage import durable
 from tokprep.tables import PADDING
@@ -24,67 +25,90 @@ from tokprep.tables import PADDING
 
 @dataclass
 class Formatter:
+    """Runs the sink on raw shards."""
+
     sink: Sink
-    new_shard: Callable[..., RawShard]  # with the fields that are the same for all shards
+    new_shard: Callable[..., RawShard]  # `RawShard`, with the arguments that are the same for all shards.
 
     def format(self, raw: RawShards, extent: Extent, stem: str) -> Formatted:
-        """It may be repeated after a crash at any point."""
-        deferred.clear(raw, extent)
-        extent = replace(extent, segments=_finish_index(raw.path(extent, "segments"), extent))
-        if raw.keeps_fields:
-            extent = replace(extent, kept_bytes=int(raw.arrays(extent)[kept.ENDS][-1:][0]))
-        raw.cut_back(extent)
+        """Make a shard's files in the work folder, and sync them. This may be repeated after a crash at any point."""
+        saved_slices.clear(raw, extent)
+        extent = _trim(raw, extent)
         arrays = raw.arrays(extent)
-        ids, segments = arrays.pop("ids"), arrays.pop("segments")
-        fields = kept.KeptFields(arrays.pop(kept.LINES), arrays.pop(kept.ENDS)) if raw.keeps_fields else None
-        hashes = arrays.pop(HASH.name, None)
-        shard = self.new_shard(ids=ids, segments=segments, columns=arrays, kept=fields, stem=stem)
-        self.sink.write(shard)
-        index_name = f"index/{stem}.segments"
-        drafts = shard.drafts | {index_name: segments.path}
-        if hashes is not None:
-            drafts[f"index/{stem}.{HASHES}"] = hashes.path
-        if (mask := arrays.get(MASK.name)) is not None:
-            drafts[f"{stem}.{MASK.name}"] = mask.path
-            shard.counts["trained"] = sum(int(np.count_nonzero(block)) for block in mask.blocks())
-        if fields:
-            drafts.update(zip(kept.file_names(index_name), (fields.lines.path, fields.ends.path), strict=True))
-        padding = documents = 0
-        for block, starts, ends in shard.spans():
-            is_padding = block["input"] == PADDING
-            padding += int((ends - starts)[is_padding].sum())
-            documents += int(np.count_nonzero((block["position"] == 0) & ~is_padding))
-        raw_sums = checksums(ids.path, {0, ids.offset})
-        sums = {path: raw_sums[0] if path == ids.path else checksum(path) for path in drafts.values()}
-        recorded = Shard(
-            split=extent.split,
-            file=next(iter(drafts)),
-            index=index_name,
-            offset=shard.offset,
-            length=extent.length,
-            padding=padding,
-            segments=extent.segments,
-            documents=documents,
-            ids_xxh3=raw_sums[ids.offset],
-            files={name: File(path.stat().st_size, sums[path]) for name, path in drafts.items()},
-            counts=dict(shard.counts),
+        shard = self.new_shard(
+            ids=arrays[IDS],
+            segments=arrays[SEGMENTS.name],
+            columns={sidecar.name: arrays[sidecar.name] for sidecar in raw.sidecars},
+            kept=KeptFields(arrays[KEPT_LINES.name], arrays[KEPT_ENDS.name]) if raw.keeps_fields else None,
+            stem=stem,
         )
+        self.sink.write(shard)
+
+        drafts = dict(shard.drafts)
+        for sidecar in raw.sidecars:
+            values = arrays[sidecar.name]
+            drafts[sidecar.file_name(stem)] = values.path
+            if sidecar.counted_as:
+                shard.counts[sidecar.counted_as] = sum(int(np.count_nonzero(block)) for block in values.blocks())
+        described = _describe(shard, extent, drafts)
         for path in drafts.values():
-            durable.sync(path, evict=True)  # the next shard can use its pages, which costs less than new ones
+            durable.sync(path, evict=True)  # The next shard can use its pages, which costs less than new ones.
         durable.sync(raw.folder)
         return Formatted(
-            number=extent.number, shard=recorded, drafts={name: path.name for name, path in drafts.items()}
+            number=extent.number, shard=described, drafts={name: path.name for name, path in drafts.items()}
         )
+
+
+def _trim(raw: RawShards, extent: Extent) -> Extent:
+    """Cut a raw shard's files to its length in ids, and return its exact extent. A short last row may be dropped."""
+    extent = replace(extent, segments=_finish_index(raw.path(extent, SEGMENTS.name), extent))
+    if raw.keeps_fields:
+        (last_end,) = raw.arrays(extent)[KEPT_ENDS.name][-1:]
+        extent = replace(extent, kept_bytes=int(last_end))
+    raw.cut_back(extent)
+    return extent
 
 
 def _finish_index(path: Path, extent: Extent) -> int:
-    """Leave out the segments of a dropped last row, write the header, and give the count."""
+    """End the index's last segment where the shard ends, write its header, and return the number of segments."""
     stored = min((path.stat().st_size - index.HEADER_BYTES) // index.SEGMENT.itemsize, extent.segments)
     segments = FileArray(path, index.SEGMENT, index.HEADER_BYTES, stored).map()
-    if (count := index.first_ending_after(segments, extent.length - 1) + 1) > stored:
+    count = index.first_ending_after(segments, extent.length - 1) + 1
+    if count > stored:
         raise lost(path)
     with path.open("r+b") as file:
         file.write(npy_header(index.SEGMENT, count))
         file.seek((count - 1) * index.SEGMENT.itemsize, os.SEEK_CUR)
-        file.write(extent.length.to_bytes(8, "little"))
+        file.write(extent.length.to_bytes(8, "little"))  # `end` is a segment's first field.
     return count
+
+
+def _describe(shard: RawShard, extent: Extent, drafts: dict[str, Path]) -> Shard:
+    """Count a formatted shard's padding and documents, and take the checksums of its files."""
+    padding = 0
+    documents = 0
+    for segments, starts, ends in shard.spans():
+        is_padding = segments["input"] == PADDING
+        padding += int((ends - starts)[is_padding].sum())
+        documents += int(np.count_nonzero((segments["position"] == 0) & ~is_padding))
+
+    # The raw file of ids is often the data file too. One reading gives its checksum with and without the header.
+    ids = shard.ids
+    from_byte = checksums(ids.path, {0, ids.offset})
+    files = {
+        name: File(path.stat().st_size, from_byte[0] if path == ids.path else checksum(path))
+        for name, path in drafts.items()
+    }
+    return Shard(
+        split=extent.split,
+        file=next(iter(drafts)),
+        index=SEGMENTS.file_name(shard.stem),
+        offset=shard.offset,
+        length=extent.length,
+        padding=padding,
+        segments=extent.segments,
+        documents=documents,
+        ids_xxh3=from_byte[ids.offset],
+        files=files,
+        counts=dict(shard.counts),
+    )

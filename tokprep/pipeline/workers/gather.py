@@ -1,8 +1,9 @@
-"""Fetching the tokens that a table refers to, and writing them into a raw shard."""
+"""Copies the tokens that a table refers to out of their blocks, and writes them into a raw shard."""
 
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,61 +11,78 @@ from tokprep import tables
 from tokprep.batch import Batch
 from tokprep.ordering.shards import Slice
 from tokprep.output.raw import RawShards
-from tokprep.pipeline import deferred
+from tokprep.pipeline import saved_slices
 from tokprep.pipeline.workers.kept import kept_lines
-from tokprep.runtime.store import NO_BLOCK, Store
+from tokprep.runtime.block_store import NO_BLOCK, BlockStore
 from tokprep.schema import Schema
 from tokprep.tables import Array
 
 
 @dataclass
 class Gatherer:
-    store: Store
+    """Turns tables back into tokens. It reads a single range of each block that a table refers to."""
+
+    store: BlockStore
     schema: Schema
     pad_id: int
-    _buffer: Array = field(default_factory=lambda: np.empty(0, np.uint8))  # new pages cost more than the copying
+    _buffer: Array = field(default_factory=lambda: np.empty(0, np.uint8))  # New pages would cost more than the copying.
 
     def write(self, raw: RawShards, slice_: Slice) -> None:
+        """Write a slice into its raw shard."""
         size = int(slice_.table["length"].sum()) * self.schema.token_type.itemsize
         if len(self._buffer) < size:
             self._buffer = np.empty(size + size // 8, np.uint8)
-        lines = kept_lines(self.store, slice_.table) if raw.keeps_fields else []
-        raw.write(slice_.after, self._gather(slice_.table, self._buffer[:size].view(self.schema.token_type)), lines)
+        batch = self._gather_into(self._buffer[:size].view(self.schema.token_type), slice_.table)
+        raw.write(slice_.after, batch, kept_lines(self.store, slice_.table) if raw.keeps_fields else [])
 
-    def write_deferred(self, raw: RawShards, path: Path) -> None:
-        self.write(raw, deferred.load(path))
+    def write_saved(self, raw: RawShards, path: Path) -> None:
+        """Write a slice that was saved for a task."""
+        self.write(raw, saved_slices.load(path))
 
     def gather(self, table: Array) -> Batch:
-        return self._gather(table, np.empty(table["length"].sum(), self.schema.token_type))
+        """Return a table's documents with their tokens."""
+        return self._gather_into(np.empty(table["length"].sum(), self.schema.token_type), table)
 
-    def _gather(self, table: Array, tokens: Array) -> Batch:
-        """This reads one stretch of each block."""
-        memory, width = tables.as_bytes(tokens).data, tokens.itemsize
-        blocks, sources, targets = _copies(table, tables.offsets(table))
-        for first, stop in pairwise([*np.unique(blocks, return_index=True)[1].tolist(), len(blocks)]):
-            low, high = int(sources[first:stop].min()), int(sources[first:stop].max())
-            stretch = self._stretch(int(blocks[first]), low, high).data
-            spans = np.hstack([sources[first:stop] - low, targets[first:stop]]) * width
-            for source, source_end, target, target_end in spans.tolist():
-                memory[target:target_end] = stretch[source:source_end]
+    def _gather_into(self, tokens: Array, table: Array) -> Batch:
+        target = tables.as_bytes(tokens).data
+        copies = _plan_copies(table)
+        block_edges = [*np.unique(copies.blocks, return_index=True)[1].tolist(), len(copies.blocks)]
+        for first, stop in pairwise(block_edges):
+            source_ranges = copies.source_ranges[first:stop]
+            lowest = int(source_ranges.min())
+            source = self._read_tokens(int(copies.blocks[first]), lowest, int(source_ranges.max())).data
+            byte_ranges = np.hstack([source_ranges - lowest, copies.target_ranges[first:stop]]) * tokens.itemsize
+            for source_start, source_stop, target_start, target_stop in byte_ranges.tolist():
+                target[target_start:target_stop] = source[source_start:source_stop]
         return self.schema.batch_of(tokens, table)
 
-    def _stretch(self, block: int, start: int, stop: int) -> Array:
-        """As bytes. Entries that refer to no block are padding."""
-        width = self.schema.token_type.itemsize
-        if block != NO_BLOCK:
-            return self.store.read(block, start * width, stop * width)
-        padding = np.zeros(stop - start, self.schema.token_type)
-        padding["id"] = self.pad_id
-        return tables.as_bytes(padding)
+    def _read_tokens(self, block: int, start: int, stop: int) -> Array:
+        """Return the bytes of a range of a block's tokens. Entries that refer to no block are padding."""
+        if block == NO_BLOCK:
+            padding = np.zeros(stop - start, self.schema.token_type)
+            padding["id"] = self.pad_id
+            return tables.as_bytes(padding)
+        token_bytes = self.schema.token_type.itemsize
+        return self.store.read(block, start * token_bytes, stop * token_bytes)
 
 
-def _copies(table: Array, offsets: Array) -> tuple[Array, Array, Array]:
-    """By block: the spans to copy from, and those to copy to. Neighbours are copied in one go."""
-    blocks, starts = table["block"], table["start"] + table["position"]
-    follows = (blocks[1:] == blocks[:-1]) & (starts[1:] == starts[:-1] + table["length"][:-1])
-    edges = np.flatnonzero(np.concatenate([[True], ~follows, [True]]))
-    firsts, targets = edges[:-1], np.column_stack([offsets[edges[:-1]], offsets[edges[1:]]])
-    sources = targets + (starts - offsets[:-1])[firsts, None]
-    order = np.argsort(blocks[firsts], kind="stable")
-    return blocks[firsts][order], sources[order], targets[order]
+class _Copies(NamedTuple):
+    """Ranges of tokens to copy, sorted by block. Each range is a row with a start and a stop."""
+
+    blocks: Array
+    source_ranges: Array  # In the block.
+    target_ranges: Array  # In the gathered tokens.
+
+
+def _plan_copies(table: Array) -> _Copies:
+    """Return the copies that gather a table. Entries that are neighbours in their block too are copied in one go."""
+    blocks = table["block"]
+    source_starts = table["start"] + table["position"]
+    target_starts = tables.offsets(table)
+    follows_previous = (blocks[1:] == blocks[:-1]) & (source_starts[1:] == source_starts[:-1] + table["length"][:-1])
+    edges = np.flatnonzero(np.concatenate([[True], ~follows_previous, [True]]))
+    first_entries = edges[:-1]
+    target_ranges = np.column_stack([target_starts[first_entries], target_starts[edges[1:]]])
+    source_ranges = target_ranges + (source_starts - target_starts[:-1])[first_entries, None]
+    order = np.argsort(blocks[first_entries], kind="stable")
+    return _Copies(blocks[first_entries][order], source_ranges[order], target_ranges[order])

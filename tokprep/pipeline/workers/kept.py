@@ -1,9 +1,9 @@
-"""Kept fields in the store. Their lines end a block, and the entries of its table point at them."""
+"""The fields of `source.keep` on their way to a shard. They lie at a block's end, where its table points."""
 
 import numpy as np
 
-from tokprep.output.kept import NO_FIELDS
-from tokprep.runtime.store import NO_BLOCK, Store
+from tokprep.output.sidecars import NO_FIELDS
+from tokprep.runtime.block_store import NO_BLOCK, BlockStore
 from tokprep.schema import Column
 from tokprep.tables import Array
 
@@ -11,37 +11,41 @@ KEPT_REFERENCE = (Column("kept_block", "<u8"), Column("kept_at", "<i8"), Column(
 """Where an entry's line is, in bytes. `kept_block` is set only once the entry's ids have moved to another block."""
 
 
-def lay_out(table: Array, lines: list[bytes], at: int, order: Array) -> bytes:
-    """Point the entries at their lines, which are to lie from `at` in the given order."""
-    table["kept_bytes"] = sizes = np.fromiter(map(len, lines), np.int64, len(lines))
-    table["kept_at"][order] = at + np.cumsum(sizes[order]) - sizes[order]
-    return b"".join([lines[place] for place in order.tolist()])
+def lay_out(table: Array, lines: list[bytes], first_byte: int, order: Array) -> bytes:
+    """Join the entries' lines in the given order, and point the entries at them. They will start at `first_byte`."""
+    sizes = np.fromiter(map(len, lines), np.int64, len(lines))
+    table["kept_bytes"] = sizes
+    table["kept_at"][order] = first_byte + np.cumsum(sizes[order]) - sizes[order]
+    return b"".join([lines[index] for index in order.tolist()])
 
 
-def stay_behind(table: Array) -> None:
-    """Call this before the entries get another block for their ids."""
-    if "kept_block" in (table.dtype.names or ()):
-        table["kept_block"] = _blocks(table)
+def remember_kept_block(table: Array) -> None:
+    """Note the block that has the entries' lines. Call this before their ids move to another block."""
+    if _has_references(table):
+        table["kept_block"] = _blocks_of_lines(table)
 
 
-def kept_lines(store: Store, table: Array) -> list[bytes]:
-    """A line of JSON for each entry, also for one that was removed. Its block must not have been released.
-
-    This reads one stretch of each block.
-    """
+def kept_lines(store: BlockStore, table: Array) -> list[bytes]:
+    """Return a line of JSON for each entry. This reads one range of each block, which must not have been released."""
     lines = [NO_FIELDS] * len(table)
-    if "kept_block" not in (table.dtype.names or ()) or not len(places := np.flatnonzero(table["kept_bytes"])):
+    if not _has_references(table) or not table["kept_bytes"].any():
         return lines
-    blocks = _blocks(table)
-    places = places[np.argsort(blocks[places], kind="stable")]
-    for some in np.split(places, np.flatnonzero(np.diff(blocks[places])) + 1):
-        starts = table["kept_at"][some]
-        low, stops = int(starts.min()), starts + table["kept_bytes"][some]
-        stretch = store.read(int(blocks[some[0]]), low, int(stops.max())).data
-        for place, start, stop in zip(some.tolist(), (starts - low).tolist(), (stops - low).tolist(), strict=True):
-            lines[place] = stretch[start:stop].tobytes()
+    blocks = _blocks_of_lines(table)
+    with_lines = np.flatnonzero(table["kept_bytes"])
+    by_block = with_lines[np.argsort(blocks[with_lines], kind="stable")]
+    for indexes in np.split(by_block, np.flatnonzero(np.diff(blocks[by_block])) + 1):
+        starts = table["kept_at"][indexes]
+        stops = starts + table["kept_bytes"][indexes]
+        lowest = int(starts.min())
+        content = store.read(int(blocks[indexes[0]]), lowest, int(stops.max())).data
+        for index, start, stop in zip(indexes.tolist(), starts.tolist(), stops.tolist(), strict=True):
+            lines[index] = content[start - lowest : stop - lowest].tobytes()
     return lines
 
 
-def _blocks(table: Array) -> Array:
+def _has_references(table: Array) -> bool:
+    return "kept_block" in (table.dtype.names or ())
+
+
+def _blocks_of_lines(table: Array) -> Array:
     return np.where(table["kept_block"] == NO_BLOCK, table["block"], table["kept_block"])

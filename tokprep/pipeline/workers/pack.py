@@ -1,4 +1,7 @@
-"""Running the packer on windows of documents. It gives a table of rows, which refers to the store as its input does."""
+"""Runs the packer on windows of documents. The result is a table of rows' segments, which refers to blocks again.
+
+A built-in packer needs only the documents' lengths. A user's packer gets real ids, and its result is a new block.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,66 +12,80 @@ from tokprep.batch import Batch
 from tokprep.errors import TokprepError
 from tokprep.packers import ByLength, Packing
 from tokprep.pipeline.workers.gather import Gatherer
-from tokprep.pipeline.workers.kept import stay_behind
-from tokprep.runtime.store import SLOT_BYTES, Store
+from tokprep.pipeline.workers.kept import remember_kept_block
+from tokprep.runtime.block_store import SLOT_BYTES, BlockStore
 from tokprep.schema import Schema
 from tokprep.tables import Array
 
 
 class Packed(NamedTuple):
+    """Some windows after the packer."""
+
     table: Array
     new_blocks: list[int]
-    gained_tokens: int = 0
+    gained_tokens: int = 0  # What a user's packer has added. It is negative if the packer has dropped tokens.
 
 
 @dataclass
 class WindowPacker:
+    """Packs windows in a worker."""
+
     packing: Packing
     gatherer: Gatherer
-    store: Store
+    store: BlockStore
     schema: Schema
 
     def pack(self, windows: list[Array], is_durable: bool) -> Packed:
+        """Pack each window by itself. `is_durable` says whether any new blocks have to outlive this process."""
         if not self.packing.needs_ids:
-            packer, row_tokens = cast(ByLength, self.packing.packer), self.packing.row_tokens or 0
-            return Packed(tables.join([packer.arrange(window, row_tokens) for window in windows]), [])
-        stored = [self._store(batch, is_durable) for batch in self._joined(windows)]
+            packer = cast(ByLength, self.packing.packer)
+            return Packed(tables.join([packer.arrange(window, self.packing.row_tokens or 0) for window in windows]), [])
+        stored = [self._store(batch, is_durable) for batch in self._block_sized_batches(windows)]
         table = tables.join([table for table, _ in stored])
-        self.store.sync(block for _, block in stored)
-        gained = tables.tokens(table) - sum(map(tables.tokens, windows))
-        return Packed(table, [block for _, block in stored], gained)
+        blocks = [block for _, block in stored]
+        self.store.sync(blocks)
+        return Packed(table, blocks, tables.tokens(table) - sum(map(tables.tokens, windows)))
 
-    def _joined(self, windows: list[Array]) -> Iterator[Batch]:
-        """A user's packer gets real ids, and may yield as little at a time as it likes."""
-        held, size = [], 0
-        for batch in (batch for window in windows for batch in self._run_packer(window)):
-            held.append(batch)
-            if (size := size + batch.ids.nbytes) >= SLOT_BYTES // 2:
-                yield Batch.join(held)
-                held, size = [], 0
-        yield Batch.join(held)
+    def _block_sized_batches(self, windows: list[Array]) -> Iterator[Batch]:
+        """Run a user's packer, and join its batches, as it may yield as little at a time as it likes."""
+        batches = []
+        size = 0
+        for window in windows:
+            for batch in self._run_checked(window):
+                batches.append(batch)
+                size += batch.ids.nbytes
+                if size >= SLOT_BYTES // 2:
+                    yield Batch.join(batches)
+                    batches = []
+                    size = 0
+        yield Batch.join(batches)
 
-    def _run_packer(self, window: Array) -> Iterator[Batch]:
-        packer, row_tokens, ids = self.packing.packer, self.packing.row_tokens or 0, 0
+    def _run_checked(self, window: Array) -> Iterator[Batch]:
+        """Yield what a user's packer makes of a window, and refuse a result that cannot be right."""
+        packer = self.packing.packer
+        row_tokens = self.packing.row_tokens or 0
         name = f"The packer {type(packer).__name__}"
+        total_ids = 0
         for batch in packer.pack(self.gatherer.gather(window), row_tokens, self.packing.pad_id):
             if batch.offsets[-1] != len(batch.ids):
                 raise TokprepError(
                     f"{name} gave {len(batch.ids):,} ids with a table of {batch.offsets[-1]:,}. "
                     "Have it make its batches with the methods of Batch, or with tokprep.packers.fill_rows."
                 )
-            ids += len(batch.ids)
+            total_ids += len(batch.ids)
             yield batch.where(batch.table["length"] > 0)
-        if packer.pads and ids % row_tokens:
+        if packer.pads and total_ids % row_tokens:
             raise TokprepError(
-                f"{name} says that it pads, but gave {ids:,} ids, which are no whole rows of {row_tokens:,}. "
+                f"{name} says that it pads, but gave {total_ids:,} ids, which are no whole rows of {row_tokens:,}. "
                 "Have it use tokprep.packers.fill_rows, or set pads = False in it."
             )
 
     def _store(self, batch: Batch, is_durable: bool) -> tuple[Array, int]:
+        """Put a batch's tokens into a new block. Return its table, which now refers to that, and the block."""
         tokens = tables.as_bytes(self.schema.tokens_of(batch))
         block = self.store.put([tokens.data], len(tokens), is_durable=is_durable)
         table = tables.convert(batch.table, self.schema.table_type).copy()
-        stay_behind(table)
-        table["block"], table["start"] = block, batch.offsets[:-1] - table["position"]
+        remember_kept_block(table)
+        table["block"] = block
+        table["start"] = batch.offsets[:-1] - table["position"]
         return table, block

@@ -1,61 +1,60 @@
-"""Reading units, and collecting their records into chunks of text."""
+"""Reads units, and collects their records into *chunks*: the few megabytes that go to the tokenizer together."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate, zip_longest
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import xxhash
 
 from tokprep.inputs import REPLACED, Input, Note, Records
+from tokprep.jobspec.sources import ResolvedSource
 from tokprep.pipeline.reads import Position, Read
-from tokprep.spec.resolved import ResolvedSource
+from tokprep.sizes import Sizes
 from tokprep.tables import ENTRY, Array, Status, count_up
 from tokprep.units import UnitId
 
-CHUNK_BYTES = 4 << 20
-CHUNK_ENTRIES = 25_000
-_SMALL_FILE_BYTES = 256 << 10
+EntryId = tuple[int, int, int]
+"""An input, a piece of it, and an entry's ordinal in that unit."""
 
 
-class Remarks(msgspec.Struct):
-    """What the readers say of a table's entries, by place. Each comes after the noun that the entry's number counts."""
+class Annotations(msgspec.Struct):
+    """What the readers say of a table's entries, by index. Each has the noun that its number counts, such as "line"."""
 
-    causes: dict[int, tuple[str, str]] = {}  # of damage
-    notes: list[tuple[int, str, Note]] = []  # in order
+    causes: dict[int, tuple[str, str]] = {}  # The noun and the cause of each damaged entry.
+    notes: list[tuple[int, str, Note]] = []  # An index, a noun and a note, in order.
 
-    def moved(self, by: int) -> "Remarks":
-        """Those that would come before the first entry are left out."""
-        return Remarks(
-            {place + by: cause for place, cause in self.causes.items() if place + by >= 0},
-            [(place + by, noun, note) for place, noun, note in self.notes if place + by >= 0],
+    def shifted(self, offset: int) -> "Annotations":
+        """Add `offset` to each index, and leave out those that become negative."""
+        return Annotations(
+            {index + offset: cause for index, cause in self.causes.items() if index + offset >= 0},
+            [(index + offset, noun, note) for index, noun, note in self.notes if index + offset >= 0],
         )
 
-    def __add__(self, later: "Remarks") -> "Remarks":
-        return Remarks(self.causes | later.causes, self.notes + later.notes)
+    def __add__(self, later: "Annotations") -> "Annotations":
+        return Annotations(self.causes | later.causes, self.notes + later.notes)
 
     @property
-    def tell_of_damage(self) -> bool:
+    def depend_on_damage_rules(self) -> bool:
         return bool(self.causes) or any(note == REPLACED for _, _, note in self.notes)
 
 
-EntryId = tuple[int, int, int]
-"""An input, a piece of it, and an ordinal in that."""
+class ChunkInfo(msgspec.Struct, rename={"annotations": "remarks"}):
+    """What is known of a chunk beside its table. It is stored in the chunk's block."""
 
-
-class ChunkInfo(msgspec.Struct):
     entries: int
-    remarks: Remarks
-    reached_bytes: int  # of its read's input
+    annotations: Annotations
+    reached_bytes: int  # How far into its read's input the chunk ends.
     end: Position
-    kept: dict[EntryId, bytes] = {}  # lines of JSON, until the chunk is stored
+    kept: dict[EntryId, bytes] = {}  # The kept fields as lines of JSON, until the chunk is put into a block.
 
 
 @dataclass
-class Texts:
-    """A chunk before the tokenizer."""
+class TextChunk:
+    """A chunk before the tokenizer. It has a text and an entry for each record, even for one that is skipped."""
 
     texts: list[bytes]
     table: Array
@@ -63,90 +62,125 @@ class Texts:
 
 
 def read_texts(
-    source: ResolvedSource, inputs: Sequence[Input], read: Read, start: Position, chunk_bytes: int
-) -> Iterator[Texts]:
-    """Only small files share a chunk. The last chunk, which may be empty, ends at the read's end."""
+    source: ResolvedSource, inputs: Sequence[Input], read: Read, start: Position, sizes: Sizes
+) -> Iterator[TextChunk]:
+    """Yield the chunks of a read from `start` on. The last one ends at the read's end, and may be empty.
+
+    Only small files share a chunk. So a large file has the same chunks in any read, which the cache relies on.
+    """
     units = [read.share.unit(inputs, unit_id) for unit_id in read.units]
-    is_small = [unit.input.size <= min(read.share.stride, _SMALL_FILE_BYTES) for unit in units]
-    chunk, done_bytes = _Chunk(), sum(unit.size for unit in units[: start[0]])
-    for place, unit in enumerate(units[start[0] :], start[0]):
-        ordinal = 0
+    is_small = [unit.input.size <= min(read.share.stride, sizes.small_file_bytes) for unit in units]
+    first_unit, first_ordinal = start
+    bytes_before_unit = sum(unit.size for unit in units[:first_unit])
+    builder = _ChunkBuilder(sizes)
+    for index, unit in enumerate(units[first_unit:], first_unit):
+        ordinal = 0  # Of the first of `records`.
         for records in source.read(unit):
-            first = max(start[1] - ordinal, 0) if place == start[0] else 0
-            while first < len(records.texts):
-                first = chunk.add(records, read.units[place], unit.start, ordinal, first, chunk_bytes)
-                # Damage that ends the job is handed on at once, as what follows it may take long to read.
-                if chunk.is_full(chunk_bytes) or (chunk.remarks.causes and not source.skips_damage):
-                    reached = done_bytes + min(max(records.position - unit.start, 0), unit.size)
-                    yield chunk.finish(reached, (place, ordinal + first))
-                    chunk = _Chunk()
+            taken = max(first_ordinal - ordinal, 0) if index == first_unit else 0
+            while taken < len(records.texts):
+                taken = builder.add(records, taken, read.units[index], unit.start, ordinal)
+                # Damage that ends the job is reported at once, as what follows it may take long to read.
+                if builder.is_full or (builder.annotations.causes and not source.skips_damage):
+                    bytes_in_unit = min(max(records.position - unit.start, 0), unit.size)
+                    yield builder.finish(bytes_before_unit + bytes_in_unit, (index, ordinal + taken))
+                    builder = _ChunkBuilder(sizes)
             ordinal += len(records.texts)
-        done_bytes += unit.size
-        if place + 1 == len(units) or not (is_small[place] and is_small[place + 1]):
-            yield chunk.finish(done_bytes, (place + 1, 0))
-            chunk = _Chunk()
+        bytes_before_unit += unit.size
+        shares_chunk_with_next = index + 1 < len(units) and is_small[index] and is_small[index + 1]
+        if not shares_chunk_with_next:
+            yield builder.finish(bytes_before_unit, (index + 1, 0))
+            builder = _ChunkBuilder(sizes)
 
 
-@dataclass
-class _Chunk:
-    """Records in plain lists, so that a small file costs no array operations of its own."""
+class _Run(NamedTuple):
+    """Consecutive entries of one unit. All fields but `length` are columns of the table."""
 
-    texts: list[bytes] = field(default_factory=list)
-    numbers: list[int] = field(default_factory=list)
-    statuses: dict[int, Status] = field(default_factory=dict)
-    remarks: Remarks = field(default_factory=Remarks)
-    noted: set[Note] = field(default_factory=set)
-    runs: list[tuple[int, int, int, int, int]] = field(default_factory=list)
-    carries_on: list[int] = field(default_factory=list)
-    kept: dict[EntryId, bytes] = field(default_factory=dict)
-    size: int = 0
+    input: int
+    piece: int
+    after_byte: int
+    ordinal: int  # Of the first entry.
+    length: int
 
-    def is_full(self, chunk_bytes: int) -> bool:
-        return self.size >= chunk_bytes or len(self.texts) >= CHUNK_ENTRIES
 
-    def add(self, records: Records, unit_id: UnitId, unit_start: int, ordinal: int, first: int, limit: int) -> int:
-        """Take texts from `first` on until the chunk is full, and give the place of the first that is left."""
-        texts = records.texts[first : first + CHUNK_ENTRIES - len(self.texts)]
-        lines = records.kept[first : first + len(texts)] if records.kept else []
-        if (size := sum(map(len, texts)) + sum(map(len, lines))) > limit - self.size:
-            sizes = list(accumulate(len(text) + len(line) for text, line in zip_longest(texts, lines, fillvalue=b"")))
-            del texts[bisect_left(sizes, limit - self.size) + 1 :]
-            size = sizes[len(texts) - 1]
-        stop, shift = first + len(texts), len(self.texts) - first
+class _ChunkBuilder:
+    """Collects records in plain lists, so that a small file costs no array operations of its own."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self.annotations = Annotations()
+        self._sizes = sizes
+        self._texts: list[bytes] = []
+        self._bytes = 0
+        self._record_numbers: list[int] = []
+        self._statuses: dict[int, Status] = {}  # Of the skipped entries, by index.
+        self._seen_notes: set[Note] = set()
+        self._runs: list[_Run] = []
+        self._runs_within_a_record: list[int] = []  # The first index of each run that continues the record before.
+        self._kept: dict[EntryId, bytes] = {}
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes >= self._sizes.chunk_bytes or len(self._texts) >= self._sizes.chunk_entries
+
+    def add(self, records: Records, first: int, unit_id: UnitId, unit_start: int, ordinal: int) -> int:
+        """Take texts from index `first` on until the chunk is full, and return the index of the first that is left.
+
+        `ordinal` is that of `records.texts[0]` in its unit.
+        """
+        count, size = self._fitting(records, first)
+        stop = first + count
         numbers = records.numbers or range(ordinal + 1, ordinal + 1 + len(records.texts))
-        for place, (status, cause) in records.skips.items():
-            if first <= place < stop:
-                self.statuses[shift + place] = status
-                if status == Status.DAMAGED:
-                    self.remarks.causes[shift + place] = records.noun, cause
-        for place, note in sorted(records.notes, key=lambda pair: pair[0]):
-            if first <= place < stop and (
-                note == REPLACED or note not in self.noted
-            ):  # of the others, the first counts
-                self.noted.add(note)
-                self.remarks.notes.append((shift + place, records.noun, note))
+        self._add_annotations(records, first, stop)
         if first and numbers[first] == numbers[first - 1]:
-            self.carries_on.append(len(self.texts))
-        self.runs.append((*unit_id, unit_start * records.from_unit_start, ordinal + first, len(texts)))
-        self.kept.update(((*unit_id, number), line) for number, line in enumerate(lines[: len(texts)], ordinal + first))
-        self.texts += texts
-        self.numbers += numbers[first:stop]
-        self.size += size
+            self._runs_within_a_record.append(len(self._texts))
+        self._runs.append(_Run(*unit_id, unit_start if records.from_unit_start else 0, ordinal + first, count))
+        if records.kept:
+            self._kept.update(((*unit_id, ordinal + index), records.kept[index]) for index in range(first, stop))
+        self._texts += records.texts[first:stop]
+        self._record_numbers += numbers[first:stop]
+        self._bytes += size
         return stop
 
-    def finish(self, reached_bytes: int, end: Position) -> Texts:
-        total = len(self.texts)
-        table = np.zeros(total, ENTRY)
-        *columns, counts = np.array(self.runs, np.int64).reshape(-1, 5).T
-        for name, column in zip(("input", "piece", "after_byte", "ordinal"), columns, strict=True):
-            table[name] = np.repeat(column, counts)
-        within = count_up(counts)
-        table["ordinal"] += within.astype(np.uint64)
-        table["record"] = numbers = np.array(self.numbers, np.int64)
-        table["opens_record"] = (within == 0) | (np.diff(numbers, prepend=0) != 0)
-        table["opens_record"][self.carries_on] = False
-        table["hash"] = np.fromiter(map(xxhash.xxh3_64_intdigest, self.texts), np.uint64, total)
-        table["text_bytes"] = np.fromiter(map(len, self.texts), np.int64, total)
+    def finish(self, reached_bytes: int, end: Position) -> TextChunk:
+        count = len(self._texts)
+        table = np.zeros(count, ENTRY)
+        *run_columns, run_lengths = np.array(self._runs, np.int64).reshape(-1, len(_Run._fields)).T
+        for name, values in zip(_Run._fields, run_columns, strict=False):
+            table[name] = np.repeat(values, run_lengths)
+        index_in_run = count_up(run_lengths)
+        table["ordinal"] += index_in_run.astype(np.uint64)
+
+        numbers = np.array(self._record_numbers, np.int64)
+        table["record"] = numbers
+        table["opens_record"] = (index_in_run == 0) | (np.diff(numbers, prepend=0) != 0)
+        table["opens_record"][self._runs_within_a_record] = False
+        table["hash"] = np.fromiter(map(xxhash.xxh3_64_intdigest, self._texts), np.uint64, count)
+        table["text_bytes"] = np.fromiter(map(len, self._texts), np.int64, count)
         table["status"] = np.where(table["text_bytes"], Status.KEPT, Status.EMPTY)
-        table["status"][list(self.statuses)] = list(self.statuses.values())
-        return Texts(self.texts, table, ChunkInfo(total, self.remarks, reached_bytes, end, self.kept))
+        table["status"][list(self._statuses)] = list(self._statuses.values())
+        return TextChunk(self._texts, table, ChunkInfo(count, self.annotations, reached_bytes, end, self._kept))
+
+    def _fitting(self, records: Records, first: int) -> tuple[int, int]:
+        """Return how many texts from `first` on fit, including the one that fills the chunk, and their size."""
+        stop = first + self._sizes.chunk_entries - len(self._texts)
+        texts = records.texts[first:stop]
+        lines = records.kept[first:stop] if records.kept else []
+        room = self._sizes.chunk_bytes - self._bytes
+        size = sum(map(len, texts)) + sum(map(len, lines))
+        if size <= room:
+            return len(texts), size
+        ends = list(accumulate(len(text) + len(line) for text, line in zip_longest(texts, lines, fillvalue=b"")))
+        last = bisect_left(ends, room)
+        return last + 1, ends[last]
+
+    def _add_annotations(self, records: Records, first: int, stop: int) -> None:
+        offset = len(self._texts) - first
+        for index, (status, cause) in records.skips.items():
+            if first <= index < stop:
+                self._statuses[offset + index] = status
+                if status == Status.DAMAGED:
+                    self.annotations.causes[offset + index] = records.noun, cause
+        for index, note in sorted(records.notes, key=lambda pair: pair[0]):
+            is_needed = note == REPLACED or note not in self._seen_notes  # Only replacements are counted.
+            if first <= index < stop and is_needed:
+                self._seen_notes.add(note)
+                self.annotations.notes.append((offset + index, records.noun, note))

@@ -17,7 +17,6 @@ from dataclasses import dataclass
 from typing import IO, cast
 
 from tokprep.inputs import Input, Unit
-from tokprep.sizes import DEFAULT_SIZES
 from tokprep.storage.remote.file import RemoteFile
 from tokprep.storage.remote.http import Response
 
@@ -49,7 +48,7 @@ class DownloadPool:
         piece_bytes: The most that one request asks for.
     """
 
-    def __init__(self, connections: int, piece_bytes: int = DEFAULT_SIZES.download_piece_bytes) -> None:
+    def __init__(self, connections: int, piece_bytes: int) -> None:
         self.threads = ThreadPoolExecutor(connections - 1)
         self.piece_bytes = piece_bytes
         self.active: set[Prefetcher] = set()

@@ -1,3 +1,0 @@
-"""FORWARDING STUB."""
-
-from tokprep.actions.html import write_page  # noqa: F401

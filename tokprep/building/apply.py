@@ -1,0 +1,104 @@
+"""`apply` carries out what `compare` has decided. It is the only code that writes an output's plan.
+
+It holds the folder's lease, and first checks that the plan is still the one that was compared and that no job which
+the change would disturb is running. So a command that is refused has written nothing.
+"""
+
+import os
+from collections.abc import Callable
+
+import msgspec
+
+from tokprep.building import after, leases
+from tokprep.building.clearing import clear
+from tokprep.building.compare import Change, Kind, compare
+from tokprep.building.finish import has_side_files, write_side_files
+from tokprep.building.replay import plan_rewinds, rewind
+from tokprep.building.stored import Stored, read_if_intact
+from tokprep.errors import log
+from tokprep.jobspec.resolve import ResolvedJob
+from tokprep.jobspec.settings import Spec
+from tokprep.output.journal import load_journals
+from tokprep.output.manifest import MANIFEST
+from tokprep.output.plan import Plan
+from tokprep.storage.lease import Busy, check_none_runs, evict
+from tokprep.storage.store import PLAN, OutputStore
+
+
+class PlanChanged(Exception):
+    """Another process has changed the plan since it was compared, as when several parts start together."""
+
+
+def open_output(spec: Spec, store: OutputStore, check: Callable[[Change], None] = lambda change: None) -> Change:
+    """Compare an output with a job, and apply the change. `check` may refuse the change before anything is written."""
+    while True:
+        change = compare(Stored(store), spec)
+        check(change)
+        try:
+            apply(change)
+        except PlanChanged:
+            continue
+        for warning in change.warnings:
+            log.warning(warning)
+        return change
+
+
+def apply(change: Change) -> None:
+    """Change the stored output so that what is left to do is an ordinary resume."""
+    job = change.job
+    if job is None or _has_nothing_to_write(change, job):
+        return
+    store = job.store
+    disturbed = leases.disturbed_by_resuming(job) if change.kind is Kind.RESUME else leases.of_all_work(store)
+    try:
+        check_none_runs(disturbed)
+    except Busy:
+        _check_plan_is_unchanged(change, store)  # If it has changed, the running job may be just what this one wants.
+        raise
+    with leases.folder(store):
+        _check_plan_is_unchanged(change, store)
+        if change.kind is not Kind.RESUME:
+            evict(leases.of_all_work(store))
+            store.refresh()
+        if change.summary:
+            log.info(f"{change.summary}.")
+        if change.kind in (Kind.NEW, Kind.OVERWRITE):
+            clear(store)
+        elif change.kind is not Kind.RESUME:
+            _reopen(change, job)
+        if change.kind is not Kind.RESUME or job.plan != change.old_plan:
+            store.write(PLAN, msgspec.json.encode(job.plan))
+        write_side_files(job)
+
+
+def _has_nothing_to_write(change: Change, job: ResolvedJob) -> bool:
+    if change.kind is not Kind.RESUME:
+        return False
+    if job.store.size(MANIFEST) is not None:
+        # New dates of the inputs only save the next start some reading, so a read-only output does without them.
+        return job.plan == change.old_plan or not os.access(job.folder, os.W_OK)
+    return job.plan == change.old_plan and has_side_files(job)
+
+
+def _check_plan_is_unchanged(change: Change, store: OutputStore) -> None:
+    store.refresh()
+    if read_if_intact(Plan.read, store) != change.old_plan:
+        raise PlanChanged
+
+
+def _reopen(change: Change, job: ResolvedJob) -> None:
+    """Make an output unfinished, and take back what its new limits change.
+
+    Until the new plan is written, the old command can still finish the output as it was.
+    """
+    assert change.old_plan
+    rewinds = []
+    if change.kind is Kind.CHANGE_LIMITS:
+        journals = load_journals(job.store, change.old_plan.partitions)
+        for journal in journals:
+            journal.take_over_tasks()
+        rewinds = plan_rewinds(job, change.old_plan, journals)
+    after.keep_version(job, [shard for planned in rewinds for shard in planned.removed_shards])
+    job.store.delete([MANIFEST])
+    for planned in reversed(rewinds):
+        rewind(job, planned)

@@ -1,0 +1,310 @@
+"""What the manifest says: the totals of a finished output, what became of each source, and the warnings.
+
+All of it follows from the plan and the journals. So every process that finishes an output writes the same manifest.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from typing import NamedTuple
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from tokprep.building.forecast import rates_at
+from tokprep.errors import TokprepError, few, visible
+from tokprep.jobspec.partitions import Goal, PartitionPlan
+from tokprep.jobspec.resolve import ResolvedJob
+from tokprep.jobspec.settings import overflow_of, reads_text
+from tokprep.output.checkpoint import Checkpoint, Report
+from tokprep.output.journal import Journal
+from tokprep.output.manifest import InputFile, Manifest, Shard, SourceReport, Split
+from tokprep.pipeline.counts import CHANGED, RARE_SKIPS, REMOVED, SKIPS, explain_no_tokens
+from tokprep.release import VERSION
+
+
+class _End(NamedTuple):
+    """How one partition has ended."""
+
+    partition: PartitionPlan
+    checkpoint: Checkpoint
+    report: Report
+
+    def taken(self, split: str) -> list[int]:
+        """Return the tokens that a split has taken of each source."""
+        return self.checkpoint.budgets[split].taken
+
+
+def make_manifest(job: ResolvedJob, journals: Sequence[Journal]) -> Manifest:
+    """Return the manifest, still without `other_files`. Raise an error if the job has written no training tokens."""
+    plan = job.plan
+    ends = []
+    shards = []
+    for partition, journal in zip(job.partitions, journals, strict=True):
+        assert journal.checkpoint and journal.checkpoint.report
+        ends.append(_End(partition, journal.checkpoint, journal.checkpoint.report))
+        shards += [replace(shard, source=partition.splits[shard.split].source or UNSET) for shard in journal.shards]
+    shards.sort(key=lambda shard: (shard.split, shard.set_name))
+
+    splits = {split: _total_of_split(job, shards, split) for split in dict.fromkeys(shard.split for shard in shards)}
+    sources = [_source_report(job, ends, number) for number in range(len(job.sources))]
+    totals = sum((_counts_of(ends, number) for number in range(len(job.sources))), Counter[str]())
+    dropped = _dropped_tokens(ends, totals)
+    if "train" not in splits:
+        raise _nothing_written(job, totals, dropped)
+    skip_reasons = dict.fromkeys(reason for source in sources for reason in source.skipped)
+    return Manifest(
+        format_version=plan.format_version,
+        format=job.spec.sink.format,
+        dtype=job.layout.dtype.name,  # type: ignore[arg-type]
+        tokens=splits["train"].tokens,
+        documents=splits["train"].documents,
+        seq_len=job.spec.seq_len,
+        row_tokens=job.layout.row_tokens,
+        splits=splits,
+        skipped={reason: totals[reason] for reason in skip_reasons},
+        dropped=dropped,
+        counts=_other_counts(ends, totals, shards),
+        stopped_by=next((end.report.stopped_by for end in _training(ends) if end.report.stopped_by), None),
+        warnings=list(_warnings(job, ends, shards, totals)),
+        tokenizer=plan.tokenizer,
+        engine=job.encoder.engine_name if reads_text(job.spec) else "none",
+        versions={"tokprep": VERSION, "numpy": version("numpy"), **job.encoder.resolved.facts.versions},
+        sources=sources,
+        config=plan.config,
+        identity=plan.identity,
+        shards=shards,
+        other_files={},
+        inputs=[InputFile(file.path, file.size, file.copy_of) for file in plan.inputs],
+        after=plan.after or UNSET,
+        generations=plan.generations or UNSET,
+    )
+
+
+# Totals
+
+
+def _training(ends: Sequence[_End]) -> list[_End]:
+    return [end for end in ends if "train" in end.partition.splits]
+
+
+def _counts_of(ends: Sequence[_End], source: int) -> Counter[str]:
+    """Add up a source's counts over the partitions."""
+    counts = Counter[str]()
+    for end in ends:
+        counts.update(end.report.counts[source])
+    return counts
+
+
+def _total_of_split(job: ResolvedJob, all_shards: Sequence[Shard], split: str) -> Split:
+    shards = [shard for shard in all_shards if shard.split == split]
+    length = sum(shard.length for shard in shards)
+    padding = sum(shard.padding for shard in shards)
+    return Split(
+        tokens=length - padding,
+        documents=sum(shard.documents for shard in shards),
+        padding=padding,
+        rows=length // job.layout.row_tokens if job.layout.row_tokens else None,
+    )
+
+
+def _dropped_tokens(ends: Sequence[_End], totals: Counter[str]) -> dict[str, int]:
+    """Count the tokens that were read but not written, by reason."""
+    dropped = Counter({"short_row": 0, "past_max_rows": 0})
+    taken = 0
+    for end in ends:
+        for split, state in end.checkpoint.shards.items():
+            dropped.update(state.dropped)
+            taken += sum(end.taken(split))
+    dropped["past_budget"] = totals["tokens"] - taken
+    if totals["overflow"]:
+        dropped["overflow"] = totals["overflow"]
+    return dict(dropped)
+
+
+def _other_counts(ends: Sequence[_End], totals: Counter[str], shards: Sequence[Shard]) -> dict[str, int]:
+    rare = {
+        "added_by_packer": sum(state.added for end in ends for state in end.checkpoint.shards.values()),
+        "replaced": totals["replaced"],
+        "truncated": totals["truncated"],
+    }
+    counts = Counter(special_text=totals["special_text"])
+    counts.update({key: count for key, count in rare.items() if count})
+    for shard in shards:
+        counts.update(shard.counts)
+    return dict(counts)
+
+
+def _source_report(job: ResolvedJob, ends: Sequence[_End], number: int) -> SourceReport:
+    planned = job.plan.sources[number]
+    counts = _counts_of(ends, number)
+    tokens = sum(end.taken("train")[number] for end in _training(ends))
+    all_tokens = sum(sum(end.taken("train")) for end in _training(ends))
+    sizes = [_epoch_size(end, number) for end in _training(ends)]
+    skip_reasons = [*SKIPS.values(), *(reason for reason in RARE_SKIPS.values() if counts[reason])]
+    transforms = [link.name for link in job.transforms.of_source(number)]
+    report = SourceReport(
+        name=planned.name,
+        commit=planned.commit,
+        inputs=(planned.first, planned.stop),
+        tokens=tokens,
+        share=round(tokens / max(all_tokens, 1), 6),
+        epochs=None if None in sizes else round(tokens / max(sum(filter(None, sizes)), 1), 4),
+        read={
+            "records": counts["records"],
+            "documents": counts["documents"],
+            "tokens": counts["tokens"] + counts["overflow"],
+            "text_bytes": counts["text_bytes"],
+        },
+        skipped={reason: counts[reason] for reason in skip_reasons},
+        passed_over=planned.passed_over,
+        removed={name: counts[REMOVED + name] for name in transforms},
+        changed={name: counts[CHANGED + name] for name in transforms if counts[CHANGED + name]},
+    )
+    if job.plan.compat.reports_inputs:
+        notes = _notes(ends, number)
+        report.kinds = job.kinds.report(planned.first, planned.stop, counts)
+        report.fields = list(notes["field"])
+        report.passed_over = [*planned.passed_over, *_with_origins(notes["passed_over"])]
+        report.other_splits = [*planned.other_splits, *_with_origins(notes["other_splits"])]
+    return report
+
+
+def _epoch_size(end: _End, source: int) -> int | None:
+    """Return the training tokens in one epoch of a partition's share of a source, or None if that is not known."""
+    if source not in end.partition.read_sources:
+        return 0
+    if end.report.sizes[source] is None and end.checkpoint.consumed[source].ended:
+        # A shuffle has read to the end, but has not yielded all of it.
+        counts = end.report.counts[source]
+        return counts["tokens"] - counts.get("held_out_tokens", 0)
+    return end.report.sizes[source]
+
+
+def _notes(ends: Sequence[_End], source: int) -> dict[str, dict[str, str]]:
+    """Merge the notes of a source's readers. For each kind, map a note's text to the record where it was first met."""
+    merged = defaultdict[str, dict[str, str]](dict)
+    for end in ends:
+        for kind, notes in end.checkpoint.consumed[source].notes.items():
+            for text, origin in notes.items():
+                merged[kind].setdefault(text, origin)
+    return merged
+
+
+def _with_origins(notes: dict[str, str]) -> list[str]:
+    return [f"{origin}: {text}" for text, origin in notes.items()]
+
+
+def _nothing_written(job: ResolvedJob, totals: Counter[str], dropped: dict[str, int]) -> TokprepError:
+    if dropped["short_row"]:
+        cause = f"{dropped['short_row']:,} tokens fill no row of {job.layout.row_tokens:,}. "
+        cause += "Lower seq_len, or set packer=pad."
+    elif dropped.get("by_packer"):
+        cause = f"the packer left out {dropped['by_packer']:,}. Check it, or set packer=concat."
+    elif totals["too_long"]:
+        cause = f"{totals['too_long']:,} documents are longer than a row. "
+        cause += "Raise seq_len, or set packer.overflow to truncate or split."
+    else:
+        cause = explain_no_tokens(totals)
+    return TokprepError(f"No tokens were written: {cause}")
+
+
+# Warnings
+
+
+def _warnings(job: ResolvedJob, ends: Sequence[_End], shards: Sequence[Shard], totals: Counter[str]) -> Iterator[str]:
+    if job.plan.compat.reports_inputs:
+        yield from map(visible, _warnings_about_inputs(job, ends))
+    yield from _warnings_about_goals(ends, {shard.set_name for shard in shards})
+    if job.spec.val_fraction and all(shard.split == "train" for shard in shards):
+        yield "Too little was held out for a validation shard. Raise val_fraction."
+    if totals["too_long"] and overflow_of(job.spec) == "auto":  # Whoever has chosen overflow=drop knows of it.
+        yield (
+            f"{totals['too_long']:,} of {totals['too_long'] + totals['documents']:,} documents are conversations "
+            "longer than a row, and were dropped. To keep them, raise seq_len, or set packer.overflow to truncate or "
+            "split."
+        )
+    if job.plan.compat.reports_unused_sources:
+        yield from _warnings_about_the_mix(job, ends)
+
+
+def _warnings_about_inputs(job: ResolvedJob, ends: Sequence[_End]) -> Iterator[str]:
+    if reads_text(job.spec) and job.encoder.resolved.facts.warning:
+        yield job.encoder.resolved.facts.warning
+    yield from job.transforms.warnings
+    yield from job.warnings
+    for number, source in enumerate(job.plan.sources):
+        yield from source.warnings
+        yield from (f"{warning}." for warning in _with_origins(_notes(ends, number)["warning"]))
+
+
+def _warnings_about_goals(ends: Sequence[_End], written_sets: set[str]) -> Iterator[str]:
+    """Warn of each number of tokens that was asked for and not reached, and of each source's missing validation set."""
+    working_towards = defaultdict[tuple[str, Goal], list[_End]](list)
+    for split in ("train", "val"):
+        for end in ends:
+            split_plan = end.partition.splits.get(split)
+            if split_plan and split_plan.goal:
+                working_towards[split, split_plan.goal].append(end)
+    for (split, goal), its_ends in working_towards.items():
+        yield from _shortfall(split, goal, its_ends)
+        source = its_ends[0].partition.splits[split].source
+        if source and f"val_{source}" not in written_sets:
+            yield f"Too little of {source} was held out for a validation shard. Raise val_fraction."
+
+
+def _shortfall(split: str, goal: Goal, ends: Sequence[_End]) -> Iterator[str]:
+    """Yield a warning if the partitions that work towards a goal have fallen short of it."""
+    if goal.total is None:
+        return
+    missing_tokens = 0
+    names = []
+    for end in ends:
+        missing = (end.partition.splits[split].max_tokens or 0) - sum(end.taken(split))
+        has_all_rows = split == "train" and end.report.stopped_by == "max_rows"
+        if missing > 0 and not has_all_rows:
+            missing_tokens += missing
+            names.append(end.partition.name)
+    if names:
+        where = f" Short of their share: {few(names)}." if len(ends) > 1 else ""
+        yield f"{goal.giver} gave {goal.total - missing_tokens:,} tokens, short of {goal.key}={goal.total:,}.{where}"
+
+
+def _warnings_about_the_mix(job: ResolvedJob, ends: Sequence[_End]) -> Iterator[str]:
+    """Warn if one source has ended the mix while it had no tokens at all, or while most of another was unused."""
+    ended_by_a_source = [end for end in _training(ends) if end.report.stopped_by is None]
+    if not job.partitioning.is_mix or not ended_by_a_source:
+        return
+    numbers = ended_by_a_source[0].partition.read_sources
+    exhausted = [number for number in numbers if any(_has_run_out(end, number) for end in ended_by_a_source)]
+    for number in exhausted:
+        if not any(end.taken("train")[number] for end in ends if "train" in end.partition.splits):
+            yield (
+                f"{job.sources[number].title} gave no tokens, which ended the mix at once: "
+                f"{explain_no_tokens(_counts_of(_training(ends), number))} To build without it, set its weight to 0."
+            )
+            return
+    mostly_unused = [job.sources[number].name for number in numbers if _used_fraction(_training(ends), number) < 0.5]
+    if exhausted and mostly_unused:
+        yield (
+            f"The mix ended when {job.sources[exhausted[0]].title} ran out, with most of {few(mostly_unused)} unused. "
+            "To use more, lower that source's weight or raise its max_epochs."
+        )
+
+
+def _has_run_out(end: _End, source: int) -> bool:
+    """Return whether a partition has taken all that a source's `max_epochs` allow."""
+    size = _epoch_size(end, source)
+    return size is not None and end.taken("train")[source] >= int(size * end.partition.sources[source].max_epochs)
+
+
+def _used_fraction(ends: Sequence[_End], source: int) -> float:
+    """Estimate the epochs that the mix has taken of a source, even if its end was not reached."""
+    size = 0.0
+    for end in ends:
+        known_size = _epoch_size(end, source)
+        if known_size is None:
+            size += rates_at(end.partition, end.checkpoint, source).tokens * end.partition.input_bytes[source]
+        else:
+            size += known_size
+    return sum(end.taken("train")[source] for end in ends) / size if size else 1

@@ -1,0 +1,260 @@
+"""Spreading a job over processes that a launcher starts, such as SLURM's.
+
+A job is one task for each of its parts. With `resources.tasks`, three phases come before those. They are the steps that
+`flow.run` overlaps on one machine:
+
+    encode (many tasks)  fill the store with the blocks that the job is forecast to need
+    order  (one task)    run the flow on their tables, encode whatever is missing, and save each shard's slices
+    write  (many tasks)  gather, format and publish the shards
+    part                 an ordinary build, which then finds little more to do than the manifest
+
+Every phase keeps what it has done, so one machine can take over at any point. Each task gets its own list of work.
+"""
+
+import heapq
+import math
+import shutil
+from collections.abc import Collection, Iterable, Iterator
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from tokprep.building import after, leases
+from tokprep.building.apply import open_output
+from tokprep.building.clearing import TASK_LISTS
+from tokprep.building.compare import Change, Kind
+from tokprep.building.forecast import Forecast, Rates
+from tokprep.building.part import announce, order_part, parts_with_work
+from tokprep.building.planning import resolve_for_task
+from tokprep.building.sampling import Sampler
+from tokprep.errors import TokprepError, few, log
+from tokprep.jobspec.resolve import ResolvedJob
+from tokprep.jobspec.settings import Spec
+from tokprep.output.checkpoint import Checkpoint, Extent
+from tokprep.output.journal import Journal, load_journals
+from tokprep.pipeline.machine import Machine
+from tokprep.pipeline.publish import PartitionWork, Publisher, recover
+from tokprep.pipeline.reads import Position, Read, reads_from
+from tokprep.pipeline.setup import block_folder, open_machine
+from tokprep.runtime.pool import Pool
+from tokprep.runtime.progress import Progress
+from tokprep.storage.lease import Busy, check_none_runs
+from tokprep.storage.store import OutputStore
+
+Item = TypeVar("Item")
+
+PART_PHASE = "part"
+
+_MARGIN = 1.05  # On a forecast that is usually within 2%.
+_MOST_EPOCHS = 100  # A source that repeats more often is small, and is left to the ordering.
+
+
+class TaskId(NamedTuple):
+    """One task of a phase. In the phase `PART_PHASE`, its number is that of the part which it builds."""
+
+    phase: str
+    number: int
+
+
+class _ToEncode(msgspec.Struct, array_like=True):
+    part: int
+    read: Read
+    start: Position
+    enough_tokens: float
+
+
+class _ToWrite(msgspec.Struct, array_like=True):
+    part: int
+    partition: int
+    shard: Extent
+
+
+def schedule(spec: Spec, store: OutputStore, queued_parts: Collection[int | None] = ()) -> list[list[TaskId]]:
+    """Bring an output's plan up to date, and return the phases of the work that is neither finished nor under way.
+
+    Each phase may start when all tasks of the one before have succeeded. `queued_parts` are those for which an earlier
+    command's tasks are waiting in a queue. None among them stands for all parts.
+    """
+    busy_parts = {*queued_parts, *leases.running_parts(store)}
+
+    def refuse_while_busy(change: Change) -> None:
+        if busy_parts and change.kind is not Kind.RESUME:
+            verb = "overwrite" if change.kind is Kind.OVERWRITE else "change"
+            raise Busy(f"Tasks are running or queued for {store}. Wait for them or cancel them, then {verb} it.")
+
+    job = open_output(spec, store, refuse_while_busy).job
+    if job is None:
+        return []
+    tasks = spec.resources.tasks
+    parts = parts_with_work(job, spec.part)
+    if None in busy_parts or (busy_parts and tasks > 1):
+        busy_parts = set(parts)
+    if running := [part for part in parts if part in busy_parts]:
+        log.info(f"Still running or queued in {store.name}, and not started again: part {few(running, 20)}.")
+    parts = [part for part in parts if part not in busy_parts]
+    if not parts:
+        return []
+
+    announce(job)
+    task_counts = {"encode": _assign_encoding(job, tasks), "order": 1, "write": tasks} if tasks > 1 else {}
+    phases = [[TaskId(phase, number) for number in range(count)] for phase, count in task_counts.items() if count]
+    return [*phases, [TaskId(PART_PHASE, part) for part in parts]]
+
+
+def run_task(spec: Spec, store: OutputStore, task: TaskId) -> None:
+    """Run a task of the phase encode, order or write."""
+    job = resolve_for_task(spec, store)
+    if task.phase == "encode":
+        _encode(job, task)
+    elif task.phase == "order":
+        _order(job)
+    else:
+        _write(job, task)
+
+
+# Encoding
+
+
+def _assign_encoding(job: ResolvedJob, tasks: int) -> int:
+    """Divide the reads that the job is forecast to need. Return the number of tasks that have something to do."""
+    journals = load_journals(job.store, job.plan.partitions)
+    pairs = zip(job.partitions, journals, strict=True)
+    unordered = [(partition, journal) for partition, journal in pairs if not journal.is_ordered]
+    work: list[tuple[float, _ToEncode]] = []
+    if unordered:
+        after.write_keys(job)
+        rates = _sampled_rates(job) if job.may_stop_early else {}
+        for partition, journal in unordered:
+            block_folder(job, partition.part).mkdir(exist_ok=True)
+            start = journal.checkpoint or partition.first_checkpoint()
+            for source in partition.read_sources:
+                work += _reads_to_encode(Forecast(partition, rates), start, source)
+    return _assign(job, "encode", work, tasks)
+
+
+def _sampled_rates(job: ResolvedJob) -> dict[int, Rates]:
+    with Sampler(job) as sampler:
+        return {source: sampler.measure(source).rates(job.spec.val_fraction) for source in range(len(job.sources))}
+
+
+def _reads_to_encode(forecast: Forecast, start: Checkpoint, source: int) -> Iterator[tuple[float, _ToEncode]]:
+    """Yield the reads of a source from a checkpoint up to where the forecast ends, each after its size in bytes."""
+    partition = forecast.partition
+    plan = partition.sources[source]
+    state = start.sources[source]
+    epoch_bytes = min(forecast.epoch_bytes(source) * _MARGIN, partition.input_bytes[source])
+    needed_bytes = forecast.bytes_read(source) * (1 if partition.shuffle.reads_everything else _MARGIN)
+    cursor = state.stream.reader.cursor
+    for epoch in range(state.epoch, math.ceil(min(plan.max_epochs, state.epoch + _MOST_EPOCHS))):
+        needed_in_epoch = needed_bytes - epoch * epoch_bytes
+        if epoch and needed_in_epoch < 1:
+            return
+        stop_byte = epoch_bytes if partition.shuffle.reads_everything else min(needed_in_epoch, epoch_bytes)
+        if stop_byte >= partition.input_bytes[source]:
+            stop_byte = math.inf  # Even empty files at the end are read.
+        for pending in reads_from(cursor, partition.units(source, epoch), source, epoch, plan.share, is_durable=True):
+            size = min(stop_byte - pending.first_byte, pending.size)
+            if pending.first_byte >= stop_byte:
+                break
+            enough_tokens = math.inf if size == pending.size else size * forecast.rates_of(source).tokens
+            yield size, _ToEncode(partition.part, pending.read, pending.start, enough_tokens)
+        cursor = None
+
+
+def _encode(job: ResolvedJob, task: TaskId) -> None:
+    name = f"{leases.ENCODE}{task.number}"
+    work = sorted(_assigned(job, task, _ToEncode), key=lambda item: item.part)
+    with job.store.lease(name), Progress(f"{job.store.name}, {name}", shares_terminal=True) as progress:
+        for part, reads in groupby(work, lambda item: item.part):
+            with open_machine(job, part, name) as machine:
+                _fill_store(job, machine, list(reads), progress)
+
+
+def _fill_store(job: ResolvedJob, machine: Machine, work: list[_ToEncode], progress: Progress) -> None:
+    """Encode reads into durable blocks.
+
+    Damage ends a source here, but fails no task, as it may lie past the budget. The ordering finds that out.
+    """
+    pool = machine.pool
+    calls = [pool.call(machine.block_writer.fill, item.read, item.start, item.enough_tokens) for item in work]
+    total_tokens = 0
+    for index, (item, call) in enumerate(zip(work, calls, strict=True)):
+        try:
+            tokens, can_go_on = pool.next(call) or (0, True)  # A call that was cancelled gives None.
+        except TokprepError as error:
+            if not job.may_stop_early or error is not call.error:
+                raise
+            log.info(f"Left to the ordering, which may not need it: {error}")
+            tokens, can_go_on = 0, False
+        if not can_go_on:
+            for later, later_call in zip(work[index:], calls[index:], strict=True):
+                if (later.read.source, later.read.share) == (item.read.source, item.read.share):
+                    pool.cancel(later_call)
+        total_tokens += tokens
+        progress.update(total_tokens, (index + 1) / len(work))
+
+
+# Ordering and writing
+
+
+def _order(job: ResolvedJob) -> None:
+    """Order every part that has work, and divide the shards among the tasks that write."""
+    job.store.delete_folder(f"{TASK_LISTS}/write")
+    for part in parts_with_work(job):
+        order_part(job, part)
+    journals = load_journals(job.store, job.plan.partitions)
+    work = [
+        (extent.length, _ToWrite(partition.part, partition.number, extent))
+        for partition, journal in zip(job.partitions, journals, strict=True)
+        for extent in journal.unformatted
+    ]
+    _assign(job, "write", work, job.spec.resources.tasks)
+
+
+def _write(job: ResolvedJob, task: TaskId) -> None:
+    store = job.store
+    name = f"{leases.WRITE}{task.number}"
+    with store.lease(name) as lease:
+        check_none_runs(leases.of_kind(store, leases.PART))
+        leases.check_plan_is_current(job)
+        work = sorted(_assigned(job, task, _ToWrite), key=lambda item: item.part)
+        for part, items in groupby(work, lambda item: item.part):
+            with open_machine(job, part, name) as machine, Pool(0) as uploaders:
+                publisher = Publisher(store, machine, uploaders, lease.check)
+                for number, its_items in groupby(items, lambda item: item.partition):
+                    partition = job.partitions[number]
+                    journal = Journal(job.folder / partition.stored.work_folder, task.number)
+                    partition_work = PartitionWork(partition, journal, job.raw_shards(journal.folder))
+                    recover(store, partition_work)
+                    shards = (item.shard for item in its_items)
+                    unwritten = [shard for shard in shards if (shard.split, shard.number) not in journal.formatted]
+                    publisher.add_shards(partition_work, unwritten)
+                publisher.advance(wait=True)
+
+
+# The tasks' lists
+
+
+def _assign(job: ResolvedJob, phase: str, work: Iterable[tuple[float, Any]], tasks: int) -> int:
+    """Give each item, which comes after its size, to the task that has the least so far. Return how many got any."""
+    loads = [(0.0, task) for task in range(tasks)]
+    lists: dict[int, list[Any]] = {}
+    for size, item in work:
+        load, task = loads[0]
+        heapq.heapreplace(loads, (load + size + 1, task))
+        lists.setdefault(task, []).append(item)
+    folder = job.folder / TASK_LISTS / phase
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    for task, items in lists.items():
+        (folder / str(task)).write_bytes(msgspec.msgpack.encode(items))
+    return len(lists)
+
+
+def _assigned(job: ResolvedJob, task: TaskId, item_type: type[Item]) -> list[Item]:
+    """Return a task's list. It is empty if another process has taken the work over."""
+    path = job.folder / TASK_LISTS / task.phase / str(task.number)
+    if not path.exists():
+        return []
+    return msgspec.msgpack.decode(path.read_bytes(), type=list[item_type])  # type: ignore[valid-type]

@@ -1,3 +1,0 @@
-"""FORWARDING STUB."""
-
-from tokprep.chat.encode import Renderer  # noqa: F401

@@ -1,3 +1,0 @@
-"""FORWARDING STUB."""
-
-from tokprep.chat.template import ChatSettings  # noqa: F401

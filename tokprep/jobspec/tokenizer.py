@@ -1,0 +1,123 @@
+"""From a job's settings to its encoder, and to the layout that its sink asks for."""
+
+from dataclasses import replace
+from datetime import date
+
+import msgspec
+
+from tokprep.chat.template import ChatSettings
+from tokprep.describing import describe
+from tokprep.errors import TokprepError
+from tokprep.jobspec.identity import label_of
+from tokprep.jobspec.settings import Spec, chat_sources, has_mask, ingredients, reads_text
+from tokprep.output.manifest import TokenizerReport
+from tokprep.reading.output import Output
+from tokprep.sinks import Layout, Request
+from tokprep.sources import Tokens
+from tokprep.tokenization import Tokenizer
+from tokprep.tokenization.encoder import Encoder
+from tokprep.tokenization.resolved import Resolved
+from tokprep.tokenization.tokenizer import DEFAULT_NAME
+
+
+def choose_tokenizer(spec: Spec) -> tuple[str, Resolved]:
+    """The configured tokenizer; or the one saved with the output to reproduce, or with the tokens to read."""
+    sources = [item.source for item in ingredients(spec).values()]
+    folders = [folder for source in sources if isinstance(source, Tokens) for folder in source.folders()]
+    original = Output.open(spec.reproduce) if spec.reproduce else None
+    if original and _same_tokenizer(spec, original):
+        name, resolved = original.manifest.tokenizer.name, _saved(spec, original)
+    elif folders and spec.tokenizer.name == DEFAULT_NAME and not reads_text(spec):
+        name, resolved = folders[0].manifest.tokenizer.name, folders[0].tokenizer()
+    else:
+        name, resolved = spec.tokenizer.name, _resolve(spec.tokenizer, spec)
+    for folder in folders:
+        if folder.manifest.tokenizer.vocabulary_hash != resolved.facts.vocabulary_hash:
+            raise TokprepError(
+                f"{folder.path} was made by another tokenizer ({folder.manifest.tokenizer.name}) than {name}, so their "
+                "ids cannot go together. Set tokenizer.name to that one, or tokenize the text again."
+            )
+    return name, resolved
+
+
+def _same_tokenizer(spec: Spec, original: Output) -> bool:
+    keys = ("name", "revision", "pattern", "eos_token", "extra_tokens", "special_text", "chat_template")
+    return all(describe(getattr(spec.tokenizer, key)) == original.manifest.config["tokenizer"].get(key) for key in keys)
+
+
+def _resolve(tokenizer: Tokenizer, spec: Spec) -> Resolved:
+    return tokenizer.resolve(for_chat=True) if chat_sources(spec) else tokenizer.resolve()
+
+
+def _saved(spec: Spec, original: Output) -> Resolved:
+    saved = original.tokenizer()
+    if saved.is_current:
+        return saved
+    # Other versions of the engines are installed here, and have to be compared afresh.
+    copy = replace(spec.tokenizer, name=str(saved.folder), revision=None, pattern=None, chat_template=None)
+    resolved = _resolve(copy, spec)
+    return resolved.uncorrected() if not original.manifest.compat.has_exact_unigram else resolved
+
+
+def make_encoder(spec: Spec, resolved: Resolved) -> Encoder:
+    settings = spec.tokenizer
+    add_bos, add_eos = _framing(spec)
+    resolved = resolved.for_chat() if chat_sources(spec) else resolved
+    return Encoder(resolved, add_bos, add_eos, settings.engine, settings.trust_remote_code)
+
+
+def _framing(spec: Spec) -> tuple[bool, bool]:
+    """Whether documents come with a BOS and an EOS. Token folders say so themselves."""
+    if isinstance(spec.source, Tokens) and (folders := spec.source.folders()):
+        return folders[0].manifest.tokenizer.add_bos, folders[0].manifest.tokenizer.add_eos
+    return spec.tokenizer.add_bos, spec.tokenizer.add_eos
+
+
+def make_layout(spec: Spec, name: str, encoder: Encoder) -> Layout:
+    request = Request(
+        seq_len=spec.seq_len,
+        vocabulary_size=encoder.resolved.facts.size,
+        pads=spec.packer.pads,
+        add_bos=encoder.add_bos,
+        add_eos=encoder.add_eos,
+        per_file=spec.per_file,
+        label=label_of(spec),
+        lang=spec.lang,
+        model_id=str(spec.model_id or name),
+        has_mask=has_mask(spec),
+    )
+    layout = spec.sink.layout(request)
+    if layout.stems and spec.parts > 1:
+        raise TokprepError(
+            f"sink={spec.sink.format} writes one file, which parts cannot share. "
+            f"Set parts=1, and resources.tasks={spec.parts} to spread the work."
+        )
+    if spec.max_rows and not layout.row_tokens:
+        raise TokprepError(f"sink={spec.sink.format} has no rows for max_rows to count. Use max_tokens.")
+    return layout
+
+
+def report_tokenizer(spec: Spec, name: str, encoder: Encoder, layout: Layout) -> TokenizerReport:
+    facts = encoder.resolved.facts
+    return msgspec.convert(
+        {key: getattr(facts, key) for key in ("commit", "hash", "vocabulary_hash", "size", "eos_id", "bos_id")}
+        | {
+            "name": name,
+            "pad_id": next((token for token in (facts.pad_id, facts.eos_id) if token is not None), 0),
+            "add_bos": encoder.add_bos,
+            "add_eos": encoder.add_eos,
+            "eos_first": layout.separator_first and not encoder.add_bos,
+        }
+        | (_chat_report(spec, encoder.resolved) if chat_sources(spec) else {}),
+        TokenizerReport,
+    )
+
+
+def _chat_report(spec: Spec, tokenizer: Resolved) -> dict[str, str]:
+    """A template that asks for the date gets the day on which the output, or the one to reproduce, was begun."""
+    settings = ChatSettings.of(tokenizer)
+    report = {"chat_template": settings.fingerprint}
+    if settings.tells_the_date:
+        original = Output.open(spec.reproduce).manifest.tokenizer.chat_date if spec.reproduce else None
+        report["chat_date"] = original or date.today().isoformat()
+    return report

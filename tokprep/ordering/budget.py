@@ -1,5 +1,0 @@
-"""FORWARDING STUB."""
-
-from tokprep.ordering.selector import Budget
-
-__all__ = ["Budget"]

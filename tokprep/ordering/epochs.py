@@ -1,5 +1,0 @@
-"""FORWARDING STUB."""
-
-from tokprep.ordering.mixer import Epochs
-
-__all__ = ["Epochs"]

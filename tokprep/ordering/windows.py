@@ -1,5 +1,0 @@
-"""FORWARDING STUB."""
-
-from tokprep.ordering.stream import Windowed
-
-__all__ = ["Windowed"]

@@ -1,3 +1,0 @@
-"""FORWARDING STUB."""
-
-from tokprep.reading.output import source_configs  # noqa: F401

@@ -1,3 +1,0 @@
-"""FORWARDING STUB."""
-
-from tokprep.runtime.pool import Backlog  # noqa: F401

@@ -1,3 +1,0 @@
-"""FORWARDING STUB."""
-
-from tokprep.sources.readers import FindRanges, ranges_of  # noqa: F401

@@ -1,3 +1,0 @@
-"""FORWARDING STUB."""
-
-from tokprep.sources.options import TextSource  # noqa: F401

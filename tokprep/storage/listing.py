@@ -1,3 +1,0 @@
-"""FORWARDING STUB."""
-
-from tokprep.storage.discovery import Paths, clean_paths, list_paths  # noqa: F401

@@ -1,3 +1,0 @@
-"""FORWARDING STUB."""
-
-from tokprep.storage.file_names import splits_of  # noqa: F401

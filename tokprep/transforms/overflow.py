@@ -1,3 +1,0 @@
-"""FORWARDING STUB."""
-
-from tokprep.transforms.id_transforms import Overflow  # noqa: F401
