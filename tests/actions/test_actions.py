@@ -139,9 +139,9 @@ def test_verify_finds_wrong_ids_that_have_the_right_checksum(wrong_id, message, 
     from tokprep.tokenization.encoder import Encoder
 
     Tokenizer(name="bytes").resolve()
-    frame = Encoder._frame
+    frame = Encoder._with_bos_and_eos
     with monkeypatch.context() as patch:
-        patch.setattr(Encoder, "_frame", spoil)
+        patch.setattr(Encoder, "_with_bos_and_eos", spoil)
         folder = build(write("a.jsonl", TEXTS))
     assert message in problems(folder)["train_000000.npy"]
 

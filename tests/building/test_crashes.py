@@ -28,7 +28,7 @@ def mix():
 
 
 @pytest.fixture(autouse=True)
-def _corpus(_work_in, shrink):
+def _corpus(_work_in_tmp_path, shrink):
     write("a.jsonl", jsonl(make_texts(15)) + b"broken\n" + jsonl(["", *make_texts(25, seed=1)]))
     write("b.jsonl", make_texts(6, seed=2))
     shrink(sort_in_memory=15)
@@ -115,7 +115,7 @@ class TestRealProcesses:
     ARGUMENTS = ("source.path=d", "tokenizer=bytes", "sink.shard_tokens=5k", "output_dir=out", "resources.workers=2")
 
     @pytest.fixture(autouse=True)
-    def _long_job(self, _work_in):
+    def _long_job(self, _work_in_tmp_path):
         for number in range(30):
             write(f"d/{number}.jsonl", make_texts(250, seed=number))
         self.expected = contents(build("d", "expected", shard_tokens=5000))

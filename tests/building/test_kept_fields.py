@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tokprep.actions.page import write_page
 
 from tests.interrupting import count_encoding, crashes, run_as_tasks
 from tests.pipeline.test_user_packers import NextFit
@@ -32,6 +31,7 @@ from tests.support import (
     write,
 )
 from tokprep import TokenDataset, TokprepError
+from tokprep.actions.html import write_page
 from tokprep.cli.views import inspect_text
 from tokprep.packers import BestFit, Pad
 from tokprep.pipeline import prefetch

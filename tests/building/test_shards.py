@@ -58,7 +58,7 @@ def test_a_shard_is_what_numpy_would_save_and_the_manifest_says_so(dtype, tmp_pa
     np.save("expected.npy", np.array([97, 98, 256], dtype))
     content, manifest = (folder / "train_000000.npy").read_bytes(), manifest_of(folder)
     assert content == (tmp_path / "expected.npy").read_bytes()
-    assert (manifest["format_version"], manifest["dtype"]) == (2, dtype)
+    assert (manifest["format_version"], manifest["dtype"]) == (3, dtype)
     recorded = manifest["shards"][0]["files"]["train_000000.npy"]
     assert recorded == {"size": len(content), "xxh3": xxhash.xxh3_64_hexdigest(content)}
 

@@ -63,7 +63,7 @@ class TestTheTokenCache:
     def test_stale_and_damaged_entries_are_not_used(self, encoded):
         path = write("a.jsonl", [{"text": "abc", "other": "xyz"}])
         build(path, "first", cache_dir="cache")
-        (entry,) = Path("cache").glob("*/*")
+        (entry,) = Path("cache").glob("*/" + "?" * 16)  # The block, and not its receipt.
         entry.write_bytes(entry.read_bytes().replace(b"a\0b\0", b"a\0B\0"))
         assert texts_in(build(path, "damaged", cache_dir="cache")) == ["abc"]
         assert texts_in(build(Files(path=path, text_key="other"), "key", cache_dir="cache")) == ["xyz"]
@@ -81,7 +81,7 @@ class TestTheTokenCache:
         path = write("a.jsonl.gz", gzip.compress(jsonl(texts), 1))
         shrink(chunk_bytes=1 << 20)
         build(path, "first", cache_dir="cache")
-        entries = sorted(Path("cache").glob("*/*"), key=lambda entry: entry.stat().st_mtime_ns)
+        entries = sorted(Path("cache").glob("*/*.read"), key=lambda entry: entry.stat().st_mtime_ns)
         entries[1].unlink()
         encoded()
         assert texts_in(build(path, cache_dir="cache")) == texts

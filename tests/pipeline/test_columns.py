@@ -116,7 +116,8 @@ def test_columns_survive_the_cache_shuffles_packers_and_tasks(shuffle, packer, t
 
 
 def test_a_new_sidecar_is_grown_repaired_collected_read_and_cleared():
-    settings = {"source": write("a.jsonl", TEXTS), "transform": [Shouting()], "shard_tokens": 999, "val_fraction": 0.2}
+    settings = {"source": write("a.jsonl", make_texts(1000)), "transform": [Shouting()], "shard_tokens": 999}
+    settings["val_fraction"] = 0.2
     expected = contents(build(out="fresh", max_tokens=3500, **settings))
     build(max_tokens=2500, **settings)
     assert contents(build(max_tokens=3500, grow=True, **settings)) == expected

@@ -70,7 +70,7 @@ def test_a_transform_applies_to_the_sources_that_it_names():
     [
         (lambda: Length(min_chars=1), "min_chars=1 would remove nothing"),
         (lambda: Length(min_tokens=9, max_tokens=8), "no document would stay"),
-        (lambda: Length(min_chars=9999), "26 removed by length.*Check the transforms"),
+        (lambda: Length(min_chars=9999), "26 removed by length.*Loosen transform.length"),
         (lambda: Repeats(count=1), "transform.repeats.count"),
         (lambda: Repeats(max_period=10**6), "Choose up to 1000"),
         (lambda: NearDedup(bands=1000), "Lower either"),

@@ -49,7 +49,7 @@ CHOICES = {
 
 
 @pytest.fixture(autouse=True)
-def _small_windows_and_tables(_work_in, monkeypatch, shrink):
+def _small_windows_and_tables(_work_in_tmp_path, monkeypatch, shrink):
     for name, texts in (FILES | {"items": [ITEM]}).items():
         write(f"{name}.jsonl", texts)
     monkeypatch.setattr("tokprep.ordering.stream.CLEANING_WINDOW", (7, 600))

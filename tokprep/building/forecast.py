@@ -143,5 +143,6 @@ def rates_at(partition: PartitionPlan, checkpoint: Checkpoint, source: int) -> R
     # A checkpoint does not say how far into its unit the reader is. The size of the text so far gives an idea.
     compression = 1 if partition.inputs[consumed.front[0]].splittable else _USUAL_COMPRESSION
     size_of_text = counts.get("text_bytes", 0) / compression
-    size = max(min(max(size_of_text, units.starts[index]), units.starts[index + 1]), 1)
+    unit_start, unit_end = units.starts[index : index + 2].tolist()
+    size = max(min(max(size_of_text, unit_start), unit_end), 1)
     return Rates(counts["tokens"] / size, counts.get("records", 0) / size)
