@@ -22,7 +22,7 @@ from tokprep.packers import BestFit
 from tokprep.runtime import Resources
 from tokprep.sources import Files, Ingredient, InMemory, Mix
 from tokprep.tokenization import Tokenizer
-from tokprep.transforms import Dedup, Length, NearDedup
+from tokprep.transforms import Decontaminate, Dedup, Length, NearDedup
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RECORDED_HOST = "recorder"
@@ -71,7 +71,12 @@ def write_inputs(folder):
         turns = [{"role": "user", "content": text(number)}, {"role": "assistant", "content": text(-number)}]
         return {"id": number, "messages": turns}
 
+    questions = [f"which of these is the {nth} largest lake of Peru" for nth in ("second", "third")]
+    choices = ["one two three", "four five six"]
+    quoting = [{"text": questions[0]}, {"text": " ".join([questions[1], *choices])}]
     files = {
+        "quiz.jsonl": lines({"question": question, "choices": choices} for question in questions),
+        "quoting.jsonl": lines(quoting),
         "a.jsonl": documents("a", [0, 1, 0, 2]) + "broken\n" + documents("aa", [*range(3, 44), 1, 20]),
         "b.jsonl": documents("b", [2, *range(40, 90), 3, 41]),
         "chat.jsonl": lines(map(conversation, range(1, 25))),
@@ -110,7 +115,11 @@ def cases(folder):
     # A file's stored blocks are not used once its date has changed, whereas those of data in memory are.
     in_memory = {"source": InMemory(data=[text(number) for number in range(80)]), "shuffle": "global"}
     uploaded = dedup | {"source": files("a", "b", keep=["id"])}
+    # Format 2 joins the fields into one item, so it keeps the page that quotes a short question alone.
+    decontaminate = Decontaminate(path=f"{folder}/data/quiz.jsonl", text_key=["question", "choices"])
+    decontaminated = {"source": files("a", "b", "quoting"), "transform": [decontaminate]}
     return {
+        "decontaminate": Case(decontaminated),
         "dedup": Case(dedup),
         "dedup_per_file": Case({"source": both, "transform": [Dedup()], "per_file": True}, shards_before_kill=1),
         "keep": Case(keep),
@@ -134,6 +143,7 @@ def cases(folder):
         "finished_grown_files": Case(new_files, Stop.FINISHED, grown_from={"source": files("a")}),
         "finished_after": Case(later_phase, Stop.FINISHED, earlier=first_phase),
         "finished_shaped": Case(shaped, Stop.FINISHED),
+        "finished_decontaminate": Case(decontaminated, Stop.FINISHED),
         "finished_bucket": Case(uploaded, Stop.FINISHED, in_bucket=True),
     }
 

@@ -72,8 +72,8 @@ def test_a_finished_folder_is_accepted_and_repaired(archive, folder):
     assert_as_released(folder / "out", archive)
 
 
-@for_each_snapshot(lambda case: case.stop is Stop.FINISHED and case.grown_from)
-def test_a_grown_output_is_reproduced(archive, folder):
+@for_each_snapshot(lambda case: case.stop is Stop.FINISHED and not case.in_bucket and not case.earlier)
+def test_a_finished_folder_is_reproduced(archive, folder):
     tokprep.Job.from_overrides([f"reproduce={folder}/out", "output_dir=copy", "resources.workers=1"]).run()
     assert snapshots.result_of(Path("copy"))["sha256"] == RESULTS[archive]["sha256"]
 
