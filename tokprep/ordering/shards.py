@@ -23,11 +23,11 @@ class Slice(NamedTuple):
     table: Array  # The slice's segments.
 
 
-Wanted = Sequence[int]
+ShardNumbers = Sequence[int]
 """The numbers of the shards to make, in ascending order."""
 
 
-def all_from(number: int) -> Wanted:
+def all_from(number: int) -> ShardNumbers:
     """Return the numbers of one shard and of all that follow it."""
     return range(number, UNLIMITED)
 
@@ -44,7 +44,7 @@ class ShardCutter:
         layout: Layout,
         max_rows: int | None,
         state: ShardsState,
-        wanted: Wanted,
+        wanted: ShardNumbers,
         *,
         slice_bytes: int = SLICE_BYTES,
     ) -> None:

@@ -68,7 +68,7 @@ SHUFFLES: dict[str, type[Shuffle]] = {"none": Shuffle, "window": WindowShuffle, 
 class _SortedByKey(Windowed):
     """A stream that emits each window's documents in the order of their keys."""
 
-    _FIELD = "handed_on"
+    _STATE_FIELD = "handed_on"
 
     def __init__(self, upstream: Stream, state: StreamState, new_window: Callable[[], Window], sorter: Sorter) -> None:
         self._sorter = sorter
@@ -78,8 +78,8 @@ class _SortedByKey(Windowed):
         self._sorter.clear()
         return super().close()
 
-    def _take_in(self, table: Array) -> None:
+    def _add_to_window(self, table: Array) -> None:
         self._sorter.add(table)
 
-    def _hand_on(self, skip: int) -> Iterator[Array]:
+    def _emit_window(self, skip: int) -> Iterator[Array]:
         return self._sorter.in_order(skip)

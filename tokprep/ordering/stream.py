@@ -84,7 +84,7 @@ class Windowed:
     a run that was not interrupted. It begins the next window only when a document is asked for.
     """
 
-    _FIELD: ClassVar[str]
+    _STATE_FIELD: ClassVar[str]
     """The field of `StreamState` in which the subclass saves how many documents it has emitted."""
 
     def __init__(self, upstream: Stream, state: StreamState, new_window: Callable[[], Window]) -> None:
@@ -95,16 +95,16 @@ class Windowed:
         self._spent: list[int] = []
         self._results: Iterator[Array] | None  # The window's tables after `_ready`. None while it is being read.
         self._emitted: int | None  # None while a new window is being read.
-        self._begin_window(getattr(state, self._FIELD))
+        self._begin_window(getattr(state, self._STATE_FIELD))
         if self._emitted is not None:
             while self._results is None:
                 self._read_more()
 
-    def _take_in(self, table: Array) -> None:
+    def _add_to_window(self, table: Array) -> None:
         """Keep some more documents of the current window."""
         raise NotImplementedError
 
-    def _hand_on(self, skip: int) -> Iterator[Array]:
+    def _emit_window(self, skip: int) -> Iterator[Array]:
         """Yield the stage's result for the complete window, without its first `skip` documents."""
         raise NotImplementedError
 
@@ -128,7 +128,7 @@ class Windowed:
             self._emitted = (self._emitted or 0) + count
 
     def state(self) -> StreamState:
-        return replace(self._window_start, **{self._FIELD: self._emitted})
+        return replace(self._window_start, **{self._STATE_FIELD: self._emitted})
 
     def counts(self) -> Counts:
         return self._upstream.counts()
@@ -162,10 +162,10 @@ class Windowed:
         table = self._peek_upstream()
         if table is not None:
             table = self._window.fitting(table)
-            self._take_in(table)
+            self._add_to_window(table)
             self._window.add(table)
             self._upstream.advance(len(table))
         self._upstream_ended = table is None
         if self._upstream_ended or self._window.is_full:
             self._emitted = self._emitted or 0
-            self._results = self._hand_on(self._emitted)
+            self._results = self._emit_window(self._emitted)

@@ -35,7 +35,7 @@ class Cleaner(stream.Windowed):
         duplicate_scope: With a number, a document is a duplicate only of one that has the same number.
     """
 
-    _FIELD = "cleaned"
+    _STATE_FIELD = "cleaned"
 
     def __init__(
         self,
@@ -79,10 +79,10 @@ class Cleaner(stream.Windowed):
         self._blocks_in_use -= spent
         return list(spent)
 
-    def _take_in(self, table: Array) -> None:
+    def _add_to_window(self, table: Array) -> None:
         self._window_tables.append(table)
 
-    def _hand_on(self, skip: int) -> Iterator[Array]:
+    def _emit_window(self, skip: int) -> Iterator[Array]:
         table = tables.join(self._window_tables)
         self._window_tables = []
         if not len(table):

@@ -12,7 +12,7 @@ from tokprep.jobspec.sources import Kinds, ResolvedSource
 from tokprep.ordering.dedup_index import DedupIndex
 from tokprep.ordering.mixer import Epochs, Mixer
 from tokprep.ordering.selector import Budget, Selector
-from tokprep.ordering.shards import ShardCutter, Wanted, all_from
+from tokprep.ordering.shards import ShardCutter, ShardNumbers, all_from
 from tokprep.ordering.sorting import Sorter
 from tokprep.ordering.stream import Stream
 from tokprep.output.checkpoint import Checkpoint, Consumed, Extent, StreamState
@@ -66,7 +66,7 @@ class Stages:
         return OpenPartition(plan, start, raw, logs, self._cutters(plan, start, wanted), self.dedup_indexes)
 
     def replay(
-        self, plan: PartitionPlan, start: Checkpoint, raw: RawShards, wanted: Mapping[str, Wanted]
+        self, plan: PartitionPlan, start: Checkpoint, raw: RawShards, wanted: Mapping[str, ShardNumbers]
     ) -> OpenPartition:
         """Open a partition at an earlier checkpoint, to make only the `wanted` shards of each split again."""
         logs = [InputLog(consumed) for consumed in start.consumed]
@@ -163,7 +163,9 @@ class Stages:
                 pool.next(call)
             saved_slices.clear(raw, shard)
 
-    def _cutters(self, plan: PartitionPlan, start: Checkpoint, wanted: Mapping[str, Wanted]) -> dict[str, ShardCutter]:
+    def _cutters(
+        self, plan: PartitionPlan, start: Checkpoint, wanted: Mapping[str, ShardNumbers]
+    ) -> dict[str, ShardCutter]:
         slice_bytes = self.machine.sizes.slice_bytes
         return {
             split: ShardCutter(self.layout, plan.splits[split].max_rows, state, wanted[split], slice_bytes=slice_bytes)
