@@ -1,13 +1,13 @@
 """The keys of the config, as the fields of the job and of the built-in stages declare them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from functools import cache
 from typing import Any
 
 from tokprep import packers, runtime, sinks, sources, tokenization, transforms
 from tokprep.jobspec.settings import Spec
-from tokprep.settings import PATH, PATHS, TEXT, Syntax
+from tokprep.settings import PATH, TEXT, Syntax
 
 
 @dataclass
@@ -49,8 +49,4 @@ def declared_fields() -> Iterator["Field[Any]"]:
 
 @cache
 def _syntax_by_name() -> dict[str, Syntax]:
-    declared: dict[str, Mapping[str, Any]]
-    declared = {setting.name: setting.metadata for setting in declared_fields() if "syntax" in setting.metadata}
-    declared |= dict.fromkeys(("output_dir", "cache_dir", "collect_dir", "reproduce"), PATH)
-    declared |= {"after": PATHS, "label": TEXT, "model_id": TEXT}
-    return {name: metadata["syntax"] for name, metadata in declared.items()}
+    return {setting.name: setting.metadata["syntax"] for setting in declared_fields() if "syntax" in setting.metadata}

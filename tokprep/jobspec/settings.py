@@ -11,7 +11,7 @@ from tokprep.ordering.shuffles import SHUFFLES, Shuffle
 from tokprep.output.manifest import Earlier, Rule
 from tokprep.packers import Concat, Packer
 from tokprep.runtime import Resources
-from tokprep.settings import FREE, check_choice, check_flags, count, optional_count
+from tokprep.settings import FREE, PATH, PATHS, TEXT, check_choice, check_flags, count, optional_count
 from tokprep.sinks import Npy, Sink
 from tokprep.sources import Ingredient, Mix, Sample, Source, Tokens
 from tokprep.sources.options import TextSource
@@ -36,7 +36,7 @@ class Spec:
     packer: Packer = field(default_factory=Concat)
     sink: Sink = field(default_factory=Npy)
 
-    lang: str | None = None
+    lang: str | None = field(default=None, metadata=TEXT)
     seq_len: int | None = None
     max_tokens: int | None = None
     max_docs: int | None = None
@@ -48,20 +48,20 @@ class Spec:
     val_tokens: int | None = None
     val_seed: int | None = None
     val_per_source: bool = False
-    after: Location | Sequence[Location] | None = None
+    after: Location | Sequence[Location] | None = field(default=None, metadata=PATHS)
     per_file: bool = False
     parts: int = 1
-    label: str | None = None
-    model_id: str | None = None
+    label: str | None = field(default=None, metadata=TEXT)
+    model_id: str | None = field(default=None, metadata=TEXT)
 
     resources: Resources = field(default_factory=Resources, metadata=FREE)
-    output_dir: Location | None = field(default=None, metadata=FREE)
-    cache_dir: Location | None = field(default=None, metadata=FREE)
-    collect_dir: Location | None = field(default=None, metadata=FREE)
+    output_dir: Location | None = field(default=None, metadata=PATH | FREE)
+    cache_dir: Location | None = field(default=None, metadata=PATH | FREE)
+    collect_dir: Location | None = field(default=None, metadata=PATH | FREE)
     overwrite: bool = field(default=False, metadata=FREE)
     grow: bool = field(default=False, metadata=FREE)
     part: int | None = field(default=None, metadata=FREE)
-    reproduce: Location | None = field(default=None, metadata=FREE)
+    reproduce: Location | None = field(default=None, metadata=PATH | FREE)
 
     def __post_init__(self) -> None:
         self._parse_values()
