@@ -19,7 +19,7 @@ import yaml
 
 from tests.support import ROOT, job, texts_in
 from tokprep import TokprepError
-from tokprep.describing import describe, without_contents
+from tokprep.output.describing import describe, without_contents
 from tokprep.settings import flatten
 from tokprep.sinks import Npy
 from tokprep.sources import Input, Listing, Records

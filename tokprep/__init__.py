@@ -7,7 +7,7 @@ The public interface is `__all__` here and in `tokprep.sources`, `tokprep.tokeni
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tokprep.release import VERSION
+from tokprep.settings import VERSION
 
 if TYPE_CHECKING:
     from tokprep.actions.inspect import inspect

@@ -1,9 +1,13 @@
-"""`Batch` holds documents with their tokens. It is what passes from the encoder to transforms, packers and sinks."""
+"""`Batch` holds documents with their tokens. It is what passes from the encoder to transforms, packers and sinks.
 
-from collections.abc import Callable, Mapping, Sequence
+A job's `Schema` says which columns its batches have, and converts them to and from the bytes of its work files.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -167,3 +171,62 @@ def replace_entries(batch: Batch, indices: Array, new: Batch) -> Batch:
 def cut_into_lists(values: Array, offsets: Array) -> list[list[int]]:
     """Return a list of the values between each two consecutive offsets."""
     return [values[start:stop].tolist() for start, stop in pairwise(offsets.tolist())]
+
+
+@dataclass(frozen=True)
+class Column:
+    """A value that travels with each document, as a field of the table, or with each token."""
+
+    name: str
+    dtype: str
+    per_token: bool = False
+
+
+MASK = Column("mask", "u1", per_token=True)
+"""The loss mask, which is 1 for a token that is trained. Only a job with conversations has it."""
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The type of a job's ids, and the columns that its batches have."""
+
+    id_type: np.dtype[Any]
+    columns: tuple[Column, ...] = ()
+
+    def plus(self, columns: Iterable[Column]) -> "Schema":
+        """Return a schema that has further columns."""
+        return Schema(self.id_type, (*self.columns, *columns))
+
+    @cached_property
+    def table_type(self) -> np.dtype[Any]:
+        """The type of an entry: the fields that every table has, and then the columns of documents."""
+        extra_fields = [(column.name, column.dtype) for column in self.columns if not column.per_token]
+        return np.dtype([*ENTRY.descr, *extra_fields])
+
+    @cached_property
+    def token_type(self) -> np.dtype[Any]:
+        """The type of a stored token. Its id and its columns lie side by side, so whatever moves ids moves both."""
+        return np.dtype([("id", self.id_type), *self._token_columns.items()])
+
+    def conform(self, batch: Batch) -> Batch:
+        """Return a batch with exactly this schema's columns. Those that it lacked hold zeros."""
+        columns = {name: batch.column(name, dtype) for name, dtype in self._token_columns.items()}
+        return Batch(batch.ids, tables.convert(batch.table, self.table_type), columns)
+
+    def tokens_of(self, batch: Batch) -> Array:
+        """Return a batch's ids and columns as one array of `token_type`."""
+        if not self._token_columns:
+            return np.ascontiguousarray(batch.ids, self.id_type).view(self.token_type)
+        tokens = np.empty(len(batch.ids), self.token_type)
+        for name, values in {"id": batch.ids, **self.conform(batch).columns}.items():
+            tokens[name] = values
+        return tokens
+
+    def batch_of(self, tokens: Array, table: Array) -> Batch:
+        """Make a batch from an array of `token_type` and its table. This undoes `tokens_of`."""
+        columns = {name: np.ascontiguousarray(tokens[name]) for name in self._token_columns}
+        return Batch(np.ascontiguousarray(tokens["id"]), table, columns)
+
+    @cached_property
+    def _token_columns(self) -> dict[str, np.dtype[Any]]:
+        return {column.name: np.dtype(column.dtype) for column in self.columns if column.per_token}

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 
 log = logging.getLogger("tokprep")
@@ -143,6 +144,23 @@ def few(items: Iterable[object], limit: int = 8) -> str:
     names = [visible(str(item)[:200]) for item in items]
     rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
+
+
+def short(number: float) -> str:
+    """Format a number with at most one decimal and a suffix.
+
+    >>> short(49_321_461), short(950), short(1.5e12)
+    ('49.3M', '950', '1.5T')
+    """
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= size:
+            return f"{number / size:.1f}".removesuffix(".0") + suffix
+    return f"{number:.1f}".removesuffix(".0")
+
+
+def duration(seconds: float) -> str:
+    """Format a time as hours, minutes and seconds, such as 1:02:03."""
+    return str(timedelta(seconds=round(seconds)))
 
 
 def first_line(error: BaseException) -> str:

@@ -1,15 +1,19 @@
-"""The interface between a job and a source.
+"""The interface between a job and a source, and the cutting of inputs into units.
 
 A `Source` lists its `Input`s. The job cuts those into `Unit`s, and workers have the source read each unit as `Records`.
+The cuts depend on sizes and settings alone, and never on the number of workers.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import msgspec
+import numpy as np
 
-from tokprep.tables import Status
+from tokprep.hashing import scramble
+from tokprep.tables import Array, Status, count_up
 
 
 class Input(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -150,3 +154,156 @@ class Source(Protocol):
 
 class Damage(Exception):
     """Raised by a reader when the rest of its unit cannot be read. The message is the cause."""
+
+
+UnitId = tuple[int, int]
+"""The number of an input, and the index of a unit among those of that input. Tables call that index `piece`."""
+
+# Shuffled orders follow from these, so they may never change. A stride is the size of a unit, in bytes.
+_UNITS_WANTED = 32  # For each part.
+_LOCAL_STRIDES = 64 << 10, 8 << 20  # The least and the most.
+_REMOTE_STRIDES = 4 << 20, 32 << 20
+
+_MOST_UNITS_IN_A_GROUP = 512
+
+
+class Share(msgspec.Struct, omit_defaults=True):
+    """The units of one source that a partition reads: those from `first` up to, but without, `stop`."""
+
+    first: UnitId
+    stop: UnitId
+    stride: int  # The size of a unit, in bytes.
+    key_range: tuple[int, int] | None = None  # With (i, n), keep the documents whose key is in the i-th of n ranges.
+    held_out_only: bool = False  # Keep only the documents for validation.
+
+    def unit(self, inputs: Sequence[Input], unit_id: UnitId) -> Unit:
+        """Return the input and the range of bytes that a unit's id stands for."""
+        input_number, piece = unit_id
+        file = inputs[input_number]
+        if not file.splittable:
+            return Unit(file, 0, file.size)
+        return Unit(file, piece * self.stride, (piece + 1) * self.stride)
+
+    @property
+    def input_numbers(self) -> range:
+        """The numbers of the inputs of which it has any unit."""
+        stop_input, stop_piece = self.stop
+        return range(self.first[0], stop_input + 1 if stop_piece else stop_input)
+
+    def files(self, inputs: Sequence[Input]) -> Sequence[Input]:
+        """Return the inputs of which it has any unit."""
+        return inputs[self.input_numbers.start : self.input_numbers.stop]
+
+
+class Units:
+    """The units of a share, in the order in which they are read. `shuffle` is a seed and an epoch.
+
+    The arrays `inputs`, `pieces` and `sizes` have a value for each unit. `starts` has the number of bytes before each
+    unit, and then the total.
+
+    >>> inputs = [Input(path="a", size=25, splittable=True), Input(path="b", size=40)]
+    >>> units = Units(inputs, Share(first=(0, 1), stop=(2, 0), stride=10))
+    >>> units.ids(0, len(units)), units.sizes.tolist()
+    ([(0, 1), (0, 2), (1, 0)], [10, 5, 40])
+    """
+
+    def __init__(self, inputs: Sequence[Input], share: Share, shuffle: tuple[int, int] | None = None) -> None:
+        first_input, first_piece = share.first
+        stop_input, stop_piece = share.stop
+        files = share.files(inputs)
+        file_sizes = np.array([file.size for file in files], np.int64)
+        is_splittable = np.array([file.splittable for file in files], bool)
+        strides_in_file = np.maximum(-(-file_sizes // share.stride), 1)  # This rounds up.
+        unit_counts = np.where(is_splittable, strides_in_file, 1)
+
+        # These have a value for each unit of the files, even for those before `first` and from `stop` on.
+        file_indices = np.repeat(np.arange(len(files)), unit_counts)
+        input_numbers = first_input + file_indices
+        pieces = count_up(unit_counts)
+        bytes_left = file_sizes[file_indices] - pieces * share.stride
+        sizes = np.where(is_splittable[file_indices], np.minimum(bytes_left, share.stride), bytes_left)
+        is_from_first = (input_numbers > first_input) | (pieces >= first_piece)
+        is_before_stop = (input_numbers < stop_input) | (pieces < stop_piece)
+
+        order = np.flatnonzero(is_from_first & is_before_stop)
+        if shuffle:
+            # Sorting by a hash keeps the order of the other units when a file is fixed and gains one.
+            order = order[np.argsort(scramble(*shuffle, input_numbers[order], pieces[order]), kind="stable")]
+        self.inputs = input_numbers[order]
+        self.pieces = pieces[order]
+        self.sizes = sizes[order]
+        self.starts = np.concatenate([[0], np.cumsum(self.sizes)])
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def ids(self, start: int, stop: int) -> list[UnitId]:
+        """Return the ids of the units from one index up to another."""
+        return list(zip(self.inputs[start:stop].tolist(), self.pieces[start:stop].tolist(), strict=True))
+
+    def index_of(self, unit_id: UnitId) -> int | None:
+        """Return a unit's index in the order of reading, or None if the share lacks it."""
+        matches = np.flatnonzero((self.inputs == unit_id[0]) & (self.pieces == unit_id[1]))
+        return int(matches[0]) if len(matches) else None
+
+    def groups(self, size: int) -> Array:
+        """Group the units into runs of about `size` bytes. Return the index at which each starts or the last ends.
+
+        A unit joins the group in whose range of bytes its middle lies. So a file that grows a little moves few cuts.
+        """
+        group_numbers = (self.starts[:-1] + self.sizes // 2) // size
+        starts_group = np.diff(group_numbers, prepend=-1) != 0
+        starts_group[::_MOST_UNITS_IN_A_GROUP] = True
+        return np.append(np.flatnonzero(starts_group), len(self))
+
+
+def share_of_inputs(inputs: Sequence[Input], first: int, stop: int, parts: int = 1) -> Share:
+    """Return the share that has all of `inputs[first:stop]`, in units small enough to keep workers and parts busy."""
+    files = inputs[first:stop]
+    least, most = _REMOTE_STRIDES if any(file.is_cut_as_remote for file in files) else _LOCAL_STRIDES
+    ideal = max(sum(file.size for file in files) // (_UNITS_WANTED * parts), 1)
+    power_of_two = 1 << (ideal.bit_length() - 1)
+    return Share((first, 0), (stop, 0), stride=min(max(power_of_two, least), most))
+
+
+def divide_share(inputs: Sequence[Input], share: Share, parts: int) -> list[Share]:
+    """Divide a share into consecutive ones of about equal size. None is empty, unless there are too few units."""
+    units = Units(inputs, share)
+    middles = (units.starts[:-1] + units.starts[1:]) / 2
+    cuts = [0]
+    for part in range(1, parts):
+        cut = int(np.searchsorted(middles, units.starts[-1] * part / parts))
+        cut = min(cut, len(units) - (parts - part))  # Leave a unit for each later part.
+        cut = max(cut, cuts[-1] + 1)  # Give the previous part a unit.
+        cuts.append(min(cut, len(units)))
+    firsts = [units.ids(cut, cut + 1)[0] if cut < len(units) else share.stop for cut in cuts]
+    return [Share(first, stop, share.stride) for first, stop in pairwise([*firsts, share.stop])]
+
+
+def apportion(total: int, weights: Sequence[int], step: int = 1) -> list[int]:
+    """Divide `total` by weights, in multiples of `step`. The last amount with a weight also gets the remainder.
+
+    >>> apportion(103, [1, 2, 0], step=10)
+    [30, 73, 0]
+    """
+    if not any(weights):
+        weights = [1] * len(weights)
+    running_weights = np.cumsum([0, *weights]).tolist()
+    total_weight = running_weights[-1]
+    steps = total // step
+    edges = [total if weight == total_weight else steps * weight // total_weight * step for weight in running_weights]
+    return [stop - start for start, stop in pairwise(edges)]
+
+
+def unit_digests(table: Array) -> list[tuple[UnitId, int]]:
+    """Return a hash of the texts in each run of entries that come from one unit. It shows whether those have changed.
+
+    The digests of a unit's consecutive runs add up, modulo 2**64, to the digest of them all.
+    """
+    inputs = table["input"]
+    pieces = table["piece"]
+    differs_from_previous = (inputs[1:] != inputs[:-1]) | (pieces[1:] != pieces[:-1])
+    run_starts = np.flatnonzero(np.concatenate([[True], differs_from_previous]))
+    digests = np.add.reduceat(scramble(table["hash"] + table["ordinal"]), run_starts)
+    unit_ids = zip(inputs[run_starts].tolist(), pieces[run_starts].tolist(), strict=True)
+    return list(zip(unit_ids, digests.tolist(), strict=True))

@@ -16,6 +16,9 @@ from typing import Any
 
 from tokprep.errors import TokprepError
 
+VERSION = "0.1.0"
+"""The release of tokprep. Manifests record it."""
+
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _MULTIPLIERS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _COUNT = re.compile(r"(?P<digits>\d+(?:\.\d*)?(?:e\+?\d{1,2})?)\s*(?P<suffix>[kmgt]i?|b)?")

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from tests.support import build, ids_in, make_texts, manifest_of, origins_in, texts_in, write
 from tokprep import TokprepError
+from tokprep.inputs import Units, apportion, divide_share, share_of_inputs
 from tokprep.sources import Files, Ingredient, Input, Mix, Tokens
 from tokprep.tokenization import Tokenizer
-from tokprep.units import Units, apportion, divide, whole
 
 
 def numbered_files(files=20, each=200):
@@ -150,8 +150,8 @@ def test_val_tokens_is_exact_whatever_max_tokens_is(shuffle):
 @given(st.lists(st.tuples(st.integers(0, 900_000), st.booleans()), min_size=1, max_size=9), st.integers(1, 12))
 def test_parts_hold_every_unit_once_and_are_balanced(files, parts):
     inputs = [Input(path=str(n), size=size, splittable=splittable) for n, (size, splittable) in enumerate(files)]
-    share = whole(inputs, 0, len(inputs), parts)
-    every, shares = Units(inputs, share), [Units(inputs, one) for one in divide(inputs, share, parts)]
+    share = share_of_inputs(inputs, 0, len(inputs), parts)
+    every, shares = Units(inputs, share), [Units(inputs, one) for one in divide_share(inputs, share, parts)]
     assert [unit for units in shares for unit in units.ids(0, len(units))] == every.ids(0, len(every))
     assert sum(map(bool, shares)) == min(parts, len(every))
     assert max(units.sizes.sum() for units in shares) <= every.sizes.sum() / parts + every.sizes.max()

@@ -11,12 +11,12 @@ import pytest
 from tests.interrupting import run_as_tasks
 from tests.pipeline.test_user_packers import NextFit
 from tests.support import build, contents, job, make_texts, manifest_of, verify, write
+from tokprep.batch import Column
 from tokprep.jobspec.resolve import ResolvedJob
 from tokprep.output import sidecars
 from tokprep.output.sidecars import Per, Sidecar
 from tokprep.packers import BestFit, Concat
 from tokprep.reading.output import Output
-from tokprep.schema import Column
 from tokprep.sinks import Npy
 from tokprep.tables import PADDING, Status
 from tokprep.transforms.base import Transform

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tokprep.actions.inspect import field_lines, removed_heading, segment_heading
-from tokprep.errors import TokprepError, visible
-from tokprep.figures import short
+from tokprep.errors import TokprepError, short, visible
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }

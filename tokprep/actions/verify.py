@@ -15,7 +15,6 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from tokprep.arrays import npy_header
 from tokprep.chat.encode import Renderer
 from tokprep.chat.template import ChatSettings
 from tokprep.errors import TokprepError, explained, first_line
@@ -30,6 +29,7 @@ from tokprep.output.sidecars import Sidecar, sidecars_of
 from tokprep.reading.output import Output, ShardReader, SplitReader, input_is_available, source_configs, source_number
 from tokprep.runtime import Resources
 from tokprep.runtime.pool import Backlog, Pool
+from tokprep.storage.arrays import npy_header
 from tokprep.storage.input_files import local_input
 from tokprep.storage.local_store import inside
 from tokprep.storage.locate import open_store

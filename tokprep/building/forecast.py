@@ -139,7 +139,7 @@ def rates_at(partition: PartitionPlan, checkpoint: Checkpoint, source: int) -> R
     if consumed.front is None or not counts.get("tokens"):
         return GUESSED_RATES
     units = partition.units(source)
-    index = units.place_of(consumed.front[:2]) or 0
+    index = units.index_of(consumed.front[:2]) or 0
     # A checkpoint does not say how far into its unit the reader is. The size of the text so far gives an idea.
     compression = 1 if partition.inputs[consumed.front[0]].splittable else _USUAL_COMPRESSION
     size_of_text = counts.get("text_bytes", 0) / compression

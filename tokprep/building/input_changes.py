@@ -15,10 +15,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tokprep import units
 from tokprep.building.stored import Conflict, Stored
 from tokprep.errors import TokprepError, few, log
-from tokprep.inputs import Input, Listing
+from tokprep.inputs import Input, Listing, UnitId, unit_digests
 from tokprep.jobspec.partitions import PartitionPlan
 from tokprep.jobspec.resolve import ResolvedJob
 from tokprep.output.checkpoint import Consumed
@@ -29,7 +28,6 @@ from tokprep.storage.discovery import NoSuchSplit
 from tokprep.storage.file_names import split_name
 from tokprep.storage.input_files import local_input, vanished
 from tokprep.transforms.id_transforms import ShuffleKey
-from tokprep.units import UnitId
 
 _MOST_CANDIDATES = 4  # How many new files of the same size are read in search of one that is gone.
 
@@ -230,7 +228,7 @@ def _units_in_history(partition: PartitionPlan, source: int, history: Sequence[C
     digests = {(number, piece): digest for state in history for number, piece, digest in state.digests}
     last = history[-1]
     all_units = partition.units(source)
-    front_index = all_units.place_of(last.front[:2]) if last.front else None
+    front_index = all_units.index_of(last.front[:2]) if last.front else None
     passed = 0 if front_index is None else front_index + 1
     if last.ended:
         passed = len(all_units)
@@ -254,7 +252,7 @@ def _digest_now(job: ResolvedJob, inputs: list[Input], unit: _ConsumedUnit) -> i
         if unit.stop is not None:
             table = table[table["ordinal"] < unit.stop]
         if len(table):
-            ((_, digest),) = units.digests(table)
+            ((_, digest),) = unit_digests(table)
             total += digest
         if unit.stop is not None and chunk.info.end[1] >= unit.stop:
             break

@@ -18,7 +18,6 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from tokprep.arrays import FileArray
 from tokprep.errors import TokprepError, log
 from tokprep.hashing import checksum
 from tokprep.jobspec.partitions import PartitionPlan
@@ -35,6 +34,7 @@ from tokprep.pipeline.stages import Stages
 from tokprep.pipeline.steps import OpenPartition, Steps
 from tokprep.settings import flatten
 from tokprep.storage import durable
+from tokprep.storage.arrays import FileArray
 from tokprep.storage.local_store import inside
 from tokprep.storage.store import OutputStore
 from tokprep.tables import Array, as_bytes

@@ -20,7 +20,7 @@ from tokprep.output.checkpoint import Checkpoint, Report
 from tokprep.output.journal import Journal
 from tokprep.output.manifest import InputFile, Manifest, Shard, SourceReport, Split
 from tokprep.pipeline.counts import CHANGED, RARE_SKIPS, REMOVED, SKIPS, explain_no_tokens
-from tokprep.release import VERSION
+from tokprep.settings import VERSION
 
 
 class _End(NamedTuple):

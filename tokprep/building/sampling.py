@@ -12,10 +12,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tokprep.batch import Batch
+from tokprep.batch import MASK, Batch
 from tokprep.building.forecast import GUESSED_RATES, Rates
 from tokprep.chat.showing import Stretch, stretches
-from tokprep.inputs import NOT_TRAINED, Note, Records, Unit
+from tokprep.inputs import NOT_TRAINED, Note, Records, Share, Unit, Units, share_of_inputs
 from tokprep.jobspec.resolve import ResolvedJob
 from tokprep.jobspec.settings import chat_sources
 from tokprep.jobspec.sources import ResolvedSource, grouped
@@ -26,11 +26,9 @@ from tokprep.pipeline.counts import REMOVED
 from tokprep.pipeline.reads import BEGINNING, Read
 from tokprep.pipeline.workers.read import read_texts
 from tokprep.runtime.pool import Call, Pool
-from tokprep.schema import MASK
 from tokprep.tables import ENTRY, Array, Status
 from tokprep.transforms.base import Origin
 from tokprep.transforms.documents import Codec, Documents, trained_tokens
-from tokprep.units import Share, Units, whole
 
 _SAMPLES_OF_LOCAL = 16
 _SAMPLES_OF_REMOTE = 4
@@ -99,7 +97,7 @@ class Sampler:
         """Measure the source with this number."""
         source = self._job.sources[number]
         inputs = self._job.plan.inputs
-        share = whole(inputs, source.first, source.stop)
+        share = share_of_inputs(inputs, source.first, source.stop)
         units = Units(inputs, share)
         most_samples = _SAMPLES_OF_REMOTE if inputs[source.first].is_remote else _SAMPLES_OF_LOCAL
         weights = _choose_units(units, most_samples)

@@ -17,13 +17,12 @@ from typing import Any
 
 import numpy as np
 
-from tokprep.batch import Batch, replace_entries
+from tokprep.batch import MASK, Batch, replace_entries
 from tokprep.chat.records import REASONING_KEYS, Conversation, Message, Rendered, Unusable, map_strings, texts_of
 from tokprep.chat.reply_spans import Frame, ReplyFinder, TurnFormat, unused_character
 from tokprep.chat.template import ChatSettings, Span, Template, Watchdog, make_message
 from tokprep.errors import TokprepError
 from tokprep.inputs import Note, Records
-from tokprep.schema import MASK
 from tokprep.tables import Array, Status, count_up
 from tokprep.tokenization.encoder import Encoder
 from tokprep.tokenization.token_bytes import Speller, token_sizes

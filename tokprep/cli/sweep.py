@@ -27,11 +27,11 @@ from tokprep.cli.launch import SweepJob, Task, launch, queued_parts
 from tokprep.cli.task import describe_failure, make_job, show_messages
 from tokprep.config.arguments import quoted
 from tokprep.config.composed import PHASE_KEY
-from tokprep.describing import describe
 from tokprep.errors import TokprepError, explained, few
 from tokprep.hashing import fingerprint
 from tokprep.job import Job, location_of, store_of
 from tokprep.jobspec.settings import reads_text
+from tokprep.output.describing import describe
 
 _Build = tuple[SweepJob, Job]
 

@@ -11,8 +11,7 @@ from typing import Any
 from tokprep.actions.inspect import field_lines, removed_heading, segment_heading
 from tokprep.chat.showing import Stretch, bracketed
 from tokprep.cli.summary import Line, aligned, contents, left_out, plural, shown, what_is_read
-from tokprep.errors import few, visible
-from tokprep.figures import duration, short
+from tokprep.errors import duration, few, short, visible
 from tokprep.output.manifest import Kind
 from tokprep.reading.output import Output
 

@@ -7,10 +7,10 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokprep.describing import describe, without_contents
 from tokprep.hashing import fingerprint
 from tokprep.jobspec.settings import Spec, ingredients, transforms_of
 from tokprep.output.compat import Compat
+from tokprep.output.describing import describe, without_contents
 from tokprep.output.manifest import Manifest
 from tokprep.output.plan import Plan
 from tokprep.settings import flatten

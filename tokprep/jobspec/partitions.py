@@ -23,7 +23,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tokprep.errors import TokprepError, few
-from tokprep.inputs import Input
+from tokprep.inputs import Input, Share, Units, apportion, divide_share, share_of_inputs
 from tokprep.jobspec.settings import LIMITS, Spec, shuffle_of
 from tokprep.jobspec.sources import ResolvedSource
 from tokprep.ordering.shuffles import SHUFFLES, Shuffle
@@ -34,7 +34,6 @@ from tokprep.output.plan import Partition, Plan, PlannedSource
 from tokprep.sinks import Layout
 from tokprep.sources import Files, Mix
 from tokprep.storage.file_names import split_name
-from tokprep.units import Share, Units, apportion, divide, whole
 
 _NO_SHUFFLE = Shuffle(0, 0)
 
@@ -346,18 +345,18 @@ def _divide_source(job: Partitioning, inputs: list[Input], source: PlannedSource
     """Return each part's share of a source."""
     parts = job.spec.parts
     if parts == 1:
-        return [whole(inputs, source.first, source.stop)]
+        return [share_of_inputs(inputs, source.first, source.stop)]
     if shuffle_of(job.spec).reads_everything:  # Every part reads all units, and keeps a range of the shuffle's keys.
-        share = whole(inputs, source.first, source.stop)
+        share = share_of_inputs(inputs, source.first, source.stop)
         return [replace(share, key_range=(part, parts)) for part in range(parts)]
-    share = whole(inputs, source.first, source.stop, parts)
+    share = share_of_inputs(inputs, source.first, source.stop, parts)
     units = len(Units(inputs, share))
     if job.is_mix and units < parts:
         raise TokprepError(
             f"source.sources.{source.name} has {units} unit(s), too few to keep its share in {parts} parts. "
             f"Set parts={units}, or parts=1 and resources.tasks={parts}, which takes any number of files."
         )
-    return divide(inputs, share, parts)
+    return divide_share(inputs, share, parts)
 
 
 def _by_file(job: Partitioning, plan: Plan) -> list[Partition]:
@@ -374,7 +373,9 @@ def _by_file(job: Partitioning, plan: Plan) -> list[Partition]:
         load, part_of[number] = loads[0]
         heapq.heapreplace(loads, (load + plan.inputs[number].size, part_of[number]))
     added = [
-        Partition(number=number, part=part_of[number], input=number, shares=[whole(plan.inputs, number, number + 1)])
+        Partition(
+            number=number, part=part_of[number], input=number, shares=[share_of_inputs(plan.inputs, number, number + 1)]
+        )
         for number in new_numbers
     ]
     limits = job.limits
@@ -397,7 +398,7 @@ def _validation_sets(
     partitions = []
     for number, source in enumerate(sources):
         shares = list(nothing)
-        shares[number] = replace(whole(plan.inputs, source.first, source.stop), held_out_only=True)
+        shares[number] = replace(share_of_inputs(plan.inputs, source.first, source.stop), held_out_only=True)
         part = number % job.spec.parts
         partitions.append(Partition(number=0, part=part, shares=shares, validates=number, val_tokens=val_tokens))
     return partitions

@@ -6,10 +6,10 @@ from datetime import date
 import msgspec
 
 from tokprep.chat.template import ChatSettings
-from tokprep.describing import describe
 from tokprep.errors import TokprepError
 from tokprep.jobspec.identity import label_of
 from tokprep.jobspec.settings import Spec, chat_sources, has_mask, ingredients, reads_text
+from tokprep.output.describing import describe
 from tokprep.output.manifest import TokenizerReport
 from tokprep.reading.output import Output
 from tokprep.sinks import Layout, Request

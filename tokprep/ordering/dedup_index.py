@@ -18,8 +18,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tokprep import tables
-from tokprep.arrays import FileArray
 from tokprep.output.logs import AppendLog
+from tokprep.storage.arrays import FileArray
 from tokprep.storage.places import Place
 from tokprep.tables import Array, as_bytes
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tokprep import tables
-from tokprep.arrays import FileArray
+from tokprep.storage.arrays import FileArray
 from tokprep.storage.places import Place
 from tokprep.tables import Array
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokprep.arrays import npy_header
 from tokprep.batch import Batch
 from tokprep.inputs import Input
 from tokprep.storage.archives import member_of, name_of_member
+from tokprep.storage.arrays import npy_header
 from tokprep.tables import PADDING, Array, count_up
 
 SEGMENT = np.dtype(

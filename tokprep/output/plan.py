@@ -7,11 +7,10 @@ from typing import Any
 
 import msgspec
 
-from tokprep.inputs import Input
+from tokprep.inputs import Input, Share
 from tokprep.output.compat import Compat
 from tokprep.output.manifest import MANIFEST, Earlier, Generation, TokenizerReport, read_versioned
 from tokprep.storage.store import PLAN, WORK, OutputStore
-from tokprep.units import Share
 
 
 class PlannedSource(msgspec.Struct, kw_only=True, omit_defaults=True):

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tokprep.arrays import FileArray
 from tokprep.batch import Batch
 from tokprep.output import index
 from tokprep.output.checkpoint import Extent
 from tokprep.output.logs import lost
 from tokprep.output.sidecars import KEPT_ENDS, KEPT_LINES, SEGMENTS, Sidecar
 from tokprep.storage import durable
+from tokprep.storage.arrays import FileArray
 from tokprep.tables import as_bytes
 
 IDS = "ids"

@@ -13,11 +13,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokprep.arrays import FileArray
 from tokprep.errors import TokprepError
 from tokprep.output import index
 from tokprep.output.checkpoint import Extent
 from tokprep.output.manifest import Shard
+from tokprep.storage.arrays import FileArray
 from tokprep.storage.store import OutputStore
 from tokprep.tables import Array
 

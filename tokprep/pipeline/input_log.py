@@ -6,12 +6,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokprep.errors import visible
-from tokprep.inputs import Input, Note
+from tokprep.inputs import Input, Note, UnitId
 from tokprep.output import logs
 from tokprep.output.checkpoint import Consumed, Cursor
 from tokprep.output.index import origin
 from tokprep.tables import Array
-from tokprep.units import UnitId
 
 _MOST_NOTES_OF_A_KIND = 20
 

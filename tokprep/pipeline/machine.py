@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tokprep.batch import Schema
 from tokprep.ordering.shards import Slice
 from tokprep.output.raw import RawShards
 from tokprep.pipeline import saved_slices
@@ -13,7 +14,6 @@ from tokprep.pipeline.workers.gather import Gatherer
 from tokprep.pipeline.workers.pack import WindowPacker
 from tokprep.runtime.block_store import BlockStore
 from tokprep.runtime.pool import Pool
-from tokprep.schema import Schema
 from tokprep.sizes import Sizes
 
 

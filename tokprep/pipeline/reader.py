@@ -11,9 +11,9 @@ from collections.abc import Callable
 import numpy as np
 from msgspec.structs import replace
 
-from tokprep import tables, units
+from tokprep import tables
 from tokprep.errors import TokprepError
-from tokprep.inputs import REPLACED
+from tokprep.inputs import REPLACED, unit_digests
 from tokprep.jobspec.sources import Kinds
 from tokprep.output.checkpoint import Counts, ReaderState, StreamState
 from tokprep.pipeline.counts import count_entries, opens_record
@@ -176,7 +176,7 @@ class Reader:
 
     def _move_state_past(self, entries: Array) -> None:
         state = self._state
-        digests = dict(units.digests(entries))
+        digests = dict(unit_digests(entries))
         if state.cursor and state.cursor[:2] in digests:  # That unit goes on here, and digests add up.
             digests[state.cursor[:2]] = (digests[state.cursor[:2]] + state.digest) % 2**64
         last = entries[-1]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from tokprep.inputs import Share, UnitId, Units
 from tokprep.output.checkpoint import Cursor
-from tokprep.units import Share, UnitId, Units
 
 Position = tuple[int, int]
 """A position in a read: the index of one of its units, and the ordinal of an entry in that unit."""
@@ -52,7 +52,7 @@ def reads_from(
         power_of_two = 1 << ideal_bytes.bit_length() >> 1
         read_bytes = max(read_bytes, power_of_two)
     edges = units.groups(read_bytes)
-    cursor_unit, ordinal = (units.place_of(cursor[:2]) or 0, cursor[2]) if cursor else BEGINNING
+    cursor_unit, ordinal = (units.index_of(cursor[:2]) or 0, cursor[2]) if cursor else BEGINNING
     first_read = edges.searchsorted(cursor_unit, "right") - 1
     for first, stop in pairwise(map(int, edges[first_read:])):
         read = Read(source, epoch, share, units.ids(first, stop))

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from tokprep.describing import describe
+from tokprep.batch import Schema
 from tokprep.hashing import fingerprint
 from tokprep.jobspec.resolve import ResolvedJob
 from tokprep.ordering.dedup_index import DedupIndex
+from tokprep.output.describing import describe
 from tokprep.output.journal import Journal
 from tokprep.output.logs import key_log_name
 from tokprep.pipeline.machine import Machine, SliceWriter
@@ -24,11 +25,9 @@ from tokprep.pipeline.workers.format import Formatter
 from tokprep.pipeline.workers.gather import Gatherer
 from tokprep.pipeline.workers.kept import KEPT_REFERENCE
 from tokprep.pipeline.workers.pack import WindowPacker
-from tokprep.release import VERSION
 from tokprep.runtime.block_store import BlockStore
 from tokprep.runtime.pool import Pool
-from tokprep.schema import Schema
-from tokprep.settings import absolute
+from tokprep.settings import VERSION, absolute
 from tokprep.sinks import RawShard
 from tokprep.storage.places import output_place, scratch_place
 from tokprep.storage.remote import links

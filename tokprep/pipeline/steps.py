@@ -11,6 +11,7 @@ from typing import Any
 
 from tokprep import tables
 from tokprep.errors import TokprepError
+from tokprep.inputs import UnitId
 from tokprep.jobspec.partitions import PartitionPlan
 from tokprep.ordering.dedup_index import DedupIndex
 from tokprep.ordering.selector import Reached, Selection, Selector
@@ -23,7 +24,6 @@ from tokprep.pipeline.workers.block_layout import Block
 from tokprep.pipeline.workers.pack import Packed
 from tokprep.runtime.pool import Backlog, Call, Pool
 from tokprep.storage import durable
-from tokprep.units import UnitId
 
 
 @dataclass(eq=False)

@@ -16,13 +16,13 @@ import torch
 from torch.utils.data import Dataset
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
-from tokprep.arrays import FileArray
 from tokprep.errors import TokprepError, explained, few, log
 from tokprep.output import index
 from tokprep.output.sidecars import MASK
 from tokprep.reading.output import MappedFiles, Output, Segments, SplitReader
 from tokprep.reading.token_files import check_id_type, is_token_file, open_token_file, with_megatron_suffix
 from tokprep.settings import count
+from tokprep.storage.arrays import FileArray
 from tokprep.storage.discovery import FileFilter, Paths, clean_paths, list_paths
 from tokprep.storage.input_files import is_output
 from tokprep.tables import Array

@@ -24,7 +24,6 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tokprep.arrays import BLOCK_ITEMS, FileArray
 from tokprep.batch import Batch
 from tokprep.errors import TokprepError, few, visible
 from tokprep.output import index
@@ -34,6 +33,7 @@ from tokprep.output.plan import Plan
 from tokprep.output.sidecars import KEPT_ENDS, KEPT_LINES, SEGMENTS, KeptFields, Per, Sidecar, sidecars_of
 from tokprep.sinks.base import Sink, built_in
 from tokprep.storage.archives import in_member, member_of
+from tokprep.storage.arrays import BLOCK_ITEMS, FileArray
 from tokprep.storage.local_store import LocalStore, inside
 from tokprep.storage.locate import open_store
 from tokprep.storage.store import Location, OutputStore

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokprep.arrays import FileArray
 from tokprep.batch import Batch
 from tokprep.errors import TokprepError, first_line
 from tokprep.reading.output import batch_bounds, batch_of
 from tokprep.settings import check_choice
 from tokprep.sinks.base import TokenFile, built_in
+from tokprep.storage.arrays import FileArray
 from tokprep.tables import Array
 
 ID_TYPES = ("uint8", "uint16", "uint32", "int32", "int64", "uint64")

@@ -6,8 +6,7 @@ import sys
 import time
 from typing import Any, NamedTuple
 
-from tokprep.errors import log
-from tokprep.figures import duration, short
+from tokprep.errors import duration, log, short
 
 LINE_EVERY_SECONDS = 10.0
 _BAR_AFTER_SECONDS = 0.3  # A job that is quicker than this shows no bar.

@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tokprep.arrays import FileArray
 from tokprep.errors import TokprepError
 from tokprep.output.manifest import Manifest
 from tokprep.settings import check_choice, optional_count
 from tokprep.sinks.raw import Layout, RawShard
+from tokprep.storage.arrays import FileArray
 from tokprep.tables import Array
 
 

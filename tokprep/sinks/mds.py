@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from tokprep.arrays import BLOCK_ITEMS, FileArray
 from tokprep.errors import TokprepError
 from tokprep.output.manifest import Manifest, Shard
 from tokprep.output.sidecars import MASK
@@ -22,6 +21,7 @@ from tokprep.sinks.base import Request
 from tokprep.sinks.raw import Layout, RawShard, Rows
 from tokprep.sinks.recipes import padding_note, validation_lines
 from tokprep.sinks.streamed import Streamed
+from tokprep.storage.arrays import BLOCK_ITEMS, FileArray
 from tokprep.tables import Array, as_bytes
 
 

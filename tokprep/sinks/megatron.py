@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tokprep.arrays import BLOCK_ITEMS
 from tokprep.output.manifest import TOKENIZER, Manifest
 from tokprep.sinks.base import Sink, TokenFile, sized_array
 from tokprep.sinks.raw import RawShard
+from tokprep.storage.arrays import BLOCK_ITEMS
 
 _HEADER = struct.Struct("<9sQBQQ")  # The magic, a version, the id type, and the lengths of the first and last array.
 _MAGIC = b"MMIDIDX\0\0"

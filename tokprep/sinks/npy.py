@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tokprep.arrays import npy_header
 from tokprep.output.manifest import Manifest
 from tokprep.sinks.base import Request, Sink, TokenFile, sized_array
 from tokprep.sinks.raw import Layout, RawShard
 from tokprep.sinks.recipes import dataset_lines
+from tokprep.storage.arrays import npy_header
 
 
 @dataclass(kw_only=True)

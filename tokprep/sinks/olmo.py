@@ -15,12 +15,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokprep.arrays import FileArray
 from tokprep.errors import TokprepError, visible
 from tokprep.output.manifest import Manifest
 from tokprep.sinks.base import Request, Sink, TokenFile, indexed_file
 from tokprep.sinks.raw import Layout, RawShard
 from tokprep.sinks.recipes import padding_note, shard_glob, validation_lines
+from tokprep.storage.arrays import FileArray
 from tokprep.tables import PADDING
 
 _SAMPLE_IDS = 4096

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tokprep.arrays import BLOCK_ITEMS, FileArray
 from tokprep.batch import cut_into_lists
 from tokprep.inputs import Input
 from tokprep.output import index
 from tokprep.output.compat import FORMAT_VERSION
 from tokprep.output.sidecars import MASK, KeptFields
+from tokprep.storage.arrays import BLOCK_ITEMS, FileArray
 from tokprep.tables import PADDING, Array
 
 if TYPE_CHECKING:  # `TokenDataset` imports the sinks, and must work without a tokenizer library.

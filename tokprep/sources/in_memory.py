@@ -12,9 +12,9 @@ from typing import Any
 
 import xxhash
 
-from tokprep.describing import describe, target_of
 from tokprep.errors import TokprepError
 from tokprep.inputs import Damage, Input, Listing, Records, Unit
+from tokprep.output.describing import describe, target_of
 from tokprep.settings import is_free
 from tokprep.sources.options import TextSource
 from tokprep.sources.readers.collector import Collector

@@ -25,11 +25,11 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from tokprep.arrays import FileArray
 from tokprep.errors import TokprepError, visible, writing_to
 from tokprep.hashing import fingerprint
 from tokprep.settings import cache_root
 from tokprep.sizes import DEFAULT_SIZES, Sizes
+from tokprep.storage.arrays import FileArray
 from tokprep.storage.file_names import is_hidden
 from tokprep.storage.lease import LeaseRecord, Sighting
 from tokprep.storage.local_store import LocalStore, inside

@@ -12,10 +12,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from tokprep.arrays import FileArray
 from tokprep.errors import TokprepError, visible
 from tokprep.sizes import DEFAULT_SIZES, Sizes
 from tokprep.storage import durable
+from tokprep.storage.arrays import FileArray
 from tokprep.storage.file_names import is_hidden
 from tokprep.storage.lease import LeaseRecord, Sighting
 from tokprep.storage.places import output_place

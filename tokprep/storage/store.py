@@ -16,8 +16,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from tokprep.arrays import FileArray
 from tokprep.sizes import Sizes
+from tokprep.storage.arrays import FileArray
 from tokprep.storage.lease import Lease, LeaseRecord
 
 WORK = ".tokprep"

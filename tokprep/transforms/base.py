@@ -8,12 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
-from tokprep.batch import Batch
+from tokprep.batch import Batch, Column
 from tokprep.errors import TokprepError
-from tokprep.schema import Column
+from tokprep.inputs import Share
 from tokprep.tokenization.resolved import Resolved
 from tokprep.transforms.documents import Documents
-from tokprep.units import Share
 
 Place = dict[str, Any]
 """Where a record is in the input, in the form that removed.log has."""

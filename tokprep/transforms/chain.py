@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokprep.batch import Batch
-from tokprep.describing import describe
+from tokprep.batch import MASK, Batch, Column, Schema
 from tokprep.errors import TokprepError, few
-from tokprep.schema import MASK, Column, Schema
+from tokprep.output.describing import describe
 from tokprep.tables import Status
 from tokprep.transforms.base import IdTransform, Origin, Transform
 from tokprep.transforms.documents import Codec, Documents, with_mask

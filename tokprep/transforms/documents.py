@@ -13,12 +13,11 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tokprep.batch import Batch, replace_entries
+from tokprep.batch import MASK, Batch, replace_entries
 from tokprep.chat.encode import ChatEncoder
 from tokprep.chat.records import Conversation
 from tokprep.errors import TokprepError
 from tokprep.inputs import NOT_TRAINED
-from tokprep.schema import MASK
 from tokprep.tables import ENTRY, Array, Status
 from tokprep.tokenization.decoder import Decoder
 from tokprep.tokenization.encoder import Encoder, EnginesDisagree

@@ -12,8 +12,8 @@ from typing import ClassVar, Self
 import numpy as np
 import xxhash
 
+from tokprep.batch import Column
 from tokprep.hashing import scramble
-from tokprep.schema import Column
 from tokprep.settings import count
 from tokprep.tables import Array
 from tokprep.transforms.base import Context, Transform

@@ -14,9 +14,9 @@ import msgspec
 import numpy as np
 import xxhash
 
-from tokprep.arrays import FileArray
 from tokprep.output.checkpoint import SPLITS
 from tokprep.output.manifest import Earlier, Rule
+from tokprep.storage.arrays import FileArray
 from tokprep.tables import Array, Status
 from tokprep.tokenization.resolved import Facts
 from tokprep.transforms.documents import Documents

@@ -14,8 +14,8 @@ from typing import Any, Self
 import numpy as np
 
 from tokprep.chat.cpu_timer import cpu_timer
-from tokprep.describing import describe, describe_callable
 from tokprep.errors import TokprepError, few, first_line, log, visible
+from tokprep.output.describing import describe, describe_callable
 from tokprep.transforms.base import Context, Transform
 from tokprep.transforms.documents import Documents
 

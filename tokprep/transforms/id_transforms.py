@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokprep.batch import Batch
+from tokprep.batch import MASK, Batch, Column
 from tokprep.hashing import scramble
 from tokprep.output.manifest import Rule
-from tokprep.schema import MASK, Column
 from tokprep.tables import Array, Status, count_up
 from tokprep.transforms.base import Origin
 from tokprep.transforms.documents import trained_tokens

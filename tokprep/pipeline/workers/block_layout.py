@@ -15,11 +15,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from tokprep import tables
-from tokprep.batch import Batch
+from tokprep.batch import Batch, Column, Schema
 from tokprep.pipeline.reads import Position
 from tokprep.pipeline.workers.kept import lay_out
 from tokprep.pipeline.workers.read import ChunkInfo
-from tokprep.schema import Column, Schema
 from tokprep.tables import Array, as_bytes
 
 REFERENCE = (Column("block", "<u8"), Column("start", "<i8"))

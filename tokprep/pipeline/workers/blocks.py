@@ -13,6 +13,7 @@ from functools import cache
 import msgspec
 from msgspec.structs import replace
 
+from tokprep.batch import Schema
 from tokprep.hashing import fingerprint
 from tokprep.inputs import Input
 from tokprep.jobspec.sources import ResolvedSource
@@ -20,7 +21,6 @@ from tokprep.pipeline.reads import BEGINNING, Position, Read
 from tokprep.pipeline.workers.block_layout import Block, Chunk, lay_out_block
 from tokprep.pipeline.workers.encode import ChunkEncoder
 from tokprep.runtime.block_store import BlockStore
-from tokprep.schema import Schema
 from tokprep.sizes import Sizes
 
 

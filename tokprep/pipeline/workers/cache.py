@@ -14,6 +14,7 @@ import xxhash
 from msgspec.structs import replace
 
 from tokprep import tables
+from tokprep.batch import Schema
 from tokprep.errors import log
 from tokprep.hashing import fingerprint
 from tokprep.inputs import Input
@@ -22,7 +23,6 @@ from tokprep.pipeline.workers.block_layout import REFERENCE, Block, Chunk, lay_o
 from tokprep.pipeline.workers.kept import KEPT_REFERENCE
 from tokprep.pipeline.workers.read import ChunkInfo, EntryId
 from tokprep.runtime.block_store import BlockFolder
-from tokprep.schema import Schema
 from tokprep.storage.places import Place
 from tokprep.tables import Array
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from tokprep import tables
-from tokprep.batch import Batch
+from tokprep.batch import Batch, Schema
 from tokprep.inputs import Input
 from tokprep.jobspec.sources import ResolvedSource
 from tokprep.output.index import locate
@@ -13,7 +13,6 @@ from tokprep.pipeline.reads import Position, Read
 from tokprep.pipeline.workers.block_layout import Chunk
 from tokprep.pipeline.workers.cache import Cache
 from tokprep.pipeline.workers.read import read_texts
-from tokprep.schema import Schema
 from tokprep.sizes import Sizes
 from tokprep.tables import Array
 from tokprep.tokenization.encoder import Encoder

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from tokprep.arrays import FileArray, npy_header
 from tokprep.hashing import checksum, checksums
 from tokprep.output import index
 from tokprep.output.checkpoint import Extent
@@ -20,6 +19,7 @@ from tokprep.output.sidecars import KEPT_ENDS, KEPT_LINES, SEGMENTS, KeptFields
 from tokprep.pipeline import saved_slices
 from tokprep.sinks import RawShard, Sink
 from tokprep.storage import durable
+from tokprep.storage.arrays import FileArray, npy_header
 from tokprep.tables import PADDING
 
 

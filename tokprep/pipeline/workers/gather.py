@@ -8,13 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tokprep import tables
-from tokprep.batch import Batch
+from tokprep.batch import Batch, Schema
 from tokprep.ordering.shards import Slice
 from tokprep.output.raw import RawShards
 from tokprep.pipeline import saved_slices
 from tokprep.pipeline.workers.kept import kept_lines
 from tokprep.runtime.block_store import NO_BLOCK, BlockStore
-from tokprep.schema import Schema
 from tokprep.tables import Array
 
 

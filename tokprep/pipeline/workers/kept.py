@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from tokprep.batch import Column
 from tokprep.output.sidecars import NO_FIELDS
 from tokprep.runtime.block_store import NO_BLOCK, BlockStore
-from tokprep.schema import Column
 from tokprep.tables import Array
 
 KEPT_REFERENCE = (Column("kept_block", "<u8"), Column("kept_at", "<i8"), Column("kept_bytes", "<u4"))

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from tokprep import tables
-from tokprep.batch import Batch
+from tokprep.batch import Batch, Schema
 from tokprep.errors import TokprepError
 from tokprep.packers import ByLength, Packing
 from tokprep.pipeline.workers.gather import Gatherer
 from tokprep.pipeline.workers.kept import remember_kept_block
 from tokprep.runtime.block_store import SLOT_BYTES, BlockStore
-from tokprep.schema import Schema
 from tokprep.tables import Array
 
 

@@ -10,12 +10,11 @@ import msgspec
 import numpy as np
 import xxhash
 
-from tokprep.inputs import REPLACED, Input, Note, Records
+from tokprep.inputs import REPLACED, Input, Note, Records, UnitId
 from tokprep.jobspec.sources import ResolvedSource
 from tokprep.pipeline.reads import Position, Read
 from tokprep.sizes import Sizes
 from tokprep.tables import ENTRY, Array, Status, count_up
-from tokprep.units import UnitId
 
 EntryId = tuple[int, int, int]
 """An input, a piece of it, and an entry's ordinal in that unit."""

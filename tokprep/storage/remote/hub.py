@@ -19,8 +19,7 @@ from huggingface_hub.utils import build_hf_headers, httpx
 from tokprep.errors import TokprepError
 from tokprep.hashing import fingerprint
 from tokprep.inputs import Input
-from tokprep.release import VERSION
-from tokprep.settings import cache_root
+from tokprep.settings import VERSION, cache_root
 from tokprep.storage.remote import http
 from tokprep.storage.remote.http import Response, Result, TransientError
 from tokprep.storage.remote.links import Link

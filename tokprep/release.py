@@ -1,3 +1,0 @@
-"""Which release of tokprep this is."""
-
-VERSION = "0.1.0"
