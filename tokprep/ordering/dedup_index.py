@@ -9,7 +9,6 @@ again from the log at each start.
 """
 
 import mmap
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, pairwise
 from pathlib import Path
@@ -20,6 +19,7 @@ import numpy as np
 from tokprep import tables
 from tokprep.output.logs import AppendLog
 from tokprep.storage.arrays import FileArray
+from tokprep.storage.byte_ranges import read_records
 from tokprep.storage.places import Place
 from tokprep.tables import Array, as_bytes
 
@@ -160,7 +160,7 @@ class KeyMap:
     >>> with TemporaryDirectory() as folder:
     ...     key_map = KeyMap(Path(folder), table_bits=2)
     ...     key_map.add(np.arange(1, 12, dtype=np.uint64), np.arange(101, 112))
-    ...     key_map.get(np.array([3, 10, 11, 99], np.uint64)).tolist(), len(os.listdir(folder))
+    ...     key_map.get(np.array([3, 10, 11, 99], np.uint64)).tolist(), len(list(Path(folder).iterdir()))
     ([103, 110, 111, -1], 2)
     """
 
@@ -291,8 +291,7 @@ class _Run:
         """Read the pairs whose keys are from `low` to `high` inclusive, as bytes, which are quicker to join."""
         first_page = max(int(self._first_keys.searchsorted(low)) - 1, 0)
         stop_page = int(self._first_keys.searchsorted(high, "right"))
-        offset = first_page * self._page_size * _PAIR.itemsize
-        pairs = np.fromfile(self._path, _PAIR, (stop_page - first_page) * self._page_size, offset=offset)
+        pairs = FileArray(self._path, _PAIR, 0, self._size)[first_page * self._page_size : stop_page * self._page_size]
         return as_bytes(pairs[pairs["key"].searchsorted(low) : pairs["key"].searchsorted(high, "right")])
 
     def _filter_bits(self, keys: Array) -> tuple[Array, Array]:
@@ -331,9 +330,4 @@ def _filter_bytes(key_count: int) -> int:
 
 
 def _read_rows(path: Path, dtype: np.dtype[np.void], rows: Array) -> Array:
-    """Read the given rows of a file. Unlike a memory map, this leaves none of the file's pages in the process."""
-    size = dtype.itemsize
-    with path.open("rb", buffering=0) as file:
-        descriptor = file.fileno()
-        content = b"".join([os.pread(descriptor, size, offset) for offset in (rows * size).tolist()])
-    return np.frombuffer(content, dtype)
+    return np.frombuffer(read_records(path, (rows * dtype.itemsize).tolist(), dtype.itemsize), dtype)

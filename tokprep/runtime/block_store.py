@@ -18,6 +18,7 @@ import numpy as np
 from tokprep.errors import TokprepError
 from tokprep.runtime import worker
 from tokprep.storage import durable
+from tokprep.storage.byte_ranges import read_range
 from tokprep.storage.places import Place
 from tokprep.tables import Array
 
@@ -48,14 +49,9 @@ class BlockFolder:
 
     def read(self, block: int, start: int, stop: int) -> Array | None:
         """Return a range of a block's bytes, or None if its file is missing or too short."""
-        content = np.empty(stop - start, np.uint8)
-        # A buffer would be as large as the file system's blocks, which are megabytes on a cluster.
-        with suppress(FileNotFoundError), self.path(block).open("rb", buffering=0) as file:
-            file.seek(start)
-            filled = 0
-            while filled < len(content) and (size := file.readinto(content.data[filled:])):
-                filled += size
-            if filled == len(content):
+        with suppress(FileNotFoundError):
+            content = read_range(self.path(block), start, stop)
+            if len(content) == stop - start:
                 return content
         return None
 

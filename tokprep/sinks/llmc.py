@@ -9,6 +9,7 @@ from tokprep.output.manifest import Manifest
 from tokprep.sinks.base import Request, Sink, TokenFile, sized_array
 from tokprep.sinks.raw import Layout, RawShard
 from tokprep.sinks.recipes import padding_note, shard_glob, validation_lines
+from tokprep.storage.byte_ranges import read_range
 
 _HEADER = struct.Struct("<3i1012x")  # A magic number, a version, and the number of ids.
 _MAGIC_AND_VERSION = {2: (20240520, 1), 4: (20240801, 7)}  # By the size of an id in bytes.
@@ -49,8 +50,7 @@ class Llmc(Sink):
 
     @classmethod
     def open_file(cls, path: Path, id_bytes: int | None = None) -> TokenFile | None:
-        with path.open("rb") as file:
-            header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
+        header = read_range(path, 0, _HEADER.size).tobytes().ljust(_HEADER.size, b"\0")
         magic, version, count = _HEADER.unpack(header)
         for width, expected in _MAGIC_AND_VERSION.items():
             if (magic, version) == expected:

@@ -22,6 +22,7 @@ from tokprep.sinks.raw import Layout, RawShard, Rows
 from tokprep.sinks.recipes import padding_note, validation_lines
 from tokprep.sinks.streamed import Streamed
 from tokprep.storage.arrays import BLOCK_ITEMS, FileArray
+from tokprep.storage.byte_ranges import read_range
 from tokprep.tables import Array, as_bytes
 
 
@@ -70,10 +71,8 @@ class Mds(Streamed):
     @classmethod
     def decode_ids(cls, path: Path) -> Iterator[Array]:
         """Yield the ids of a shard that has a loss mask, which lies between its rows."""
-        with path.open("rb") as file:
-            count, samples_start = np.fromfile(file, "<u4", 2).tolist()
-            file.seek(_description_start(count))
-            description = json.loads(file.read(samples_start - file.tell()))
+        count, samples_start = read_range(path, 0, 8).view("<u4").tolist()
+        description = json.loads(read_range(path, _description_start(count), samples_start).tobytes())
         fields = []
         for name, encoding in zip(description["column_names"], description["column_encodings"], strict=True):
             _, dtype, length = encoding.split(":")

@@ -10,6 +10,7 @@ from tokprep.sinks.base import Request, Sink, TokenFile, sized_array
 from tokprep.sinks.raw import Layout, RawShard
 from tokprep.sinks.recipes import dataset_lines
 from tokprep.storage.arrays import npy_header
+from tokprep.storage.byte_ranges import read_range
 
 
 @dataclass(kw_only=True)
@@ -39,9 +40,8 @@ class Npy(Sink):
 
     @classmethod
     def open_file(cls, path: Path, id_bytes: int | None = None) -> TokenFile | None:
-        with path.open("rb") as file:
-            if file.read(6) != np.lib.format.MAGIC_PREFIX:
-                return None
+        if read_range(path, 0, 6).tobytes() != np.lib.format.MAGIC_PREFIX:
+            return None
         mapped = np.load(path, mmap_mode="r", allow_pickle=False)
         if mapped.dtype.kind not in "iu" or not mapped.flags.c_contiguous:
             raise ValueError(f"it holds {mapped.dtype}, where integers in row order should be")

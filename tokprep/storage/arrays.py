@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokprep.errors import TokprepError
+from tokprep.storage.byte_ranges import read_range
 from tokprep.tables import Array
 
 BLOCK_ITEMS = 1 << 20
@@ -33,11 +34,12 @@ class FileArray:
 
     def __getitem__(self, items: slice) -> Array:
         start, stop, _ = items.indices(self.count)
-        count = max(stop - start, 0)
-        values = np.fromfile(self.path, self.dtype, count, offset=self.offset + start * self.dtype.itemsize)
-        if len(values) < count:
+        first_byte = self.offset + start * self.dtype.itemsize
+        size = max(stop - start, 0) * self.dtype.itemsize
+        content = read_range(self.path, first_byte, first_byte + size)
+        if len(content) < size:
             raise TokprepError(f"{self.path} is shorter than it should be. Copy or build it again.")
-        return values
+        return content.view(self.dtype)
 
     def blocks(self) -> Iterator[Array]:
         """Yield the whole array in slices of `BLOCK_ITEMS`. Items of over 8 bytes come in shorter slices."""

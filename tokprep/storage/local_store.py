@@ -16,6 +16,7 @@ from tokprep.errors import TokprepError, visible
 from tokprep.sizes import DEFAULT_SIZES, Sizes
 from tokprep.storage import durable
 from tokprep.storage.arrays import FileArray
+from tokprep.storage.byte_ranges import read_range
 from tokprep.storage.file_names import is_hidden
 from tokprep.storage.lease import LeaseRecord, Sighting
 from tokprep.storage.places import output_place
@@ -77,9 +78,11 @@ class LocalStore(OutputStore):
         return sorted(names)
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
-        with inside(self.folder, name).open("rb") as file:
-            file.seek(start)
-            return file.read(-1 if stop is None else max(stop - start, 0))
+        path = inside(self.folder, name)
+        if stop is None and not start:
+            return path.read_bytes()
+        size = path.stat().st_size
+        return read_range(path, start, size if stop is None else min(stop, size)).tobytes()
 
     def array(self, name: str, dtype: np.dtype[Any], offset: int, count: int) -> FileArray:
         return FileArray(inside(self.folder, name), dtype, offset, count)
