@@ -207,7 +207,7 @@ def test_a_date_that_python_cannot_hold(settings):
 
 
 def test_a_setting_that_names_no_fields():
-    with pytest.raises(TokprepError, match="no list of fields"):
+    with pytest.raises(TokprepError, match="not a list of fields"):
         Files(path="a.jsonl", keep=[{"a": 1}])
 
 

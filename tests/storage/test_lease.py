@@ -2,12 +2,15 @@
 
 import errno
 import fcntl
+import itertools
+import os
 import threading
 import time
 
 import pytest
 
 from tokprep.sizes import Sizes
+from tokprep.storage.fencing import make_folder
 from tokprep.storage.lease import Busy, evict, running
 from tokprep.storage.local_store import LocalStore
 
@@ -68,6 +71,39 @@ def test_running_parts_are_told_from_dead_ones_without_waiting_out_a_lease(lease
     leases = [lease(f"part-{part}", heartbeat_seconds=0.3) for part in range(3)]
     with lease("part-1"):
         assert running(leases) == [leases[1]]
+
+
+def test_the_flock_of_a_dead_host_is_waited_out_like_its_lease(lease, tmp_path, caplog):
+    caplog.set_level("INFO")
+    folder = tmp_path / ".tokprep/locks/part-0"
+    folder.mkdir(parents=True)
+    (folder / "1.lease").write_text("elsewhere 1")
+    with (folder / "flock").open("w") as kept_by_the_file_server:
+        fcntl.flock(kept_by_the_file_server, fcntl.LOCK_EX)
+        with lease("part-0", lease_seconds=0.6, grace_seconds=0.1) as successor:
+            successor.check()
+            assert running([lease("part-0", grace_seconds=0.1)])
+    assert "no longer renews its lease" in caplog.text
+
+
+def test_a_folder_that_this_host_cannot_see_yet_is_waited_for(tmp_path, monkeypatch):
+    (tmp_path / "made elsewhere").mkdir()
+    stat = os.stat
+    looks = itertools.count()
+
+    def with_cached_absence(path, **options):
+        if str(path).endswith("elsewhere") and next(looks) < 4:
+            raise FileNotFoundError(errno.ENOENT, "No such file")
+        return stat(path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", with_cached_absence)
+        patch.setattr(os, "lstat", with_cached_absence)
+        make_folder(tmp_path / "made elsewhere")
+    assert next(looks) > 4
+    (tmp_path / "file").touch()
+    with pytest.raises(FileExistsError):
+        make_folder(tmp_path / "file")
 
 
 def test_workers_that_outlive_a_killed_task_for_a_moment_are_no_running_job(lease, tmp_path):

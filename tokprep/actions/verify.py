@@ -31,9 +31,8 @@ from tokprep.runtime import Resources
 from tokprep.runtime.pool import Backlog, Pool
 from tokprep.storage.arrays import npy_header
 from tokprep.storage.input_files import local_input
-from tokprep.storage.local_store import inside
 from tokprep.storage.locate import open_store
-from tokprep.storage.store import Location, OutputStore
+from tokprep.storage.store import Location, OutputStore, inside
 from tokprep.tables import PADDING
 from tokprep.tokenization.encoder import Encoder
 from tokprep.transforms.base import Context

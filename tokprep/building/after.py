@@ -30,7 +30,7 @@ from tokprep.output.sidecars import HASHES
 from tokprep.reading.output import Output, SplitReader, source_configs
 from tokprep.runtime.pool import Backlog, Pool
 from tokprep.sources import Tokens
-from tokprep.storage import durable
+from tokprep.storage import durable, fencing
 from tokprep.storage.places import output_place
 from tokprep.storage.store import WORK
 from tokprep.tables import Array
@@ -99,12 +99,12 @@ def write_keys(job: ResolvedJob) -> None:
 
     Parts that start together each make them, and the first to end wins.
     """
-    target = job.folder / EARLIER_KEYS
+    target = job.store.path(EARLIER_KEYS)
     if not job.plan.after or target.exists():
         return
     outputs = [_open(earlier.path) for earlier in job.plan.after]
     draft = target.with_name(f"{target.name}-{uuid.uuid4().hex}")
-    draft.mkdir(parents=True)
+    fencing.make_folder(draft)
     try:
         for split in SPLITS:
             _write_sorted_keys(job, outputs, split, draft / split)

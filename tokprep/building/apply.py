@@ -55,7 +55,7 @@ def apply(change: Change) -> None:
     except Busy:
         _check_plan_is_unchanged(change, store)  # If it has changed, the running job may be just what this one wants.
         raise
-    with leases.folder(store):
+    with leases.holding_folder(store):
         _check_plan_is_unchanged(change, store)
         if change.kind is not Kind.RESUME:
             evict(leases.of_all_work(store))

@@ -10,6 +10,7 @@ from tokprep.output.journal import recorded_shards
 from tokprep.output.manifest import CONFIG, MANIFEST, REMOVED, SKIPPED, TOKENIZER, Manifest
 from tokprep.output.sidecars import SIDECARS
 from tokprep.sinks.base import built_in
+from tokprep.storage.fencing import STALLED
 from tokprep.storage.store import BLOCK_FOLDERS, PLAN, WORK, OutputStore
 from tokprep.tokenization.resolved import Resolved
 
@@ -18,7 +19,7 @@ TASK_LISTS = f"{WORK}/tasks"
 _OUR_NAMES = (MANIFEST, CONFIG, SKIPPED, REMOVED, TOKENIZER)
 _SHARD_NAME = re.compile(r"(train|val)((_\d+)+\..*|\.bin)")
 _INDEX_NAME = re.compile(r"(train(?:_\d+)*|val(?:_[\w-]+)?)\.segments")
-_ONLY_WHILE_BUILDING = (f"{BLOCK_FOLDERS}*", f"{WORK}/spill-*", f"{EARLIER_KEYS}*", TASK_LISTS)
+_ONLY_WHILE_BUILDING = (f"{BLOCK_FOLDERS}*", f"{WORK}/spill-*", f"{EARLIER_KEYS}*", TASK_LISTS, STALLED)
 
 
 def check_nothing_in_the_way(store: OutputStore) -> None:
@@ -54,7 +55,7 @@ def clear(store: OutputStore) -> None:
 def remove_temporary_files(store: OutputStore) -> None:
     """Remove the folders that a build keeps in its working folder only until it has finished."""
     for pattern in _ONLY_WHILE_BUILDING:
-        for path in store.folder.glob(pattern):
+        for path in store.path(WORK).glob(pattern.removeprefix(f"{WORK}/")):
             shutil.rmtree(path, ignore_errors=True)
 
 

@@ -12,8 +12,7 @@ from tokprep.errors import TokprepError, writing_to
 from tokprep.hashing import checksum
 from tokprep.output.manifest import File, Manifest
 from tokprep.output.sidecars import sidecars_of
-from tokprep.storage.local_store import inside
-from tokprep.storage.store import WORK
+from tokprep.storage.store import WORK, inside
 
 _RECORD = f"{WORK}/collected.json"
 """The files that were collected, by path. It outlives `overwrite=true`, so that the new ones can replace them."""

@@ -44,8 +44,9 @@ def finish(job: ResolvedJob) -> None:
     store = job.store
     if job.spec.parts > 1 and not looks_unchanged(job, None):
         compare_inputs(job, Stored(store))  # An input may have changed between one part and the next.
-    with leases.folder(store):
+    with leases.holding_folder(store):
         leases.check_plan_is_current(job)
+        store.shut_others_out()
         remove_temporary_files(store)
         journals = load_journals(store, job.plan.partitions)
         manifest = make_manifest(job, journals)

@@ -2,11 +2,13 @@
 
     folder             is held briefly, to write the files that all parts share
     part-N             is held while a part runs, or while a task orders it
-    encode-N, write-N  are held by the tasks of `resources.tasks`
+    PHASE-N            is held by a task of `resources.tasks`: encode-N, order-0 or write-N
 
 Each process takes its own lease first, and only then looks at the others. So of two that must not run together, at
 least one sees the other.
 """
+
+from contextlib import AbstractContextManager
 
 from tokprep.jobspec.resolve import ResolvedJob
 from tokprep.output.plan import Plan
@@ -16,11 +18,16 @@ from tokprep.storage.store import OutputStore
 _FOLDER = "folder"
 PART = "part-"
 WRITE = "write-"
-ENCODE = "encode-"
 
 
-def folder(store: OutputStore) -> Lease:
-    return store.lease(_FOLDER, wait=True)
+def holding_folder(store: OutputStore) -> AbstractContextManager[Lease]:
+    """Wait for the folder's lease, and hold it."""
+    return store.holding(_FOLDER, wait=True)
+
+
+def wait_for_folder(store: OutputStore) -> None:
+    """Return once nobody is writing the shared files."""
+    store.lease(_FOLDER, wait=True).wait_until_free()
 
 
 def of_kind(store: OutputStore, prefix: str) -> list[Lease]:

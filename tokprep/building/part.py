@@ -22,7 +22,7 @@ from tokprep.pipeline.stages import Stages
 from tokprep.pipeline.steps import OnProgress, OpenPartition
 from tokprep.runtime.pool import Pool
 from tokprep.runtime.progress import Progress
-from tokprep.storage.lease import check_none_runs
+from tokprep.storage.lease import evict
 
 
 @dataclass(frozen=True)
@@ -116,9 +116,9 @@ def _open_part(job: ResolvedJob, part: int) -> Iterator[_OpenPart]:
     store = job.store
     lease_name = f"{leases.PART}{part}"
     label = store.name if job.spec.parts == 1 else f"{store.name}, part {part}"
-    with store.lease(lease_name) as lease:
-        check_none_runs(leases.of_kind(store, leases.WRITE))
-        leases.folder(store).wait_until_free()
+    with store.holding(lease_name) as lease:
+        evict(leases.of_kind(store, leases.WRITE))
+        leases.wait_for_folder(store)
         leases.check_plan_is_current(job)
         after.write_keys(job)
         works = _restore_work(job, part)
@@ -137,9 +137,12 @@ def _restore_work(job: ResolvedJob, part: int) -> list[PartitionWork]:
     """Bring a part's work files into the working folder, and complete the publishing that a crash has interrupted."""
     partitions = job.partitions_in(part)
     job.store.restore([f"{KEY_LOGS}/", *(f"{partition.stored.work_folder}/" for partition in partitions)])
+    job.store.take_files_over(job.store.path(KEY_LOGS).glob("*"))
     works = []
     for partition in partitions:
-        journal = Journal(job.folder / partition.stored.work_folder)
+        folder = job.store.path(partition.stored.work_folder)
+        job.store.take_files_over(folder.glob("*"))
+        journal = Journal(folder)
         journal.take_over_tasks()
         work = PartitionWork(partition, journal, job.raw_shards(journal.folder))
         recover(job.store, work)

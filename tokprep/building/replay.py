@@ -35,8 +35,7 @@ from tokprep.pipeline.steps import OpenPartition, Steps
 from tokprep.settings import flatten
 from tokprep.storage import durable
 from tokprep.storage.arrays import FileArray
-from tokprep.storage.local_store import inside
-from tokprep.storage.store import OutputStore
+from tokprep.storage.store import OutputStore, inside
 from tokprep.tables import Array, as_bytes
 from tokprep.transforms.duplicates import ByKeys
 

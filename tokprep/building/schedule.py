@@ -15,7 +15,7 @@ import heapq
 import math
 import shutil
 from collections.abc import Collection, Iterable, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -29,17 +29,19 @@ from tokprep.building.part import announce, order_part, parts_with_work
 from tokprep.building.planning import resolve_for_task
 from tokprep.building.sampling import Sampler
 from tokprep.errors import TokprepError, few, log
+from tokprep.jobspec.partitions import PartitionPlan
 from tokprep.jobspec.resolve import ResolvedJob
 from tokprep.jobspec.settings import Spec
 from tokprep.output.checkpoint import Checkpoint, Extent
-from tokprep.output.journal import Journal, load_journals
+from tokprep.output.journal import JOURNAL, Journal, load_journals
 from tokprep.pipeline.machine import Machine
 from tokprep.pipeline.publish import PartitionWork, Publisher, recover
 from tokprep.pipeline.reads import Position, Read, reads_from
 from tokprep.pipeline.setup import block_folder, open_machine
 from tokprep.runtime.pool import Pool
 from tokprep.runtime.progress import Progress
-from tokprep.storage.lease import Busy, check_none_runs
+from tokprep.storage import fencing
+from tokprep.storage.lease import Busy, Lease, evict
 from tokprep.storage.store import OutputStore
 
 Item = TypeVar("Item")
@@ -55,6 +57,11 @@ class TaskId(NamedTuple):
 
     phase: str
     number: int
+
+    @property
+    def name(self) -> str:
+        """The name of its lease."""
+        return f"{self.phase}-{self.number}"
 
 
 class _ToEncode(msgspec.Struct, array_like=True):
@@ -105,12 +112,13 @@ def schedule(spec: Spec, store: OutputStore, queued_parts: Collection[int | None
 def run_task(spec: Spec, store: OutputStore, task: TaskId) -> None:
     """Run a task of the phase encode, order or write."""
     job = resolve_for_task(spec, store)
-    if task.phase == "encode":
-        _encode(job, task)
-    elif task.phase == "order":
-        _order(job)
-    else:
-        _write(job, task)
+    with store.holding(task.name) as lease:
+        if task.phase == "encode":
+            _encode(job, task)
+        elif task.phase == "order":
+            _order(job)
+        else:
+            _write(job, task, lease)
 
 
 # Encoding
@@ -163,11 +171,10 @@ def _reads_to_encode(forecast: Forecast, start: Checkpoint, source: int) -> Iter
 
 
 def _encode(job: ResolvedJob, task: TaskId) -> None:
-    name = f"{leases.ENCODE}{task.number}"
     work = sorted(_assigned(job, task, _ToEncode), key=lambda item: item.part)
-    with job.store.lease(name), Progress(f"{job.store.name}, {name}", shares_terminal=True) as progress:
+    with Progress(f"{job.store.name}, {task.name}", shares_terminal=True) as progress:
         for part, reads in groupby(work, lambda item: item.part):
-            with open_machine(job, part, name) as machine:
+            with open_machine(job, part, task.name) as machine:
                 _fill_store(job, machine, list(reads), progress)
 
 
@@ -212,25 +219,31 @@ def _order(job: ResolvedJob) -> None:
     _assign(job, "write", work, job.spec.resources.tasks)
 
 
-def _write(job: ResolvedJob, task: TaskId) -> None:
+def _write(job: ResolvedJob, task: TaskId, lease: Lease) -> None:
     store = job.store
-    name = f"{leases.WRITE}{task.number}"
-    with store.lease(name) as lease:
-        check_none_runs(leases.of_kind(store, leases.PART))
-        leases.check_plan_is_current(job)
-        work = sorted(_assigned(job, task, _ToWrite), key=lambda item: item.part)
-        for part, items in groupby(work, lambda item: item.part):
-            with open_machine(job, part, name) as machine, Pool(0) as uploaders:
-                publisher = Publisher(store, machine, uploaders, lease.check)
-                for number, its_items in groupby(items, lambda item: item.partition):
-                    partition = job.partitions[number]
-                    journal = Journal(job.folder / partition.stored.work_folder, task.number)
-                    partition_work = PartitionWork(partition, journal, job.raw_shards(journal.folder))
-                    recover(store, partition_work)
-                    shards = (item.shard for item in its_items)
-                    unwritten = [shard for shard in shards if (shard.split, shard.number) not in journal.formatted]
-                    publisher.add_shards(partition_work, unwritten)
-                publisher.advance(wait=True)
+    evict(leases.of_kind(store, leases.PART))
+    leases.check_plan_is_current(job)
+    work = sorted(_assigned(job, task, _ToWrite), key=lambda item: item.part)
+    for part, items in groupby(work, lambda item: item.part):
+        with open_machine(job, part, task.name) as machine, Pool(0) as uploaders:
+            publisher = Publisher(store, machine, uploaders, lease.check)
+            for number, its_items in groupby(items, lambda item: item.partition):
+                shards = [item.shard for item in its_items]
+                partition_work = _take_shards_over(job, job.partitions[number], task, shards)
+                formatted = partition_work.journal.formatted
+                unwritten = [shard for shard in shards if (shard.split, shard.number) not in formatted]
+                publisher.add_shards(partition_work, unwritten)
+            publisher.advance(wait=True)
+
+
+def _take_shards_over(job: ResolvedJob, partition: PartitionPlan, task: TaskId, shards: list[Extent]) -> PartitionWork:
+    """Open a task's own journal of a partition, and take over whatever an earlier run of the task has left."""
+    raw = job.raw_shards(job.store.path(partition.stored.work_folder))
+    shard_files = (path for shard in shards for path in raw.folder.glob(raw.path(shard, "*").name))
+    job.store.take_files_over(chain([raw.folder / f"{JOURNAL}-{task.number}"], shard_files))
+    work = PartitionWork(partition, Journal(raw.folder, task.number), raw)
+    recover(job.store, work)
+    return work
 
 
 # The tasks' lists
@@ -244,9 +257,9 @@ def _assign(job: ResolvedJob, phase: str, work: Iterable[tuple[float, Any]], tas
         load, task = loads[0]
         heapq.heapreplace(loads, (load + size + 1, task))
         lists.setdefault(task, []).append(item)
-    folder = job.folder / TASK_LISTS / phase
+    folder = job.store.path(TASK_LISTS) / phase
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    fencing.make_folder(folder)
     for task, items in lists.items():
         (folder / str(task)).write_bytes(msgspec.msgpack.encode(items))
     return len(lists)
@@ -254,7 +267,7 @@ def _assign(job: ResolvedJob, phase: str, work: Iterable[tuple[float, Any]], tas
 
 def _assigned(job: ResolvedJob, task: TaskId, item_type: type[Item]) -> list[Item]:
     """Return a task's list. It is empty if another process has taken the work over."""
-    path = job.folder / TASK_LISTS / task.phase / str(task.number)
+    path = job.store.path(TASK_LISTS) / task.phase / str(task.number)
     if not path.exists():
         return []
     return msgspec.msgpack.decode(path.read_bytes(), type=list[item_type])  # type: ignore[valid-type]

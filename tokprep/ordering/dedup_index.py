@@ -20,6 +20,7 @@ from tokprep import tables
 from tokprep.output.logs import AppendLog
 from tokprep.storage.arrays import FileArray
 from tokprep.storage.byte_ranges import read_records
+from tokprep.storage.fencing import make_folder
 from tokprep.storage.places import Place
 from tokprep.tables import Array, as_bytes
 
@@ -245,7 +246,7 @@ class _Run:
         self._filter = np.frombuffer(mmap.mmap(-1, filter_words * 8, mmap.MAP_PRIVATE), np.uint64)
         first_keys = []
         written = 0
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         with path.open("wb") as file:
             for pairs in pieces:
                 file.write(as_bytes(pairs).data)

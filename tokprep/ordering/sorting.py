@@ -7,6 +7,7 @@ import numpy as np
 
 from tokprep import tables
 from tokprep.storage.arrays import FileArray
+from tokprep.storage.fencing import make_folder
 from tokprep.storage.places import Place
 from tokprep.tables import Array
 
@@ -81,7 +82,7 @@ class Sorter:
         table = table.take(np.argsort(buckets, kind="stable"))
         counts = np.bincount(buckets, minlength=_BUCKETS)
         with self._scratch.named_in_errors():
-            self._scratch.folder.mkdir(parents=True, exist_ok=True)
+            make_folder(self._scratch.folder)
             for bucket, entries in enumerate(np.split(table, np.cumsum(counts)[:-1])):
                 if len(entries):
                     with (self._scratch.folder / str(bucket)).open("ab") as file:

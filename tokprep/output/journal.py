@@ -147,7 +147,7 @@ class Journal:
 def load_journals(store: OutputStore, partitions: Sequence[Partition]) -> list[Journal]:
     """Return the journals of some partitions, as the store has them."""
     store.restore(f"{partition.work_folder}/{JOURNAL}" for partition in partitions)
-    return [Journal(store.folder / partition.work_folder) for partition in partitions]
+    return [Journal(store.path(partition.work_folder)) for partition in partitions]
 
 
 def unfinished_parts(store: OutputStore, plan: Plan) -> list[int]:
@@ -163,7 +163,7 @@ def recorded_shards(store: OutputStore) -> list[Shard]:
     """Return the shards that any journal of an output names, even if the plan or some lines are damaged."""
     folders = [f"{WORK}/{name}" for name in store.children(WORK) if name.isdigit()]
     store.restore(f"{folder}/{JOURNAL}" for folder in folders)
-    paths = [path for folder in folders for path in (store.folder / folder).glob(f"{JOURNAL}*")]
+    paths = [path for folder in folders for path in store.path(folder).glob(f"{JOURNAL}*")]
     return list({shard.file: shard for path in paths for shard in shards_named_in(path)}.values())
 
 

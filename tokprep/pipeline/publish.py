@@ -24,8 +24,7 @@ from tokprep.pipeline import saved_slices
 from tokprep.pipeline.machine import Machine
 from tokprep.pipeline.steps import Steps
 from tokprep.runtime.pool import Backlog, Call, Pool
-from tokprep.storage.local_store import inside
-from tokprep.storage.store import OutputStore
+from tokprep.storage.store import OutputStore, inside
 
 _Pending = Extent | Checkpoint | Finished
 """A shard to format, or a line that has to wait for the shards before it."""

@@ -37,7 +37,7 @@ from tokprep.transforms.duplicates import ByKeys
 
 def block_folder(job: ResolvedJob, part: int) -> Path:
     """Return the folder for a part's durable blocks. Once it exists, every machine makes that part's blocks durable."""
-    return job.folder / f"{BLOCK_FOLDERS}{part}"
+    return job.store.path(f"{BLOCK_FOLDERS}{part}")
 
 
 @contextmanager
@@ -103,7 +103,7 @@ def _block_store(job: ResolvedJob, part: int, lease_name: str) -> BlockStore:
     if resources.scratch_folder:
         spill = scratch_place(resources.scratch_folder / f"tokprep-{fingerprint(str(job.folder))[:16]}-{lease_name}")
     else:
-        spill = output_place(job.folder / WORK / f"spill-{lease_name}")
+        spill = output_place(job.store.path(f"{WORK}/spill-{lease_name}"))
     durable_place = output_place(block_folder(job, part))
     return BlockStore(spill, durable_place, resources.worker_count, resources.sizes.slots_per_worker)
 
@@ -123,7 +123,7 @@ def _dedup_indexes(job: ResolvedJob, machine: Machine, journals: Sequence[Journa
             # Partitions are ordered one after another, so the longest log is the latest.
             sizes = [journal.checkpoint.owners[link.number] for journal in journals if journal.checkpoint]
             indexes[link.number] = DedupIndex(
-                job.folder / key_log_name(link.number),
+                job.store.path(key_log_name(link.number)),
                 max(sizes, default=0),
                 link.transform.shape,
                 machine.store.spill / f"keys-{link.number}",

@@ -30,6 +30,7 @@ from tokprep.pipeline.reader import Reader, StoppedAtDamage
 from tokprep.pipeline.reads import reads_from
 from tokprep.pipeline.steps import OpenPartition
 from tokprep.sinks import Layout
+from tokprep.storage import fencing
 from tokprep.tables import Array
 from tokprep.transforms.chain import Transforms
 
@@ -53,7 +54,7 @@ class Stages:
 
     def resume(self, plan: PartitionPlan, journal: Journal, raw: RawShards) -> OpenPartition:
         """Open a partition at its journal's last checkpoint, and bring its work files back to that."""
-        raw.folder.mkdir(parents=True, exist_ok=True)
+        fencing.make_folder(raw.folder)
         start = journal.checkpoint or plan.first_checkpoint()
         wanted = {split: all_from(journal.first_unformatted(split)) for split in plan.splits}
         saved_slices.cut_back(raw, start.open_shards)

@@ -34,9 +34,9 @@ from tokprep.output.sidecars import KEPT_ENDS, KEPT_LINES, SEGMENTS, KeptFields,
 from tokprep.sinks.base import Sink, built_in
 from tokprep.storage.archives import in_member, member_of
 from tokprep.storage.arrays import BLOCK_ITEMS, FileArray
-from tokprep.storage.local_store import LocalStore, inside
+from tokprep.storage.local_store import LocalStore
 from tokprep.storage.locate import open_store
-from tokprep.storage.store import Location, OutputStore
+from tokprep.storage.store import Location, OutputStore, inside
 from tokprep.tables import ENTRY, PADDING, Array
 from tokprep.tokenization.resolved import Resolved
 

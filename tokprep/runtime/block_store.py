@@ -6,7 +6,7 @@ folder, which outlives a crash and which other machines can see.
 
 import mmap
 import os
-import shutil
+import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ import numpy as np
 
 from tokprep.errors import TokprepError
 from tokprep.runtime import worker
-from tokprep.storage import durable
+from tokprep.storage import durable, fencing
 from tokprep.storage.byte_ranges import read_range
 from tokprep.storage.places import Place
 from tokprep.tables import Array
@@ -42,7 +42,7 @@ class BlockFolder:
         block = int.from_bytes(os.urandom(8)) >> 2 | self.number_bit
         path = self.path(block)
         with self.place.named_in_errors():
-            path.parent.mkdir(parents=True, exist_ok=True)
+            fencing.make_folder(path.parent)
             with path.open("xb", buffering=1 << 18) as file:
                 file.writelines(parts)
         return block
@@ -71,7 +71,7 @@ class BlockFolder:
         """Write a receipt. It is not synced, so a reader has to expect that it may be missing or torn."""
         path = self._receipt_path(name)
         with self.place.named_in_errors():
-            path.parent.mkdir(exist_ok=True)
+            fencing.make_folder(path.parent)
             path.write_bytes(content)
 
     def read_receipt(self, name: str) -> bytes:
@@ -92,17 +92,21 @@ class BlockStore:
     """All blocks of a job on one machine. Enter it before the workers are forked."""
 
     def __init__(self, spill: Place, durable_place: Place, workers: int, slots_per_worker: int) -> None:
-        """`spill` takes the temporary files, of blocks and of any other stage. It is removed at the end."""
-        self.spill = spill
+        """`spill` takes the temporary files, of blocks and of any other stage. It is removed at the end.
+
+        Each run uses a new folder in it, as an earlier run may only have stalled.
+        """
+        self.spill = spill / uuid.uuid4().hex[:8]
         self.durable = BlockFolder(durable_place)
-        self._temporary = BlockFolder(spill, _TEMPORARY_FILE)
+        self._temporary = BlockFolder(self.spill, _TEMPORARY_FILE)
         self._slots_per_worker = slots_per_worker
         self._slot_count = workers * slots_per_worker
 
     def __enter__(self) -> Self:
-        shutil.rmtree(self.spill.folder, ignore_errors=True)
+        for earlier_run in self.spill.folder.parent.glob("*"):
+            fencing.remove(earlier_run)
         with self.spill.named_in_errors():
-            self.spill.folder.mkdir(parents=True)
+            fencing.make_folder(self.spill.folder)
         self._slots = _shared_memory(self._slot_count * SLOT_BYTES).reshape(-1, SLOT_BYTES)
         # Only a slot's worker sets its flag, and only the job's own process clears it. So it needs no lock.
         self._in_use = _shared_memory(self._slot_count)
@@ -110,7 +114,9 @@ class BlockStore:
 
     def __exit__(self, *_: object) -> None:
         del self._slots, self._in_use  # A sweep runs many jobs, so the memory must not wait for the garbage collector.
-        shutil.rmtree(self.spill.folder, ignore_errors=True)
+        fencing.remove(self.spill.folder)
+        with suppress(OSError):  # A successor is using it.
+            self.spill.folder.parent.rmdir()
 
     def put(self, parts: Iterable[memoryview], size: int, *, is_durable: bool) -> int:
         """Write a block of `size` bytes, and return its number. This runs in a worker."""

@@ -29,12 +29,13 @@ from tokprep.errors import TokprepError, visible, writing_to
 from tokprep.hashing import fingerprint
 from tokprep.settings import cache_root
 from tokprep.sizes import DEFAULT_SIZES, Sizes
+from tokprep.storage import fencing
 from tokprep.storage.arrays import FileArray
 from tokprep.storage.file_names import is_hidden
-from tokprep.storage.lease import LeaseRecord, Sighting
-from tokprep.storage.local_store import LocalStore, inside
+from tokprep.storage.lease import Lease, LeaseRecord, Sighting, taken_over
+from tokprep.storage.local_store import LocalStore
 from tokprep.storage.places import scratch_place
-from tokprep.storage.store import BLOCK_FOLDERS, LEASES, PLAN, WORK, Location, OutputStore
+from tokprep.storage.store import BLOCK_FOLDERS, LEASES, PLAN, WORK, Location, OutputStore, inside
 from tokprep.tables import Array
 
 Item = TypeVar("Item")
@@ -71,6 +72,7 @@ class BucketStore(OutputStore):
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
         self._owner = uuid.uuid4().hex  # Leases are signed with it.
         self._listing: _Listing | None = None
+        self._held_leases: dict[str, float] = {}  # When each was last seen to be ours, by its object's name.
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_listing": None, "_temporary": None}
@@ -179,7 +181,7 @@ class BucketStore(OutputStore):
             self._named_in_errors(home),
             self._named_in_errors(self.folder),
             scratch_place(home).named_in_errors(),
-            LocalStore(home, self.sizes).lease("mirror"),
+            LocalStore(home, self.sizes).lease("mirror") as lease,
         ):
             try:
                 # This file outlives a kill. So a rerun on this machine knows its own dead leases, and need not wait.
@@ -188,9 +190,10 @@ class BucketStore(OutputStore):
                     owner_file.write_text(self._owner)
                 self._owner = owner_file.read_text()
                 self._empty_working_folder()
-                yield
+                with self._through_own_link(lease, "mirror"):
+                    yield
             finally:
-                if not any(self.folder.glob(f"{BLOCK_FOLDERS}*")):
+                if lease.record.is_ours() and not any(self.folder.glob(f"{BLOCK_FOLDERS}*")):
                     shutil.rmtree(home, ignore_errors=True)
 
     def publish(self, name: str, path: Path) -> None:
@@ -199,16 +202,16 @@ class BucketStore(OutputStore):
 
     @contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
-        with LocalStore(self.folder).writing(name) as file:
+        with self._draft(name) as file:
             yield file
-        self._upload_and_note(name, self.folder / name)
+        self._upload_and_note(name, self.path(name))
 
     def delete(self, names: Iterable[str]) -> None:
         self._delete_all(self._listed().objects.keys() & names)
 
     def delete_folder(self, folder: str) -> None:
         self._delete_all(self.list_objects(f"{folder}/"))
-        LocalStore(self.folder).delete_folder(folder)
+        fencing.remove(self.path(folder))
 
     def upload_processes(self, workers: int) -> int:
         return max(workers // _WORKERS_FOR_AN_UPLOADER, 2)
@@ -216,17 +219,21 @@ class BucketStore(OutputStore):
     # Work files
 
     def save(self, name: str) -> None:
-        self._upload_and_note(name, self.folder / name)
+        self._upload_and_note(name, self.path(name))
         self._delete_all(piece.object_name for piece in self._pieces(f"{name}@"))
 
     def save_range(self, name: str, start: int, stop: int) -> None:
-        with (self.folder / name).open("rb") as file:
+        with self.path(name).open("rb") as file:
             for offset in range(start, stop, _MOST_PIECE_BYTES):
                 self.save_bytes(name, os.pread(file.fileno(), min(_MOST_PIECE_BYTES, stop - offset), offset), offset)
 
     def save_bytes(self, name: str, content: bytes, start: int | None = None) -> None:
         object_name = name if start is None else f"{name}@{start}"
-        self.put_object(object_name, content)
+        self._check_held_leases()
+        # If this request is held up until the lease is lost, it must not replace the successor's piece of that name.
+        if not self.put_object_if(object_name, content, None):
+            self._check_held_leases(trusted_seconds=0)
+            self.put_object(object_name, content)
         self._note(object_name, len(content))
 
     def discard(self, prefix: str, keep: Mapping[str, int] | None = None) -> None:
@@ -247,19 +254,46 @@ class BucketStore(OutputStore):
         self._listed()  # One listing serves all prefixes.
         by_file = defaultdict[str, list[_Piece]](list)
         for prefix in prefixes:
-            for outdated in self.folder.glob(f"{prefix}*"):
-                _remove(outdated)
+            folder, _, name_start = prefix.rpartition("/")
+            for outdated in self.path(folder).glob(f"{name_start}*"):
+                fencing.remove(outdated)
             for piece in self._pieces(prefix):
                 by_file[piece.file].append(piece)
         side_by_side(self._join_pieces, by_file.values())
 
     # Leases
 
+    @contextmanager
+    def holding(self, name: str, *, wait: bool = False) -> Iterator[Lease]:
+        with self.lease(name, wait=wait) as lease:
+            self._held_leases[f"{LEASES}/{name}"] = time.monotonic()
+            try:
+                yield lease
+            finally:
+                del self._held_leases[f"{LEASES}/{name}"]
+
     def lease_names(self) -> list[str]:
         return sorted(name.removeprefix(f"{LEASES}/") for name in self.list_objects(f"{LEASES}/"))
 
     def _lease_record(self, name: str) -> LeaseRecord:
-        return _LeaseObject(self, f"{LEASES}/{name}", self._owner)
+        return _LeaseObject(self, f"{LEASES}/{name}", self._signature)
+
+    @property
+    def _signature(self) -> bytes:
+        """The start of each lease that this store writes. No other living process has the same."""
+        return f"{self._owner} {socket.gethostname()} ".encode()
+
+    def _check_held_leases(self, trusted_seconds: float | None = None) -> None:
+        """Raise `Busy` if a lease was lost. One that was seen to be ours a short while ago cannot have run out."""
+        if trusted_seconds is None:
+            trusted_seconds = self.sizes.lease_seconds / 2
+        for name, seen_at in self._held_leases.items():
+            now = time.monotonic()
+            if now - seen_at >= trusted_seconds:
+                stored = self.get_object(name)
+                if stored is None or not stored.content.startswith(self._signature):
+                    raise taken_over(self)
+                self._held_leases[name] = now
 
     # Helpers
 
@@ -281,6 +315,7 @@ class BucketStore(OutputStore):
             self._listing.add(name, Stat(size, ""))
 
     def _upload_and_note(self, name: str, path: Path) -> None:
+        self._check_held_leases()
         self.upload(name, path)
         self._note(name, path.stat().st_size)
 
@@ -293,8 +328,13 @@ class BucketStore(OutputStore):
         side_by_side(download, names)
 
     def _delete_all(self, names: Iterable[str]) -> None:
+
+        def delete(name: str) -> None:
+            self._check_held_leases()
+            self.delete_object(name)
+
         names = list(names)
-        side_by_side(self.delete_object, names)  # Not all services delete in batches.
+        side_by_side(delete, names)  # Not all services delete in batches.
         if self._listing is not None:
             self._listing.remove(names)
 
@@ -306,8 +346,8 @@ class BucketStore(OutputStore):
 
     def _join_pieces(self, pieces: list["_Piece"]) -> None:
         """Put one work file together in the working folder."""
-        path = inside(self.folder, pieces[0].file)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path = self.path(self.name_of(inside(self.folder, pieces[0].file)))
+        fencing.make_folder(path.parent)
         whole_size = 0
         for piece in pieces:
             if piece.is_whole:
@@ -330,7 +370,8 @@ class BucketStore(OutputStore):
         for path in [*self.folder.glob("*"), *self.folder.glob(f"{WORK}/*")]:
             name = self.name_of(path)
             if name != WORK and not (has_same_plan and name.startswith(BLOCK_FOLDERS)):
-                _remove(path)
+                fencing.remove(path)
+        fencing.make_folder(self.folder / WORK)
         if stored_plan:
             LocalStore(self.folder).write(PLAN, stored_plan.content)
 
@@ -398,13 +439,13 @@ class _Piece(NamedTuple):
 class _LeaseObject(LeaseRecord):
     """A lease as a small object. Its holder keeps rewriting it, on the condition that nobody else has."""
 
-    def __init__(self, store: BucketStore, name: str, owner: str) -> None:
-        """No other living process has the same `owner`, so a lease that it has signed is free."""
+    def __init__(self, store: BucketStore, name: str, signature: bytes) -> None:
+        """A lease that has this `signature` is free, unless this object has taken it."""
         self.heartbeat_seconds = store.sizes.bucket_heartbeat_seconds
         self.poll_seconds = self.heartbeat_seconds / 5
         self._store = store
         self._name = name
-        self._signature = f"{owner} {socket.gethostname()} ".encode()
+        self._signature = signature
         self._renewals = count(time.time_ns())  # Each write differs, as the same content would keep its version.
         self._version: str | None = None  # Of this process's last write. It is None once the lease is lost.
         self._written_at = 0.0
@@ -480,10 +521,3 @@ def side_by_side(request: Callable[[Item], object], items: Iterable[Item]) -> No
     """Make a request for each item, several at a time."""
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
         list(threads.map(request, items))
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink()

@@ -21,13 +21,18 @@ class Busy(TokprepError):
     """Another job holds a lease that this one needs."""
 
 
+def taken_over(output: object) -> Busy:
+    """Return the error for a holder that has lost its lease."""
+    return Busy(f"Another job has taken over {output}, as this one had stalled. Let that one finish.")
+
+
 @dataclass(frozen=True)
 class Sighting:
     """What a lease's record showed at one moment."""
 
     version: Any  # It changes with each renewal and with each new holder.
     is_free: bool = False  # Nobody holds it, or its holder is known to be dead.
-    is_locked: bool = False  # The operating system says that a process holds it.
+    is_locked: bool = False  # The operating system says that a process on this host holds it.
     holder: str = ""  # For messages, such as "process 71 on node3".
 
 
@@ -78,16 +83,21 @@ class Lease:
         self._heartbeat.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         self._stop.set()
         self._heartbeat.join()
+        was_lost = False
+        with suppress(OSError, TokprepError):
+            was_lost = isinstance(error, Exception) and not self.record.is_ours()
         with suppress(OSError, TokprepError):
             self.record.release()
+        if was_lost:  # That is the cause of the error: a holder that was replaced finds its files gone.
+            raise taken_over(self._output) from error
 
     def check(self) -> None:
         """Raise `Busy` if another process has taken over. Call this before each commit."""
         if not self.record.is_ours():
-            raise Busy(f"Another job has taken over {self._output}, as this one had stalled. Let that one finish.")
+            raise taken_over(self._output)
 
     def wait_until_free(self) -> None:
         """Return once nobody holds the lease. If it is free already, this writes nothing."""
@@ -100,7 +110,10 @@ class Lease:
         return Busy(f"Another job{holder} is writing {self._output}. Wait for it, or choose another output_dir.")
 
     def announce_wait(self) -> None:
-        log.info(f"An earlier job's lease on {self._output} runs out within {self.sizes.lease_seconds:.0f} s.")
+        log.info(
+            f"An earlier job no longer renews its lease on {self._output}. "
+            f"This one waits until that runs out, within {self.sizes.lease_seconds:.0f} s."
+        )
 
     def _wait_for_turn(self) -> Sighting:
         watch = _Watch(self)
@@ -175,9 +188,10 @@ def evict(leases: Iterable[Lease]) -> None:
             time.sleep(record.poll_seconds)
             watch.look_again()
             _refuse_living([watch])
-        if not record.take(watch.seen):
-            raise watch.lease.busy_error(record.look())
-        record.release()
+        if record.take(watch.seen):
+            record.release()
+        else:  # Another process was quicker. It may only be evicting too.
+            watch.lease.wait_until_free()
 
 
 def _watch_together(leases: Iterable[Lease]) -> list[_Watch]:

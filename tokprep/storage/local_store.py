@@ -7,20 +7,20 @@ import shutil
 import socket
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from tokprep.errors import TokprepError, visible
+from tokprep.errors import visible
 from tokprep.sizes import DEFAULT_SIZES, Sizes
-from tokprep.storage import durable
+from tokprep.storage import durable, fencing
 from tokprep.storage.arrays import FileArray
 from tokprep.storage.byte_ranges import read_range
 from tokprep.storage.file_names import is_hidden
-from tokprep.storage.lease import LeaseRecord, Sighting
+from tokprep.storage.lease import Lease, LeaseRecord, Sighting
 from tokprep.storage.places import output_place
-from tokprep.storage.store import LOCKS, WORK, Location, OutputStore
+from tokprep.storage.store import LOCKS, WORK, Location, OutputStore, inside
 
 _UNKNOWN_HOST = "?"
 
@@ -97,25 +97,18 @@ class LocalStore(OutputStore):
         return output_place(self.folder).named_in_errors()
 
     def publish(self, name: str, path: Path) -> None:
-        target = inside(self.folder, name)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        os.replace(path, target)
-        for parent in PurePosixPath(name).parents:
-            durable.sync(self.folder / parent)
+        self._move_into_place(name, path)
 
-    @contextmanager
-    def writing(self, name: str) -> Iterator[IO[bytes]]:
-        draft = self.folder / WORK / "draft"
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            yield file
-        durable.sync(draft)
-        self.publish(name, draft)
+    def writing(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        return self._draft(name)
 
     def delete(self, names: Iterable[str]) -> None:
         paths = [inside(self.folder, name) for name in names]  # A name that leads out is refused before any deletion.
+        deleted = self.path(f"{WORK}/deleted")
         for path in paths:
-            path.unlink(missing_ok=True)
+            if os.path.lexists(path):
+                os.replace(path, deleted)  # Unlike `unlink`, this fails if the lease was lost.
+                deleted.unlink(missing_ok=True)
         folders = {self.folder / parent for path in paths for parent in path.relative_to(self.folder).parents}
         for folder in sorted(folders - {self.folder}, reverse=True):
             with suppress(OSError):  # It holds something else.
@@ -123,8 +116,8 @@ class LocalStore(OutputStore):
         durable.sync_existing(folders)
 
     def delete_folder(self, folder: str) -> None:
-        if (path := inside(self.folder, folder)).is_dir():
-            shutil.rmtree(path)
+        if inside(self.folder, folder).is_dir():
+            shutil.rmtree(self.path(folder))
 
     def upload_processes(self, workers: int) -> int:
         return 0
@@ -152,11 +145,16 @@ class LocalStore(OutputStore):
     def restore(self, prefixes: Iterable[str]) -> None:
         pass
 
+    @contextmanager
+    def holding(self, name: str, *, wait: bool = False) -> Iterator[Lease]:
+        with self.lease(name, wait=wait) as lease, self._through_own_link(lease, name):
+            yield lease
+
     def lease_names(self) -> list[str]:
         return self.children(LOCKS)
 
     def _lease_record(self, name: str) -> LeaseRecord:
-        return _LeaseFiles(self.folder / LOCKS / name, self.sizes)
+        return _LeaseFiles(self.folder, name, self.sizes)
 
 
 class _LeaseFiles(LeaseRecord):
@@ -164,14 +162,16 @@ class _LeaseFiles(LeaseRecord):
 
     The holder is whoever created the highest number, as in `7.lease`. It renews the lease by touching that file, and
     releases it by creating `7.free`. It also holds a `flock`, where that works. A process on the same host then knows
-    at once whether the holder is alive.
+    at once whether the holder is alive. Another host's `flock` proves nothing, as it can outlive that host.
     """
 
     poll_seconds = 0.05
 
-    def __init__(self, folder: Path, sizes: Sizes) -> None:
+    def __init__(self, output_folder: Path, name: str, sizes: Sizes) -> None:
         self.heartbeat_seconds = sizes.heartbeat_seconds
-        self._folder = folder
+        self._output_folder = output_folder
+        self._name = name
+        self._folder = output_folder / LOCKS / name
         self._number = 0  # Of this process's file, once it has taken the lease.
 
     def look(self) -> Sighting:
@@ -183,7 +183,9 @@ class _LeaseFiles(LeaseRecord):
                 touched_at = os.fstat(file.fileno()).st_mtime_ns
         except FileNotFoundError:
             return Sighting((number, 0), is_free=not is_locked, is_locked=is_locked)
-        has_ended = self._file(number).with_suffix(".free").exists() or host == socket.gethostname()
+        is_on_this_host = host == socket.gethostname()
+        is_locked = is_locked and is_on_this_host
+        has_ended = is_on_this_host or self._file(number).with_suffix(".free").exists()
         holder = f"process {process}" if host == _UNKNOWN_HOST else f"process {process} on {host}"
         return Sighting(
             (number, touched_at),
@@ -193,7 +195,10 @@ class _LeaseFiles(LeaseRecord):
         )
 
     def take(self, seen: Sighting) -> bool:
-        self._folder.mkdir(parents=True, exist_ok=True)
+        fencing.make_folder(self._folder)
+        if not seen.is_free:
+            fencing.make_folder(self._output_folder / fencing.STALLED)
+            (self._folder / "flock").unlink(missing_ok=True)  # The silent holder may keep this one locked for good.
         self._descriptor = os.open(self._folder / "flock", os.O_RDWR | os.O_CREAT, 0o666)
         is_taken = False
         try:
@@ -202,6 +207,9 @@ class _LeaseFiles(LeaseRecord):
         finally:
             if not is_taken:
                 os.close(self._descriptor)
+        if is_taken:
+            for link in fencing.links(self._output_folder, self._name):
+                fencing.remove(link)
         return is_taken
 
     def renew(self) -> None:
@@ -252,28 +260,3 @@ class _LeaseFiles(LeaseRecord):
 
     def _newest_number(self) -> int:
         return max((int(file.stem) for file in self._folder.glob("*.lease")), default=0)
-
-
-def inside(folder: Path, name: str) -> Path:
-    """Return the path of a file that a manifest or a journal names.
-
-    Those may come from a stranger, so a name or a link that leads out of the folder is refused.
-    """
-    relative = PurePosixPath(name)
-    if relative.is_absolute() or ".." in relative.parts or not relative.parts or "\0" in name:
-        raise _leads_out(folder, name)
-    path = folder
-    for part in relative.parts:
-        path /= part
-        if path.is_symlink() and not any(map(path.resolve().is_relative_to, _allowed_targets(folder.resolve()))):
-            raise _leads_out(folder, name)
-    return path
-
-
-def _allowed_targets(folder: Path) -> list[Path]:
-    """Return the folders that links may lead to. A download from the Hub links to its repository's `blobs` folder."""
-    return [folder, *(parent.parent / "blobs" for parent in folder.parents if parent.name == "snapshots")]
-
-
-def _leads_out(folder: Path, name: str) -> TokprepError:
-    return TokprepError(f"{folder} names a file outside itself, {visible(name)}. Get an intact copy of the folder.")

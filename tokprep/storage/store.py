@@ -9,19 +9,19 @@ publishing is a rename and there is nothing to save.
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 import numpy as np
 
+from tokprep.errors import TokprepError, visible
 from tokprep.sizes import Sizes
+from tokprep.storage import durable, fencing
 from tokprep.storage.arrays import FileArray
+from tokprep.storage.fencing import WORK
 from tokprep.storage.lease import Lease, LeaseRecord
-
-WORK = ".tokprep"
-"""The hidden folder of an output, for everything that only resuming, repairing and growing need."""
 
 PLAN = f"{WORK}/plan.json"
 
@@ -42,6 +42,7 @@ class OutputStore(ABC):
     location: Path | str  # How the user names the output. A string is a URL.
     folder: Path  # The working folder.
     sizes: Sizes
+    _way_to_work_files = WORK  # While a lease is held, this is the name of its holder's link to the hidden folder.
 
     def __str__(self) -> str:
         return str(self.location)
@@ -51,9 +52,16 @@ class OutputStore(ABC):
         """The last part of the output's path."""
         return str(self.location).rpartition("/")[2]
 
+    def path(self, name: str) -> Path:
+        """Return the path of a file in the working folder. Work files must be written by this path: see `fencing`."""
+        top, _, rest = name.partition("/")
+        return self.folder / self._way_to_work_files / rest if top == WORK else self.folder / name
+
     def name_of(self, path: Path) -> str:
         """Return the name under which a file of the working folder is stored."""
-        return str(path.relative_to(self.folder))
+        name = str(path.relative_to(self.folder))
+        top, slash, rest = name.partition("/")
+        return WORK + slash + rest if top == self._way_to_work_files else name
 
     @abstractmethod
     def is_at(self, location: Location) -> bool:
@@ -178,8 +186,23 @@ class OutputStore(ABC):
     # Leases
 
     def lease(self, name: str, *, wait: bool = False) -> Lease:
-        """Return the lease of this name. Enter it to hold it."""
+        """Return the lease of this name, to look at it or to wait for it. A writer uses `holding`."""
         return Lease(self._lease_record(name), self, self.sizes, wait=wait)
+
+    @abstractmethod
+    def holding(self, name: str, *, wait: bool = False) -> AbstractContextManager[Lease]:
+        """Hold a lease. Once another process has taken it over, this one can no longer write through the store."""
+
+    def take_files_over(self, paths: Iterable[Path]) -> None:
+        """Make sure that no earlier holder, which may only have stalled, still has any of these work files open."""
+        if self.path(fencing.STALLED).exists():
+            fencing.replace_by_copies(paths)
+
+    def shut_others_out(self) -> None:
+        """Remove the links of all other holders, when the output has no work left for them."""
+        for link in fencing.links(self.folder):
+            if link.name != self._way_to_work_files:
+                fencing.remove(link)
 
     @abstractmethod
     def lease_names(self) -> list[str]:
@@ -187,3 +210,64 @@ class OutputStore(ABC):
 
     @abstractmethod
     def _lease_record(self, name: str) -> LeaseRecord: ...
+
+    @contextmanager
+    def _through_own_link(self, lease: Lease, lease_name: str) -> Iterator[None]:
+        """Reach the work files through a new link, which the lease's next holder will remove."""
+        way_before = self._way_to_work_files
+        link = fencing.make_link(self.folder, lease_name)
+        self._way_to_work_files = link
+        try:
+            lease.check()  # If the lease was lost before the link was made, nobody would remove that.
+            yield
+        except TokprepError as error:
+            error.args = (str(error).replace(link, WORK),)
+            raise
+        finally:
+            self._way_to_work_files = way_before
+            if link != WORK:
+                fencing.remove(self.folder / link)
+
+    @contextmanager
+    def _draft(self, name: str) -> Iterator[IO[bytes]]:
+        """Provide a new work file. When the context ends, it replaces the file `name` of the working folder."""
+        draft = self.path(f"{WORK}/draft")
+        fencing.make_folder(draft.parent)
+        draft.unlink(missing_ok=True)  # An earlier holder may have it open.
+        with draft.open("wb") as file:
+            yield file
+        durable.sync(draft)
+        self._move_into_place(name, draft)
+
+    def _move_into_place(self, name: str, path: Path) -> None:
+        """Rename a work file to `name` in the working folder, and make that durable."""
+        target = inside(self.folder, name)
+        fencing.make_folder(target.parent)
+        os.replace(path, target)
+        for parent in PurePosixPath(name).parents:
+            durable.sync(self.folder / parent)
+
+
+def inside(folder: Path, name: str) -> Path:
+    """Return the path of a file that a manifest or a journal names.
+
+    Those may come from a stranger, so a name or a link that leads out of the folder is refused.
+    """
+    relative = PurePosixPath(name)
+    if relative.is_absolute() or ".." in relative.parts or not relative.parts or "\0" in name:
+        raise _leads_out(folder, name)
+    path = folder
+    for part in relative.parts:
+        path /= part
+        if path.is_symlink() and not any(map(path.resolve().is_relative_to, _allowed_targets(folder.resolve()))):
+            raise _leads_out(folder, name)
+    return path
+
+
+def _allowed_targets(folder: Path) -> list[Path]:
+    """Return the folders that links may lead to. A download from the Hub links to its repository's `blobs` folder."""
+    return [folder, *(parent.parent / "blobs" for parent in folder.parents if parent.name == "snapshots")]
+
+
+def _leads_out(folder: Path, name: str) -> TokprepError:
+    return TokprepError(f"{folder} names a file outside itself, {visible(name)}. Get an intact copy of the folder.")

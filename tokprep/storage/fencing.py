@@ -1,0 +1,88 @@
+"""Keeps a process that has lost its lease from changing anything that its successor reads.
+
+A holder may stall for minutes, and then run on from any point. Checking the lease before each write is not enough, as
+it may stall right after a check. Two things stop it, whatever it is doing:
+
+1. It reaches the hidden folder only through its own symbolic link, such as `.tokprep-part-0.5f3a9c01 -> .tokprep`. A
+   successor removes that link. From then on, the old holder can open, rename and delete nothing. It cannot publish
+   either, as that renames a file from the hidden folder.
+2. It may still have files open. So its successor replaces each file that it goes on with by a copy.
+"""
+
+import errno
+import os
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+from tokprep.storage import durable
+
+WORK = ".tokprep"
+"""The hidden folder of an output, for everything that only resuming, repairing and growing need."""
+
+STALLED = f"{WORK}/stalled"
+"""This folder exists once a lease was taken from a holder that may be alive, and until the output is finished."""
+
+_LINK_NAME = re.compile(rf"{re.escape(WORK)}-[\w-]+\.[0-9a-f]{{8}}")
+_LONGEST_CACHING_SECONDS = 60  # NFS remembers that a name is missing for up to this long.
+_NO_SYMBOLIC_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+
+
+def make_link(folder: Path, lease_name: str) -> str:
+    """Make a holder's link, and return its name. On a file system without links, return the hidden folder's name."""
+    name = f"{WORK}-{lease_name}.{uuid.uuid4().hex[:8]}"
+    try:
+        (folder / name).symlink_to(WORK)
+    except OSError as error:
+        if error.errno not in _NO_SYMBOLIC_LINKS:
+            raise
+        return WORK
+    return name
+
+
+def links(folder: Path, lease_name: str = "*") -> list[Path]:
+    """Return the links of a lease's holders, or by default those of all leases."""
+    return [path for path in folder.glob(f"{WORK}-{lease_name}.*") if _LINK_NAME.fullmatch(path.name)]
+
+
+def make_folder(path: Path) -> None:
+    """Make a folder for work files or shards, with its parents. A link that was removed is not made into a folder.
+
+    Another machine may have been quicker. If this one has cached "no such file", it waits until it sees the folder.
+    """
+    if path.is_dir():
+        return
+    if _LINK_NAME.fullmatch(path.name):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
+    make_folder(path.parent)
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        deadline = time.monotonic() + _LONGEST_CACHING_SECONDS
+        while not os.path.lexists(path) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        if not path.is_dir():
+            raise
+
+
+def remove(path: Path) -> None:
+    """Remove a file, a link or a folder. In a copy of an output, a link may have become a folder."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def replace_by_copies(paths: Iterable[Path]) -> None:
+    """Give each file a new inode, so that writes through a descriptor which is still open no longer reach it."""
+    files = [path for path in paths if path.is_file() and path.suffix != ".copy"]
+    for path in files:
+        copy = path.with_name(f".{path.name}.copy")
+        copy.unlink(missing_ok=True)
+        shutil.copyfile(path, copy)
+        durable.sync(copy)
+        os.replace(copy, path)
+    durable.sync_existing({path.parent for path in files})
