@@ -19,7 +19,7 @@ from tokprep.inputs import Damage
 from tokprep.storage import streams
 from tokprep.storage.file_names import LINK_MARK, archive_type, natural_key
 
-_RECORD_BITS = 40  # A record's number has its position within the member in these low bits, and the member above.
+_RECORD_BITS = 40  # These low bits hold a record's position in its member. The bits above hold the member's number.
 MAX_MEMBERS = (1 << (63 - _RECORD_BITS)) - 2
 
 _MAX_HEADER_BYTES = 1 << 20  # All headers of one tar member together.
@@ -125,7 +125,8 @@ class _StrictHeader(tarfile.TarInfo):
     @classmethod
     def fromtarfile(cls, archive: Any) -> Any:
         file = archive.fileobj
-        if not isinstance(file, _HeaderReader):  # A header that follows an extended one shares its limit.
+        # After an extended header, tarfile calls this again for the next one. Both count towards one size limit.
+        if not isinstance(file, _HeaderReader):
             archive.fileobj = _HeaderReader(file, archive.pax_headers)
         try:
             info = super().fromtarfile(archive)

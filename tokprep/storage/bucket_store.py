@@ -1,6 +1,6 @@
 """An output in a bucket, for any service that stores objects. A subclass makes the requests to one kind of service.
 
-The bucket has the last word: a build starts with an empty working folder, and restores its work files from there.
+Only what is in the bucket counts: a build starts with an empty working folder, and restores its work files into it.
 An object cannot be appended to, so a work file that grows is saved in *pieces*, named FILE@OFFSET.
 """
 
@@ -41,8 +41,8 @@ from tokprep.tables import Array
 Item = TypeVar("Item")
 
 REQUESTS_AT_ONCE = 8
-_MOST_PIECE_BYTES = 32 << 20
-_WORKERS_FOR_AN_UPLOADER = 8
+_MAX_PIECE_BYTES = 32 << 20
+_WORKERS_PER_UPLOADER = 8
 
 
 class Stat(NamedTuple):
@@ -65,14 +65,17 @@ class BucketStore(OutputStore):
     location: str
 
     def __init__(self, url: str, folder: Path | None = None, sizes: Sizes = DEFAULT_SIZES) -> None:
-        """A build passes its working `folder`, whose parent is for this job alone too. A reader needs none."""
+        """Open the output at `url`. A build passes its working `folder`, and a reader needs none.
+
+        The parent of `folder` must belong to this job alone, because `working` writes there and deletes it afterwards.
+        """
         self.location = url
         self.sizes = sizes
         self._working_folder = folder
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
         self._owner = uuid.uuid4().hex  # Leases are signed with it.
         self._listing: _Listing | None = None
-        self._held_leases: dict[str, float] = {}  # When each was last seen to be ours, by its object's name.
+        self._held_leases: dict[str, float] = {}  # Maps a lease's object name to when it was last seen to be ours.
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_listing": None, "_temporary": None}
@@ -100,7 +103,7 @@ class BucketStore(OutputStore):
 
     @abstractmethod
     def put_object_if(self, name: str, content: bytes, version: str | None) -> str | None:
-        """Write an object if it still has this version, or for None if it is missing.
+        """Write an object only if it still has this `version`. With None, write it only if it does not exist.
 
         Return its new version, or None if the condition did not hold.
         """
@@ -155,13 +158,13 @@ class BucketStore(OutputStore):
         return stored.content
 
     def array(self, name: str, dtype: np.dtype[Any], offset: int, count: int) -> FileArray:
-        if not self._stat(name).version:
+        if not self._stat(name).version:  # This process wrote the object, and only a new listing gives its version.
             self.refresh()
         return _ObjectArray(Path(name), dtype, offset, count, self, self._stat(name))
 
     @contextmanager
     def on_disk(self, names: Iterable[str]) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="tokprep-") as folder, self._named_in_errors(Path(folder)):
+        with tempfile.TemporaryDirectory(prefix="tokprep-") as folder, self._naming_bucket_in_errors(Path(folder)):
             self._download_all(self._listed().objects.keys() & names, Path(folder))
             yield Path(folder)
 
@@ -178,13 +181,14 @@ class BucketStore(OutputStore):
     def working(self) -> Iterator[None]:
         home = self.folder.parent
         with (
-            self._named_in_errors(home),
-            self._named_in_errors(self.folder),
+            self._naming_bucket_in_errors(home),
+            self._naming_bucket_in_errors(self.folder),
             scratch_place(home).named_in_errors(),
             LocalStore(home, self.sizes).lease("mirror") as lease,
         ):
             try:
-                # This file outlives a kill. So a rerun on this machine knows its own dead leases, and need not wait.
+                # The owner's id survives a kill in this file. A rerun on this machine then recognises the killed
+                # job's leases as its own, and need not wait for them to run out.
                 owner_file = home / "owner"
                 if not owner_file.exists():
                     owner_file.write_text(self._owner)
@@ -193,18 +197,19 @@ class BucketStore(OutputStore):
                 with self._through_own_link(lease, "mirror"):
                     yield
             finally:
+                # Encoded blocks are never saved to the bucket, so the folder stays while it has any.
                 if lease.record.is_ours() and not any(self.folder.glob(f"{BLOCK_FOLDERS}*")):
                     shutil.rmtree(home, ignore_errors=True)
 
     def publish(self, name: str, path: Path) -> None:
-        self._upload_and_note(name, path)
+        self._upload_under_lease(name, path)
         path.unlink()
 
     @contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
         with self._draft(name) as file:
             yield file
-        self._upload_and_note(name, self.path(name))
+        self._upload_under_lease(name, self.path(name))
 
     def delete(self, names: Iterable[str]) -> None:
         self._delete_all(self._listed().objects.keys() & names)
@@ -214,27 +219,28 @@ class BucketStore(OutputStore):
         fencing.remove(self.path(folder))
 
     def upload_processes(self, workers: int) -> int:
-        return max(workers // _WORKERS_FOR_AN_UPLOADER, 2)
+        return max(workers // _WORKERS_PER_UPLOADER, 2)
 
     # Work files
 
     def save(self, name: str) -> None:
-        self._upload_and_note(name, self.path(name))
+        self._upload_under_lease(name, self.path(name))
         self._delete_all(piece.object_name for piece in self._pieces(f"{name}@"))
 
     def save_range(self, name: str, start: int, stop: int) -> None:
         with self.path(name).open("rb") as file:
-            for offset in range(start, stop, _MOST_PIECE_BYTES):
-                self.save_bytes(name, os.pread(file.fileno(), min(_MOST_PIECE_BYTES, stop - offset), offset), offset)
+            for offset in range(start, stop, _MAX_PIECE_BYTES):
+                self.save_bytes(name, os.pread(file.fileno(), min(_MAX_PIECE_BYTES, stop - offset), offset), offset)
 
     def save_bytes(self, name: str, content: bytes, start: int | None = None) -> None:
         object_name = name if start is None else f"{name}@{start}"
         self._check_held_leases()
-        # If this request is held up until the lease is lost, it must not replace the successor's piece of that name.
+        # The first write only creates. So if it is delayed until the lease is lost, it cannot replace what the next
+        # holder has saved under that name. An existing object is replaced only after a fresh check of the lease.
         if not self.put_object_if(object_name, content, None):
             self._check_held_leases(trusted_seconds=0)
             self.put_object(object_name, content)
-        self._note(object_name, len(content))
+        self._add_to_listing(object_name, len(content))
 
     def discard(self, prefix: str, keep: Mapping[str, int] | None = None) -> None:
         keep = keep or {}
@@ -259,7 +265,7 @@ class BucketStore(OutputStore):
                 fencing.remove(outdated)
             for piece in self._pieces(prefix):
                 by_file[piece.file].append(piece)
-        side_by_side(self._join_pieces, by_file.values())
+        in_parallel(self._join_pieces, by_file.values())
 
     # Leases
 
@@ -284,7 +290,10 @@ class BucketStore(OutputStore):
         return f"{self._owner} {socket.gethostname()} ".encode()
 
     def _check_held_leases(self, trusted_seconds: float | None = None) -> None:
-        """Raise `Busy` if a lease was lost. One that was seen to be ours a short while ago cannot have run out."""
+        """Raise `Busy` if a lease that this store holds was lost.
+
+        A lease that was seen to be ours within the last `trusted_seconds` cannot have run out, and is not read again.
+        """
         if trusted_seconds is None:
             trusted_seconds = self.sizes.lease_seconds / 2
         for name, seen_at in self._held_leases.items():
@@ -310,14 +319,14 @@ class BucketStore(OutputStore):
     def _missing(self, name: str) -> FileNotFoundError:
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), f"{self}/{name}")
 
-    def _note(self, name: str, size: int) -> None:
+    def _add_to_listing(self, name: str, size: int) -> None:
         if self._listing is not None:
             self._listing.add(name, Stat(size, ""))
 
-    def _upload_and_note(self, name: str, path: Path) -> None:
+    def _upload_under_lease(self, name: str, path: Path) -> None:
         self._check_held_leases()
         self.upload(name, path)
-        self._note(name, path.stat().st_size)
+        self._add_to_listing(name, path.stat().st_size)
 
     def _download_all(self, names: Iterable[str], folder: Path) -> None:
         def download(name: str) -> None:
@@ -325,16 +334,15 @@ class BucketStore(OutputStore):
             path.parent.mkdir(parents=True, exist_ok=True)
             self.download(name, path)
 
-        side_by_side(download, names)
+        in_parallel(download, names)
 
     def _delete_all(self, names: Iterable[str]) -> None:
-
         def delete(name: str) -> None:
             self._check_held_leases()
             self.delete_object(name)
 
         names = list(names)
-        side_by_side(delete, names)  # Not all services delete in batches.
+        in_parallel(delete, names)  # Not all services delete in batches.
         if self._listing is not None:
             self._listing.remove(names)
 
@@ -376,8 +384,8 @@ class BucketStore(OutputStore):
             LocalStore(self.folder).write(PLAN, stored_plan.content)
 
     @contextmanager
-    def _named_in_errors(self, local_copy: Path) -> Iterator[None]:
-        """Make errors about a local copy name the bucket, which is all that the user knows of."""
+    def _naming_bucket_in_errors(self, local_copy: Path) -> Iterator[None]:
+        """Replace a local copy's path in error messages by the bucket's URL, which is the name that the user knows."""
         try:
             yield
         except TokprepError as error:
@@ -410,6 +418,7 @@ class _Listing:
             self._children[name].add(child)
 
     def remove(self, names: Iterable[str]) -> None:
+        """Forget some objects, and the folders that are empty without them."""
         for name in names:
             self.objects.pop(name, None)
             while name and not self.children(name):
@@ -429,7 +438,9 @@ class _Piece(NamedTuple):
     @classmethod
     def of(cls, object_name: str, size: int) -> "_Piece":
         file, _, offset = object_name.partition("@")
-        return cls(file, int(offset) if offset.isdigit() else 0, offset.isdigit(), size, object_name)
+        is_partial = offset.isdigit()
+        start = int(offset) if is_partial else 0
+        return cls(file, start, is_partial, size, object_name)
 
     @property
     def is_whole(self) -> bool:
@@ -440,14 +451,17 @@ class _LeaseObject(LeaseRecord):
     """A lease as a small object. Its holder keeps rewriting it, on the condition that nobody else has."""
 
     def __init__(self, store: BucketStore, name: str, signature: bytes) -> None:
-        """A lease that has this `signature` is free, unless this object has taken it."""
+        """Prepare to write leases that start with `signature`.
+
+        A stored lease with the same signature was left by an earlier run of this job, so `look` reports it as free.
+        """
         self.heartbeat_seconds = store.sizes.bucket_heartbeat_seconds
         self.poll_seconds = self.heartbeat_seconds / 5
         self._store = store
         self._name = name
         self._signature = signature
         self._renewals = count(time.time_ns())  # Each write differs, as the same content would keep its version.
-        self._version: str | None = None  # Of this process's last write. It is None once the lease is lost.
+        self._version: str | None = None  # The version that this process wrote last, or None if the lease is lost.
         self._written_at = 0.0
         self._renewing = threading.Lock()
 
@@ -455,7 +469,8 @@ class _LeaseObject(LeaseRecord):
         stored = self._store.get_object(self._name)
         if stored is None:
             return Sighting(None, is_free=True)
-        host = stored.content.decode(errors="replace").partition(" ")[2].partition(" ")[0]
+        _owner, _, after_owner = stored.content.decode(errors="replace").partition(" ")
+        host, _, _renewal = after_owner.partition(" ")
         return Sighting(
             stored.version, is_free=stored.content.startswith(self._signature), holder=f"on {visible(host)}"
         )
@@ -478,15 +493,17 @@ class _LeaseObject(LeaseRecord):
             self._store.delete_object(self._name)
 
     def _write(self, version: str | None) -> bool:
+        """Write the lease if the stored one still has this `version`. Return whether this process now holds it."""
         started_at = time.monotonic()
-        written = self._store.put_object_if(self._name, self._signature + b"%d" % next(self._renewals), version)
-        if not written:
+        content = self._signature + b"%d" % next(self._renewals)
+        new_version = self._store.put_object_if(self._name, content, version)
+        if not new_version:
             # A write whose reply was lost is tried again. It then fails, although the first try has taken effect.
             stored = self._store.get_object(self._name)
-            written = stored.version if stored and stored.content.startswith(self._signature) else None
-        self._version = written
+            new_version = stored.version if stored and stored.content.startswith(self._signature) else None
+        self._version = new_version
         self._written_at = started_at
-        return written is not None
+        return new_version is not None
 
 
 @dataclass(frozen=True)
@@ -517,7 +534,7 @@ def _read_block(store: BucketStore, name: str, stat: Stat, start: int) -> bytes:
     return stored.content
 
 
-def side_by_side(request: Callable[[Item], object], items: Iterable[Item]) -> None:
+def in_parallel(request: Callable[[Item], object], items: Iterable[Item]) -> None:
     """Make a request for each item, several at a time."""
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
         list(threads.map(request, items))

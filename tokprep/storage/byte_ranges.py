@@ -1,7 +1,7 @@
 """Read parts of a local file, and ask the file system for those bytes alone.
 
-A file from `open` has a buffer as large as the file system's blocks, and so has `numpy.fromfile`. On a cluster those
-are up to 4 MiB, all of which would be fetched to read one row. So whatever is not read from start to end is read here.
+Both `open` and `numpy.fromfile` read through a buffer as large as the file system's blocks. On a cluster a block has
+up to 4 MiB, all of which would be fetched to read one row. So use this module unless a file is read from start to end.
 """
 
 import os
@@ -25,7 +25,7 @@ def read_range(path: Path, start: int, stop: int) -> Array:
 
 
 def read_records(path: Path, starts: Iterable[int], size: int) -> bytes:
-    """Read `size` bytes at each of many offsets, and join them. Unlike a memory map, this keeps no pages."""
+    """Read `size` bytes at each of many offsets, and join them. Unlike a memory map, this holds on to no memory."""
     with path.open("rb", buffering=0) as file:
         descriptor = file.fileno()
         return b"".join([os.pread(descriptor, size, start) for start in starts])

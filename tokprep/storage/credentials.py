@@ -3,11 +3,11 @@
 A URL is masked as soon as it comes in, and the rest of tokprep handles only the masked text. `unmask` gives the
 original back at the moment of a request.
 
-Whatever might be a secret is masked, so distinct URLs can look alike. Those of one job or command are then numbered
-in their order, which tells nothing about the secrets and stays the same with fresh signatures.
+Whatever might be a secret is masked, so distinct URLs can look alike. Within one job or command, such URLs are
+numbered in their order. The numbers tell nothing about the secrets, and stay the same with fresh signatures.
 
-The originals stay in memory, which forked workers inherit. Those from the command line also go into the environment,
-because the tasks of a sweep are new processes that get only the masked text.
+The originals stay in memory, which forked workers inherit. The originals of URLs from the command line also go into
+the environment, because the tasks of a sweep are new processes that get only the masked text.
 """
 
 import hashlib
@@ -21,8 +21,8 @@ _LOGIN = re.compile(r"(?<=://)[^/?#\s]+(?=@)")
 _SECRET_PARAMETER = re.compile(rf"(?i)([?&][\w-]*(?:{SECRET_WORDS})[\w-]*=)[^&#]*")
 
 # Both map a masked URL to its original.
-_in_use: dict[str, str] = {}
-_typed: dict[str, str] = {}
+_in_use: dict[str, str] = {}  # The URLs that `unmask` knows.
+_typed: dict[str, str] = {}  # The URLs from the command line.
 
 
 class Masked(str):
@@ -34,7 +34,8 @@ class Masked(str):
 def mask(url: str, taken: dict[str, str] | None = None) -> str:
     """Return a URL with its login and signature replaced, or unchanged if it has none.
 
-    `taken` maps the masked URLs that must stay distinct to their originals. This one is added to it.
+    `taken` maps earlier masked URLs to their originals. If the mask of `url` is there for another original, it gets a
+    number. The result is added to `taken`.
 
     >>> mask("https://me:pw@example.org/a.jsonl?part=2&token=abc")
     'https://REDACTED@example.org/a.jsonl?part=2&token=REDACTED'
@@ -45,12 +46,13 @@ def mask(url: str, taken: dict[str, str] | None = None) -> str:
     if "://" not in url:
         return url
     original = _original_of(url)
-    if _redact(original, 1) == original:
+    redacted = _redact(original, number=1)
+    if redacted == original:
         return url
     if taken is None:
         taken = {}
     is_masked_already = url != original
-    text = str(url) if is_masked_already else _redact(original, 1)
+    text = str(url) if is_masked_already else redacted
     number = 1
     while taken.get(text, original) != original:
         number += 1
@@ -86,7 +88,7 @@ def _original_of(url: str) -> str:
 
 
 def _variable_for(masked_url: str) -> str:
-    """Name the environment variable that holds a typed URL.
+    """Name the environment variable that holds the original of a URL from the command line.
 
     Each URL has its own, because Linux starts no program if a single variable is over 128 KiB.
     """

@@ -62,7 +62,7 @@ class FileFilter:
     """
     split: str | None = "train"  # None takes all splits.
     warns_of_odd_files: bool = False
-    always_takes: Callable[[str], bool] = lambda name: False  # Selects further files, whichever test has applied.
+    always_takes: Callable[[str], bool] = lambda name: False  # Files that pass this are data, whatever `tests` say.
 
 
 @dataclass
@@ -73,7 +73,7 @@ class ChosenFiles:
     other_splits: list[str] = field(default_factory=list)
     has_the_split: bool = False  # The names mark the wanted split.
     warnings: list[str] = field(default_factory=list)
-    skipped_matches: list[str] = field(default_factory=list)  # Asked for by a glob, but taken for metadata.
+    skipped_matches: list[str] = field(default_factory=list)  # Files that a glob asks for, but that look like metadata.
 
 
 def clean_paths(path: Paths | None, taken: dict[str, str] | None = None) -> list[str]:
@@ -113,7 +113,8 @@ def list_paths(paths: Sequence[str], file_filter: FileFilter, *, into_outputs: b
         builder.add(path, entry)
     listing = builder.finish()
 
-    has_archives = any(archive_type(file.name) for file in listing.inputs)  # Their splits show when they are read.
+    # An archive may hold the split among its members, which are not known until it is read.
+    has_archives = any(archive_type(file.name) for file in listing.inputs)
     if split != "train" and not has_archives and not builder.has_the_split:
         raise no_such_split(split, few(paths, 3))
     return listing
@@ -136,7 +137,7 @@ class _ListingBuilder:
             self._listing.commit = ",".join(map(str, commits))
 
     def add(self, path: str, entry: PathMatches) -> None:
-        """Add the data files among those that were found for `path`."""
+        """Add the data files of one entry. `entry` has all the files that were found for `path`."""
         files = entry.inputs if entry.named_outright else self._choose(path, entry)
         if not files:
             skipped = f" Skipped: {few(self._listing.passed_over)}." if self._listing.passed_over else ""
@@ -284,12 +285,13 @@ def _find_remotes(urls: list[str]) -> list[PathMatches]:
 
 
 def _find_remote(url: str) -> PathMatches:
-    """Find the files that a URL stands for. A small file behind a signed URL gets its hash, if it has no stamp."""
+    """Find the files that a URL stands for. A small signed file without a stamp is stamped with its hash."""
     from tokprep.storage.remote.file import RemoteFile
     from tokprep.storage.remote.listing import find
 
     matches = find(url)
-    # Between two runs, only size and stamp tell a fresh signature from another file, and small files share sizes.
+    # Secrets are masked, so a later run has only the size and the stamp to tell whether a URL still leads to the same
+    # file. Small files often have equal sizes, so the size alone is not enough.
     for index, file in enumerate(matches.inputs):
         if not file.stamp and file.size <= _MAX_HASHED_BYTES and credentials.unmask(file.path) != file.path:
             with RemoteFile(file, file.size) as content:
@@ -334,9 +336,9 @@ def choose_files(
 
 
 def _without_metadata(names: list[str], pattern: str) -> tuple[list[str], list[str]]:
-    """Return the files that may be data, and those that are skipped although the glob `pattern` asks for them.
+    """Return the files that may be data, and the files that are skipped although the glob `pattern` asks for them.
 
-    A glob asks for a file if it spells out how the name ends, as `*.py` does and `train*` does not. Such a file is
+    A glob asks for a file if it states how the name ends, as `*.py` does and `train*` does not. Such a file is
     skipped only if it may describe other files that the glob matches.
 
     >>> _without_metadata(["a.py", "readme.py"], "*.py"), _without_metadata(["a.md", "README.md"], "*.md")

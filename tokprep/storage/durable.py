@@ -8,7 +8,7 @@ from typing import IO
 
 
 def sync(path: Path, *, evict: bool = False) -> None:
-    """Flush a file, or a folder's list of names. With `evict`, it then leaves the page cache."""
+    """Flush a file, or a folder's list of names, to disk. With `evict`, also drop the file from the page cache."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -19,14 +19,14 @@ def sync(path: Path, *, evict: bool = False) -> None:
 
 
 def start_sync(file: IO[bytes], start: int, size: int) -> None:
-    """Have the disk begin on what was just written, so that a later `sync` has little to wait for."""
+    """Start writing a range of a file to disk in the background, so that a later `sync` has little to wait for."""
     file.flush()
     if hasattr(os, "posix_fadvise"):  # For dirty pages, Linux takes this advice as a request to write them.
         os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
 
 
 def sync_existing(paths: Iterable[Path]) -> None:
-    """Flush those of some files and folders that exist."""
+    """Flush files and folders to disk, and skip any that do not exist."""
     for path in paths:
         with suppress(FileNotFoundError):
             sync(path)

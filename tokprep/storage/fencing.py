@@ -6,7 +6,7 @@ it may stall right after a check. Two things stop it, whatever it is doing:
 1. It reaches the hidden folder only through its own symbolic link, such as `.tokprep-part-0.5f3a9c01 -> .tokprep`. A
    successor removes that link. From then on, the old holder can open, rename and delete nothing. It cannot publish
    either, as that renames a file from the hidden folder.
-2. It may still have files open. So its successor replaces each file that it goes on with by a copy.
+2. The old holder may still have files open. So before the successor appends to a file, it replaces the file by a copy.
 """
 
 import errno
@@ -27,7 +27,7 @@ STALLED = f"{WORK}/stalled"
 """This folder exists once a lease was taken from a holder that may be alive, and until the output is finished."""
 
 _LINK_NAME = re.compile(rf"{re.escape(WORK)}-[\w-]+\.[0-9a-f]{{8}}")
-_LONGEST_CACHING_SECONDS = 60  # NFS remembers that a name is missing for up to this long.
+_MAX_CACHING_SECONDS = 60  # NFS remembers that a name is missing for up to this long.
 _NO_SYMBOLIC_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -49,9 +49,13 @@ def links(folder: Path, lease_name: str = "*") -> list[Path]:
 
 
 def make_folder(path: Path) -> None:
-    """Make a folder for work files or shards, with its parents. A link that was removed is not made into a folder.
+    """Make a folder for work files or shards, with its parents.
 
-    Another machine may have been quicker. If this one has cached "no such file", it waits until it sees the folder.
+    If the path leads through a holder's link that was removed, this raises `FileNotFoundError`. Making a folder in the
+    link's stead would let the old holder write again.
+
+    Another machine may have just made the folder, while this machine still has "no such file" in its cache. The
+    function then waits until the folder is visible here.
     """
     if path.is_dir():
         return
@@ -61,7 +65,7 @@ def make_folder(path: Path) -> None:
     try:
         os.mkdir(path)
     except FileExistsError:
-        deadline = time.monotonic() + _LONGEST_CACHING_SECONDS
+        deadline = time.monotonic() + _MAX_CACHING_SECONDS
         while not os.path.lexists(path) and time.monotonic() < deadline:
             time.sleep(0.1)
         if not path.is_dir():

@@ -53,7 +53,7 @@ class NameParts(NamedTuple):
     """A file's name, taken apart."""
 
     stem: str  # The name without the extensions of its format and its compression.
-    extension: str  # That of the format, in lower case and with its dot. It may be empty.
+    extension: str  # The format's extension, in lower case and with its dot. It may be empty.
     is_compressed: bool
 
 
@@ -130,7 +130,8 @@ def natural_key(name: str) -> list[str | int]:
     >>> sorted(["a10", "a-b", "a/1", "a2"], key=natural_key)
     ['a2', 'a10', 'a/1', 'a-b']
     """
-    runs = _DIGITS.split(name.replace("/", "\0"))  # NUL sorts before any other character.
+    name = name.replace("/", "\0")  # NUL sorts before any other character.
+    runs = _DIGITS.split(name)  # Text and digits alternate, with the digits at the odd indexes.
     return [int(run) if index % 2 else run for index, run in enumerate(runs)]
 
 

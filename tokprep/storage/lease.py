@@ -91,7 +91,7 @@ class Lease:
             was_lost = isinstance(error, Exception) and not self.record.is_ours()
         with suppress(OSError, TokprepError):
             self.record.release()
-        if was_lost:  # That is the cause of the error: a holder that was replaced finds its files gone.
+        if was_lost:  # A holder that was replaced finds its files gone, so the lost lease is the error's real cause.
             raise taken_over(self._output) from error
 
     def check(self) -> None:
@@ -116,6 +116,7 @@ class Lease:
         )
 
     def _wait_for_turn(self) -> Sighting:
+        """Wait until the lease is free or has run out, and return the last sighting of it."""
         watch = _Watch(self)
         has_announced = False
         while not watch.seen.is_free and not watch.is_silent_for(self.sizes.lease_seconds):
@@ -151,6 +152,7 @@ class _Watch:
 
     @property
     def holder_is_alive(self) -> bool:
+        """Whether the holder has renewed the lease during this watch, or has kept its lock for the grace period."""
         if self.seen.is_locked:
             return time.monotonic() - self._started_at > self.lease.sizes.grace_seconds
         return not self.seen.is_free and self._changed_at > self._started_at
@@ -160,25 +162,27 @@ class _Watch:
         return self.is_silent_for(2.5 * self.lease.record.heartbeat_seconds)
 
     def is_silent_for(self, seconds: float) -> bool:
+        """Return whether the lease is not locked, and this watch has seen no renewal for over `seconds`."""
         return not self.seen.is_locked and time.monotonic() - self._changed_at > seconds
 
 
 def running(leases: Iterable[Lease]) -> list[Lease]:
     """Return the leases that a living process holds. This writes nothing, and waits for a few heartbeats at most."""
-    return [watch.lease for watch in _watch_together(leases) if watch.holder_is_alive]
+    return [watch.lease for watch in _watch_until_decided(leases) if watch.holder_is_alive]
 
 
 def check_none_runs(leases: Iterable[Lease]) -> None:
     """Raise `Busy` if a living process holds any of the leases. This writes nothing."""
-    _refuse_living(_watch_together(leases))
+    _refuse_living(_watch_until_decided(leases))
 
 
 def evict(leases: Iterable[Lease]) -> None:
     """Make sure that nobody holds any of the leases, or raise `Busy`.
 
-    A silent holder may only have stalled. Its lease is taken away once it has run out, so it can commit nothing more.
+    A holder that has stopped renewing may only have stalled. This waits until its lease has run out, and then takes
+    the lease away, so that the holder can commit nothing more.
     """
-    silent = _watch_together(leases)
+    silent = _watch_until_decided(leases)
     _refuse_living(silent)
     if silent:
         silent[0].lease.announce_wait()
@@ -194,7 +198,7 @@ def evict(leases: Iterable[Lease]) -> None:
             watch.lease.wait_until_free()
 
 
-def _watch_together(leases: Iterable[Lease]) -> list[_Watch]:
+def _watch_until_decided(leases: Iterable[Lease]) -> list[_Watch]:
     """Watch until each lease is free, has a living holder or has missed renewals. Return those that are not free."""
     watches = [_Watch(lease) for lease in leases]
     undecided = watches

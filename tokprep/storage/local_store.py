@@ -22,7 +22,7 @@ from tokprep.storage.lease import Lease, LeaseRecord, Sighting
 from tokprep.storage.places import output_place
 from tokprep.storage.store import LOCKS, WORK, Location, OutputStore, inside
 
-_UNKNOWN_HOST = "?"
+_UNKNOWN_HOST = "?"  # Signs a lease where `flock` fails, so that a missing lock is not taken for a dead holder.
 
 
 class LocalStore(OutputStore):
@@ -49,7 +49,7 @@ class LocalStore(OutputStore):
         folder = os.path.dirname(path) if is_plain_file else path
         if folder not in self._is_inside:
             real = Path(os.path.realpath(folder))
-            # `samefile` also sees through a bind mount, and through another case of the same letters.
+            # Unlike comparing paths, `samefile` also works with bind mounts and case-insensitive file systems.
             self._is_inside[folder] = any(
                 above.exists() and above.samefile(self.folder) for above in (real, *real.parents)
             )
@@ -107,11 +107,11 @@ class LocalStore(OutputStore):
         deleted = self.path(f"{WORK}/deleted")
         for path in paths:
             if os.path.lexists(path):
-                os.replace(path, deleted)  # Unlike `unlink`, this fails if the lease was lost.
+                os.replace(path, deleted)  # This goes through the holder's link, so it fails if the lease was lost.
                 deleted.unlink(missing_ok=True)
         folders = {self.folder / parent for path in paths for parent in path.relative_to(self.folder).parents}
         for folder in sorted(folders - {self.folder}, reverse=True):
-            with suppress(OSError):  # It holds something else.
+            with suppress(OSError):  # A folder that is not empty stays.
                 folder.rmdir()
         durable.sync_existing(folders)
 
@@ -122,7 +122,8 @@ class LocalStore(OutputStore):
     def upload_processes(self, workers: int) -> int:
         return 0
 
-    # A rename leaves nothing behind, and the work files are in the output already.
+    # The next methods have nothing to do on a disk. A rename leaves no partial upload, and the work files are in the
+    # output already.
 
     def abort_uploads(self, names: Iterable[str]) -> None:
         pass
@@ -172,7 +173,7 @@ class _LeaseFiles(LeaseRecord):
         self._output_folder = output_folder
         self._name = name
         self._folder = output_folder / LOCKS / name
-        self._number = 0  # Of this process's file, once it has taken the lease.
+        self._number = 0  # The number of this process's lease file, once it has taken the lease.
 
     def look(self) -> Sighting:
         number = self._newest_number()
@@ -185,6 +186,7 @@ class _LeaseFiles(LeaseRecord):
             return Sighting((number, 0), is_free=not is_locked, is_locked=is_locked)
         is_on_this_host = host == socket.gethostname()
         is_locked = is_locked and is_on_this_host
+        # A living holder on this host has the `flock`. So without that lock, it has ended even if it never released.
         has_ended = is_on_this_host or self._file(number).with_suffix(".free").exists()
         holder = f"process {process}" if host == _UNKNOWN_HOST else f"process {process} on {host}"
         return Sighting(
@@ -200,10 +202,11 @@ class _LeaseFiles(LeaseRecord):
             fencing.make_folder(self._output_folder / fencing.STALLED)
             (self._folder / "flock").unlink(missing_ok=True)  # The silent holder may keep this one locked for good.
         self._descriptor = os.open(self._folder / "flock", os.O_RDWR | os.O_CREAT, 0o666)
+        seen_number, _touched_at = seen.version
         is_taken = False
         try:
             host = self._flock()
-            is_taken = host is not None and self._create(seen.version[0] + 1, host)
+            is_taken = host is not None and self._create(seen_number + 1, host)
         finally:
             if not is_taken:
                 os.close(self._descriptor)

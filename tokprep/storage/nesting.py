@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import numpy as np
 
 MAX_JSON_DEPTH = 1000
-"""The limit for a record of JSON. A deeper record is damage."""
+"""The limit for a record of JSON. A deeper record counts as damaged."""
 
 MAX_VALUE_DEPTH = 100
 """The limit for a value that is used whole, such as a kept field. Code that copies or prints it may then recurse."""
@@ -70,6 +70,7 @@ def is_json_too_deep(data: bytes) -> bool:
     if opening_brackets <= MAX_JSON_DEPTH:
         return False
     without_escapes = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # Keep only quotes and brackets. An opening bracket becomes 1 and a closing one -1, so a running sum is the depth.
     steps = np.frombuffer(without_escapes.translate(_BRACKETS_AS_STEPS, _ALL_BUT_QUOTES_AND_BRACKETS), np.int8)
     is_quote = steps == ord('"')
     in_string = np.logical_xor.accumulate(is_quote) | is_quote

@@ -77,7 +77,7 @@ class S3Store(BucketStore):
             client.delete_object(**self._address(name))
 
     def abort_uploads(self, names: Iterable[str]) -> None:
-        """Abort multipart uploads that were broken off. Their parts are no object, but they are billed."""
+        """Abort multipart uploads that were broken off. Their parts are billed, though no listing shows them."""
         ours = set(names)
         try:
             for name, upload in list(self._paginate("list_multipart_uploads", "Uploads", "")):
@@ -101,8 +101,9 @@ class S3Store(BucketStore):
         """
         name = f"{WORK}/probe-{uuid.uuid4().hex}"
         try:
-            first_version = self._probe(name, None)
-            if first_version and not self._probe(name, None):
+            # Each condition must let one write through, and must stop the same write when it is repeated.
+            first_version = self._probe(name, etag=None)
+            if first_version and not self._probe(name, etag=None):
                 for is_quoted in (True, False):
                     etag = first_version if is_quoted else first_version.strip('"')
                     if self._probe(name, etag):

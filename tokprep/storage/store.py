@@ -27,7 +27,7 @@ PLAN = f"{WORK}/plan.json"
 
 LOCKS = f"{WORK}/locks"
 LEASES = f"{WORK}/leases"
-"""A folder keeps its leases in the first of these, and a bucket in the second. A copy of an output may have either."""
+"""An output on a disk keeps its leases in `LOCKS`, and one in a bucket in `LEASES`. A copy may have either."""
 
 BLOCK_FOLDERS = f"{WORK}/store-"
 """The start of the name of each folder of encoded blocks. These stay in the working folder, and are never saved."""
@@ -42,7 +42,7 @@ class OutputStore(ABC):
     location: Path | str  # How the user names the output. A string is a URL.
     folder: Path  # The working folder.
     sizes: Sizes
-    _way_to_work_files = WORK  # While a lease is held, this is the name of its holder's link to the hidden folder.
+    _work_folder_name = WORK  # While a lease is held, this is the name of its holder's link to the hidden folder.
 
     def __str__(self) -> str:
         return str(self.location)
@@ -55,13 +55,13 @@ class OutputStore(ABC):
     def path(self, name: str) -> Path:
         """Return the path of a file in the working folder. Work files must be written by this path: see `fencing`."""
         top, _, rest = name.partition("/")
-        return self.folder / self._way_to_work_files / rest if top == WORK else self.folder / name
+        return self.folder / self._work_folder_name / rest if top == WORK else self.folder / name
 
     def name_of(self, path: Path) -> str:
         """Return the name under which a file of the working folder is stored."""
         name = str(path.relative_to(self.folder))
         top, slash, rest = name.partition("/")
-        return WORK + slash + rest if top == self._way_to_work_files else name
+        return WORK + slash + rest if top == self._work_folder_name else name
 
     @abstractmethod
     def is_at(self, location: Location) -> bool:
@@ -87,14 +87,14 @@ class OutputStore(ABC):
 
     @abstractmethod
     def children(self, folder: str = "") -> list[str]:
-        """Return the sorted names of the files and folders that lie directly in a folder, without that folder's."""
+        """Return the sorted base names of the files and folders that lie directly in a folder."""
 
     @abstractmethod
     def names(self, folder: str = "") -> list[str]:
         """Return the sorted, full names of the files at any depth in a folder, except for hidden ones."""
 
     def work_folders(self) -> list[str]:
-        """Return the folders in the hidden one, except for those of the leases."""
+        """Return the subfolders of `WORK` that are not empty, except for `LOCKS` and `LEASES`."""
         names = (f"{WORK}/{name}" for name in self.children(WORK))
         return [name for name in names if name not in (LOCKS, LEASES) and self.children(name)]
 
@@ -110,7 +110,7 @@ class OutputStore(ABC):
 
     @abstractmethod
     def on_disk(self, names: Iterable[str]) -> AbstractContextManager[Path]:
-        """Provide a local folder that has these files, as far as they exist, until the context ends."""
+        """Provide a local folder that has these files until the context ends. Missing files are skipped."""
 
     @abstractmethod
     def local_copy(self, folder: str) -> Path:
@@ -137,7 +137,7 @@ class OutputStore(ABC):
 
     @abstractmethod
     def delete(self, names: Iterable[str]) -> None:
-        """Delete files, as far as they exist."""
+        """Delete files. Missing ones are skipped."""
 
     @abstractmethod
     def delete_folder(self, folder: str) -> None:
@@ -149,13 +149,13 @@ class OutputStore(ABC):
 
     @abstractmethod
     def upload_processes(self, workers: int) -> int:
-        """Return how many processes should publish the shards of so many workers. With 0, the job's process does."""
+        """Return how many processes should publish shards for this many workers. 0 leaves it to the job's process."""
 
     # Work files. The caller has written them to the working folder, and synced them.
 
     @abstractmethod
     def save(self, name: str) -> None:
-        """Save all of a work file. It has at least the bytes that were saved of it before."""
+        """Save a whole work file. The file must not have shrunk since it was last saved."""
 
     @abstractmethod
     def save_range(self, name: str, start: int, stop: int) -> None:
@@ -172,7 +172,7 @@ class OutputStore(ABC):
     def discard(self, prefix: str, keep: Mapping[str, int] | None = None) -> None:
         """Forget the saved work files whose names start with `prefix`, except for the first `keep[name]` bytes.
 
-        The working folder has those bytes.
+        The bytes to keep must be in the working folder, because they may have to be saved again.
         """
 
     @abstractmethod
@@ -201,7 +201,7 @@ class OutputStore(ABC):
     def shut_others_out(self) -> None:
         """Remove the links of all other holders, when the output has no work left for them."""
         for link in fencing.links(self.folder):
-            if link.name != self._way_to_work_files:
+            if link.name != self._work_folder_name:
                 fencing.remove(link)
 
     @abstractmethod
@@ -214,17 +214,17 @@ class OutputStore(ABC):
     @contextmanager
     def _through_own_link(self, lease: Lease, lease_name: str) -> Iterator[None]:
         """Reach the work files through a new link, which the lease's next holder will remove."""
-        way_before = self._way_to_work_files
+        name_before = self._work_folder_name
         link = fencing.make_link(self.folder, lease_name)
-        self._way_to_work_files = link
+        self._work_folder_name = link
         try:
-            lease.check()  # If the lease was lost before the link was made, nobody would remove that.
+            lease.check()  # A successor that took over before the link was made has not removed it.
             yield
         except TokprepError as error:
             error.args = (str(error).replace(link, WORK),)
             raise
         finally:
-            self._way_to_work_files = way_before
+            self._work_folder_name = name_before
             if link != WORK:
                 fencing.remove(self.folder / link)
 
@@ -251,7 +251,7 @@ class OutputStore(ABC):
 def inside(folder: Path, name: str) -> Path:
     """Return the path of a file that a manifest or a journal names.
 
-    Those may come from a stranger, so a name or a link that leads out of the folder is refused.
+    A manifest may come from a stranger, so a name or a link that leads out of the folder is refused.
     """
     relative = PurePosixPath(name)
     if relative.is_absolute() or ".." in relative.parts or not relative.parts or "\0" in name:

@@ -240,7 +240,7 @@ def detect_line_end(stream: ByteStream, limit: int) -> tuple[bytes, ByteStream]:
             if b"\n" in block or seen_bytes > limit:
                 break
     except Damage as damage:
-        stream = _raising(damage)
+        stream = _raising(damage)  # The caller gets the blocks before the damage first.
     has_only_returns = any(b"\r" in block for block in seen_blocks) and b"\n" not in seen_blocks[-1]
     line_end = b"\r" if has_only_returns else b"\n"
     return line_end, chain(seen_blocks, stream)
@@ -262,6 +262,7 @@ def with_whole_separators(stream: ByteStream, separator: bytes) -> ByteStream:
     for block in stream:
         block = carried + block
         after_last_separator = block.split(separator)[-1]
+        # The block's last bytes may be the start of a separator, so they are carried over to the next block.
         stop = len(block) - min(len(after_last_separator), len(separator) - 1)
         yield block[:stop]
         carried = block[stop:]

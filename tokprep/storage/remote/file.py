@@ -65,7 +65,7 @@ class RemoteFile(io.RawIOBase):
     def _read_part(self, stop: int) -> memoryview:
         """Return at least one byte from the current position, and none from `stop` on.
 
-        Each call has all its retries, so a download goes on for as long as it gains bytes.
+        The count of retries starts afresh with each call, so a download goes on for as long as it makes progress.
         """
         return http.retrying(lambda: self._try_read_part(stop), self._file.path)
 
@@ -85,7 +85,8 @@ class RemoteFile(io.RawIOBase):
     def _open_body(self, stop: int) -> "_Body":
         """Request the bytes from the current position up to `stop`, and more if they will probably be read."""
         if self._reads_ahead:
-            # Requests grow as reading goes on, end at the likely end, and start small again past it.
+            # The longer reading has gone on without a seek, the more is requested. A request stops at `likely_end`,
+            # and the requests after that start small again.
             distance_from_end = abs(self._likely_end - self._position)
             read_ahead = min(self._bytes_since_seek, distance_from_end, _MAX_READ_AHEAD_BYTES)
             stop = min(max(stop, self._position + read_ahead), self._file.size)
@@ -96,7 +97,7 @@ class RemoteFile(io.RawIOBase):
         return _Body(response, 0, self._file.size)
 
     def _check_response(self, response: Response) -> None:
-        """Let a subclass close a successful response and refuse it."""
+        """Check a successful response before it is read. A subclass may close it and raise an error."""
 
     def _close_body(self) -> None:
         if self._body:

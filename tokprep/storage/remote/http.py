@@ -123,7 +123,7 @@ class Response:
         try:
             return urljoin(self.url, location)
         except ValueError:
-            return location  # Whoever requests it refuses it.
+            return location  # The URL is malformed. `send` reports that when it is requested.
 
     @property
     def file_size(self) -> int | None:
@@ -300,7 +300,7 @@ class _Client:
 
 @cache
 def _client(pid: int) -> _Client:
-    """Return the client of a process. A forked worker must not use its parent's connections."""
+    """Return the client of a process. `pid` is the cache's key, so that a forked worker gets its own connections."""
     # These loggers print URLs, and a program that uses tokprep may show their messages.
     for name in ("httpx2", "urllib3.connection", "urllib3.connectionpool"):
         logging.getLogger(name).addFilter(_redact_record)
@@ -436,7 +436,7 @@ def _log_retry(message: str, wait: float) -> None:
 
 
 def _requested_wait(response: Response) -> float:
-    """Return the seconds that the server asks us to wait, or 0."""
+    """Return the seconds that the server asks us to wait: 0 if it asks nothing, and less if it names a past date."""
     if retry_after := response.headers.get("Retry-After"):
         if retry_after.isdecimal():
             return int(retry_after)

@@ -81,7 +81,7 @@ def check_access(repository: str) -> None:
 def files_below(folder: HubPath) -> list[Input]:
     """List the files in a folder and its subfolders.
 
-    The folder's revision has to be a commit. That never changes, so the list is cached and the files need no stamp.
+    The folder's revision has to be a commit. A commit never changes, so the list is cached and the files need no stamp.
     """
 
     def request() -> list[Input]:
@@ -95,8 +95,8 @@ def files_below(folder: HubPath) -> list[Input]:
             return []
         return [Input(path=str(folder._replace(path=file.path)), size=file.size) for file in files]
 
-    # The client tries each page six times by itself, so a few more tries are enough.
     key: list[object] = [constants.ENDPOINT, str(folder)]
+    # The client tries each page six times by itself, so the few retries of `first_contact` are enough.
     return cached_listing(key, lambda: call(request, folder.repository, first_contact=True))
 
 

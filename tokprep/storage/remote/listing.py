@@ -89,7 +89,10 @@ def _find_on_web(url: str) -> PathMatches:
 
 
 def _stat(url: str) -> Input:
-    """Ask a web server for a file's size and stamp. It gets the first byte, as a URL signed for GET refuses HEAD."""
+    """Ask a web server for a file's size and stamp.
+
+    This requests the file's first byte, because a URL that is signed for GET refuses HEAD.
+    """
     with http.send(credentials.unmask(url), {"Range": "bytes=0-0"}) as response:
         if response.status == 416:  # There is no first byte.
             return Input(path=url, size=0)

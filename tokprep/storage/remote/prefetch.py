@@ -1,8 +1,8 @@
 """Download the bytes that a worker is going to read, in threads of that worker.
 
-A `Prefetcher` is given the units that will be read. For each unit it asks the file's format which byte ranges the
-reader needs, cuts those into pieces, and downloads the first pieces in parallel. Whenever the reader takes a piece,
-more are started.
+A `Prefetcher` is given the units that will be read, each of which is a file or a part of one. For each unit it asks
+the file's format which byte ranges the reader needs, cuts the ranges into pieces, and downloads the first pieces in
+parallel. Whenever the reader takes a piece, more are started.
 
 Prefetching never changes a result. The reader downloads for itself whatever was not foreseen or has not started yet,
 and a failed download raises its error only when the reader gets there.
@@ -27,7 +27,7 @@ _MIN_PIECE_BYTES = 64 << 10
 _NEGLIGIBLE_GAP_BYTES = 16 << 10  # Downloading a gap this small is cheaper than another request.
 _PIECES_PER_CONNECTION = 4
 _MIN_MEMORY_SHARES = 4  # The first prefetcher leaves memory for those that begin after it.
-_RECENT_PIECES = 4  # Readers return to a file's header, and alternate between its columns.
+_RECENT_PIECES = 4  # So many stay in memory, as readers return to a file's header and alternate between its columns.
 
 current_prefetcher: ContextVar["Prefetcher | None"] = ContextVar("current_prefetcher", default=None)
 """The pipeline sets this around a source's `read`, so that sources need not know about prefetching."""
@@ -131,8 +131,9 @@ class _QueuedUnit:
     def pieces(self) -> list[_Piece] | None:
         """The pieces that the reader has not taken yet, or None if planning has not succeeded so far."""
         plan = self.plan
-        has_succeeded = plan is not None and plan.done() and not plan.cancelled() and not plan.exception()
-        return plan.result() if plan and has_succeeded else None
+        if plan is None or not plan.done() or plan.cancelled() or plan.exception():
+            return None
+        return plan.result()
 
 
 class Prefetcher:
@@ -167,7 +168,7 @@ class Prefetcher:
         self._cancel_units(before=queued)
         self.begin()
         assert queued.plan
-        if queued.plan.cancel():  # No thread has got to it, and the reader would only wait for one.
+        if queued.plan.cancel():  # No thread has begun the plan, so it is quicker to make it here.
             plan: Future[list[_Piece]] = Future()
             plan.set_result(self._plan_pieces(queued))
             queued.plan = plan
@@ -182,7 +183,7 @@ class Prefetcher:
         with self._lock:
             pieces.remove(piece)
             self._taken_bytes += piece.size
-            if piece.content and piece.content.cancel():  # No thread has got to it.
+            if piece.content and piece.content.cancel():  # No thread has begun it, so it is downloaded here.
                 piece.content = None
             self._start_downloads(further_bytes)
         return piece.content.result() if piece.content else piece.download(file)

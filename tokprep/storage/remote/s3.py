@@ -59,7 +59,7 @@ def objects(url: str) -> Iterator[Input]:
         if _is_denial(status, code):
             remedy += " Without the right to list, name each object in full."
         if not _signs_requests(_settings()):
-            _signs_requests.cache_clear()  # The job ends here. The next one may come after a login.
+            _signs_requests.cache_clear()  # The user may log in before this process runs its next job.
         raise TokprepError(f"Cannot list {url}: {first_line(error)}. {remedy}") from None
 
 
@@ -70,7 +70,7 @@ def find_object(url: str) -> Input | None:
         return None
     try:
         head = client(bucket).head_object(Bucket=bucket, Key=key)
-    except (BotoCoreError, ClientError):  # The answer to HEAD gives no reason. The caller lists next, which does.
+    except (BotoCoreError, ClientError):  # HEAD gives no reason. The caller's listing will fail with one.
         return None
     return Input(path=url, size=head["ContentLength"], stamp=head.get("ETag", ""))
 
@@ -197,7 +197,7 @@ def _region_of(bucket: str, settings: _Settings) -> str | None:
 
 @cache
 def _session(pid: int, settings: _Settings) -> Any:
-    """Return the boto3 session of a process. A forked worker must not use its parent's connections."""
+    """Return the boto3 session of a process. The arguments only key the cache, so a forked worker gets its own."""
     return boto3.Session()
 
 
