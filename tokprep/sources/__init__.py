@@ -1,8 +1,10 @@
 """Sources: where a job's documents come from.
 
-A source lists its inputs, and reads the records of one unit of an input at a time (see `tokprep.inputs.Source`). The
-sources of text share their settings in `options.py`. They parse files with `readers/`, and take the documents out of
-each record with `fields.py`.
+A source lists its inputs, which are usually files. It then reads their records one *unit* at a time. A unit is an
+input, or a range of an input's bytes (see `tokprep.inputs`).
+
+The sources of text share their settings in `options.py`. They parse files with `readers/`, and take the documents out
+of each record with `fields.py`.
 """
 
 from tokprep.inputs import Input, Listing, Records, Source, Unit

@@ -26,16 +26,19 @@ _MAX_PATH_DEPTH = 4
 class FieldSurvey(Fields):
     """Stands in for a source's `Fields`, and notes the names of each record's fields instead of taking its text."""
 
-    plain_keys = ()
+    plain_keys = ()  # This turns the readers' bulk paths off, so that they call `documents` for each record.
 
     def __init__(self, original: Fields, condition: Condition) -> None:
-        super().__init__(original.keys, None, None, original.max_bytes)
+        super().__init__(original.keys, join=None, where=None, max_bytes=original.max_bytes)
         self.condition = condition
         self._original = original
         self._condition = condition
-        self._unseen = [name for name in dict.fromkeys(condition.fields) if name not in condition.optional_fields]
-        self._seen: dict[str, None] = {}  # Dotted paths, in the order in which they were met.
-        self._records = 0
+        # The fields that the condition needs, and that no record has had so far.
+        self._missing_fields = [
+            name for name in dict.fromkeys(condition.fields) if name not in condition.optional_fields
+        ]
+        self._seen_fields: dict[str, None] = {}  # Dotted paths, in the order in which they were met.
+        self._record_count = 0
         self._any_passes = False
 
     def text_columns(self, names: Collection[str]) -> list[str]:
@@ -46,11 +49,11 @@ class FieldSurvey(Fields):
 
     def documents(self, record: Any, notes: list[Note]) -> Status:
         """Note the record's fields, and skip it."""
-        if self._unseen:
-            self._records += 1
-            self._unseen = [name for name in self._unseen if not _has_field(record, name)]
-            if len(self._seen) < _MAX_FIELD_NAMES:
-                self._seen |= dict.fromkeys(_dotted_paths(record, _MAX_PATH_DEPTH))
+        if self._missing_fields:
+            self._record_count += 1
+            self._missing_fields = [name for name in self._missing_fields if not _has_field(record, name)]
+            if len(self._seen_fields) < _MAX_FIELD_NAMES:
+                self._seen_fields |= dict.fromkeys(_dotted_paths(record, _MAX_PATH_DEPTH))
             with suppress(Incomparable):
                 self._any_passes |= self._condition(record)
         return Status.FILTERED
@@ -63,12 +66,12 @@ class FieldSurvey(Fields):
         files = [file for file in inputs if archive_type(file.name) != "tar" or file.size <= _MAX_TAR_BYTES]
         step = len(files) // _MAX_FILES + 1
         for file in files[::step]:
-            if not self._unseen:
+            if not self._missing_fields:
                 return
-            enough = self._records + _RECORDS_PER_FILE
+            enough = self._record_count + _RECORDS_PER_FILE
             for records in read(Unit(file, 0, file.size)):
                 is_damaged = any(status == Status.DAMAGED for status, _ in records.skips.values())
-                if is_damaged or self._records >= enough or not self._unseen:
+                if is_damaged or self._record_count >= enough or not self._missing_fields:
                     break
 
     def report(self) -> list[str]:
@@ -76,13 +79,13 @@ class FieldSurvey(Fields):
 
         If no record passes either, and the records have a field with a similar name, raise an error instead.
         """
-        if not self._records:
+        if not self._record_count:
             return []
         warnings = []
-        for name in self._unseen:
+        for name in self._missing_fields:
             problem = (
-                f"source.where names the field {name}, which is in none of the {self._records:,} records sampled "
-                f"(found: {few(self._seen, 12) or 'no fields'})."
+                f"source.where names the field {name}, which is in none of the {self._record_count:,} records sampled "
+                f"(found: {few(self._seen_fields, 12) or 'no fields'})."
             )
             if_rare = f"If only a few records have {name}, put `{name}!=null and` before its comparison."
             similar = self._similar_field(name)
@@ -95,7 +98,9 @@ class FieldSurvey(Fields):
 
     def _similar_field(self, name: str) -> str | None:
         """Return the field that was probably meant, judging by the last key of its path and ignoring letter case."""
-        by_last_key = {_last_key(path): path for path in reversed(self._seen) if path not in self._condition.fields}
+        by_last_key = {
+            _last_key(path): path for path in reversed(self._seen_fields) if path not in self._condition.fields
+        }
         matches = get_close_matches(_last_key(name), by_last_key, n=1)
         return by_last_key[matches[0]] if matches else None
 

@@ -25,7 +25,7 @@ CHAT_KEYS = [("messages",), ("conversations",), ("conversation",), ("prompt", "c
 """The sets of fields by which a record is recognised as a conversation."""
 
 JOINED = Note("joined")
-"""Marks a document that was joined from a list of texts. The readers use this note, and remove it again."""
+"""Marks a document that was joined from a list of texts. It serves one warning in `readers/detect.py`."""
 
 _NOT_UTF8 = "the text has invalid UTF-8 or a lone surrogate; for another encoding, set e.g. source.encoding=cp1252"
 _ROLES_LOST = "A conversation is read as plain text, without roles or a loss mask. To keep those, set source.chat=true"
@@ -179,7 +179,7 @@ class Fields:
                 yield Note("warning", _ROLES_LOST)
 
     def missing(self, names: Collection[str]) -> str:
-        """Return the cause and the remedy for a record or table that has these fields, and none with the text."""
+        """Return the error message for a record or table that has the fields `names`, but not the text's field."""
         wanted = " or ".join(AUTO_KEYS) if self.keys == ["auto"] else " and ".join(self.keys)
         present = few(name[:40] for name in names) or "no fields"
         advice = "set source.text_key to the one that holds the text"
@@ -251,7 +251,7 @@ class Fields:
         return keys[0], rest
 
     def _location_of_text(self, value: Any, path: list[str]) -> str:
-        """Spell out where a path leads to its first text, as in ".messages[].content"."""
+        """Return the full path of the first text that `path` leads to, as in ".messages[].content"."""
         if isinstance(value, list) and value:
             return "[]" + self._location_of_text(value[0], path)
         if isinstance(value, dict):
@@ -275,8 +275,9 @@ def _filtered_columns(filters: list[Any]) -> list[str]:
     """Return the columns in pyarrow filters. Each item is a test `(column, operator, value)`, or a list of tests."""
     columns = []
     for item in filters:
-        tests = [item] if isinstance(item[0], str) else item
-        columns += [test[0] for test in tests]
+        is_single_test = isinstance(item[0], str)
+        tests = [item] if is_single_test else item
+        columns += [column for column, *_ in tests]
     return columns
 
 

@@ -88,11 +88,11 @@ class Files(FileSource):
 
 
 def _mark_if_few(inputs: list[Input]) -> list[Input]:
-    """Mark the local files of a source with few files as `ALONE`, so that workers share their large row groups."""
+    """If there are few inputs, mark the local ones as `ALONE`, so that workers share their large Parquet row groups."""
     has_few_files = len(inputs) < _FEW_FILES
     marked = []
     for file in inputs:
-        if archive_type(file.name):  # An archive's `detail` says something else.
+        if archive_type(file.name):  # An archive needs its `detail` for `discovery.OF_THE_SPLIT`.
             marked.append(file)
         else:
             is_alone = has_few_files and not file.is_cut_as_remote

@@ -3,8 +3,8 @@
 The `datasets` library says which files make up a split. tokprep's own readers then read them, which is much faster. A
 file that they cannot read as the data set's card demands is streamed through `datasets` instead.
 
-The choice is stored in each input's `detail`. For a streamed file, that is a prefix and the name of the config. For any
-other, it is the card's reading options as JSON, or empty.
+Each input's `detail` records which of the two applies. For a streamed file, it is a prefix and the config's name, as in
+"datasets:en". For any other file, it is the card's reading options as JSON, or empty if there are none.
 """
 
 import copy
@@ -28,10 +28,10 @@ from tokprep.sources.readers.collector import Collector
 from tokprep.storage.file_names import common_folder, format_of
 
 _STREAMED = "datasets:"
-_STREAMED_CSV = "datasets table:"  # It is read so that a cell such as NA stays text.
+_STREAMED_CSV = "datasets table:"  # Streamed with `na_filter=False`, so that a cell such as NA stays text.
 _RECORDS_PER_BATCH = 1000
 
-# For these codes, corpora choose another language of the family than the Unicode CLDR does, which `langcodes` follows.
+# Each of these codes covers several languages. Corpora mean this one by it, and `langcodes` would choose another.
 _PREFERRED_LANGUAGES = {"et": "est", "ff": "fuv", "no": "nob", "ps": "pbt", "qu": "quy", "tl": "tgl", "zh": "zho"}
 _SCRIPT_ALIASES = {"Hans": "Hani", "Hant": "Hani", "Kore": "Hang"}
 
@@ -211,7 +211,7 @@ class Hub(FileSource):
     def _open_stream(self, file: Input) -> Iterator[Any]:
         from tokprep.storage.remote import hub
 
-        config = file.detail.partition(":")[2]
+        _prefix, _, config = file.detail.partition(":")
         options = {"na_filter": False} if file.detail.startswith(_STREAMED_CSV) else {}
         dataset = _import_datasets().load_dataset(
             self.name,

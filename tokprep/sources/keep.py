@@ -12,11 +12,10 @@ import msgspec
 
 from tokprep.errors import TokprepError
 from tokprep.inputs import Note
-from tokprep.reading.output import Output, source_configs
 from tokprep.storage.nesting import MAX_VALUE_DEPTH, nests_deeper_than
 
 LONGEST_FIELD_BYTES = 16 << 10
-"""The limit on one kept field, as JSON. It is low because every segment of a document has a copy."""
+"""The limit on one kept field, as JSON. It is low because each piece of a cut document stores its own copy."""
 
 _TOO_LONG = "A record's field {} has over 16 KiB, and is not kept. Name a shorter one, or a part of it, in source.keep"
 _TOO_DEEP = "A record's field {} is nested over {} levels deep, and is not kept. Name a part of it in source.keep"
@@ -32,15 +31,6 @@ def field_names(setting: object) -> tuple[str, ...]:
     if not all(type(name) in (str, int) and name != "" for name in names):
         raise TokprepError(f"source.keep={setting} is not a list of fields. Write it like 'source.keep=[id,meta.url]'.")
     return tuple(dict.fromkeys(map(str, names)))
-
-
-def not_carried_on(names: Sequence[str], path: str, folder: Output | None) -> list[str]:
-    """Warnings for `source=tokens`, which can only carry on what an output has kept."""
-    sources = source_configs(folder.manifest) if folder else []
-    kept = dict.fromkeys(name for one in sources if isinstance(one.get("keep"), list) for name in one["keep"])
-    if kept and not names:
-        return [f"The kept fields of {path} are left behind. To carry them on, set 'source.keep=[{','.join(kept)}]'."]
-    return [f"{path} has kept no field {name}. Check source.keep." for name in names if name not in kept]
 
 
 class Keep:
@@ -96,7 +86,7 @@ def _value_at(value: Any, path: str) -> Any:
     if not isinstance(value, list):
         return _ABSENT
     if _has_too_many_list_levels(value):
-        return value  # The caller rejects it.
+        return value  # This avoids deep recursion. `Keep.line` rejects the value as too deep.
     items = [_value_at(item, path) for item in value]
     if items and all(item is _ABSENT for item in items):
         return _ABSENT

@@ -101,7 +101,10 @@ def _is_finite_number(value: object, minimum: float) -> bool:
 
 
 def _with_distinct_urls(ingredient: Ingredient, masked_urls: dict[str, str]) -> Ingredient:
-    """Mask a source's URLs again, so that none looks like a different URL of an earlier source in `masked_urls`."""
+    """Mask the secrets in a source's URLs again, so that its URLs stay distinct from those of earlier sources.
+
+    `masked_urls` maps the masked URLs of the earlier sources to their originals. This source's URLs are added to it.
+    """
     source = ingredient.source
     if not isinstance(source, Files):
         return ingredient

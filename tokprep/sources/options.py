@@ -1,7 +1,7 @@
 """The settings that sources of text share, and their checks.
 
-`TextSource` has those about records, which apply to data in memory too. `FileSource` adds those about file formats, and
-gives them to the readers as `ReadOptions`. The docstring of `Files` describes each setting.
+`TextSource` has the settings about records, which apply to data in memory too. `FileSource` adds the settings about
+file formats, and gives them to the readers as `ReadOptions`. The docstring of `Files` describes each setting.
 """
 
 import codecs
@@ -128,8 +128,8 @@ class ReadOptions:
     def file_filter(self) -> FileFilter:
         """The rule for which files of a folder or an archive are data.
 
-        Files of the main formats always are. Markdown, WET and archives are data where there is nothing else, and so
-        are the files of the format that `source.format` names.
+        Files of the main formats always are data. With `source.format=auto`, Markdown, WET and archives are data if
+        there is no file of a main format. Otherwise, Markdown or WET files are data if `source.format` names theirs.
         """
         if self.format == "auto":
             return FileFilter([format_of, _is_fallback_data], self.split, warns_of_odd_files=True)

@@ -85,7 +85,7 @@ class Tokens:
                 )
 
     def folders(self) -> list[Output]:
-        """Open those paths that are outputs of tokprep. Unlike bare files, they know their tokenizer."""
+        """Open the paths that are outputs of tokprep. Unlike bare files, they know their tokenizer."""
         return [Output.open(path) for path in self._paths if is_output(path) or "://" in path]
 
     def has_mask(self) -> bool:
@@ -120,7 +120,8 @@ class Tokens:
         The bit `NOT_TRAINED` is set in the ids that a loss mask leaves out. A document that runs into the next shard
         is joined again, unless `file_by_file` is set.
         """
-        if unit.input.detail:
+        is_shard_of_output = bool(unit.input.detail)  # See `input_of`.
+        if is_shard_of_output:
             all_records = self._read_shard(unit, tokenizer, file_by_file=file_by_file)
         elif _is_table(unit.input.name):
             all_records = _read_table(unit, tokenizer.size)
@@ -161,7 +162,7 @@ class Tokens:
             open_token_file(Path(listing.inputs[0].path), self.dtype)  # A missing dtype is refused before any work.
         inputs = []
         for file in listing.inputs:
-            is_compressed = bool(split_name(file.name)[2])
+            is_compressed = split_name(file.name).is_compressed
             inputs.append(replace(file, splittable=not is_compressed))
         passed_over = [name for name in listing.passed_over if not name.endswith(_INDEX_SUFFIXES)]
         return replace(listing, inputs=inputs, passed_over=passed_over)
@@ -232,7 +233,7 @@ def _token_range(unit: Unit, file_tokens: int) -> tuple[int, int]:
 
 
 def _as_texts(batch: Batch, unit: Unit, tokenizer: Facts, *, keeps_mask: bool) -> list[bytes]:
-    """Check that the ids are in the vocabulary, and return each document's as bytes."""
+    """Check that the ids are in the vocabulary, and return each document's ids as bytes, for `Records.texts`."""
     if not 0 <= batch.ids.min() <= batch.ids.max() < tokenizer.size:
         raise TokprepError(
             f"{unit.input.path} has ids from {batch.ids.min():,} to {batch.ids.max():,}, and the tokenizer has only "
@@ -260,8 +261,8 @@ class _ShardInSplit(NamedTuple):
 
 def _find_shard(file: Input) -> _ShardInSplit:
     """Find the shard that an input names, and check that it is still the one that was listed."""
-    # A folder is opened again when it changes. A bucket is opened once by each process, which then reads those
-    # versions of its objects or fails.
+    # `version` keys the cache. A local output is opened again when its folder changes. An output in a bucket is opened
+    # once in each process, and reading fails if an object has changed since then.
     version = os.getpid() if file.is_remote else os.stat(file.detail).st_mtime_ns
     name = file.path.removeprefix(file.detail + "/")
     located = _shards_by_file(file.detail, version).get(name)
@@ -309,7 +310,7 @@ class _IdFields(Fields):
     plain_keys = ()  # No record is a plain string, so the readers call `documents` for each.
 
     def __init__(self, vocabulary_size: int) -> None:
-        super().__init__(_ID_COLUMNS[0], None, None, _LARGEST_RECORD_BYTES)
+        super().__init__(_ID_COLUMNS[0], join=None, where=None, max_bytes=_LARGEST_RECORD_BYTES)
         self._vocabulary_size = vocabulary_size
 
     def text_columns(self, names: Collection[str]) -> list[str]:

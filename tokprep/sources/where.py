@@ -73,8 +73,8 @@ MaskOf = Callable[[Comparison], Array]
 class _Test(NamedTuple):
     """A part of a condition, in a form for one record and in a form for a batch."""
 
-    of_one: Callable[[Any], bool]
-    of_many: Callable[[MaskOf], Array]
+    test_record: Callable[[Any], bool]
+    test_batch: Callable[[MaskOf], Array]
 
 
 class Condition:
@@ -89,7 +89,7 @@ class Condition:
 
     def __init__(self, text: str) -> None:
         self.fields: list[str] = []  # The dotted path of each comparison's field.
-        self.optional_fields: set[str] = set()  # Those compared with null, which the user knows may be missing.
+        self.optional_fields: set[str] = set()  # Fields that are compared with null, and so may well be missing.
         try:
             self._test = self._compile(_parse(text))
         except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -99,11 +99,11 @@ class Condition:
             ) from None
 
     def __call__(self, record: Any) -> bool:
-        return self._test.of_one(record)
+        return self._test.test_record(record)
 
-    def of_many(self, mask_of: MaskOf) -> Array:
+    def test_batch(self, mask_of: MaskOf) -> Array:
         """Return a mask of the rows of a batch that pass, given a way to get that mask for each comparison."""
-        return self._test.of_many(mask_of)
+        return self._test.test_batch(mask_of)
 
     def _compile(self, node: ast.expr) -> _Test:
         """Turn an expression into a test. Anything that a condition may not contain raises a ValueError."""
@@ -114,7 +114,7 @@ class Condition:
                 return _combine(list(map(self._compile, operands)), any, operator.or_)
             case ast.UnaryOp(ast.Not(), operand):
                 test = self._compile(operand)
-                return _Test(lambda record: not test.of_one(record), lambda mask_of: ~test.of_many(mask_of))
+                return _Test(lambda record: not test.test_record(record), lambda mask_of: ~test.test_batch(mask_of))
             case ast.Compare(left, [comparison_operator], [right]) if type(comparison_operator) in _OPERATORS:
                 comparison = self._comparison(left, comparison_operator, right)
                 return _Test(comparison.holds_for_record, lambda mask_of: mask_of(comparison))
@@ -145,8 +145,8 @@ def _combine(
     tests: list[_Test], combine_results: Callable[[Any], bool], combine_masks: Callable[[Array, Array], Array]
 ) -> _Test:
     return _Test(
-        lambda record: combine_results(test.of_one(record) for test in tests),
-        lambda mask_of: reduce(combine_masks, (test.of_many(mask_of) for test in tests)),
+        lambda record: combine_results(test.test_record(record) for test in tests),
+        lambda mask_of: reduce(combine_masks, (test.test_batch(mask_of) for test in tests)),
     )
 
 

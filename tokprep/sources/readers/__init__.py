@@ -64,6 +64,7 @@ def ranges_of(unit: Unit, options: ReadOptions) -> FindRanges:
 
         return ColumnChunkFinder(unit, options.fields, slice_groups=file.detail == ALONE)
     elif unit.start:
+        # The file's head shows its format. The byte before the unit shows whether a line begins at the unit's start.
         ranges = [range(HEAD_BYTES), range(unit.start - 1, unit.end + _LAST_LINE_BYTES)]
     else:
         ranges = [range(unit.end + _LAST_LINE_BYTES)]
@@ -71,7 +72,8 @@ def ranges_of(unit: Unit, options: ReadOptions) -> FindRanges:
 
 
 def _read(file: IO[bytes], unit: Unit, options: ReadOptions) -> Iterator[Records]:
-    if not (archive_type(unit.input.name) and unit.input.size):
+    is_archive = archive_type(unit.input.name) and unit.input.size > 0
+    if not is_archive:
         yield from read_file(file, unit, options)
     elif unit.start == 0:
         from tokprep.sources.readers import archives

@@ -25,9 +25,9 @@ def read(file: IO[bytes], archive: Input, options: ReadOptions) -> Iterator[Reco
     """Yield the records of an archive's data files. Each record's number also tells its member."""
     sizes = _member_sizes(file, archive)
     chosen = _choose_members(sizes, archive, options)
-    # A note needs an entry to belong to, so those about the whole archive get a blank one.
+    # Each note has to belong to an entry of a batch. So the notes about the whole archive get a blank entry.
     notes = [(0, note) for note in _notes_on_choice(sizes, chosen)]
-    yield Records([b""], [0], {0: (Status.BLANK, "")}, notes=notes)
+    yield Records(texts=[b""], numbers=[0], skips={0: (Status.BLANK, "")}, notes=notes)
 
     chosen_names = set(chosen.names)
     last_member = 0
@@ -44,7 +44,8 @@ def read(file: IO[bytes], archive: Input, options: ReadOptions) -> Iterator[Reco
                 yield records
     except Damage as damage:
         lost_member = last_member + 1
-        yield damaged_records([in_member(lost_member, lost_member)], str(damage), "member")
+        # The member's number also serves as the record's, so that a message says "member N".
+        yield damaged_records([in_member(lost_member, lost_member)], str(damage), noun="member")
 
 
 def _member_sizes(file: IO[bytes], archive: Input) -> dict[str, int]:

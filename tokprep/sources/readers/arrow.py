@@ -1,6 +1,6 @@
 """The reader for Arrow files, and for the Arrow batches that Parquet files and `datasets` give.
 
-A batch is cut into blocks of about a megabyte. Each block is read in the fastest of three ways that applies:
+A batch is cut into slices of about a megabyte, called blocks. Each is read in the fastest of three ways that applies:
 
 1. A column of valid strings without nulls is taken as it is.
 2. `read_by_column` follows nested fields, and applies conditions and joins, with operations on whole columns.
@@ -197,7 +197,7 @@ def read_by_column(batch: Any, numbers: range, passes_filters: Array, fields: Fi
         _check_strings(batch)
         structs = batch.to_struct_array()
         if fields.condition:
-            passes = passes & fields.condition.of_many(lambda comparison: _compare(structs, comparison))
+            passes = passes & fields.condition.test_batch(lambda comparison: _compare(structs, comparison))
         texts = _texts_of_rows(_Values(structs, np.arange(row_count)).where(passes), fields)
         entries, entries_per_row = _join_by_row(texts, row_count, fields)
         has_text = np.bincount(texts.rows, minlength=row_count) > 0
@@ -211,7 +211,8 @@ def read_by_column(batch: Any, numbers: range, passes_filters: Array, fields: Fi
     first_entries = np.cumsum(entries_per_row) - entries_per_row
     records.skips |= dict.fromkeys(first_entries[~passes].tolist(), (Status.FILTERED, ""))
     records.skips |= dict.fromkeys(first_entries[passes & ~has_text].tolist(), (Status.NULL, ""))
-    if has_text.any():  # In a batch without damage, only the first row with text has notes.
+    # Reading by row would note which field holds the text, at the first row that has any. Get the same notes here.
+    if has_text.any():
         collector = Collector(fields, "row")
         collector.add(numbers[first_with_text], first_record)
         records.notes = [(int(first_entries[first_with_text]), note) for _, note in collector.take().notes]

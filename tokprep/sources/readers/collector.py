@@ -1,7 +1,7 @@
 """Building a batch of `Records` from one parsed record at a time.
 
-Every reader can use a `Collector`. Those for JSON and Arrow first try to take all texts of a batch in bulk, and then
-need only `add_kept_fields`.
+Every reader can use a `Collector`. The readers for JSON and Arrow first try to take all texts of a batch in bulk. If
+that works, they need only `add_kept_fields`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +20,7 @@ class Collector:
     Args:
         fields: What to take out of each record.
         noun: What the records' numbers count, such as "line" or "row". Messages use it.
-        explain: Given a record that lacks the text's field, it may return a better cause than that.
+        explain: It is called for a record that lacks the text's field, and may return a more helpful error message.
     """
 
     def __init__(self, fields: Fields, noun: str, explain: Callable[[Any], str | None] | None = None) -> None:
@@ -58,7 +58,8 @@ class Collector:
             self.skip(number, Status.DAMAGED, f"the record is nested too deeply{hint}")
             return
         for note in notes:
-            if note is not JOINED or number == 1:  # A join matters only if it may have made the whole file one text.
+            # `JOINED` leads to a warning only if the file has a single record, so later records need not keep it.
+            if note is not JOINED or number == 1:
                 self._notes.append((len(self._texts), note))
         self._texts += documents
         self._numbers += [number] * len(documents)
@@ -94,7 +95,8 @@ def damaged_records(numbers: Sequence[int], cause: str, noun: str) -> Records:
 def add_kept_fields(records: Records, fields: Fields, parse: Callable[[tuple[str, ...]], Sequence[Any]]) -> None:
     """Add the fields of `source.keep` to texts that a reader has taken out of consecutive records in bulk.
 
-    `parse` is given top-level keys. It returns a dict for each of the records, with at least those keys that it has.
+    `parse` is called with the top-level keys that are needed. It returns each record as a dict, in which it may leave
+    out all other keys.
     """
     if not fields.keep or not records.numbers:
         return

@@ -91,7 +91,7 @@ def read(stream: ByteStream, options: ReadOptions, *, tabs_first: bool) -> Itera
 
 
 def _skip_to_first_row(lines: "_LineFeeder", header: _Header, collector: Collector) -> bool:
-    """Consume the header and the lines above it. Return whether any of those is a title, which is counted."""
+    """Consume the header and the lines above it. Return whether it has a title, whose lines count as skipped."""
     has_title = False
     for number in range(1, header.line + 1):
         lines.begin_row()
@@ -120,7 +120,7 @@ def _parse_rows(lines: "_LineFeeder", header: _Header, options: ReadOptions) -> 
 def _keep_literal_escapes(lines: Iterator[str], escape: str, delimiter: str) -> Iterator[str]:
     """Double each escape character that stands before an ordinary character, as in a Windows path.
 
-    Such a one is text, but Python's parser would drop it.
+    There, the escape character is part of the text, but Python's parser would drop it.
 
     >>> list(_keep_literal_escapes(iter(["a^b^,c"]), "^", ","))
     ['a^^b^,c']
@@ -261,7 +261,7 @@ def _find_header(first_lines: list[str], fields: Fields, delimiters: str) -> _He
     _Header(line=2, delimiter=';', names=['id', 'text'])
     """
     candidates: list[_Header] = []
-    names_to_report: list[str] = []  # Those of the first line with several cells, or else of the first with any.
+    names_to_report: list[str] = []  # For an error: the first line with several cells, or else the first with any.
     for number, line in enumerate(first_lines, 1):
         for delimiter in delimiters:
             names = _names_in(line, delimiter)
@@ -310,6 +310,7 @@ def _best_header(candidates: list[_Header], first_lines: list[str]) -> _Header:
 
 def _number_columns(first_lines: list[str], fields: Fields, delimiters: str) -> _Header:
     """Number the columns of a table without a header. Its delimiter is the one that gives its rows the same width."""
+    # For each delimiter, this has the number of cells that it gives each row.
     widths = {delimiter: [len(row) for row in _rows(first_lines, delimiter)] or [0] for delimiter in delimiters}
     splitting = [delimiter for delimiter in delimiters if widths[delimiter][0] > 1]
     consistent = [delimiter for delimiter in splitting if len(set(widths[delimiter][:_ROWS_TO_COMPARE])) == 1]
@@ -318,18 +319,18 @@ def _number_columns(first_lines: list[str], fields: Fields, delimiters: str) -> 
     delimiter = (consistent or splitting or delimiters)[0]
     width = widths[delimiter][0]
     if width == 1 and fields.keys == ["auto"]:
-        return _Header(0, delimiter, ["text"])
+        return _Header(line=0, delimiter=delimiter, names=["text"])
     names = [str(number) for number in range(1, width + 1)]
     if not fields.text_columns(names):
         raise Damage(
             f"its first row has {width} cell(s) between {delimiter!r}; "
             "set source.text_key to the number of the one that holds the text, and check source.delimiter"
         )
-    return _Header(0, delimiter, names)
+    return _Header(line=0, delimiter=delimiter, names=names)
 
 
 def _rows(lines: list[str], delimiter: str) -> Iterator[list[str]]:
-    """Yield the rows in some lines that are not blank, up to the first that cannot be parsed."""
+    """Parse lines into rows, and skip blank lines. Stop at the first row that cannot be parsed."""
     with suppress(csv.Error):
         yield from filter(None, csv.reader(lines, delimiter=delimiter))
 

@@ -33,7 +33,7 @@ _ONE_DOCUMENT = "A whole JSON file became one document, joined from a list. For 
 
 class _Format(NamedTuple):
     title: str
-    keys: set[str]  # The keys of `source` that have an effect on it, among those that only some formats use.
+    keys: set[str]  # The format-specific keys of `source` that have an effect on this format.
 
 
 _TABLE_KEYS = {"text_key", "join", "encoding", "header", "delimiter", "quoted", "escape"}
@@ -50,7 +50,8 @@ _FORMATS = {
 
 def read_file(file: IO[bytes], unit: Unit, options: ReadOptions) -> Iterator[Records]:
     """Yield the records of a unit of an open file. Damage that ends the reading becomes one last, damaged record."""
-    # The damaged record is numbered like the batch before it. That is noted early, as the caller may change a batch.
+    # A damaged record continues the numbering of the batch before it. The next three variables remember that
+    # numbering. They are set before a batch is yielded, because the caller may change the batch.
     last_number: int | None = 0
     from_unit_start = True
     noun = "line"

@@ -20,7 +20,7 @@ from tokprep.storage.nesting import MAX_JSON_DEPTH, room_to_recurse
 from tokprep.storage.streams import ByteStream
 from tokprep.tables import Status
 
-# Each of these also matches nothing.
+# Each of these patterns also matches the empty string, so `match` never returns None.
 _STRING_BODY = re.compile(rb'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)  # It skips whole strings.
 _BETWEEN_ITEMS = re.compile(rb"[\s,]*+")
@@ -164,8 +164,8 @@ class _Splitter:
         self._open_objects = 0  # How many objects along the path have been entered.
         self._is_within_array = False
         self._expected = _Expect.VALUE_ON_PATH
-        self._keys_seen: list[str] = []  # This and the next are about the current value at the top.
-        self._has_found_list = False
+        self._keys_seen: list[str] = []  # The keys met so far in the current top-level value, for an error message.
+        self._has_found_list = False  # Whether the current top-level value has the list of records.
         self._line = 1
 
         # The current value, which is a record, a key, or a value to skip.
@@ -185,7 +185,7 @@ class _Splitter:
         return self._scanner.depth > MAX_JSON_DEPTH
 
     def feed(self, block: bytes) -> list[_RawRecord]:
-        """Return the records that end in this block, and any that passes the limit in it."""
+        """Return the records that end in this block. A record is also returned as soon as it passes the limit."""
         block = self._carried + block
         self._carried = b""
         scanner = self._scanner

@@ -60,7 +60,7 @@ def read_in_bulk(raw_records: list[bytes], numbers: range, fields: Fields, noun:
     """
     for index, key in enumerate(fields.plain_keys):
         try:
-            decode = _text_decoder(key, fields.plain_keys[:index])
+            decode = _text_decoder(key, preferred_keys=fields.plain_keys[:index])
             texts = [decode(raw).text.encode() for raw in raw_records]
             if any_json_too_deep(raw_records, texts):
                 return None
@@ -165,7 +165,7 @@ def _parse_leniently(data: bytes) -> list[Any]:
 
 
 def _skip_whitespace(text: str, position: int) -> int:
-    return _WHITESPACE.match(text, position).end()  # type: ignore[union-attr]  # It also matches nothing.
+    return _WHITESPACE.match(text, position).end()  # type: ignore[union-attr]  # The pattern always matches.
 
 
 # Advice

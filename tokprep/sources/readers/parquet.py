@@ -93,11 +93,12 @@ class Footer:
     def __init__(self, metadata: Any, file_bytes: int) -> None:
         self.metadata = metadata
         self._groups = _nonempty_row_groups(metadata, file_bytes)
-        # A footer may list its groups in any order, but these two lists always ascend.
+        # Bisection needs sorted lists, and a footer may list its groups in any order. So this keeps a running maximum
+        # of the groups' ends, and a running minimum of their starts that is taken from the back. Both ascend.
         last_bytes = [max(group.start, group.end) for group in self._groups]
-        self._furthest_so_far = list(accumulate(last_bytes, max))
+        self._max_end_so_far = list(accumulate(last_bytes, max))
         starts_backwards = [group.start for group in reversed(self._groups)]
-        self._earliest_to_come = list(accumulate(starts_backwards, min))[::-1]
+        self._min_start_from_here = list(accumulate(starts_backwards, min))[::-1]
 
     def rows_of(self, unit: Unit, *, slice_groups: bool) -> Iterator[tuple[RowGroup, range]]:
         """Yield each row group of which a unit reads any rows, with the range of those rows within the group.
@@ -107,8 +108,8 @@ class Footer:
 
         The order of a shuffled output follows from this rule, so it must never change.
         """
-        first = bisect_left(self._furthest_so_far, unit.start)
-        stop = bisect_left(self._earliest_to_come, unit.end)
+        first = bisect_left(self._max_end_so_far, unit.start)
+        stop = bisect_left(self._min_start_from_here, unit.end)
         for group in self._groups[first:stop]:
             slice_count = 1
             if slice_groups:
@@ -201,7 +202,7 @@ def _open(file: IO[bytes], source: Input) -> tuple[Any, Footer]:
 def _columns_to_read(parquet: Any, fields: Fields) -> list[str]:
     """Return the dotted paths of the columns to decode.
 
-    Of a nested column that is needed only for its text, these are the leaves that may hold the text. For a list of
+    If a nested column is needed only for its text, just the leaves that may hold the text are decoded. For a list of
     messages, that is `messages.list.element.content` and not `messages.list.element.role`.
     """
     names = parquet.schema_arrow.names
@@ -224,7 +225,7 @@ def _leaf_paths(parquet: Any) -> list[str]:
 
 
 def _innermost_field(leaf_path: str) -> str:
-    """Return the last name in a leaf's path that is a field's, in lower case.
+    """Return the last field name in a leaf's path, in lower case. The names that writers add for lists are ignored.
 
     >>> _innermost_field("page.Text.list.element"), _innermost_field("item.list.element")
     ('text', '')
@@ -256,10 +257,13 @@ def _read_rows(parquet: Any, group: RowGroup, rows: range, columns: list[str], f
 
 
 def _decode_group(parquet: Any, group_number: int, columns: list[str]) -> Iterator[Any]:
-    """Yield a row group in batches that each hold about a block of encoded rows, or less if they decode to much more.
+    """Decode a row group, and yield it as Arrow batches.
 
-    A row's decoded size is not known in advance. So pyarrow is asked for one row first, and then for as many as seem
-    safe. These small pieces are joined into batches.
+    A batch ends at every multiple of `rows_per_batch`, which is the number of rows that take about `BLOCK_BYTES` by
+    the footer's figures. It also ends early if its decoded rows would take over `_MAX_BATCH_BYTES`.
+
+    A row's decoded size is not known in advance, so a batch is decoded in small *pieces*, each from one call to
+    pyarrow. The first piece has one row, and each piece's size decides how many rows the next one has.
 
     Damage loses the whole batch in which it is found, so the output of `on_error=skip` depends on where batches end.
     """
@@ -268,7 +272,7 @@ def _decode_group(parquet: Any, group_number: int, columns: list[str]) -> Iterat
     pieces: list[Any] = []
     pieces_bytes = 0
     rows_decoded = 0
-    for piece in parquet.iter_batches(1, [group_number], columns, use_threads=False):
+    for piece in parquet.iter_batches(batch_size=1, row_groups=[group_number], columns=columns, use_threads=False):
         piece_bytes, max_next_rows = _measure(piece)
         if pieces and pieces_bytes + piece_bytes > _MAX_BATCH_BYTES:
             yield _join_and_clear(pieces)
@@ -303,5 +307,5 @@ def _join_and_clear(pieces: list[Any]) -> Any:
 
 
 def _rows_per_block(rows: int, total_bytes: int) -> int:
-    """Return how many rows fill a block, if `rows` of them take `total_bytes`."""
+    """Return how many rows take about `BLOCK_BYTES`, if `rows` of them take `total_bytes`."""
     return min(max(rows * BLOCK_BYTES // max(total_bytes, 1), 1), MAX_BATCH_ROWS)

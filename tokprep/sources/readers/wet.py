@@ -36,7 +36,7 @@ def read(stream: ByteStream, fields: Fields) -> Iterator[Records]:
     collector = Collector(fields, "record")
     limited_stream = _LimitedStream(stream)
     pages = WARCIterator(as_file(iter(limited_stream)), no_record_parse=True)
-    pages.INC_RECORD = ""  # This is warcio's warning of a wrong length, which would print the file's bytes.
+    pages.INC_RECORD = ""  # This silences warcio's warning of a wrong length, which would print the file's bytes.
     has_text = False
     has_raw_pages = False
     try:
