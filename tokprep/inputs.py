@@ -94,12 +94,25 @@ class Unit(NamedTuple):
 class Note(NamedTuple):
     """Something that a reader reports about a record. It takes effect only if the job gets as far as that record."""
 
-    kind: str  # "field", "warning" or "replaced". An archive's reader also has "passed_over" and "other_splits".
+    kind: str  # "field", "warning", or one of those below. An archive also has "passed_over" and "other_splits".
     text: str = ""
+
+    @property
+    def counted_as(self) -> str | None:
+        """The key under which a job counts the records with this note. Of most notes, it keeps only the first."""
+        if self.kind == LEFT_OUT:
+            return f"{LEFT_OUT} {self.text}"
+        return "replaced" if self == REPLACED else None
 
 
 REPLACED = Note("replaced")
 """Says that invalid characters in the record were replaced."""
+
+UNUSED = "unused"
+"""The kind of note that names a field or a key of a conversation's record which has no part in the output."""
+
+LEFT_OUT = "left_out"
+"""The kind of note that names a part of a conversation which the chat template drops. These notes are counted."""
 
 NOT_TRAINED = 1 << 31
 """A source of tokens sets this bit in each id that its loss mask leaves out of training."""

@@ -5,7 +5,9 @@ join: "\n"
 where: null
 keep: []  # fields to store with each document
 chat: false  # whether records are conversations
+chat_fields: null  # such as {prompt: question, completion: answer}
 train_on: assistant  # or last, all
+close_last_reply: false
 on_error: fail  # or skip, replace
 max_document_bytes: 64Mi
 format: auto  # or json, parquet, arrow, csv, tsv, text, wet

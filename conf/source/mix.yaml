@@ -7,6 +7,8 @@ join: "\n"
 where: null
 keep: null
 chat: null
+chat_fields: null
 train_on: null
+close_last_reply: null
 on_error: null
 max_document_bytes: null

@@ -27,7 +27,7 @@ from tokprep.tokenization import Tokenizer
 TALKS = [
     *conversations(40),
     [user("user"), reply("assistant"), user("user"), reply("assistant")],
-    [user(" a \n"), reply("\n\n b "), user(""), reply("")],
+    [user(" a \n"), reply("\n\n b "), user(""), reply(".")],
     [
         {"role": "system", "content": "e\u0301"},
         user("\x04 is a byte that SmolLM2 lacks"),
@@ -78,9 +78,11 @@ def test_control_text_in_a_message(special_text):
 
 
 def test_tags_decide_where_there_are_some():
-    template = PLAIN.replace("[{{ m.role }}]", "{% generation %}[{{ m.role }}]{% endgeneration %}")
+    template = PLAIN.replace(
+        "[{{ m.role }}]{{ m.content }}", "{% generation %}[{{ m.role }}]{{ m.content }}{% endgeneration %}"
+    )
     path = write("a.jsonl", records([[user("a"), reply("b")]]))
-    assert shown_in(build(chat(path), tokenizer=plain_tokenizer(template))) == ["{[user]}a${[assistant]}b$"]
+    assert shown_in(build(chat(path), tokenizer=plain_tokenizer(template))) == ["{[user]a}${[assistant]b}$"]
 
 
 @slow

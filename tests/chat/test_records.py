@@ -67,12 +67,6 @@ def test_tool_calls_come_out_the_same_however_they_are_saved():
     assert shown(write("b.jsonl", [*records([talk('{"x":1}')]), shared]), CALLING) == [text("x")] * 2
 
 
-def test_a_template_that_leaves_out_the_tool_calls_is_warned_of():
-    talk = [user("a"), reply("b", tool_calls=[{"function": {"name": "weather", "arguments": {}}}])]
-    shown(write("a.jsonl", records([talk])))
-    assert "line 1: The chat template leaves out the tool calls" in str(manifest_of("out")["warnings"])
-
-
 @pytest.mark.thinned
 @pytest.mark.parametrize(
     ("messages", "cause"),

@@ -10,8 +10,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.chat.talk import reply, user
 from tests.support import FULL, ROOT, needs
-from tokprep.chat.encode import Renderer
 from tokprep.chat.records import Conversation, Unusable
+from tokprep.chat.rendering import Renderer
 from tokprep.chat.template import ChatSettings
 
 SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -45,7 +45,7 @@ TALKS = {
     "a reply first": [reply("YES"), user("NOPE"), reply("YES")],
 }
 REASONING = re.compile(rb"</?think>|<\|channel>thought|HMM")
-REFUSALS = "refuses it|leaves out its tool message|opens with a reply"
+REFUSALS = "refuses it|leaves out the (tool|words)|opens with a reply"
 
 
 def variables_of(talk):

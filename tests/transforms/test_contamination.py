@@ -175,7 +175,7 @@ def test_fields_that_combine_without_end_are_refused_with_advice_that_works():
 
 def test_it_has_every_key_that_says_how_to_read_files():
     own, theirs = ({key.name: key.default for key in fields(stage)} for stage in (Decontaminate, Files))
-    assert theirs.keys() - own.keys() == {"keep", "train_on"}
+    assert theirs.keys() - own.keys() == {"keep", "train_on", "close_last_reply"}
     assert [key for key in own.keys() & theirs.keys() if own[key] != theirs[key]] == ["split"]
 
 

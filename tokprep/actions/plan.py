@@ -11,8 +11,10 @@ from tokprep.building.after import write_keys
 from tokprep.building.forecast import Forecast
 from tokprep.building.planning import plan_job
 from tokprep.building.sampling import Measurement, Sampler
+from tokprep.chat.accounting import left_out_warning
 from tokprep.chat.showing import Stretch
 from tokprep.errors import TokprepError
+from tokprep.inputs import LEFT_OUT, UNUSED
 from tokprep.jobspec.resolve import ResolvedJob
 from tokprep.jobspec.settings import Spec, reads_text
 from tokprep.jobspec.sources import grouped
@@ -34,6 +36,7 @@ class SourceEstimate(msgspec.Struct, kw_only=True, omit_defaults=True):
     passed_over: list[str]  # Files that were found, but are not data.
     other_splits: list[str]
     field: str | None  # The fields that hold the text.
+    unused: list[str] = []  # The fields of conversations, and the keys of their messages, that are not used.
     warnings: list[str]
     share: float  # Of the mix.
     max_epochs: float
@@ -134,6 +137,8 @@ def _source_estimate(
         return [f"{path}: {note.text}" for note, path in measurement.notes.items() if note.kind == kind]
 
     warnings = [*planned.warnings, *(f"{note}." for note in notes("warning"))]
+    left_out = sorted(note.text for note in measurement.notes if note.kind == LEFT_OUT)
+    warnings += [left_out_warning(part, "some conversations") for part in left_out]
     warnings += [warning for link in job.transforms.of_source(number) for warning in link.transform.warnings]
     if number == 0:
         warnings += job.warnings
@@ -160,6 +165,7 @@ def _source_estimate(
         passed_over=[*planned.passed_over, *notes("passed_over")],
         other_splits=[*planned.other_splits, *notes("other_splits")],
         field=", ".join(sorted(note.text for note in measurement.notes if note.kind == "field")) or None,
+        unused=sorted(note.text for note in measurement.notes if note.kind == UNUSED),
         warnings=warnings,
         share=source.fraction,
         max_epochs=source.max_epochs,

@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from tokprep.chat.encode import Renderer
+from tokprep.chat.rendering import Renderer
 from tokprep.chat.template import ChatSettings
 from tokprep.errors import TokprepError, explained, first_line
 from tokprep.hashing import checksum
@@ -357,6 +357,8 @@ def _compare_with_input(
         for name, settings in (_text_transforms(manifest, unit.input) or {}).items()
     ]
     codec = Codec(encoder, lambda entry: path)
+    is_chat = (_source_settings(manifest, unit.input) or {}).get("chat")
+    is_older_conversation = is_chat and not manifest.compat.has_checked_conversations
     comparisons = []
     for segment in segments:
         # A record may hold several documents, and the index does not say from which of them a segment is.
@@ -368,6 +370,8 @@ def _compare_with_input(
             batch = batch.move_separator(manifest.tokenizer.eos_id or 0, to_front=True)
         stop = segment.position + len(segment.ids)
         is_same = any(ids[segment.position : stop] == segment.ids for ids in batch.tolist())
+        if not is_same and is_older_conversation:
+            continue  # An earlier release may have read it differently, so the difference shows no damage.
         comparisons.append(_Comparison(segment.file, index.origin(path, segment.record, unit.after_byte), is_same))
     return comparisons
 

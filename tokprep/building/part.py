@@ -96,6 +96,11 @@ def announce(job: ResolvedJob) -> None:
             log.warning(warning)
     for warning in job.warnings:
         log.warning(warning)
+    if job.has_older_conversations:
+        log.warning(
+            "This output was begun by an earlier release, which read and masked some conversations differently. It "
+            "goes on under today's rules, and its finished shards stay. To redo those too, set overwrite=true."
+        )
     if reads_text(spec) and job.encoder.resolved.facts.warning:
         log.warning(job.encoder.resolved.facts.warning)
     if reads_text(spec) and job.encoder.why_slow:

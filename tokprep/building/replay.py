@@ -88,12 +88,12 @@ def repair(job: ResolvedJob, stages: Stages, works: Iterable[PartitionWork], che
                 call = machine.pool.call(machine.formatter.format, raw, extent, work.plan.stem(extent))
                 remade: Formatted = machine.pool.next(call)
                 check_lease()
-                _replace_shard(job.store, work, raw, remade)
+                _replace_shard(job, work, raw, remade)
                 wanted.remove(remade.id)
             if step.selection.is_last:
                 shutil.rmtree(raw.folder)
                 if wanted:
-                    raise _comes_out_differently(work.journal.formatted[min(wanted)].shard)
+                    raise _comes_out_differently(job, work.journal.formatted[min(wanted)].shard)
 
     flow.run(stages, replays(), publish)
 
@@ -119,10 +119,11 @@ def _start_before(work: PartitionWork, wanted: set[ShardId]) -> Checkpoint:
     return usable[-1] if usable else work.plan.first_checkpoint()
 
 
-def _replace_shard(store: OutputStore, work: PartitionWork, raw: RawShards, remade: Formatted) -> None:
+def _replace_shard(job: ResolvedJob, work: PartitionWork, raw: RawShards, remade: Formatted) -> None:
+    store = job.store
     recorded = work.journal.formatted[remade.id].shard
-    if remade.shard.ids_xxh3 != recorded.ids_xxh3:
-        raise _comes_out_differently(recorded)
+    if _ids_and_mask(remade.shard) != _ids_and_mask(recorded):
+        raise _comes_out_differently(job, recorded)
     if remade.shard != recorded:  # Another version of a library encodes the same ids in other bytes.
         store.delete([recorded.file])
         work.journal.amend(Formatted(number=remade.number, shard=remade.shard, drafts={}))
@@ -131,7 +132,18 @@ def _replace_shard(store: OutputStore, work: PartitionWork, raw: RawShards, rema
     log.info(f"Made {remade.shard.file} again.")
 
 
-def _comes_out_differently(shard: Shard) -> TokprepError:
+def _ids_and_mask(shard: Shard) -> list[object]:
+    """Return what shows whether two shards train the same, whichever version of a library has written them."""
+    masks = [file.xxh3 for name, file in shard.files.items() if name.endswith(".mask")]
+    return [shard.ids_xxh3, shard.counts.get("trained"), masks]
+
+
+def _comes_out_differently(job: ResolvedJob, shard: Shard) -> TokprepError:
+    if job.has_older_conversations:
+        return TokprepError(
+            f"{shard.file} does not come out as it did before. It was written by an earlier release, which read and "
+            "masked some conversations differently; or else its input has changed. Start again with overwrite=true."
+        )
     return TokprepError(
         f"{shard.file} does not come out as it did before, so its input must have changed. "
         "Restore the input, or start again with overwrite=true."

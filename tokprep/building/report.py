@@ -12,7 +12,9 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from tokprep.building.forecast import rates_at
+from tokprep.chat.accounting import left_out_warning
 from tokprep.errors import TokprepError, few, visible
+from tokprep.inputs import LEFT_OUT, UNUSED, Note
 from tokprep.jobspec.partitions import Goal, PartitionPlan
 from tokprep.jobspec.resolve import ResolvedJob
 from tokprep.jobspec.settings import overflow_of, reads_text
@@ -165,6 +167,7 @@ def _source_report(job: ResolvedJob, ends: Sequence[_End], number: int) -> Sourc
         notes = _notes(ends, number)
         report.kinds = job.kinds.report(planned.first, planned.stop, counts)
         report.fields = list(notes["field"])
+        report.unused = sorted(notes[UNUSED])
         report.passed_over = [*planned.passed_over, *_with_origins(notes["passed_over"])]
         report.other_splits = [*planned.other_splits, *_with_origins(notes["other_splits"])]
     return report
@@ -235,7 +238,12 @@ def _warnings_about_inputs(job: ResolvedJob, ends: Sequence[_End]) -> Iterator[s
     yield from job.warnings
     for number, source in enumerate(job.plan.sources):
         yield from source.warnings
-        yield from (f"{warning}." for warning in _with_origins(_notes(ends, number)["warning"]))
+        notes = _notes(ends, number)
+        yield from (f"{warning}." for warning in _with_origins(notes["warning"]))
+        counts = _counts_of(ends, number)
+        for part, origin in notes[LEFT_OUT].items():
+            affected = counts[Note(LEFT_OUT, part).counted_as or ""]
+            yield f"{origin}: {left_out_warning(part, f'{affected:,} of the conversations read')}"
 
 
 def _warnings_about_goals(ends: Sequence[_End], written_sets: set[str]) -> Iterator[str]:

@@ -19,228 +19,53 @@ Few templates mark their replies with `{% generation %}` tags. For all others, t
 >>> turn_format.before_reply, turn_format.closings
 ('<end> <assistant>', ['<end>'])
 
-2. `locate_messages` finds the words of each message. A reply lies between the words of its neighbours.
+2. `ReplyFinder` locates the words of each message. A reply lies between the words of its neighbours.
 
->>> positions = locate_messages(messages, text, lambda marked: template.render(marked, {}))
->>> text[positions[0][1] :]
+>>> finder = ReplyFinder(template, lambda: turn_format, messages, {}, text, [])
+>>> [(start, stop)] = finder.surroundings([1])
+>>> text[start:stop]
 '<end> <assistant>At noon.<end> '
 
-3. `ReplyFinder` starts the reply after `before_reply`, and stops it after the token that closes it.
+3. The reply starts after `before_reply`, and stops after the token that closes it.
 
->>> [(start, stop)] = ReplyFinder(template, lambda: turn_format, messages, {}, text, []).spans([False, True])
+>>> [(start, stop)] = finder.spans([1], is_trained=[False, True])
 >>> text[start:stop]
 'At noon.<end>'
 
 Only the text next to a message is ever compared. Many templates write earlier turns differently from the last one, so
-the text of a conversation need not begin with the text of its first messages.
+the text of a conversation need not begin with the text of its first messages. Where an edge is not certain,
+`Unusable` is raised.
 
 `Frame` is a short cut that gives the same spans for plain conversations.
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any, AnyStr
 
-from tokprep.chat.records import Conversation, Message, Rendered, Unusable, texts_of
-from tokprep.chat.template import PROBE_TOOL, Span, Template, make_message, probe_call
-
-_MARKUP = r"<[^<>\s]+>|\[/?[A-Z_]+\]"  # Such as <|im_end|> and [/INST].
-_QUESTION = "QuestionOne"
-_ANSWER = "AnswerOne"
-
-_MAX_SEARCHED_CHARACTERS = 1 << 18
-_MIN_SEARCHED_MESSAGE_CHARACTERS = 12  # Shorter words might be found in what the template itself writes.
+from tokprep.chat.locating import locate_messages, split_off_reasoning
+from tokprep.chat.records import SYSTEM_ROLES, Conversation, Message, Rendered, Unusable
+from tokprep.chat.template import Span, Template, make_message
+from tokprep.chat.turn_format import PROBE_QUESTION, TurnFormat
 
 
-class TurnFormat:
-    """How a template opens and closes a reply, learnt from a few made-up conversations.
-
-    A *control token* is an added token of the tokenizer, or anything that looks like one. The examples are for the
-    template at the top of this module.
-
-    Attributes:
-        before_reply: All that lies between a user's words and the start of the reply: `<end> <assistant>`.
-        header: The part of that which opens the assistant's turn: `<assistant>`.
-        closings: What may follow the words of a reply, and is trained with them: `<end>`.
-        end_tokens: The control tokens with which a reply may end, also one that only calls a tool.
-        is_open_ended: Whether a reply has no token of its own to end it. The model then stops by writing the token that
-            opens the next turn.
-    """
-
-    def __init__(self, template: Template, variables: Mapping[str, Any], added_tokens: Iterable[str]) -> None:
-        self._template = template
-        self._variables = variables
-        unusual_tokens = [token for token in added_tokens if token.strip() and not re.fullmatch(_MARKUP, token)]
-        control = "|".join([*map(re.escape, sorted(unusual_tokens, key=len, reverse=True)), _MARKUP])
-        self._control_token = re.compile(control)
-        self._token_word_or_character = re.compile(rf"{control}|\w+|.", re.DOTALL)
-
-        question = make_message("user", _QUESTION)
-        answer = make_message("assistant", _ANSWER)
-        second_exchange = [make_message("user", "QuestionTwo"), make_message("assistant", "AnswerTwo")]
-        two_exchanges = self._render([question, answer, *second_exchange])
-        before_answer = _text_between(two_exchanges, _QUESTION, _ANSWER)
-        after_answer = _text_between(two_exchanges, _ANSWER, "QuestionTwo")
-        after_last_question = _text_between(self._render([question]), _QUESTION)
-        prompt = _text_between(self._render([question], add_prompt=True), _QUESTION)
-
-        # The prompt says where the model would go on, unless the template ignores `add_generation_prompt`.
-        prompt_match = self.match_end(prompt, before_answer)
-        prompt_opens_reply = prompt_match > self.match_end(after_last_question, before_answer)
-        prompt_reaches_answer = not before_answer[prompt_match:].strip()
-        self.before_reply = prompt if prompt_opens_reply or prompt_reaches_answer else before_answer
-
-        # Some templates write the header after a last question even when they are not asked for a prompt.
-        opening = before_answer[: self.match_end(self.before_reply, before_answer)]
-        self.header = (
-            opening[self.match_end(after_last_question, opening) :]
-            or opening.removeprefix(self.leading_control_token(after_answer))
-            or opening
-        )
-
-        after_last_answer = self._without_final_header(_text_between(self._render([question, answer]), _ANSWER))
-        self.is_open_ended = not self._control_token.search(after_last_answer)
-        closings = [after_answer[: self.match_end(after_answer, after_last_answer)].strip()]
-        if not self._control_token.match(closings[0]):  # The last reply is closed differently from earlier ones.
-            closings = [self.leading_control_token(after_answer), self.leading_control_token(after_last_answer)]
-        self.closings = [closing.strip() for closing in closings if closing]
-        self.end_tokens = [self._control_token.findall(closing)[-1] for closing in self.closings]
-        self.end_tokens += self._end_tokens_of_calls(question, after_last_answer)
-
-    def match_end(self, expected: str, text: str, start: int = 0) -> int:
-        """Return the position at which `text`, read from `start`, stops matching `expected`.
-
-        Words and control tokens match only whole, so the position is never inside one.
-        """
-        units = self._token_word_or_character.finditer
-        end = start
-        for expected_unit, unit in zip(units(expected), units(text, start), strict=False):
-            if expected_unit[0] != unit[0]:
-                break
-            end = unit.end()
-        return end
-
-    def leading_control_token(self, text: str) -> str:
-        """Return the control token that a text begins with, and any white space before it. Return "" if it has none."""
-        match = self._control_token.match(text, len(text) - len(text.lstrip()))
-        return text[: match.end()] if match else ""
-
-    def _end_tokens_of_calls(self, question: Message, after_last_answer: str) -> list[str]:
-        """Return the token that ends a tool call, in a list, if it is not the one that ends other replies."""
-        try:
-            after_call = _text_between(self._render([question, probe_call({"place": "here"})]), PROBE_TOOL)
-        except Unusable:
-            return []
-        tokens = self._control_token.findall(self._without_final_header(after_call))
-        usual_tokens = self._control_token.findall(after_last_answer)
-        ends_as_usual = usual_tokens and tokens[-len(usual_tokens) :] == usual_tokens
-        return [] if ends_as_usual else tokens[-1:]
-
-    def _without_final_header(self, text: str) -> str:
-        """Remove the prompt for a further reply, which some templates write without being asked."""
-        return text.rstrip().removesuffix(self.header.rstrip()) if self.header.strip() else text
-
-    def _render(self, messages: list[Message], *, add_prompt: bool = False) -> str:
-        return self._template.render(self._template.adapt(messages), self._variables, add_prompt=add_prompt)
-
-
-def _text_between(text: str, first: str, second: str | None = None) -> str:
-    """Return what follows the last `first`, up to `second` or to the end."""
-    _, separator, rest = text.rpartition(first)
-    if not separator or (second and second not in rest):
-        raise Unusable("the chat template does not print the messages of a plain conversation in their order")
-    return rest.partition(second)[0] if second else rest
-
-
-def locate_messages(messages: list[Message], text: str, render: Callable[[list[Message]], str]) -> dict[int, Span]:
-    """Map the index of each message to the span of its words in `text`, without white space at the edges.
-
-    For a reply, only the end of the span is reliable. A message that the template leaves out has no entry, and neither
-    has a reply without words.
-    """
-    # Searching is quickest. It works if the words of each message occur exactly once.
-    if len(messages) * len(text) < _MAX_SEARCHED_CHARACTERS:
-        spans = _locate_by_search(messages, text, _MIN_SEARCHED_MESSAGE_CHARACTERS)
-        if spans is not None:
-            return spans
-
-    # Otherwise, render again with a label at each edge of each message, and see where the labels land.
-    mark = unused_character(text)
-    pieces = render([_with_labels(message, index, mark) for index, message in enumerate(messages)]).split(mark)
-    texts = pieces[::2]
-    labels = pieces[1::2]
-    if "".join(texts) == text:
-        positions = dict(zip(labels, accumulate(map(len, texts)), strict=False))
-        ends = {index: positions.get(f"{index}>") for index in range(len(messages))}
-        return {index: (positions.get(f"<{index}", end), end) for index, end in ends.items() if end is not None}
-
-    # The labels have changed the text, so the template looks into the messages.
-    spans = _locate_by_search(messages, text, 1)
-    if spans is None:
-        raise Unusable("the chat template changes its messages so that they cannot be found")
-    return spans
-
-
-def unused_character(text: str) -> str:
-    """Return a character that is not in the text, from those that Unicode reserves for a program's own use."""
-    for code in range(0xFDD0, 0xFDF0):
-        if chr(code) not in text:
-            return chr(code)
-    raise Unusable("it has all of the noncharacters from U+FDD0 to U+FDEF, one of which is needed as a mark")
-
-
-def _locate_by_search(messages: list[Message], text: str, min_characters: int) -> dict[int, Span] | None:
-    """Search for the words of each message. Return None if some are too short, missing or there twice."""
-    spans = {}
-    for index, message in enumerate(messages):
-        words = "".join(texts_of(message)).strip()
-        if not words and message["role"] == "assistant":
-            continue
-        if len(words) < min_characters:
-            return None
-        start = _only_occurrence(words, text)
-        if start < 0:
-            return None
-        spans[index] = start, start + len(words)
-    return spans
-
-
-def _only_occurrence(words: str, text: str) -> int:
-    """Return the position of the only occurrence of `words` in `text`, or -1."""
-    for needle in (words[:24], words):  # The first characters are quicker to look for, and mostly enough.
-        start = text.find(needle)
-        if start >= 0 and text.find(needle, start + 1) < 0:
-            return start if text.startswith(words, start) else -1
-    return -1
-
-
-def _with_labels(message: Message, index: int, mark: str) -> Message:
-    """Put labels around the words of a message, each between two `mark` characters.
-
-    A reply gets none at its start, where a template may look for its reasoning.
-
-    >>> _with_labels(make_message("user", " Hi "), 3, "|")["content"]
-    ' |<3|Hi|3>| '
-    """
-    texts = texts_of(message) or [""]
-    is_reply = message["role"] == "assistant"
-    if is_reply and not texts[-1].strip():
-        return message
-    if not is_reply:
-        start = len(texts[0]) - len(texts[0].lstrip())
-        texts[0] = f"{texts[0][:start]}{mark}<{index}{mark}{texts[0][start:]}"
-    end = len(texts[-1].rstrip())
-    texts[-1] = f"{texts[-1][:end]}{mark}{index}>{mark}{texts[-1][end:]}"
-    has_parts = isinstance(message.get("content"), list)
-    return message | {"content": [{"type": "text", "text": text} for text in texts] if has_parts else texts[0]}
+def merged(spans: list[Span]) -> list[Span]:
+    """Sort spans, and join those that touch."""
+    joined: list[Span] = []
+    for start, stop in sorted(spans):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(stop, joined[-1][1])
+        else:
+            joined.append((start, stop))
+    return joined
 
 
 @dataclass
 class ReplyFinder:
-    """Finds the replies in one rendered conversation."""
+    """Finds the replies in one rendered conversation. A *run* has the indexes of consecutive replies, mostly one."""
 
     template: Template
     get_turn_format: Callable[[], TurnFormat]  # It is called only if the template has no tags.
@@ -249,136 +74,227 @@ class ReplyFinder:
     text: str
     tagged_spans: list[Span]  # What lies between `{% generation %}` tags.
 
-    def spans(self, is_trained: Sequence[bool]) -> list[Span]:
-        """Return the spans of the trained replies. `is_trained` has an element for each message."""
-        is_reply = [message["role"] == "assistant" for message in self.messages]
-        if self.template.has_tags and is_reply == is_trained:
-            return self.tagged_spans
-        spans = []
-        for are_replies, indexes in groupby(range(len(is_reply)), is_reply.__getitem__):
-            if are_replies:
-                run = list(indexes)
-                if any(is_trained[index] for index in run):
-                    spans += self._spans_of_run(run, is_trained)
-        return spans
+    @cached_property
+    def positions(self) -> dict[int, Span] | None:
+        """Where the words of each message are, as `locate_messages` returns it."""
+        return locate_messages(self.messages, self.text, lambda marked: self.template.render(marked, self.variables))
 
-    def _spans_of_run(self, run: list[int], is_trained: Sequence[bool]) -> list[Span]:
-        """Return the trained spans of some consecutive replies. `run` has their indexes, and mostly just one."""
-        first, last = run[0], run[-1]
-        # The replies lie between the words of the message before them and of the message after them.
-        earliest = self._words_of(first - 1)[1] if first else 0
-        latest = self._words_of(last + 1)[0] if last + 1 < len(self.messages) else len(self.text)
+    @cached_property
+    def runs(self) -> list[list[int]]:
+        groups = groupby(range(len(self.messages)), lambda index: self.messages[index]["role"] == "assistant")
+        return [list(indexes) for are_replies, indexes in groups if are_replies]
+
+    def surroundings(self, run: list[int]) -> list[Span]:
+        """Return the spans in which all of a run has to lie, if it is in the text at all."""
+        if self.positions is None:
+            return [(0, len(self.text))]
+        return [self._between_neighbours(run), *self._moved_words(run)]
+
+    def spans(self, run: list[int], is_trained: Sequence[bool]) -> list[Span]:
+        """Return the trained spans of a run. `is_trained` has an element for each message."""
+        earliest, latest = self._between_neighbours(run)
+        moved_words = self._moved_words(run)
         if self.template.has_tags:
             spans = [(start, stop) for start, stop in self.tagged_spans if earliest <= start < latest]
+            moved = [
+                tagged for words in moved_words for tagged in self.tagged_spans if tagged[0] < words[1] <= tagged[1]
+            ]
         else:
-            start = self._start_of_reply(first, earliest, latest)
-            stop = self._end_of_reply(last, start, latest)
+            start = self._start_of_reply(run[0], earliest, latest)
+            stop = self._end_of_reply(run[-1], start, latest)
             only_eos_follows = latest == len(self.text) and self.text[stop:].strip() == self.template.eos_token
             if only_eos_follows:
                 stop = len(self.text.rstrip())
             spans = self._split_at_headers(start, stop) if len(run) > 1 else [(start, stop)]
+            moved = [(start, self._end_of_closing(stop) or stop) for start, stop in moved_words]
 
         if all(is_trained[index] for index in run):
-            return spans
-        if len(spans) != len(run):
+            return spans + moved
+        if len(spans) != len(run) or moved:
             raise Unusable("the chat template joins replies that follow each other, and only some are to be trained")
         return [span for index, span in zip(run, spans, strict=True) if is_trained[index]]
+
+    def _between_neighbours(self, run: list[int]) -> Span:
+        """Return the span from the words of the message before a run to those of the message after it."""
+        previous = self._neighbour(range(run[0] - 1, -1, -1))
+        following = self._neighbour(range(run[-1] + 1, len(self.messages)))
+        earliest = 0 if previous is None else self._located[previous][1]
+        latest = len(self.text) if following is None else self._located[following][0]
+        if latest < earliest:
+            raise Unusable("the chat template does not print its messages in their order")
+        return earliest, latest
+
+    def _neighbour(self, indexes: range) -> int | None:
+        """Return the first of these messages that the template prints in its place, and that is not a reply."""
+        for index in indexes:
+            role = self.messages[index]["role"]
+            if role in SYSTEM_ROLES and not self._is_in_place(index):
+                continue
+            if role != "assistant":
+                if index not in self._located:
+                    raise Unusable(f"the chat template leaves out message {index + 1}, which is empty")
+                return index
+        return None
+
+    def _is_in_place(self, index: int) -> bool:
+        """Tell whether a message is printed after the one before it, and before the one after it."""
+        if index not in self._located:
+            return False
+        ends = [self._located[other][1] for other in (index - 1, index, index + 1) if other in self._located]
+        return ends == sorted(ends)
+
+    def _moved_words(self, run: list[int]) -> list[Span]:
+        """Return the spans of a run's words that the template prints elsewhere, as after the result of a call."""
+        earliest, latest = self._between_neighbours(run)
+        spans = []
+        for index in run:
+            if index in self._located and not earliest <= self._located[index][1] <= latest:
+                stop = self._located[index][1]
+                spans.append((stop - len(split_off_reasoning(self.messages[index])[1]), stop))
+        return spans
 
     def _start_of_reply(self, index: int, earliest: int, latest: int) -> int:
         """Return where the prompt for a reply ends. `earliest` is the end of the previous message's words."""
         turn_format = self._turn_format
-        header = turn_format.header
-        if index == 0:
-            header_start = self.text.find(header, 0, latest) if header.strip() else -1
-            if header_start < 0:
+        previous = self._neighbour(range(index - 1, -1, -1))
+        if previous is None:
+            first_header = self._find_header(0, latest)
+            if not first_header:
                 raise Unusable("it opens with a reply, to which the chat template gives no header")
-            return header_start + len(header)
+            return first_header[1]
 
-        previous = self.messages[index - 1]
-        if previous["role"] == "user" and isinstance(previous["content"], str):
-            trailing_space = previous["content"][len(previous["content"].rstrip()) :]
-            # The template may have kept that space, or trimmed it.
+        call = self._last_reply_before(previous)
+        if call in self._located and earliest < self._located[call][1] <= latest:
+            # The words beside a call are printed after its result, and this reply follows those.
+            start = self._end_of_closing(self._located[call][1]) or self._located[call][1]
+            header_end, lacking = turn_format.align(turn_format.header.lstrip(), self.text, start)
+            return turn_format.align(" ", self.text, start).end if lacking else header_end
+
+        content = self.messages[previous]["content"]
+        if self.messages[previous]["role"] == "user" and isinstance(content, str):
+            # The template may have kept the white space at the end of the question, or trimmed it.
+            trailing_space = content[len(content.rstrip()) :]
             for prompt in (trailing_space + turn_format.before_reply, turn_format.before_reply):
                 if self.text.startswith(prompt, earliest) and (prompt.strip() or not trailing_space):
                     return earliest + len(prompt)
-            if not trailing_space:
-                return turn_format.match_end(turn_format.before_reply, self.text, earliest)
+            start, unmatched = turn_format.align(turn_format.before_reply, self.text, earliest)
+            if not trailing_space and (not unmatched or self._find_header(earliest, start)):
+                return start
+        return self._end_of_prompt(index, previous, earliest, latest)
 
-        start = turn_format.match_end(self._render_prompt(index), self.text, earliest)
-        prompt_lacks_header = header.strip() and self.text.startswith(header, start)
-        return start + len(header) if prompt_lacks_header else start
+    def _end_of_prompt(self, index: int, previous: int, earliest: int, latest: int) -> int:
+        """Find the start of a reply by rendering the prompt for it, as after a tool's result. This is slower."""
+        turn_format = self._turn_format
+        header = turn_format.header.strip()
+        start, unmatched = turn_format.align(self._render_prompt(previous, add_prompt=True), self.text, earliest)
+        if header:
+            header_end, lacking = turn_format.align(turn_format.header.lstrip(), self.text, start)
+            if not lacking and not self._find_header(earliest, start):  # The prompt has no header, and the text has.
+                return header_end
+        if turn_format.prompt_tail.endswith(unmatched) or self._find_header(earliest, start):
+            return start
 
-    def _render_prompt(self, index: int) -> str:
-        """Return what the template would write after the previous message's words, to prompt for this reply."""
-        # The previous message is enough to tell. A tool's results also need their call, and a question before that.
-        first = index - 1
+        # The text has left the prompt before the header. So either that comes later, or this reply has none.
+        end_of_words = self._located.get(index, (latest, latest))[1]
+        if later_header := self._find_header(start, min(end_of_words, latest)):
+            return later_header[1]
+        previous_turn = self._render_prompt(previous, add_prompt=False)
+        if turn_format.align(previous_turn, self.text, earliest).rest.removesuffix(header):
+            raise Unusable(f"it is not certain where the chat template starts the reply in message {index + 1}")
+        return start
+
+    def _last_reply_before(self, index: int) -> int:
+        """Return the index of the last reply before a message, or -1."""
+        return next((other for other in range(index, -1, -1) if self.messages[other]["role"] == "assistant"), -1)
+
+    def _find_header(self, start: int, stop: int) -> Span | None:
+        """Return the first header of a reply between two positions, or None if there is none."""
+        header = self._turn_format.header.lstrip()
+        position = self.text.find(header[0], start, stop) if header else -1
+        while position >= 0:
+            end, lacking = self._turn_format.align(header, self.text, position)
+            if not lacking and not self.text[stop:end].strip():
+                return position, end
+            position = self.text.find(header[0], position + 1, stop)
+        return None
+
+    def _render_prompt(self, index: int, *, add_prompt: bool) -> str:
+        """Return what the template writes after the words of a message if the conversation ends there."""
+        # That message is enough to tell. A tool's results also need their call, and a question before that.
+        first = index
         while first and self.messages[first]["role"] == "tool":
             first -= 1
-        recent = self.messages[first:index]
+        recent = self.messages[first : index + 1]
         if first and recent[0]["role"] != "user":
-            recent = self.template.adapt([make_message("user", _QUESTION)]) + recent
+            recent = self.template.adapt([make_message("user", PROBE_QUESTION)]) + recent
 
         def render(messages: list[Message]) -> str:
-            return self.template.render(messages, self.variables, add_prompt=True)
+            return self.template.render(messages, self.variables, add_prompt=add_prompt)
 
         text = render(recent)
-        previous_words = locate_messages(recent, text, render).get(len(recent) - 1)
-        if previous_words is None:
-            raise self._left_out(index - 1)
-        return text[previous_words[1] :]
+        words = (locate_messages(recent, text, render) or {}).get(len(recent) - 1)
+        if words is None:
+            raise Unusable(f"it is not certain where the chat template starts the reply to message {index + 1}")
+        return text[words[1] :]
 
     def _end_of_reply(self, index: int, start: int, latest: int) -> int:
         """Return where a reply ends, with its closing. `latest` is the start of the next message's words."""
-        if "tool_calls" not in self.messages[index] and index in self._message_spans:
-            return self._end_after_words(self._message_spans[index][1], latest)
+        if "tool_calls" not in self.messages[index] and index in self._located:
+            return self._end_after_words(self._located[index][1], latest)
 
         # There are no words to go by, so the reply ends with the last end token before the next message.
         turn_format = self._turn_format
+        is_last = latest == len(self.text)
+        if is_last:
+            latest = max(len(turn_format.without_unasked_prompt(self.text)), start)
         positions = {token: self.text.rfind(token, start, latest) for token in turn_format.end_tokens}
         stops = [position + len(token) for token, position in positions.items() if position >= 0]
-        may_run_to_the_end = turn_format.is_open_ended and latest == len(self.text)
-        if not stops and not may_run_to_the_end:
-            raise Unusable("the chat template gives a reply without words no token to end it")
-        stop = max(stops, default=latest)
-        if turn_format.is_open_ended and not self.text.endswith(tuple(turn_format.closings), 0, stop):
-            return stop + len(turn_format.leading_control_token(self.text[stop:latest]))
-        return stop
+        if stops:
+            stop = max(stops)
+            lacks_closing = turn_format.is_open_ended and not self.text.endswith(tuple(turn_format.closings), 0, stop)
+            return stop + len(turn_format.leading_control_token(self.text[stop:latest])) if lacks_closing else stop
+
+        if is_last and (turn_format.is_open_ended or turn_format.are_calls_open_ended):
+            return latest
+        opener = turn_format.result_opener.strip()
+        if opener and turn_format.are_calls_open_ended and opener in self.text[start:latest]:
+            stop = self.text.rfind(opener, start, latest)
+            return stop + len(opener) if turn_format.is_open_ended else stop
+        raise Unusable("the chat template gives a reply without words no token to end it")
 
     def _end_after_words(self, end_of_words: int, latest: int) -> int:
         """Return the end of the closing that follows a reply's words."""
+        if stop := self._end_of_closing(end_of_words):
+            return stop
         turn_format = self._turn_format
-        following = self.text[end_of_words:latest]
-        closing_start = latest - len(following.lstrip())
-        for closing in turn_format.closings:
-            if self.text.startswith(closing, closing_start):
-                return closing_start + len(closing)
-        other_closing = turn_format.leading_control_token(following)
+        other_closing = turn_format.leading_control_token(self.text[end_of_words:latest])
         if not (other_closing or turn_format.is_open_ended):
             raise Unusable("the chat template does not end one of its replies as it ends others")
         return end_of_words + len(other_closing)
 
+    def _end_of_closing(self, end_of_words: int) -> int | None:
+        """Return the end of one of the usual closings, if it follows here."""
+        for closing in self._turn_format.closings:
+            stop, lacking = self._turn_format.align(closing, self.text, end_of_words)
+            if not lacking:
+                return stop
+        return None
+
     def _split_at_headers(self, start: int, stop: int) -> list[Span]:
         """Cut the headers out of a span that holds several consecutive replies."""
-        header = self._turn_format.header
-        if not header.strip():
-            return [(start, stop)]
         spans = []
-        for match in re.compile(rf"\s*{re.escape(header)}").finditer(self.text, start, stop):
-            spans.append((start, match.start()))
-            start = match.end()
+        while header := self._find_header(start, stop):
+            reply = self.text[start : header[0]].rstrip()
+            ends = [reply.rfind(token) + len(token) for token in self._turn_format.end_tokens if token in reply]
+            spans.append((start, start + max(ends, default=len(reply))))
+            start = header[1]
         return [*spans, (start, stop)]
 
-    def _words_of(self, index: int) -> Span:
-        if index not in self._message_spans:
-            raise self._left_out(index)
-        return self._message_spans[index]
-
-    def _left_out(self, index: int) -> Unusable:
-        return Unusable(f"the chat template leaves out its {self.messages[index]['role']} message, number {index + 1}")
-
-    @cached_property
-    def _message_spans(self) -> dict[int, Span]:
-        return locate_messages(self.messages, self.text, lambda marked: self.template.render(marked, self.variables))
+    @property
+    def _located(self) -> dict[int, Span]:
+        if self.positions is None:
+            raise Unusable("the chat template changes its messages so that they cannot be found")
+        return self.positions
 
     @cached_property
     def _turn_format(self) -> TurnFormat:
@@ -389,8 +305,8 @@ class ReplyFinder:
 class Frame:
     """The text that a template writes around the messages of one sequence of roles, and where the replies lie in it.
 
-    Most templates write the same *gaps* before, between and after the messages, whatever those say. The spans of the
-    replies then follow from the lengths of the messages, which is much quicker than `ReplyFinder`.
+    Most templates write the same *gaps* before, between and after the messages, whatever those say. A text that
+    fits a frame has all its messages, and its replies follow from their lengths. That is much quicker than a search.
     """
 
     gaps: list[str]
@@ -399,14 +315,20 @@ class Frame:
 
     @classmethod
     def learn(
-        cls, template: Template, turn_format: TurnFormat, roles: tuple[str, ...], is_trained: tuple[bool, ...]
+        cls,
+        template: Template,
+        get_turn_format: Callable[[], TurnFormat],
+        roles: tuple[str, ...],
+        is_trained: tuple[bool, ...],
     ) -> "Frame | None":
         """Learn a frame from made-up messages. Return None if what a message says could move an edge."""
         contents = [f"Message{index:09}Words" for index in range(len(roles))]
         messages = template.adapt(list(map(make_message, roles, contents)))
         try:
-            text = template.render(messages, {})
-            spans = ReplyFinder(template, lambda: turn_format, messages, {}, text, []).spans(is_trained)
+            text, tagged_spans = template.render_with_tags(messages, {})
+            finder = ReplyFinder(template, get_turn_format, messages, {}, text, tagged_spans)
+            trained_runs = [run for run in finder.runs if any(is_trained[index] for index in run)]
+            spans = merged([span for run in trained_runs for span in finder.spans(run, is_trained)])
             pieces = re.split(r"(Message\d{9}Words)", text)
             gaps = pieces[::2]
             encoded_gaps = [gap.encode() for gap in gaps]
@@ -421,10 +343,18 @@ class Frame:
         for index, (start, stop) in zip(replies, spans, strict=True):  # Message `index` follows gap `index`.
             prompt = text[gap_starts[index] : start]
             closing = text[gap_starts[index + 1] : stop]
-            has_usual_prompt = index > 0 and roles[index - 1] == "user" and prompt == turn_format.before_reply
-            lies_within_gaps = _is_visible_prefix(prompt, gaps[index]) and _is_visible_prefix(closing, gaps[index + 1])
-            if not (has_usual_prompt and lies_within_gaps):
+            lies_within_gaps = (
+                gap_starts[index] <= start
+                and gap_starts[index + 1] <= stop
+                and gaps[index].startswith(prompt)
+                and gaps[index + 1].startswith(closing)
+            )
+            if not lies_within_gaps:
                 return None
+            if not template.has_tags:
+                has_usual_prompt = index > 0 and roles[index - 1] == "user" and prompt == get_turn_format().before_reply
+                if not (has_usual_prompt and prompt.strip() and closing.strip()):
+                    return None
             edges += [(index, len(prompt.encode())), (index + 1, len(closing.encode()))]
         return cls(gaps, encoded_gaps, edges)
 
@@ -445,11 +375,6 @@ class Frame:
         parts = _interleave(self.encoded_gaps, encoded)
         starts = list(accumulate(map(len, parts), initial=0))
         return Rendered(b"".join(parts), [starts[2 * gap] + byte for gap, byte in self.edges], [])
-
-
-def _is_visible_prefix(prefix: str, gap: str) -> bool:
-    """Tell whether a gap begins with `prefix`, and that is more than white space."""
-    return bool(prefix.strip()) and gap.startswith(prefix)
 
 
 def _interleave(gaps: list[AnyStr], texts: list[AnyStr]) -> list[AnyStr]:

@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from tokprep.chat.cpu_timer import cpu_timer
-from tokprep.chat.records import REASONING_KEYS, TOO_DEEP, Conversation, Message, Unusable, texts_of
+from tokprep.chat.records import REASONING_KEYS, TOO_DEEP, Conversation, Message, Unusable, as_tool, texts_of
 from tokprep.errors import TokprepError, few, first_line
 from tokprep.hashing import fingerprint
 from tokprep.storage.nesting import MAX_VALUE_DEPTH, nests_deeper_than
@@ -28,6 +28,16 @@ Span = tuple[int, int]
 """The start and the end of a part of a text, in characters."""
 
 PROBE_TOOL = "look_up"
+PROBE_CALL_ID = "call00001"  # Some templates insist on nine characters.
+_PROBE_FUNCTION = {
+    "name": "find_out",
+    "description": "Finds out.",
+    "parameters": {
+        "type": "object",
+        "properties": {"topic": {"type": "string", "description": "What about."}},
+        "required": ["topic"],
+    },
+}
 _PROBE_WORDS = "Some words"
 _PROBE_ARGUMENTS = '{"place":  "here"}'  # The two spaces stay only if a template prints the string as it is.
 
@@ -189,6 +199,7 @@ class Template:
         sandbox = self._compiled.environment
         sandbox.is_safe_attribute = _cached_by_type(partial(type(sandbox).is_safe_attribute, sandbox))
 
+        self.source = source
         self.has_tags = bool(_GENERATION_TAG.search(source))  # Whether it marks its replies with {% generation %}.
         self.eos_token = special_tokens.get("eos_token")
         self._default_variables: dict[str, Any] = {"tools": None, "documents": None, **special_tokens}
@@ -214,12 +225,28 @@ class Template:
         except MemoryError:
             raise
         except Exception as error:  # A template may fail in any way.
-            raise Unusable(f"the chat template refuses it ({first_line(error)})") from None
+            lacks_tools = context["tools"] is None and "'NoneType' object is not iterable" in str(error)
+            hint = ", perhaps as it has no tools" if lacks_tools else ""
+            raise Unusable(f"the chat template refuses it ({first_line(error)}){hint}") from None
         return "".join(blocks), spans
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         """Convert messages to the form that this template expects. It would garble or drop any other."""
         return [self._adapt_message(message) for message in messages]
+
+    def adapt_variables(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """Wrap each tool that is a bare function as OpenAI does, if this template reads only that form."""
+        if "tools" not in variables or self._takes_bare_functions:
+            return variables
+        return variables | {"tools": [as_tool(tool) for tool in variables["tools"]]}
+
+    @cached_property
+    def required_variables(self) -> dict[str, Any]:
+        """What made-up conversations have to be rendered with. Some templates fail without tools."""
+        messages = [make_message("user", _PROBE_WORDS), make_message("assistant", _PROBE_WORDS)]
+        with_tools = {"tools": [as_tool(_PROBE_FUNCTION)]}
+        needs_tools = not self._try(messages, {}) and self._try(messages, with_tools)
+        return with_tools if needs_tools else {}
 
     def _adapt_message(self, message: Message) -> Message:
         adapted = dict(message)
@@ -271,10 +298,20 @@ class Template:
         prints_python_syntax = "'here'" in text
         return "here" in text and not prints_python_syntax
 
+    @cached_property
+    def _takes_bare_functions(self) -> bool:
+        question = self.adapt([make_message("user", _PROBE_WORDS)])
+        return str(_PROBE_FUNCTION["description"]) in self._try(question, {"tools": [_PROBE_FUNCTION]})
+
     def _probe(self, content: Any, reply: Message | None = None) -> str:
-        """Render a user's message and a reply, by default with the same content. Return "" if the template refuses."""
+        """Render a user's message and a reply, by default with the same content."""
+        messages = [make_message("user", content), reply or make_message("assistant", content)]
+        return self._try(messages, self.required_variables)
+
+    def _try(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        """Render made-up messages. Return "" if the template refuses them."""
         try:
-            return self.render([make_message("user", content), reply or make_message("assistant", content)], {})
+            return self.render(messages, variables)
         except Unusable:
             return ""
 
@@ -284,8 +321,8 @@ def make_message(role: str, content: Any) -> Message:
 
 
 def probe_call(arguments: Any) -> Message:
-    """Make up a reply that calls a tool. Some templates insist on an id of nine characters."""
-    call = {"id": "call00001", "type": "function", "function": {"name": PROBE_TOOL, "arguments": arguments}}
+    """Make up a reply that calls a tool."""
+    call = {"id": PROBE_CALL_ID, "type": "function", "function": {"name": PROBE_TOOL, "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 

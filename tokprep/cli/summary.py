@@ -77,7 +77,7 @@ def contents(manifest: Manifest, shares: Sequence[Line] | None = None) -> list[L
     if replaced := manifest.counts.get("replaced"):
         lines.append(("replaced", f"invalid characters in {plural(replaced, 'record')}, by U+FFFD"))
     for source in manifest.sources:
-        lines += left_out(source.passed_over, source.other_splits)
+        lines += left_out(source.passed_over, source.other_splits, source.unused)
     lines += _token_change_lines(manifest)
     if manifest.stopped_by:
         lines.append(("budget", f"{manifest.stopped_by} was reached before the end of the source"))
@@ -174,10 +174,13 @@ def what_is_read(kinds: Mapping[str, Kind], fields: Sequence[str], number: Calla
     return text
 
 
-def left_out(ignored: Sequence[str], other_splits: Sequence[str]) -> list[Line]:
-    """Return the lines that name the files which were found but not read."""
+def left_out(ignored: Sequence[str], other_splits: Sequence[str], unused_fields: Sequence[str]) -> list[Line]:
+    """Return the lines that name the files which were found but not read, and the fields which were not used."""
     paths_by_label = {"other splits": other_splits, "ignored": ignored}
-    return [(label, few(map(_base_name, paths), 6)) for label, paths in paths_by_label.items() if paths]
+    lines = [(label, few(map(_base_name, paths), 6)) for label, paths in paths_by_label.items() if paths]
+    if unused_fields:
+        lines.append(("not used", few(unused_fields, 20)))
+    return lines
 
 
 def _base_name(entry: str) -> str:

@@ -141,7 +141,7 @@ def _source_lines(source: Findings, *, is_mix: bool) -> list[Line]:
         lines.append((label("to remove", "from"), "; ".join(shares)))
     if source["too_long"]:
         lines.append((label("too long", "in"), f"about {source['too_long']:.1%} of the documents"))
-    lines += left_out(source["passed_over"], source["other_splits"])
+    lines += left_out(source["passed_over"], source["other_splits"], source.get("unused", []))
     if source["damage"]:
         lines.append(("damage", source["damage"]))
     return lines

@@ -29,7 +29,7 @@ PHASE_KEY = "_phase"
 """Tells a task of `resources.tasks` which one it is. Only the sweeper sets it."""
 
 _SHARED_SOURCE_KEYS = (
-    *("join", "dtype", "where", "keep", "chat", "train_on"),
+    *("join", "dtype", "where", "keep", "chat", "chat_fields", "train_on", "close_last_reply"),
     *("text_key", "on_error", "max_document_bytes"),
 )
 """An experiment or a mix may set these for whichever source there is. A source that lacks one of them ignores it."""

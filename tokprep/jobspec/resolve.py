@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
-from tokprep.chat.encode import Renderer
+from tokprep.chat.rendering import Renderer
 from tokprep.chat.template import ChatSettings
 from tokprep.inputs import Records, Source, Unit
 from tokprep.jobspec.partitions import Partitioning, PartitionPlan
@@ -136,6 +136,11 @@ class ResolvedJob:
     def has_mask(self) -> bool:
         return has_mask(self.spec)
 
+    @property
+    def has_older_conversations(self) -> bool:
+        """Whether the output may hold conversations that an earlier release has read or masked differently."""
+        return bool(chat_sources(self.spec)) and not self.plan.compat.has_checked_conversations
+
     @cached_property
     def overflow(self) -> Overflow | None:
         """The transform for documents that are longer than a row, or None if those are just split."""
@@ -197,7 +202,10 @@ class ResolvedJob:
     def _chat_warnings(self) -> list[str]:
         if not (chats := chat_sources(self.spec).values()):
             return []
-        warnings = self._renderer.check(needs_mask=any(source.train_on != "all" for source in chats))
+        warnings = self._renderer.check(
+            needs_mask=any(source.train_on != "all" for source in chats),
+            closes_last_reply=all(source.close_last_reply for source in chats),
+        )
         if self.has_mask and self.layout.row_tokens and not self.packing.pads:
             warnings.append(
                 "This packer cuts conversations at the edges of rows. To keep them whole, set packer=best_fit."

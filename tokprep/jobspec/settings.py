@@ -69,7 +69,8 @@ class Spec:
         self._check_division()
         self.transform = by_name(self.transform)
         mix_names = [str(name) for name in self.source.sources] if isinstance(self.source, Mix) else None
-        check_chain(self.transform, mix_names, self.parts)
+        chat_names = [name for number, name in enumerate(ingredients(self)) if number in chat_sources(self)]
+        check_chain(self.transform, mix_names, self.parts, chat_names)
         if self.val_per_source:
             self._check_val_per_source(mix_names or ())
 

@@ -20,6 +20,7 @@ class Compat:
     reports_inputs: bool  # The manifest has each source's kinds of file and fields, and warnings about the input.
     knows_local_splits: bool  # Names such as `test.jsonl` mark the splits of a local source.
     reports_unused_sources: bool  # The manifest warns if a mix has ended with most of a source unused.
+    has_checked_conversations: bool  # All its conversations were read, checked and masked by today's rules.
 
     @classmethod
     def of(cls, format_version: int) -> "Compat":
@@ -37,6 +38,7 @@ class Compat:
             reports_inputs=since_2,
             knows_local_splits=since_2,
             reports_unused_sources=format_version >= 3,
+            has_checked_conversations=format_version >= 3,
         )
 
 

@@ -100,6 +100,7 @@ class SourceReport(msgspec.Struct, kw_only=True, omit_defaults=True):
     other_splits: list[str] = []
     kinds: dict[str, Kind] = {}
     fields: list[str] = []  # The fields that held the text.
+    unused: list[str] = []  # The fields of conversations, and the keys of their messages, that were not used.
     removed: dict[str, int] = {}  # Documents, for each transform that applies to it.
     changed: dict[str, int] = {}  # Documents that were kept, for each transform that changed some.
 

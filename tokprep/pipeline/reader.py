@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from tokprep import tables
 from tokprep.errors import TokprepError
-from tokprep.inputs import REPLACED, unit_digests
+from tokprep.inputs import unit_digests
 from tokprep.jobspec.sources import Kinds
 from tokprep.output.checkpoint import Counts, ReaderState, StreamState
 from tokprep.pipeline.counts import count_entries, opens_record
@@ -167,8 +167,8 @@ class Reader:
         notes = self._annotations.notes
         for index, noun, note in notes[bisect_left(notes, (first,)) : bisect_left(notes, (stop,))]:
             self.log.add_note(self._table[index], noun, note)
-            if note == REPLACED:
-                self._counts["replaced"] += 1
+            if note.counted_as:
+                self._counts[note.counted_as] += 1
         if self._annotations.causes:
             damaged = first + np.flatnonzero(self._table["status"][first:stop] == Status.DAMAGED)
             causes = [self._annotations.causes[index] for index in damaged.tolist()]

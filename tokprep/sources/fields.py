@@ -86,9 +86,9 @@ class Fields:
         columns = []
         for key, path in zip(self.keys, self.paths, strict=True):
             if key == "auto":
-                matches = _matching(AUTO_KEYS, names)
+                matches = matching_names(AUTO_KEYS, names)
             else:
-                matches = _matching([key], names) or _matching(path[:1], names)
+                matches = matching_names([key], names) or matching_names(path[:1], names)
             if not matches:
                 return []
             columns += matches
@@ -111,6 +111,10 @@ class Fields:
         if not text_columns:
             raise Damage(self.missing(names))
         return list(dict.fromkeys(text_columns + self.other_columns(names)))
+
+    def notes_on_columns(self, names: Collection[str]) -> list[Note]:
+        """Return what there is to say about the columns that are not read, and so never reach `documents`."""
+        return []
 
     def of_row(self, row: dict[str, Any]) -> dict[str, Any]:
         """Turn a row of an Arrow table into a record. A subclass may undo here what Arrow did to the values."""
@@ -200,10 +204,10 @@ class Fields:
         ((['meta'], ['body']), (['text', 'content'], []))
         """
         if path:
-            dotted_keys = _matching([".".join(path)], names)  # A key may itself have dots.
+            dotted_keys = matching_names([".".join(path)], names)  # A key may itself have dots.
             if dotted_keys:
                 return dotted_keys, []
-        keys = _matching(path[:1] or AUTO_KEYS, names)
+        keys = matching_names(path[:1] or AUTO_KEYS, names)
         if not keys:
             raise NoField(self.missing(names))
         return keys, path[1:]
@@ -262,13 +266,13 @@ class Fields:
 
 def is_conversation(names: Collection[str]) -> bool:
     """Tell whether a record with these fields looks like a conversation."""
-    return any(all(key in names for key in keys) for keys in CHAT_KEYS)
+    return any(all(matching_names([key], names) for key in keys) for keys in CHAT_KEYS)
 
 
-def _matching(wanted: Collection[str], names: Collection[str]) -> list[str]:
+def matching_names(wanted: Collection[str], names: Collection[str]) -> list[str]:
     """Return the wanted names that exist. If none does, match again without regard to case and outer spaces."""
     exact = [key for key in wanted if key in names]
-    return exact or [name for key in wanted for name in names if name.strip().lower() == key.lower()]
+    return exact or [name for key in wanted for name in names if str(name).strip().lower() == key.lower()]
 
 
 def _filtered_columns(filters: list[Any]) -> list[str]:

@@ -31,7 +31,10 @@ class Files(FileSource):
         where: A condition that a record has to pass, such as "score >= 3 and meta.lang in [en, fr]".
         keep: Fields to store with each document, such as ["id", "url"].
         chat: Whether the records are conversations, which the tokenizer's chat template renders.
+        chat_fields: Where a record has its `messages`, `system`, `prompt`, `input`, `completion` or `tools`, as in
+            {"prompt": "question", "system": "meta.persona"}.
         train_on: Which part of a conversation is trained: "assistant" for all replies, "last" or "all".
+        close_last_reply: Whether to append the token that ends a turn, where the template leaves the last reply open.
         on_error: What a damaged record does: "fail" stops the job, and "skip" counts it and goes on. "replace" puts
             U+FFFD in the place of invalid Unicode, and stops at other damage.
         max_document_bytes: A larger record counts as damaged.

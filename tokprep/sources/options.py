@@ -6,14 +6,14 @@ file formats, and gives them to the readers as `ReadOptions`. The docstring of `
 
 import codecs
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 from tokprep.errors import TokprepError
 from tokprep.inputs import Input, Records, Unit
 from tokprep.settings import FREE, LITERAL, TEXT, TEXTS, check_choice, check_flags, count
-from tokprep.sources.conversations import ConversationFields
+from tokprep.sources.conversations import ConversationFields, clean_chat_fields
 from tokprep.sources.field_survey import FieldSurvey
 from tokprep.sources.fields import Fields
 from tokprep.sources.keep import Keep, field_names
@@ -44,7 +44,9 @@ class TextSource:
     where: str | None = field(default=None, metadata=TEXT)
     keep: Sequence[str] = field(default=(), metadata=TEXTS)
     chat: bool = False
+    chat_fields: Mapping[str, str] | None = None
     train_on: str = "assistant"
+    close_last_reply: bool = False
     on_error: str = field(default="fail", metadata=FREE)
     max_document_bytes: int = field(default=64 << 20, metadata=FREE)
 
@@ -57,10 +59,20 @@ class TextSource:
         if isinstance(self.where, list):
             self.where = " and ".join(f"({condition})" for condition in self.where)
         self.keep = field_names(self.keep)
-        if self.train_on == "last" and not self.chat:
-            raise TokprepError("source.train_on=last is for conversations. Set source.chat=true, or drop it.")
+        self.chat_fields = clean_chat_fields(self.chat_fields, self.text_key)
+        chat_settings = {
+            "train_on=last": self.train_on == "last",
+            "chat_fields": self.chat_fields,
+            "close_last_reply": self.close_last_reply,
+        }
+        for setting, is_set in chat_settings.items():
+            if is_set and not self.chat:
+                raise TokprepError(f"source.{setting} is for conversations. Set source.chat=true, or drop it.")
         if self.chat and isinstance(self.text_key, list) and len(self.text_key) > 2:
-            raise TokprepError("With source.chat, source.text_key names the messages, or a prompt and its completion.")
+            raise TokprepError(
+                "With source.chat, source.text_key names the messages, or a prompt and its completion. To name more "
+                "fields, replace it as in 'source.chat_fields={prompt:instruction,input:context,completion:response}'."
+            )
         self.fields = self._make_fields()
 
     def read(self, unit: Unit) -> Iterator[Records]:
@@ -70,7 +82,11 @@ class TextSource:
     def _make_fields(self) -> Fields:
         replaces = self.on_error == "replace"
         settings = (self.text_key, self.join, self.where, self.max_document_bytes, replaces)
-        fields = ConversationFields(*settings, train_on=self.train_on) if self.chat else Fields(*settings)
+        fields = Fields(*settings)
+        if self.chat:
+            fields = ConversationFields(
+                *settings, train_on=self.train_on, chat_fields=self.chat_fields, closes_last_reply=self.close_last_reply
+            )
         fields.keep = Keep(self.keep) if self.keep else None
         return fields
 

@@ -155,8 +155,11 @@ def _as_transform(given: object, key: str) -> Transform:
     )
 
 
-def check_chain(chain: Mapping[str, Transform], mix: Sequence[str] | None, parts: int) -> None:
-    """Refuse transforms that cannot work in this job. `mix` has the names of the sources, if the job is a mix."""
+def check_chain(chain: Mapping[str, Transform], mix: Sequence[str] | None, parts: int, chats: Sequence[str]) -> None:
+    """Refuse transforms that cannot work in this job.
+
+    `mix` has the names of the sources, if the job is a mix. `chats` has the names of those that hold conversations.
+    """
     if len(chain) > _MAX_TRANSFORMS:
         raise TokprepError(f"A job takes up to {_MAX_TRANSFORMS} transforms. Join some functions into one.")
     all_sources = mix or ["source"]
@@ -174,5 +177,9 @@ def check_chain(chain: Mapping[str, Transform], mix: Sequence[str] | None, parts
             )
         if isinstance(transform, Function | Fim) and sources & infilled_sources:
             raise TokprepError(f"{name} comes after fim, and would undo it. Put it before, in transform=[...].")
+        if isinstance(transform, Fim) and not sources.isdisjoint(chats):
+            texts = [source for source in all_sources if source in sources and source not in chats]
+            remedy = f"Set 'transform.{name}.sources=[{','.join(texts)}]'" if texts else "Leave it out"
+            raise TokprepError(f"{name} would cut up conversations, which would lose their roles and masks. {remedy}.")
         if isinstance(transform, Fim):
             infilled_sources |= sources

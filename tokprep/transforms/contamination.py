@@ -1,7 +1,7 @@
 """The transform `decontaminate`: its settings and its messages. `benchmarks.py` does the matching."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field, fields
@@ -47,6 +47,7 @@ class Decontaminate(Transform):
     join: str | None = field(default="\n", metadata=LITERAL)
     where: str | None = field(default=None, metadata=TEXT)
     chat: bool = False
+    chat_fields: Mapping[str, str] | None = None
     on_error: str = field(default="fail", metadata=FREE)
     max_document_bytes: int = field(default=64 << 20, metadata=FREE)
     format: str = "auto"

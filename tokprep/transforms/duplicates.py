@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 from tokprep.batch import Column
+from tokprep.chat.records import Conversation
 from tokprep.hashing import scramble
 from tokprep.settings import count
 from tokprep.tables import Array
@@ -87,7 +88,8 @@ class NearDedup(ByKeys):
     """Remove each document that closely resembles an earlier one, by MinHash over its runs of words.
 
     If two texts' sets of n-grams have the Jaccard similarity s, the later one is removed with the probability
-    1 - (1 - s**rows)**bands. With the defaults, that is 56% at 0.7, and 92% at 0.8.
+    1 - (1 - s**rows)**bands. With the defaults, that is 56% at 0.7, and 92% at 0.8. Conversations are compared
+    without their system prompt and tools.
 
     Args:
         ngram: How many words in a row make an n-gram.
@@ -125,7 +127,8 @@ class NearDedup(ByKeys):
         return self.bands, 1
 
     def keys(self, texts: list[bytes]) -> Array:
-        return band_keys(texts, self.ngram, self.bands, self.rows)
+        said = [text.dialogue if isinstance(text, Conversation) else text for text in texts]
+        return band_keys(said, self.ngram, self.bands, self.rows)
 
 
 def band_keys(texts: Sequence[bytes], ngram: int, bands: int, rows: int) -> Array:

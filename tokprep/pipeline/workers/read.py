@@ -179,7 +179,7 @@ class _ChunkBuilder:
                 if status == Status.DAMAGED:
                     self.annotations.causes[offset + index] = records.noun, cause
         for index, note in sorted(records.notes, key=lambda pair: pair[0]):
-            is_needed = note == REPLACED or note not in self._seen_notes  # Only replacements are counted.
+            is_needed = note.counted_as or note not in self._seen_notes
             if first <= index < stop and is_needed:
                 self._seen_notes.add(note)
                 self.annotations.notes.append((offset + index, records.noun, note))

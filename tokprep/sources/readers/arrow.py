@@ -9,7 +9,8 @@ A batch is cut into slices of about a megabyte, called blocks. Each is read in t
 All three give the same records.
 """
 
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -47,10 +48,13 @@ def read(file: IO[bytes], fields: Fields, *, is_stream: bool) -> Iterator[Record
 def read_batches(batches: Iterable[Any], columns: list[str], fields: Fields, rows_before: int = 0) -> Iterator[Records]:
     """Yield the records of consecutive batches of any size, which have the given columns."""
     needed_columns = fields.needed_columns(columns)
+    column_notes = [(0, note) for note in fields.notes_on_columns(columns)]
     for whole_batch in batches:
         batch = whole_batch.select(needed_columns)
         for start in range(0, batch.num_rows, MAX_BATCH_ROWS):
-            yield from read_batch(batch.slice(start, MAX_BATCH_ROWS), rows_before + start, fields)
+            for records in read_batch(batch.slice(start, MAX_BATCH_ROWS), rows_before + start, fields):
+                records.notes += column_notes
+                yield records
         rows_before += batch.num_rows
 
 
@@ -71,7 +75,8 @@ def _read_block(block: Any, numbers: range, fields: Fields) -> Records:
             return read_by_row(block, numbers, passes_filters, fields)
 
     def parse_columns(names: tuple[str, ...]) -> list[dict[str, Any]]:
-        return _python_rows(block.select([name for name in names if name in block.schema.names]))
+        columns = block.select([name for name in names if name in block.schema.names])
+        return list(map(_json_parser(pa.struct(columns.schema)), _python_rows(columns)))
 
     add_kept_fields(records, fields, parse_columns)
     return records
@@ -123,9 +128,10 @@ def _read_plain_column(batch: Any, numbers: range, fields: Fields) -> Records | 
 def read_by_row(batch: Any, numbers: range, passes_filters: Array, fields: Fields) -> Records:
     """Turn each row into a dict, and take its documents and its kept fields."""
     collector = Collector(fields, "row")
+    parse_json = _json_parser(pa.struct(batch.schema))
     for number, passes, row in zip(numbers, passes_filters, _python_rows(batch), strict=True):
         if passes:
-            collector.add(number, fields.of_row(row))
+            collector.add(number, parse_json(fields.of_row(row)))
         else:
             collector.skip(number, Status.FILTERED)
     return collector.take()
@@ -150,6 +156,36 @@ def _python_rows(batch: Any) -> list[dict[str, Any]]:
         ) from None
 
 
+def _json_parser(data_type: Any) -> Callable[[Any], Any]:
+    """Return a function that parses whatever has Arrow's JSON type within a value. pyarrow gives those as strings.
+
+    `datasets` picks that type for values whose shape varies, such as a tool call's arguments.
+    """
+    if isinstance(data_type, pa.JsonType):
+        return _parse_json
+    if pa.types.is_struct(data_type):
+        parsers = {field.name: _json_parser(field.type) for field in data_type}
+        if any(parse is not _unchanged for parse in parsers.values()):
+            return lambda value: value and {key: parsers[key](item) for key, item in value.items()}
+    elif hasattr(data_type, "value_field") and not pa.types.is_map(data_type):  # It is some kind of list.
+        parse_item = _json_parser(data_type.value_type)
+        if parse_item is not _unchanged:
+            return lambda value: value and list(map(parse_item, value))
+    return _unchanged
+
+
+def _parse_json(value: str | bytes | None) -> Any:
+    """Parse a value of the JSON type. Arrow does not check those, so one that is no JSON stays the text that it is."""
+    try:
+        return value and json.loads(value)
+    except (ValueError, RecursionError):
+        return value
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
 def _with_bytes_for_strings(data_type: Any) -> Any:
     """Return the Arrow type that has binary values wherever this one has strings."""
     if pa.types.is_struct(data_type):
@@ -158,7 +194,7 @@ def _with_bytes_for_strings(data_type: Any) -> Any:
         return pa.large_list(_with_bytes_for_strings(data_type.value_type))
     if pa.types.is_dictionary(data_type):
         return _with_bytes_for_strings(data_type.value_type)
-    return pa.large_binary() if data_type in _STRING_TYPES else data_type
+    return pa.large_binary() if data_type in _STRING_TYPES or isinstance(data_type, pa.JsonType) else data_type
 
 
 # Column by column
@@ -190,6 +226,8 @@ def read_by_column(batch: Any, numbers: range, passes_filters: Array, fields: Fi
         entries     "a+b", "" (skipped as null), "c"
     """
     if type(fields).documents is not Fields.documents:  # A subclass takes something other than text out of a record.
+        return None
+    if _json_parser(pa.struct(batch.schema)) is not _unchanged:
         return None
     row_count = batch.num_rows
     passes = passes_filters

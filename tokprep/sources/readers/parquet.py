@@ -40,8 +40,10 @@ def read(file: IO[bytes], unit: Unit, fields: Fields, *, slice_groups: bool) -> 
         if unit.start:  # The file's first unit reports it.
             return
         raise
+    column_notes = [(0, note) for note in fields.notes_on_columns(parquet.schema_arrow.names)]
     for group, rows in footer.rows_of(unit, slice_groups=slice_groups):
         for records in _read_rows(parquet, group, rows, columns, fields):
+            records.notes += column_notes
             rows_read = records.numbers[-1] - group.first_row if records.numbers else 0
             records.position = group.start + group.size * rows_read // group.rows
             yield records
