@@ -7,7 +7,7 @@ from tokprep.chat.template import ChatSettings
 from tokprep.errors import TokprepError, log
 from tokprep.jobspec.identity import config_of, differences, identity_of
 from tokprep.jobspec.resolve import ResolvedJob
-from tokprep.jobspec.settings import Spec, ingredients
+from tokprep.jobspec.settings import Spec, ingredients, tables_have_mask
 from tokprep.jobspec.tokenizer import choose_tokenizer, make_encoder, make_layout, report_tokenizer
 from tokprep.output import compat
 from tokprep.output.manifest import MANIFEST, TOKENIZER, Manifest
@@ -23,7 +23,8 @@ def plan_job(spec: Spec, store: OutputStore) -> ResolvedJob:
     """Plan a new output: choose the tokenizer, list the sources, and cut them into partitions. This writes nothing."""
     tokenizer_name, tokenizer = choose_tokenizer(spec)
     encoder = make_encoder(spec, tokenizer)
-    layout = make_layout(spec, tokenizer_name, encoder)
+    has_table_masks = tables_have_mask(spec)
+    layout = make_layout(spec, tokenizer_name, encoder, tables_have_mask=has_table_masks)
     original = Output.open(spec.reproduce).manifest if spec.reproduce else None
     plan = Plan(
         format_version=compat.FORMAT_VERSION,
@@ -33,6 +34,7 @@ def plan_job(spec: Spec, store: OutputStore) -> ResolvedJob:
         sources=[],
         partitions=[],
         inputs=[],
+        tables_have_mask=has_table_masks,
     )
     plan.after = describe_earlier(spec, plan.tokenizer, original)
     for name, ingredient in ingredients(spec).items():
@@ -104,7 +106,8 @@ def _saved_tokenizer(store: OutputStore) -> Resolved | None:
 
 def _with_tokenizer(spec: Spec, store: OutputStore, plan: Plan, tokenizer: Resolved) -> ResolvedJob:
     encoder = make_encoder(spec, tokenizer if plan.compat.has_exact_unigram else tokenizer.uncorrected())
-    return ResolvedJob(spec, store, encoder, make_layout(spec, plan.tokenizer.name, encoder), plan)
+    layout = make_layout(spec, plan.tokenizer.name, encoder, tables_have_mask=plan.tables_have_mask)
+    return ResolvedJob(spec, store, encoder, layout, plan)
 
 
 def _current_tokenizer(spec: Spec, store: OutputStore, plan: Plan, saved: Resolved | None) -> Resolved:

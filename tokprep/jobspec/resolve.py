@@ -134,7 +134,7 @@ class ResolvedJob:
 
     @cached_property
     def has_mask(self) -> bool:
-        return has_mask(self.spec)
+        return has_mask(self.spec) or self.plan.tables_have_mask
 
     @property
     def has_older_conversations(self) -> bool:
@@ -220,7 +220,8 @@ class ResolvedJob:
         if isinstance(stage, Files):  # A part that lists nothing needs this job's secrets too, and not another's.
             credentials.use(stage.path)  # type: ignore[arg-type]
         if isinstance(stage, Tokens):
-            return partial(stage.read_ids, tokenizer=self.encoder.resolved.facts, file_by_file=self.spec.per_file)
+            facts = self.encoder.resolved.facts
+            return partial(stage.read_ids, tokenizer=facts, file_by_file=self.spec.per_file, has_mask=self.has_mask)
         if isinstance(stage, TextSource) and stage.chat:
             render = partial(self._renderer.render_all, trains_all=stage.train_on == "all")
             return lambda unit: render(stage.read(unit))

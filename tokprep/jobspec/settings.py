@@ -187,6 +187,12 @@ def has_mask(spec: Spec) -> bool:
     return any(isinstance(entry.source, Tokens) and entry.source.has_mask() for entry in ingredients(spec).values())
 
 
+def tables_have_mask(spec: Spec) -> bool:
+    """Read a little of the job's tables of ids, and return whether they too call for a loss mask."""
+    sources = (entry.source for entry in ingredients(spec).values())
+    return any(isinstance(source, Tokens) and source.tables_have_mask() for source in sources)
+
+
 def overflow_of(spec: Spec) -> str:
     """Return `packer.overflow`, which a user's packer need not have."""
     return getattr(spec.packer, "overflow", "auto")

@@ -73,7 +73,7 @@ def _framing(spec: Spec) -> tuple[bool, bool]:
     return spec.tokenizer.add_bos, spec.tokenizer.add_eos
 
 
-def make_layout(spec: Spec, name: str, encoder: Encoder) -> Layout:
+def make_layout(spec: Spec, name: str, encoder: Encoder, *, tables_have_mask: bool) -> Layout:
     request = Request(
         seq_len=spec.seq_len,
         vocabulary_size=encoder.resolved.facts.size,
@@ -84,7 +84,7 @@ def make_layout(spec: Spec, name: str, encoder: Encoder) -> Layout:
         label=label_of(spec),
         lang=spec.lang,
         model_id=str(spec.model_id or name),
-        has_mask=has_mask(spec),
+        has_mask=has_mask(spec) or tables_have_mask,
     )
     layout = spec.sink.layout(request)
     if layout.stems and spec.parts > 1:

@@ -57,6 +57,7 @@ class Plan(msgspec.Struct, kw_only=True, omit_defaults=True):
     inputs: list[Input]
     after: list[Earlier] = []
     generations: list[Generation] = []  # The first generation has no entry.
+    tables_have_mask: bool = False  # Whether a source's tables of ids had a loss mask when the output was begun.
 
     @classmethod
     def read(cls, store: OutputStore) -> "Plan | None":

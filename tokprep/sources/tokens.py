@@ -47,6 +47,15 @@ from tokprep.tokenization.resolved import Facts
 _INDEX_SUFFIXES = (".idx", ".index", ".metadata", ".csv.gz")
 _ID_COLUMNS = ("input_ids", "token_ids")
 _ATTENTION_MASK = "attention_mask"
+_LABELS = "labels"
+_IGNORED_LABEL = -100
+_MASK_COLUMNS = (_LABELS, "completion_mask", "assistant_masks")
+_TABLES_SAMPLED_FOR_MASKS = 8
+_MASK_IS_DROPPED = Note(
+    "warning",
+    "A record has a loss mask, but this output was begun without one, so all of it is trained. To keep masks, build it "
+    "again with overwrite=true, from files that all have one; to drop them on purpose, set source.train_on=all",
+)
 _LARGEST_RECORD_BYTES = 1 << 30
 
 
@@ -60,7 +69,7 @@ class Tokens:
         dtype: The id type of files that have no header or index, such as `"uint16"`.
         split: Which split to read, of an output or among files that are named after splits.
         keep: Which of an output's kept fields to keep again.
-        train_on: `"assistant"` keeps an output's loss mask, and `"all"` drops it.
+        train_on: `"assistant"` keeps the loss mask of an output or a table, and `"all"` drops it.
 
     Example::
 
@@ -89,8 +98,21 @@ class Tokens:
         return [Output.open(path) for path in self._paths if is_output(path) or "://" in path]
 
     def has_mask(self) -> bool:
-        """Tell whether any documents come with a loss mask."""
+        """Tell whether any output among the paths comes with a loss mask."""
         return self.train_on != "all" and any(output.manifest.has_mask for output in self.folders())
+
+    def tables_have_mask(self) -> bool:
+        """Tell whether the first records of a few tables have a loss mask. A job has to know that before it starts."""
+        if self.train_on == "all":
+            return False
+        paths = [path for path in self._paths if not (is_output(path) or "://" in path)]
+        tables = [file for path in paths for file in self._list_files(path).inputs if _is_table(file.name)]
+        for file in tables[:: len(tables) // _TABLES_SAMPLED_FOR_MASKS + 1]:
+            fields = _IdFields(NOT_TRAINED, keeps_mask=True)
+            next(read_unit(Unit(file, 0, file.size), ReadOptions(fields)), None)
+            if fields.has_seen_mask:
+                return True
+        return False
 
     def listing(self) -> Listing:
         """List the shards and token files. Each is named by its path below the folder that all have in common."""
@@ -114,17 +136,18 @@ class Tokens:
         combined.inputs = [replace(file, name=file.path.removeprefix(root)) for file in combined.inputs]
         return combined
 
-    def read_ids(self, unit: Unit, tokenizer: Facts, *, file_by_file: bool) -> Iterator[Records]:
+    def read_ids(self, unit: Unit, tokenizer: Facts, *, file_by_file: bool, has_mask: bool) -> Iterator[Records]:
         """Read a unit as `Source.read` does, but give each document as its ids in little-endian uint32.
 
         The bit `NOT_TRAINED` is set in the ids that a loss mask leaves out. A document that runs into the next shard
-        is joined again, unless `file_by_file` is set.
+        is joined again, unless `file_by_file` is set. `has_mask` says whether the job's output has a loss mask.
         """
         is_shard_of_output = bool(unit.input.detail)  # See `input_of`.
         if is_shard_of_output:
             all_records = self._read_shard(unit, tokenizer, file_by_file=file_by_file)
         elif _is_table(unit.input.name):
-            all_records = _read_table(unit, tokenizer.size)
+            fields = _IdFields(tokenizer.size, keeps_mask=has_mask, reads_mask=self.train_on != "all")
+            all_records = _read_table(unit, fields)
         else:
             all_records = self._read_bare_file(unit, tokenizer)
         try:
@@ -292,32 +315,40 @@ def _is_table(name: str) -> bool:
     return format_of(name) in ("parquet", "arrow", "json")
 
 
-def _read_table(unit: Unit, vocabulary_size: int) -> Iterator[Records]:
+def _read_table(unit: Unit, fields: "_IdFields") -> Iterator[Records]:
     """Read a unit of a table. A damaged record is never skipped, as it shows that the file was not copied whole."""
-    for records in read_unit(unit, ReadOptions(_IdFields(vocabulary_size))):
+    for records in read_unit(unit, ReadOptions(fields)):
         for entry, (status, cause) in records.skips.items():
             if status == Status.DAMAGED and records.numbers:
                 after_byte = unit.start if records.from_unit_start else 0
                 origin = exact_origin(unit.input.path, records.numbers[entry], after_byte, records.noun)
                 raise TokprepError(visible(f"{origin}: {cause}."))
-        records.notes = []  # The readers' warnings are about text.
+        # The readers' own warnings are about text.
+        records.notes = [(index, note) for index, note in records.notes if note == _MASK_IS_DROPPED]
         yield records
 
 
 class _IdFields(Fields):
-    """Takes a record's ids in place of its text, as little-endian uint32. The attention mask tells what is padding."""
+    """Takes a record's ids in place of its text, as little-endian uint32. The attention mask tells what is padding.
+
+    With `keeps_mask`, the ids that the record's loss mask leaves out get the bit `NOT_TRAINED`. Without `reads_mask`,
+    that mask is not even looked at.
+    """
 
     plain_keys = ()  # No record is a plain string, so the readers call `documents` for each.
 
-    def __init__(self, vocabulary_size: int) -> None:
+    def __init__(self, vocabulary_size: int, *, keeps_mask: bool, reads_mask: bool = True) -> None:
         super().__init__(_ID_COLUMNS[0], join=None, where=None, max_bytes=_LARGEST_RECORD_BYTES)
         self._vocabulary_size = vocabulary_size
+        self._keeps_mask = keeps_mask
+        self._mask_columns = _MASK_COLUMNS if reads_mask else ()
+        self.has_seen_mask = False
 
     def text_columns(self, names: Collection[str]) -> list[str]:
-        """Return the column of ids, and then the attention mask if there is one."""
+        """Return the column of ids, and then any masks."""
         for name in _ID_COLUMNS:
             if name in names:
-                return [name, _ATTENTION_MASK] if _ATTENTION_MASK in names else [name]
+                return [name, *(mask for mask in (_ATTENTION_MASK, *self._mask_columns) if mask in names)]
         return []
 
     def missing(self, names: Collection[str]) -> str:
@@ -330,20 +361,52 @@ class _IdFields(Fields):
             raise Unreadable(self.missing(names))
         if record[columns[0]] is None:
             return Status.NULL
-        ids = _unpadded_ids(record, columns[0])
+        all_ids, is_attended = _ids_and_attention(record, columns[0])
+        ids = all_ids[is_attended]
         if len(ids) and not 0 <= ids.min() <= ids.max() < self._vocabulary_size:
             raise Unreadable(
                 f"it has ids from {ids.min():,} to {ids.max():,}, and the tokenizer has only "
                 f"{self._vocabulary_size:,}; set tokenizer.name to the one that made the file"
             )
-        return [ids.astype("<u4").tobytes()]
+        values = ids.astype("<u4")
+        # A `labels` that is no list is a class of the whole record.
+        masks = {name: record[name] for name in self._mask_columns if isinstance(record.get(name), list)}
+        if masks:
+            self.has_seen_mask = True
+            is_trained = _is_trained(all_ids, masks)[is_attended]
+            if not self._keeps_mask:
+                notes += [] if is_trained.all() else [_MASK_IS_DROPPED]
+            elif len(ids) and not is_trained.any():
+                return Status.UNTRAINED
+            else:
+                values[~is_trained] |= NOT_TRAINED
+        return [values.tobytes()]
 
     def used(self, record: Any) -> Iterator[Note]:
         return iter(())
 
 
-def _unpadded_ids(record: dict[str, Any], column: str) -> Array:
-    """Return a record's ids, without those for which its attention mask is 0."""
+def _is_trained(ids: Array, masks: dict[str, list[Any]]) -> Array:
+    """Tell for each id whether a record trains on it. As in TRL, `labels` decides, or else all other masks together."""
+    is_trained = np.ones(len(ids), bool)
+    for name, mask in masks.items():
+        if len(mask) != len(ids) or not set(map(type, mask)) <= {int, bool}:
+            raise Unreadable(f"{name} does not have a number for each id; to ignore it, set source.train_on=all")
+        values = np.array(mask)
+        if name == _LABELS:
+            is_labelled = values != _IGNORED_LABEL
+            if (values != ids)[is_labelled].any():
+                raise Unreadable(
+                    f"labels has values other than its ids and {_IGNORED_LABEL}, as if it were shifted; save it "
+                    "unshifted, or to ignore it, set source.train_on=all"
+                )
+            return is_labelled
+        is_trained &= values != 0
+    return is_trained
+
+
+def _ids_and_attention(record: dict[str, Any], column: str) -> tuple[Array, Array]:
+    """Return a record's ids, and for each whether it is attended to, and so is not padding."""
     problem = f"{column} is no list of whole numbers, or {_ATTENTION_MASK} has another length; save it again"
     attention_mask = record.get(_ATTENTION_MASK)
     try:
@@ -354,4 +417,4 @@ def _unpadded_ids(record: dict[str, Any], column: str) -> Array:
     is_integer = ids.size == 0 or ids.dtype.kind in "iu"
     if ids.ndim != 1 or ids.shape != is_attended.shape or not is_integer:
         raise Unreadable(problem)
-    return ids[is_attended]
+    return ids, is_attended
