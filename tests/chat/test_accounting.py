@@ -111,6 +111,13 @@ def test_escaped_words_count_as_found():
     assert rendered(template, messages)[0].endswith('<tool>"a\\n\\"b\\""</turn><assistant>⟦At noon.</turn>⟧')
 
 
+def test_parts_become_a_text_for_a_role_whose_list_the_template_would_print():
+    words = "m.content if m.role == 'tool' or m.content is string else m.content | map(attribute='text') | join"
+    result = RESULT | {"content": [{"type": "text", "text": "12:00"}]}
+    text, _ = rendered(turns(f"{{{{ {words} }}}}" + CALLS) + PROMPT, [*TOOL_USE[:2], result, TOOL_USE[3]])
+    assert "<tool>12:00</turn>" in text
+
+
 def test_tags_that_miss_a_call_are_damage():
     body = "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}{% else %}{{ m.content }}"
     with pytest.raises(Unusable, match="puts the tool calls of message 2 outside of the reply"):

@@ -54,15 +54,11 @@ class Renderer:
                 f"The chat template writes {', '.join(missing)}, which the tokenizer takes for plain text. If they are "
                 f"meant as tokens, add them with 'tokenizer.extra_tokens=[{','.join(missing)}]'."
             )
-        if template.has_tags:
-            return warnings
         try:
             with self._watchdog.watching():
                 turn_format = self._turn_format(template, {})
-                if needs_mask:
-                    _check_edges(template, turn_format)
         except Unusable as error:
-            if not needs_mask:
+            if template.has_tags or not needs_mask:
                 return warnings
             raise TokprepError(
                 f"The replies cannot be told from the rest, as {error}. Set tokenizer.chat_template to a copy with "
@@ -77,7 +73,7 @@ class Renderer:
         return warnings
 
     def render_all(self, blocks: Iterator[Records], *, trains_all: bool) -> Iterator[Records]:
-        """Render the conversations in each block. One that is unusable, or has nothing to train on, is skipped."""
+        """Render the conversations in each block. One that is unusable, or lacks a reply to train on, is skipped."""
         for records in blocks:
             with self._watchdog.watching():
                 self._render_block(records, trains_all=trains_all)
@@ -86,6 +82,10 @@ class Renderer:
     def _render_block(self, records: Records, *, trains_all: bool) -> None:
         for index, conversation in enumerate(records.texts):
             if not (isinstance(conversation, Conversation) and conversation):
+                continue
+            if conversation.has_empty_reply:
+                records.texts[index] = b""
+                records.skips[index] = Status.EMPTY, ""
                 continue
             self._watchdog.conversation = conversation
             try:
@@ -149,7 +149,11 @@ class Renderer:
         return self._cached_turn_format(template, json.dumps(options) if options else "{}")
 
     def _learn_turn_format(self, template: Template, options_json: str) -> TurnFormat:
-        return TurnFormat(template, json.loads(options_json), self._settings.added_tokens)
+        options = json.loads(options_json)
+        turn_format = TurnFormat(template, options, self._settings.added_tokens)
+        if not template.has_tags:
+            _check_edges(template, turn_format, template.required_variables | options)
+        return turn_format
 
     def _learn_frame(self, template: Template, roles: tuple[str, ...], is_trained: tuple[bool, ...]) -> Frame | None:
         return Frame.learn(template, partial(self._turn_format, template, {}), roles, is_trained)
@@ -202,14 +206,17 @@ def byte_offsets(text: str, positions: list[int]) -> list[int]:
 
 def _trained_spans(finder: ReplyFinder, is_trained: list[bool]) -> list[Span]:
     """Return the sorted spans of the trained replies, having checked that they hold all that the model says."""
-    trains_every_reply = all(is_trained[index] for run in finder.runs for index in run)
-    tags_decide = finder.template.has_tags and trains_every_reply
-    spans = list(finder.tagged_spans) if tags_decide else []
+    if finder.template.has_tags and all(is_trained[index] for run in finder.runs for index in run):
+        for run in finder.runs:
+            check_mask(finder, run, finder.tagged_spans_in(finder.surroundings(run)))
+        return merged(finder.tagged_spans)
+
+    spans = []
     for run in finder.runs:
         if trained := [index for index in run if is_trained[index]]:
-            run_spans = finder.tagged_spans if tags_decide else finder.spans(run, is_trained)
+            run_spans = finder.spans(run, is_trained)
             check_mask(finder, trained, run_spans)
-            spans += [] if tags_decide else run_spans
+            spans += run_spans
     return merged(spans)
 
 
@@ -230,7 +237,7 @@ def _unread_keys(messages: list[Message], template: Template) -> list[str]:
     return sorted(key[:40] for key in keys if not re.search(rf"""[.'"]{re.escape(key)}\b""", template.source))
 
 
-def _check_edges(template: Template, turn_format: TurnFormat) -> None:
+def _check_edges(template: Template, turn_format: TurnFormat, variables: dict[str, Any]) -> None:
     """Raise `Unusable` if what is trained around a reply's words depends on the number of turns.
 
     Such text is a header's, and not the model's. The last reply may differ from the others, as it often does.
@@ -240,7 +247,6 @@ def _check_edges(template: Template, turn_format: TurnFormat) -> None:
     for exchanges in (1, 2, 3):
         roles = ("user", "assistant") * exchanges
         messages = template.adapt([make_message(role, f"Message{index}Words") for index, role in enumerate(roles)])
-        variables = template.required_variables
         finder = ReplyFinder(
             template, lambda: turn_format, messages, variables, template.render(messages, variables), []
         )

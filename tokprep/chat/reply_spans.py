@@ -40,10 +40,12 @@ the text of a conversation need not begin with the text of its first messages. W
 """
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, groupby
+from operator import itemgetter
 from typing import Any, AnyStr
 
 from tokprep.chat.locating import locate_messages, split_off_reasoning
@@ -95,10 +97,8 @@ class ReplyFinder:
         earliest, latest = self._between_neighbours(run)
         moved_words = self._moved_words(run)
         if self.template.has_tags:
-            spans = [(start, stop) for start, stop in self.tagged_spans if earliest <= start < latest]
-            moved = [
-                tagged for words in moved_words for tagged in self.tagged_spans if tagged[0] < words[1] <= tagged[1]
-            ]
+            spans = self.tagged_spans_in([(earliest, latest)])
+            moved = self.tagged_spans_in(moved_words)
         else:
             start = self._start_of_reply(run[0], earliest, latest)
             stop = self._end_of_reply(run[-1], start, latest)
@@ -113,6 +113,14 @@ class ReplyFinder:
         if len(spans) != len(run) or moved:
             raise Unusable("the chat template joins replies that follow each other, and only some are to be trained")
         return [span for index, span in zip(run, spans, strict=True) if is_trained[index]]
+
+    def tagged_spans_in(self, regions: list[Span]) -> list[Span]:
+        """Return the tagged spans that overlap some parts of the text."""
+        spans = []
+        for start, stop in regions:
+            first = bisect_right(self.tagged_spans, start, key=itemgetter(1))
+            spans += self.tagged_spans[first : bisect_left(self.tagged_spans, stop, key=itemgetter(0))]
+        return spans
 
     def _between_neighbours(self, run: list[int]) -> Span:
         """Return the span from the words of the message before a run to those of the message after it."""

@@ -251,9 +251,9 @@ class Template:
     def _adapt_message(self, message: Message) -> Message:
         adapted = dict(message)
         content = message.get("content")
-        if isinstance(content, list) and not self._takes_parts:
+        if isinstance(content, list) and message["role"] not in self._roles_with_parts:
             adapted["content"] = "".join(texts_of(message))
-        elif isinstance(content, str) and not self.takes_strings:
+        elif isinstance(content, str) and not self.takes_strings and message["role"] in self._roles_with_parts:
             adapted["content"] = [{"type": "text", "text": content}]
         if reasoning := [message[key] for key in REASONING_KEYS if key in message]:  # Templates read either name.
             adapted["reasoning_content"] = reasoning[0]
@@ -280,13 +280,27 @@ class Template:
     @cached_property
     def takes_strings(self) -> bool:
         """Whether a message's content may be a plain string."""
-        return _PROBE_WORDS in self._probe(_PROBE_WORDS) or not self._takes_parts
+        return _PROBE_WORDS in self._probe(_PROBE_WORDS) or not self._roles_with_parts
 
     @cached_property
-    def _takes_parts(self) -> bool:
-        text = self._probe([{"type": "text", "text": _PROBE_WORDS}])
-        prints_the_list_itself = bool(re.search("""text["']: """, text))
-        return text.count(_PROBE_WORDS) >= 2 and not prints_the_list_itself
+    def _roles_with_parts(self) -> set[str]:
+        """The roles whose content may be a list of parts. For a tool's result, many templates print the list itself."""
+        parts = [{"type": "text", "text": _PROBE_WORDS}]
+
+        def prints_words(text: str, times: int) -> bool:
+            return text.count(_PROBE_WORDS) >= times and not re.search("""text["']: """, text)
+
+        if not prints_words(self._probe(parts), 2):
+            return set()
+        question = make_message("user", parts)
+        call = probe_call({}) | {"content": []}
+        conversations = {
+            "system": [make_message("system", parts), question],
+            "developer": [make_message("developer", parts), question],
+            "tool": [question, call, make_message("tool", parts) | {"tool_call_id": PROBE_CALL_ID, "name": PROBE_TOOL}],
+        }
+        texts = {role: self._try(messages, self.required_variables) for role, messages in conversations.items()}
+        return {"user", "assistant", *(role for role, text in texts.items() if prints_words(text, 2))}
 
     @cached_property
     def _takes_arguments_as_text(self) -> bool:

@@ -23,7 +23,7 @@ from tokprep.inputs import UNUSED, Note
 from tokprep.sources.fields import CHAT_KEYS, Fields, NoField, Unreadable, matching_names
 from tokprep.tables import Status
 
-Path = tuple[str, ...]
+FieldPath = tuple[str, ...]
 """The keys that lead to a value within a record."""
 
 _NAMEABLE_PARTS = ("messages", "system", "prompt", "input", "completion", "tools")
@@ -70,7 +70,8 @@ class ConversationFields(Fields):
         super().__init__(*settings)
         self._train_on = train_on
         self._closes_last_reply = closes_last_reply
-        self._named = dict(chat_fields or {})  # The field of each part that a setting names.
+        self._chat_fields = dict(chat_fields or {})
+        self._named = dict(self._chat_fields)  # The field of each part that a setting names.
         if self.keys != ["auto"]:
             parts = ["messages"] if len(self.keys) == 1 else ["prompt", "completion"]
             self._named |= dict(zip(parts, self.keys, strict=True))
@@ -149,10 +150,11 @@ class ConversationFields(Fields):
             notes.append(Note(UNUSED, field[:40]))
             if warning := self._warning_about(field, value, paths, conversation):
                 notes.append(Note("warning", warning))
+        for part, field in self._chat_fields.items():
+            if part not in paths and part not in _MAIN_PARTS:
+                notes.append(Note("warning", f"A record has no field {field}. Check source.chat_fields"))
         if len(conversation) > self.max_bytes:
             raise Unreadable(self.too_long)
-        if conversation.has_empty_reply:
-            return Status.EMPTY
         conversation.closes_last_reply = self._closes_last_reply
         return [conversation]
 
@@ -171,7 +173,7 @@ class ConversationFields(Fields):
         notes += [Note("warning", warning) for warning in dict.fromkeys(warnings)]
         return conversation
 
-    def _paths_in(self, record: dict[str, Any]) -> dict[str, Path] | None:
+    def _paths_in(self, record: dict[str, Any]) -> dict[str, FieldPath] | None:
         """Return where a record has each part of its conversation, or None if it has no conversation."""
         shapes = self._shapes_among(tuple(record))
         if not shapes:
@@ -193,7 +195,7 @@ class ConversationFields(Fields):
         beside = {part: _resolve(record, (*parent, part)) for part in _OPTIONAL_PARTS if part not in nested}
         return {part: path for part, path in (nested | beside).items() if path}
 
-    def _find_shapes(self, names: tuple[str, ...]) -> list[dict[str, Path]]:
+    def _find_shapes(self, names: tuple[str, ...]) -> list[dict[str, FieldPath]]:
         """Return each shape that these top-level fields may hold, with its optional parts."""
         shapes = []
         for shape in self._shapes:
@@ -207,44 +209,36 @@ class ConversationFields(Fields):
                 shapes.append({part: path for part, path in paths.items() if path})
         return shapes
 
-    def _unused_fields(self, record: dict[str, Any], paths: Collection[Path]) -> dict[str, Any]:
+    def _unused_fields(self, record: dict[str, Any], paths: Collection[FieldPath]) -> dict[str, Any]:
         """Return the fields that have a value, and that neither the conversation, `where` nor `keep` uses."""
         other_fields = [*(self.condition.fields if self.condition else ()), *(self.keep.names if self.keep else ())]
         used = {*paths, *(tuple(field.split(".")) for field in other_fields)}
         return {".".join(path): value for path, value in _fields_outside(record, used, ())}
 
-    def _warning_about(self, field: str, value: Any, paths: dict[str, Path], conversation: Conversation) -> str | None:
+    def _warning_about(
+        self, field: str, value: Any, paths: dict[str, FieldPath], conversation: Conversation
+    ) -> str | None:
         """Return a warning if an unused field may be meant to change what is trained."""
         name = field.rpartition(".")[2].lower()
-        if not _may_matter(name):
-            return None
         if name == "label" or LOOKS_LIKE_A_LOSS_FLAG.search(name):
-            if name == "label" and value not in (0, 1, "0", "1", "true", "false", "True", "False"):
-                return None
-            condition = f"source.where={field}==true" if isinstance(value, bool) else f"'source.where={field}!=0'"
-            if isinstance(value, str) and value.lower() in ("true", "false"):
-                condition = f"source.where={field}=={'True' if value.istitle() else 'true'}"
-            return f"The field {field} is not used, so every record is trained. To filter by it, set {condition}"
+            return _warning_about_flag(field, value)
 
         part = next((part for part, pattern in _PART_OF_FIELD.items() if pattern.fullmatch(name)), None)
+        if not part or part in paths:
+            return None
         roles = [message["role"] for message in conversation.messages]
-        is_lacking = {
+        could_take = {
             "input": "prompt" in paths and isinstance(value, str),
             "system": "system" not in roles,
             "completion": roles[-1:] != ["assistant"],
         }
-        if not part or part in paths or not is_lacking[part]:
+        if not could_take[part]:
             return None
-        named = {
-            part: ".".join(path) for part, path in paths.items() if part in self._named and part not in _MAIN_PARTS
-        }
-        if self.keys == ["auto"]:
-            named = {part: field for part, field in self._named.items() if part in _MAIN_PARTS} | named
-        setting = ",".join(f"{part}:{field}" for part, field in (named | {part: field}).items())
-        advice = f"'source.chat_fields={{{setting}}}'"
+        pairs = ",".join(f"{key}:{path}" for key, path in (self._chat_fields | {part: field}).items())
+        setting = f"source.chat_fields={{{pairs}}}"
         if part == "completion" and self.keys != ["auto"]:
-            advice = f"'source.text_key=[{self.keys[0]},{field}]'"
-        return f"The field {field} is not used. To read it as the {part}, set {advice}"
+            setting = f"source.text_key=[{self.keys[0]},{field}]"
+        return f"The field {field} is not used. To read it as the {part}, set '{setting}'"
 
     def _no_conversation(self, record: dict[str, Any]) -> Unreadable:
         """Make the error for a record without a conversation, with the best advice that its fields allow."""
@@ -261,6 +255,17 @@ def _may_matter(name: str) -> bool:
     """Tell whether a field of this name, if it is unused, may call for a warning or for advice."""
     patterns = (_PROMPT, *_PART_OF_FIELD.values())
     return name == "label" or bool(LOOKS_LIKE_A_LOSS_FLAG.search(name)) or any(p.fullmatch(name) for p in patterns)
+
+
+def _warning_about_flag(field: str, value: Any) -> str | None:
+    """Return a warning if a field's value looks like a verdict on its record. A CSV file has that as text."""
+    if isinstance(value, bool) or (isinstance(value, str) and value.lower() in ("true", "false")):
+        condition = f"source.where={field}==true"
+    elif value in (0, 1, "0", "1"):
+        condition = f"source.where={field}==1"
+    else:
+        return None
+    return f"The field {field} is not used, so every record is trained. To filter by it, set {condition}"
 
 
 def _refuse_preference_pair(record: dict[str, Any], unused: Mapping[str, Any]) -> None:
@@ -282,7 +287,7 @@ def _refuse_preference_pair(record: dict[str, Any], unused: Mapping[str, Any]) -
     )
 
 
-def _path_of(field: str, names: Collection[str]) -> Path:
+def _path_of(field: str, names: Collection[str]) -> FieldPath:
     """Split a dotted field, with its first key as the record writes it. Return () if the record lacks that key."""
     first, *rest = field.split(".")
     if whole := matching_names([field], names):  # A key may itself have dots.
@@ -291,7 +296,7 @@ def _path_of(field: str, names: Collection[str]) -> Path:
     return (starts[0], *rest) if starts else ()
 
 
-def _resolve(record: Any, path: Path) -> Path | None:
+def _resolve(record: Any, path: FieldPath) -> FieldPath | None:
     """Return a path with each key as the record writes it, or None if the record has nothing there."""
     resolved = []
     for key in path:
@@ -303,13 +308,13 @@ def _resolve(record: Any, path: Path) -> Path | None:
     return tuple(resolved)
 
 
-def _value_at(record: Any, path: Path) -> Any:
+def _value_at(record: Any, path: FieldPath) -> Any:
     for key in path:
         record = record[key]
     return record
 
 
-def _fields_outside(value: dict[str, Any], used: set[Path], parent: Path) -> Iterator[tuple[Path, Any]]:
+def _fields_outside(value: dict[str, Any], used: set[FieldPath], parent: FieldPath) -> Iterator[tuple[FieldPath, Any]]:
     """Yield each field that has a value, and lies on no used path.
 
     >>> list(_fields_outside({"id": 7, "note": "", "body": {"model": "m", "messages": []}}, {("body", "messages")}, ()))
