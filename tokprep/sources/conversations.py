@@ -181,7 +181,7 @@ class ConversationFields(Fields):
         paths = shapes[0]
         if len(shapes) > 1:  # A row of a table has the columns of every shape, and has filled one.
             filled = (
-                shape for shape in shapes if record[shape.get("completion", shape.get("messages"))[0]] is not None
+                shape for shape in shapes if record[(shape.get("completion") or shape["messages"])[0]] is not None
             )
             paths = next(filled, paths)
         if all(len(path) == 1 for path in paths.values()):
