@@ -45,7 +45,7 @@ class Batch:
 
     @classmethod
     def of(cls, documents: Sequence[Sequence[int]]) -> "Batch":
-        """Make a batch from lists of ids. Its entries have no true origin."""
+        """Make a batch from lists of ids. The entries' origins (input and record) are all zero."""
         table = np.zeros(len(documents), ENTRY)
         table["length"] = [len(document) for document in documents]
         return cls(np.array([token for document in documents for token in document], np.uint32), table)
@@ -65,7 +65,7 @@ class Batch:
 
     @cached_property
     def offsets(self) -> Array:
-        """The index in `ids` at which each entry starts, and then that at which the last one ends."""
+        """The index in `ids` at which each entry starts, followed by the index at which the last one ends."""
         return tables.offsets(self.table)
 
     @property
@@ -209,7 +209,7 @@ class Schema:
         return np.dtype([("id", self.id_type), *self._token_columns.items()])
 
     def conform(self, batch: Batch) -> Batch:
-        """Return a batch with exactly this schema's columns. Those that it lacked hold zeros."""
+        """Return a batch with exactly this schema's columns. A column that `batch` lacks is filled with zeros."""
         columns = {name: batch.column(name, dtype) for name, dtype in self._token_columns.items()}
         return Batch(batch.ids, tables.convert(batch.table, self.table_type), columns)
 

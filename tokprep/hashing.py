@@ -37,16 +37,17 @@ def quick_fingerprint(value: object) -> str:
     The value must have no floats. Its lists may be `msgspec.Raw`.
     """
     text = msgspec.json.format(msgspec.json.encode(value, order="sorted"), indent=0).decode()
-    # Unlike msgspec, `json.dumps` escapes what is not ASCII. So it is run on the whole text, as on one string.
+    # `json.dumps` escapes characters beyond ASCII, and msgspec does not. To get the same escapes, the whole JSON text
+    # is passed through `json.dumps` as one string, and the enclosing quotes are dropped.
     escaped = json.dumps(text)[1:-1].encode()
-    # That has also escaped the backslashes and quotes, which is undone. Meanwhile, a NUL stands for a backslash.
+    # That step also escaped the text's own backslashes and quotes. Undo this, with NUL as a placeholder for backslash.
     escaped = escaped.replace(b"\\\\", b"\0").replace(b'\\"', b'"').replace(b"\0", b"\\")
     return xxhash.xxh3_128_hexdigest(escaped)
 
 
 def checksum(path: Path) -> str:
     """Return the XXH3-64 of a file, as `xxhsum -H3` prints it."""
-    return checksums(path, {0})[0]
+    return checksums(path, starts={0})[0]
 
 
 def checksum_of_bytes(content: bytes) -> str:

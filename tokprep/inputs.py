@@ -24,7 +24,7 @@ class Input(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         size: The size in bytes. Progress, estimates and units go by it.
         name: The relative path within the source, which `per_file` needs to name the output.
         stamp: A string that changes whenever the content may have.
-        splittable: Whether it may be read in several units, side by side.
+        splittable: Whether it may be read in several units, in parallel.
         detail: A string for the source's own use.
         copy_of: Set by `reproduce=`. It is the original's path, if one of the two is remote and the other is not.
 
@@ -77,8 +77,8 @@ class Listing(msgspec.Struct, kw_only=True):
 class Unit(NamedTuple):
     """The part of an input that a worker reads in one go.
 
-    It consists of the records that start from byte `start` up to, but not at, byte `end`. That may lie past the
-    input's end. An input that is not `splittable` is one unit.
+    It consists of the records whose first byte is in `range(start, end)`. `end` may lie past the input's end. An input
+    that is not `splittable` is one unit.
     """
 
     input: Input
@@ -130,7 +130,7 @@ class Records:
         from_unit_start: Whether `numbers` count from the unit's start, and not from the input's.
         noun: What `numbers` count, such as "line", for messages.
         notes: The reader's notes, each with an index in `texts`.
-        kept: For `source.keep`, a line of JSON for each text. That of a skipped record is empty.
+        kept: For `source.keep`, a line of JSON for each text. A skipped record's line is empty.
 
     Example:
         >>> records = Records([b"The first document.", "Le deuxième.".encode()])
@@ -173,15 +173,18 @@ UnitId = tuple[int, int]
 """The number of an input, and the index of a unit among those of that input. Tables call that index `piece`."""
 
 # Shuffled orders follow from these, so they may never change. A stride is the size of a unit, in bytes.
-_UNITS_WANTED = 32  # For each part.
-_LOCAL_STRIDES = 64 << 10, 8 << 20  # The least and the most.
+_UNITS_WANTED = 32  # Each part of a job should get about this many units of a source.
+_LOCAL_STRIDES = 64 << 10, 8 << 20  # The minimum and the maximum.
 _REMOTE_STRIDES = 4 << 20, 32 << 20
 
-_MOST_UNITS_IN_A_GROUP = 512
+_MAX_UNITS_PER_GROUP = 512
 
 
 class Share(msgspec.Struct, omit_defaults=True):
-    """The units of one source that a partition reads: those from `first` up to, but without, `stop`."""
+    """A consecutive range of one source's units, from `first` up to but not including `stop`.
+
+    A job may divide its sources among partitions, which are built independently. Each reads a share of a source.
+    """
 
     first: UnitId
     stop: UnitId
@@ -199,12 +202,13 @@ class Share(msgspec.Struct, omit_defaults=True):
 
     @property
     def input_numbers(self) -> range:
-        """The numbers of the inputs of which it has any unit."""
+        """The numbers of the inputs that have at least one unit in this share."""
+        first_input, _ = self.first
         stop_input, stop_piece = self.stop
-        return range(self.first[0], stop_input + 1 if stop_piece else stop_input)
+        return range(first_input, stop_input + 1 if stop_piece else stop_input)
 
     def files(self, inputs: Sequence[Input]) -> Sequence[Input]:
-        """Return the inputs of which it has any unit."""
+        """Return the inputs that have at least one unit in this share."""
         return inputs[self.input_numbers.start : self.input_numbers.stop]
 
 
@@ -240,7 +244,7 @@ class Units:
 
         order = np.flatnonzero(is_from_first & is_before_stop)
         if shuffle:
-            # Sorting by a hash keeps the order of the other units when a file is fixed and gains one.
+            # Sort by a hash of each unit. If a repaired file gains a unit, the other units then keep their order.
             order = order[np.argsort(scramble(*shuffle, input_numbers[order], pieces[order]), kind="stable")]
         self.inputs = input_numbers[order]
         self.pieces = pieces[order]
@@ -256,17 +260,18 @@ class Units:
 
     def index_of(self, unit_id: UnitId) -> int | None:
         """Return a unit's index in the order of reading, or None if the share lacks it."""
-        matches = np.flatnonzero((self.inputs == unit_id[0]) & (self.pieces == unit_id[1]))
+        input_number, piece = unit_id
+        matches = np.flatnonzero((self.inputs == input_number) & (self.pieces == piece))
         return int(matches[0]) if len(matches) else None
 
     def groups(self, size: int) -> Array:
-        """Group the units into runs of about `size` bytes. Return the index at which each starts or the last ends.
+        """Group the units into runs of about `size` bytes. Return each group's first index, and then `len(self)`.
 
         A unit joins the group in whose range of bytes its middle lies. So a file that grows a little moves few cuts.
         """
         group_numbers = (self.starts[:-1] + self.sizes // 2) // size
         starts_group = np.diff(group_numbers, prepend=-1) != 0
-        starts_group[::_MOST_UNITS_IN_A_GROUP] = True
+        starts_group[::_MAX_UNITS_PER_GROUP] = True
         return np.append(np.flatnonzero(starts_group), len(self))
 
 
@@ -304,12 +309,13 @@ def apportion(total: int, weights: Sequence[int], step: int = 1) -> list[int]:
     running_weights = np.cumsum([0, *weights]).tolist()
     total_weight = running_weights[-1]
     steps = total // step
+    # Each edge between two amounts is rounded down to a multiple of `step`. The last edge is `total` itself.
     edges = [total if weight == total_weight else steps * weight // total_weight * step for weight in running_weights]
     return [stop - start for start, stop in pairwise(edges)]
 
 
 def unit_digests(table: Array) -> list[tuple[UnitId, int]]:
-    """Return a hash of the texts in each run of entries that come from one unit. It shows whether those have changed.
+    """Hash the texts of each run of entries that come from one unit, to tell later whether the texts have changed.
 
     The digests of a unit's consecutive runs add up, modulo 2**64, to the digest of them all.
     """

@@ -243,7 +243,7 @@ def _cut_table(table: Array, row_tokens: int) -> Array:
 
 
 def _group_by_row(rows: Array) -> tuple[Array, Array]:
-    """Return the order that sorts pieces by row, and the index in it at which each row starts or the last one ends.
+    """Return the order that sorts pieces by row, and each row's first index in that order followed by its length.
 
     >>> [part.tolist() for part in _group_by_row(np.array([9, 5, 9]))]
     [[1, 0, 2], [0, 1, 3]]

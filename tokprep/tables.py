@@ -28,7 +28,7 @@ ENTRY = np.dtype(
         ("piece", "<u4"),  # The unit's index among those of that input.
         ("text_bytes", "<u4"),
         ("status", "u1"),  # A `Status`.
-        ("opens_record", "?"),  # False for the later ones, if a record holds several documents.
+        ("opens_record", "?"),  # True for the first document of a record, and False for any further ones.
         ("special_text", "?"),  # Whether the document contains a special token's text.
     ]
 )
@@ -38,7 +38,10 @@ EMPTY = np.zeros(0, ENTRY)
 
 
 class Status(IntEnum):
-    """What became of a record. Every record has an entry, so counts and errors take effect when they are reached."""
+    """What became of a record: it was kept, or it was skipped for one of these reasons.
+
+    A skipped record still has an entry. So it is counted, or raises its error, only if the job reads as far as that.
+    """
 
     KEPT = 0
     BLANK = 1  # A blank line. It has a number, but is not counted as a record.
@@ -51,7 +54,7 @@ class Status(IntEnum):
     UNTRAINED = 8  # A conversation with nothing to train on.
     TOO_LONG = 9  # It does not fit into a row.
     HELD_OUT = 10  # It is for validation, and with `val_per_source` another partition writes it.
-    EARLIER = 11  # An output that the job comes `after` has it.
+    EARLIER = 11  # It is already in one of the outputs that `after` names.
 
 
 def offsets(table: Array) -> Array:

@@ -57,13 +57,13 @@ class Hit(msgspec.Struct, frozen=True, kw_only=True):
     """One occurrence of the text."""
 
     split: str
-    row: int  # In which it begins, as `inspect` counts. If there are no rows, this is the document's number.
-    token: int  # In which it begins, counted from the start of the split.
+    row: int  # The row in which it begins, as `inspect` counts. If there are no rows, the document's number.
+    token: int  # The token in which it begins, counted from the start of the split.
     file: str
     origin: str | None = None  # The next four fields, in words.
     input: str | None = None
     record: int | None = None
-    member: int = 0  # Its number in an archive.
+    member: int = 0  # If the input is an archive, the number of the member that has the record.
     after_byte: int = 0  # The byte from which `record` counts. It is 0 unless the input is no longer there.
     kept: dict[str, Any] = {}
     before: str  # This and `after` are some of the text around it, from the same document.
@@ -74,9 +74,9 @@ class SearchResult(msgspec.Struct, frozen=True, kw_only=True):
     """What `search` has found."""
 
     folder: str
-    text: str  # As the tokenizer stores it.
-    count: int  # Of all hits.
-    hits: list[Hit]  # The first few.
+    text: str  # The text that was searched for, as the tokenizer stores it.
+    count: int  # The number of all occurrences.
+    hits: list[Hit]  # The first few occurrences.
     row_noun: str  # "row", or "document" if the output has no rows.
     warnings: list[str]
 
@@ -108,7 +108,7 @@ def search(
             print(hit.row, hit.origin, hit.before, hit.after)
     """
     _check_text(text)
-    most_hits = count("hits", hits, minimum=0)
+    max_hits = count("hits", hits, minimum=0)
     seq_len = optional_count("seq_len", seq_len)
     with explained():
         output = Output.open(folder)
@@ -127,14 +127,14 @@ def search(
             warnings.append(f"The tokenizer stores that text as '{few([stored_text])}', so that was searched for.")
 
         row_length = output.row_length(seq_len)
-        scanner = _Scanner(output, speller, stored_text.encode(), most_hits)
+        scanner = _Scanner(output, speller, stored_text.encode(), max_hits)
         total = 0
         first_hits: list[Hit] = []
         with Pool(Resources(workers=workers).worker_count, scanner.scan) as pool:
             for name, split in scanner.splits.items():
                 matches = _search_split(pool, scanner, name)
                 total += matches.count
-                wanted = most_hits - len(first_hits)
+                wanted = max_hits - len(first_hits)
                 first_hits += [_describe(split, match, row_length) for match in matches.first[:wanted]]
                 if matches.uncertain_cuts:
                     warnings.append(_uncertain_cuts_warning(name, matches.uncertain_cuts))
@@ -172,8 +172,8 @@ def _uncertain_cuts_warning(split: str, cuts: int) -> str:
 class _Match(NamedTuple):
     """An occurrence of the text. Matches sort by their position."""
 
-    token: int  # In which it begins, counted from the start of the split.
-    byte: int  # At which it begins within that token.
+    token: int  # The token in which it begins, counted from the start of the split.
+    byte: int  # The byte of that token at which it begins.
     before: bytes
     after: bytes
 
@@ -184,7 +184,7 @@ class _Cut(NamedTuple):
     input: int
     record: int
     after_byte: int
-    position: int  # Of the first token after the cut, in its document.
+    position: int  # The position in its document of the first token after the cut.
 
 
 class _Piece(msgspec.Struct, kw_only=True):
@@ -195,8 +195,8 @@ class _Piece(msgspec.Struct, kw_only=True):
     ends_at: _Cut | None = None  # None if the document ends here.
     continues_previous: bool = False  # Whether it is sure to continue the piece that was reported just before it.
     head: bytes = b""  # Its first bytes: enough for the rest of a match, and its context.
-    tail_hash: int = 0  # Of its last bytes. Pieces with the same tail can stand in for each other.
-    begun: list[tuple[int, _Match]] = []  # The matches that its end cuts off, each after its number of bytes so far.
+    tail_hash: int = 0  # The hash of its last bytes. Pieces with the same tail can stand in for each other.
+    begun: list[tuple[int, _Match]] = []  # Possible matches that its end cuts off, as (bytes matched so far, match).
     next: "_Piece | None" = None  # The piece that continues it, once that is known.
 
 
@@ -204,10 +204,10 @@ class _Piece(msgspec.Struct, kw_only=True):
 class _ScanResult:
     """What a worker has found in one range."""
 
-    count: int = 0  # Of the matches that lie within one run.
-    matches: list[_Match] = field(default_factory=list)  # The first few of those.
+    count: int = 0  # The number of matches that lie within one run.
+    matches: list[_Match] = field(default_factory=list)  # The first few of these matches.
     pieces: list[_Piece] = field(default_factory=list)
-    documents: int = 0  # How many begin in the range.
+    documents: int = 0  # How many documents begin in the range.
 
 
 # The main process
@@ -225,9 +225,9 @@ def _search_split(pool: Pool, scanner: "_Scanner", split: str) -> _SplitMatches:
     joiner = _PieceJoiner(scanner.needle, scanner.output.manifest.config["shuffle_window"])
     matches = _SplitMatches()
 
-    def record(number: int, candidates: list[_Match]) -> None:
-        matches.count += number
-        matches.first = nsmallest(scanner.most_matches, matches.first + candidates)
+    def record(match_count: int, candidates: list[_Match]) -> None:
+        matches.count += match_count
+        matches.first = nsmallest(scanner.max_matches, matches.first + candidates)
 
     for result in _scan_in_workers(pool, scanner, split):
         record(result.count, result.matches)
@@ -253,7 +253,7 @@ def _describe(split: SplitReader, match: _Match, row_length: int | None) -> Hit:
     (shard_range,) = split.shard_ranges(token, token + 1)
     (origin,) = split.origins(token, token + 1)
     if row_length and not split.output.has_ids:
-        # All of a row's text counts as its first token's. If the row has several documents, the hit may be in any.
+        # With `sink=text`, a match is known only by its row. If the row has several documents, it may be in any.
         documents_in_row = np.count_nonzero(~split.segments(token, token + row_length).is_padding)
         if documents_in_row > 1:
             origin = None
@@ -273,8 +273,9 @@ def _describe(split: SplitReader, match: _Match, row_length: int | None) -> Hit:
 class _PieceJoiner:
     """Finds the matches that cross cuts. It takes the pieces of a split in order, and holds only the recent ones.
 
-    A packer works on `window` documents at a time, so the pieces of one document lie at most so far apart. Once a piece
-    is a window old, the piece before it has been seen. Once it is two windows old, all that follow it are paired too.
+    A packer works on `window` documents at a time, so the pieces of one document lie at most that many documents apart.
+    A piece's age is the number of documents that have begun since. Once a piece is one window old, the piece before it
+    in its document has been seen. Once it is two windows old, the later pieces of its document have been paired too.
     """
 
     def __init__(self, needle: bytes, window: int) -> None:
@@ -300,7 +301,7 @@ class _PieceJoiner:
 
     def finish(self) -> list[_Match]:
         """Return the remaining matches, at the end of the split."""
-        return self._release(self._documents + 3 * self._window)
+        return self._release(self._documents + 3 * self._window)  # This makes every piece old enough.
 
     def _release(self, documents_seen: int) -> list[_Match]:
         """Let go of the pieces that are two windows old, and return the matches that begin in them."""
@@ -358,7 +359,7 @@ class _DecodedBlock(NamedTuple):
     runs: Runs
     text: Array  # Its bytes, without padding and without the EOS and BOS around documents.
     token_offsets: Array  # Where each token starts in `text`, and where the last one ends.
-    run_starts: Array  # In `text`.
+    run_starts: Array  # Where each run starts in `text`.
     run_stops: Array
     may_continue: Array  # For each run, whether its document may go on after it.
 
@@ -366,11 +367,11 @@ class _DecodedBlock(NamedTuple):
 class _Scanner:
     """Searches ranges of an output's splits. Each worker inherits it."""
 
-    def __init__(self, output: Output, speller: Speller, needle: bytes, most_matches: int) -> None:
+    def __init__(self, output: Output, speller: Speller, needle: bytes, max_matches: int) -> None:
         self.output = output
         self.splits = {name: output.split(name) for name in output.manifest.splits}
         self.needle = needle
-        self.most_matches = most_matches
+        self.max_matches = max_matches
         self._speller = speller
         self._row_tokens = output.manifest.row_tokens or 1
         self._block_tokens = output.store.sizes.search_block_tokens
@@ -394,7 +395,7 @@ class _Scanner:
         runs = block.run_stops.searchsorted(offsets, "right")
         is_within_run = (block.run_starts[runs] <= offsets) & (offsets + len(self.needle) <= block.run_stops[runs])
         result.count += int(is_within_run.sum())
-        for number in np.flatnonzero(is_within_run)[: self.most_matches - len(result.matches)]:
+        for number in np.flatnonzero(is_within_run)[: self.max_matches - len(result.matches)]:
             result.matches.append(self._match(block, runs[number], int(offsets[number])))
 
         begins_document = (block.runs.positions == 0) & ~block.runs.is_padding
@@ -424,14 +425,15 @@ class _Scanner:
             starts_within_row = block.start % self._row_tokens > 0
             continues_last_block = starts_within_row or segments.lengths[0] >= self._row_tokens
         else:
-            ends_at_cut[:-1] = False  # A document that went on would do so in the same run.
+            ends_at_cut[:-1] = False  # Documents are stored in order, so only the block's last run can be cut.
             continues_last_block = True
 
         for run in np.flatnonzero(starts_at_cut | ends_at_cut).tolist():
-            start, stop = int(block.run_starts[run]), int(block.run_stops[run])
+            start = int(block.run_starts[run])
+            stop = int(block.run_stops[run])
             piece = _Piece(documents_begun=int(documents_begun[run]))
             if starts_at_cut[run]:
-                piece.starts_at = _cut_in(segments.table[first_segments[run]], 0)
+                piece.starts_at = _cut_in(segments.table[first_segments[run]], tokens=0)
                 piece.continues_previous = run == 0 and bool(continues_last_block)
                 piece.head = block.text[start : min(start + len(self.needle) + CONTEXT_BYTES, stop)].tobytes()
             if ends_at_cut[run]:
@@ -456,7 +458,7 @@ class _Scanner:
             yield self._decode(block_start, span)
 
     def _decode(self, start: int, span: Span) -> _DecodedBlock:
-        """Decode a block of ids. What is no part of a document's text is first replaced by an id that has no bytes."""
+        """Decode a block of ids. Padding, BOS and EOS are first replaced by `silent_id`, which decodes to no bytes."""
         tokenizer = self.output.manifest.tokenizer
         silent_id = self._speller.silent_id
         runs = span.segments.runs(self._continuations(span.segments))
@@ -469,7 +471,8 @@ class _Scanner:
         has_leading_token = tokenizer.add_bos or tokenizer.eos_first
         if has_leading_token:
             firsts = edges[:-1][runs.positions == 0]
-            ids[firsts[(ids[firsts] == tokenizer.bos_id) | (ids[firsts] == tokenizer.eos_id)]] = silent_id
+            is_separator = (ids[firsts] == tokenizer.bos_id) | (ids[firsts] == tokenizer.eos_id)
+            ids[firsts[is_separator]] = silent_id
         lasts = edges[1:] - 1
         ends_with_eos = np.zeros(len(lasts), bool)
         if tokenizer.add_eos and not tokenizer.eos_first:
@@ -481,12 +484,16 @@ class _Scanner:
         run_stops = token_offsets[edges[1:]]
         if self._speller.adds_space:  # The tokenizer has put a space before each document, which must not match.
             has_first_word = (runs.positions <= int(has_leading_token)) & (run_starts < run_stops)
-            run_starts[has_first_word] += text[run_starts[has_first_word]] == ord(" ")
+            starts_with_space = text[run_starts[has_first_word]] == ord(" ")
+            run_starts[has_first_word] += starts_with_space
         may_continue = ~(ends_with_eos | is_padding)
         return _DecodedBlock(start, runs, text, token_offsets, run_starts, run_stops, may_continue)
 
     def _blocks_from_texts(self, split: SplitReader, start: int, stop: int) -> Iterator[_DecodedBlock]:
-        """Read a whole shard of `sink=text`. Its tokens are unknown, so a row's text counts as its first token's."""
+        """Read a whole shard of `sink=text`.
+
+        The bytes of each token are unknown. So a row's first token gets all of the row's text, and the others get none.
+        """
         (shard_range,) = split.shard_ranges(start, stop)
         texts = shard_range.shard.texts()
         if self.output.manifest.row_tokens:
@@ -508,8 +515,8 @@ class _Scanner:
 
 
 def _cut_in(segment: Array, tokens: int) -> _Cut:
-    """Name the cut that lies so many tokens after the start of a segment."""
-    _, record, after_byte, input_number, position = segment.item()
+    """Return the cut that lies `tokens` tokens after the start of a segment."""
+    _end, record, after_byte, input_number, position = segment.item()
     return _Cut(input_number, record, after_byte, position + tokens)
 
 
@@ -533,7 +540,7 @@ def _find_all(text: Array, needle: bytes) -> Array:
 
 
 def _overlaps(tail: bytes, needle: bytes) -> Iterator[int]:
-    """Yield the length of each end of `tail` with which `needle` begins.
+    """Yield the length of each suffix of `tail` that is a prefix of `needle`.
 
     >>> list(_overlaps(b"xaba", b"abacus"))
     [3, 1]

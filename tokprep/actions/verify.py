@@ -43,9 +43,9 @@ _SHARD_NAME = re.compile(r"(train|val)_\d+")
 
 _SAMPLED_SHARDS = 8
 _SAMPLED_SEGMENTS_PER_SHARD = 24
-_MOST_SAMPLED_UNITS = 16
-_MOST_READ_BYTES = 256 << 20  # How much of an input may be read to reach a record.
-_LONGEST_TEXT_BYTES = 256 << 10
+_MAX_SAMPLED_UNITS = 16
+_MAX_READ_BYTES = 256 << 20  # How much of an input may be read to reach a record.
+_MAX_TEXT_BYTES = 256 << 10
 
 # A manifest may come from a stranger, so these are the only stages that it can make this module build and run.
 _TRUSTED_SOURCES = ("tokprep.sources.Files", "tokprep.sources.Sample")
@@ -65,8 +65,8 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     """The result of `verify`. It is true if the output is intact."""
 
     folder: str
-    sound: bool  # Whether there are no problems.
-    files: int  # How many were checked.
+    sound: bool  # Whether the output is intact, which means that there are no problems.
+    files: int  # How many files were checked.
     sample: str  # What was encoded again, or why nothing was.
     problems: list[Problem]
 
@@ -163,7 +163,7 @@ def _check_shard(output: Output, shard: Shard) -> list[Problem]:
         if problems := _check_files(local.store, shard.files):
             return problems
         reader = ShardReader(local, shard)
-        checks: list[tuple[str, Callable[[ShardReader], str | None]]] = []  # Each after the file that it blames.
+        checks: list[tuple[str, Callable[[ShardReader], str | None]]] = []  # Pairs of a file and its check.
         for sidecar, name in sidecars_of(shard).items():
             checks.append((name, partial(_check_sidecar_size, sidecar, name)))
         checks += [(shard.index, _check_index), (shard.file, _check_header), (shard.file, _check_ids)]
@@ -249,7 +249,7 @@ def _stray_shards(output: Output) -> list[Problem]:
 
 
 class _InputUnit(NamedTuple):
-    """The piece of an input from whose start the index counts a record."""
+    """The part of an input that starts at `after_byte`. The index counts its records from that byte."""
 
     input: int
     after_byte: int
@@ -261,9 +261,9 @@ class _StoredSegment(NamedTuple):
     file: str
     unit: _InputUnit
     record: int
-    position: int  # Of its first token in its document.
+    position: int  # The position of its first token in its document.
     ids: list[int]
-    seed: int  # With which its transforms ran.
+    seed: int  # The seed with which its transforms ran.
 
 
 class _Comparison(NamedTuple):
@@ -298,7 +298,7 @@ def _check_sample(output: Output, workers: int, trust_remote_code: bool) -> tupl
     encoder = Encoder(output.tokenizer(), tokenizer.add_bos, tokenizer.add_eos, "reference", trust_remote_code)
     compare = partial(_compare_with_input, manifest, encoder)
     with Pool(workers, compare) as pool:
-        units = _evenly_spaced(list(by_unit), _MOST_SAMPLED_UNITS)
+        units = _evenly_spaced(list(by_unit), _MAX_SAMPLED_UNITS)
         calls = [pool.call(compare, unit, by_unit[unit]) for unit in units]
         comparisons: list[_Comparison] = [comparison for call in calls for comparison in pool.next(call)]
     differing = {comparison.file: comparison.origin for comparison in comparisons if not comparison.is_same}
@@ -308,13 +308,14 @@ def _check_sample(output: Output, workers: int, trust_remote_code: bool) -> tupl
     return f"{len(comparisons)} segments encoded again with the reference engine", problems
 
 
-def _evenly_spaced(items: Sequence[Item], most: int) -> list[Item]:
-    """Pick the first item, the last, and some in between.
+def _evenly_spaced(items: Sequence[Item], max_count: int) -> list[Item]:
+    """Pick up to `max_count` items: the first, the last, and some in between.
 
     >>> _evenly_spaced("abcde", 3)
     ['a', 'c', 'e']
     """
-    return [items[number] for number in np.unique(np.linspace(0, len(items) - 1, most).astype(int)).tolist()]
+    indexes = np.linspace(0, len(items) - 1, max_count).astype(int)
+    return [items[number] for number in np.unique(indexes).tolist()]
 
 
 def _sample_segments(split: SplitReader) -> Iterator[_StoredSegment]:
@@ -322,7 +323,7 @@ def _sample_segments(split: SplitReader) -> Iterator[_StoredSegment]:
     manifest = split.output.manifest
     (shard,) = split.shards
     candidates = shard.entry.segments
-    if shard.ids is None:  # This format is decoded from its top, so the sample stays near that.
+    if shard.ids is None:  # This format can only be decoded from its start, so take the first segments.
         candidates = min(candidates, _SAMPLED_SEGMENTS_PER_SHARD)
     for number in _evenly_spaced(range(candidates), _SAMPLED_SEGMENTS_PER_SHARD):
         (entry,) = shard.index[number : number + 1]
@@ -337,7 +338,7 @@ def _sample_segments(split: SplitReader) -> Iterator[_StoredSegment]:
             unit=_InputUnit(input_number, int(entry["after_byte"])),
             record=int(entry["record"]),
             position=int(entry["position"]),
-            ids=split.read(start, min(int(entry["end"]), start + _LONGEST_TEXT_BYTES)).ids.tolist(),
+            ids=split.read(start, min(int(entry["end"]), start + _MAX_TEXT_BYTES)).ids.tolist(),
             seed=manifest.seed_of(shard.entry),
         )
 
@@ -352,10 +353,10 @@ def _compare_with_input(
         renderer = Renderer(ChatSettings.of(encoder.resolved), manifest.tokenizer.chat_date or None)
         rendered = renderer.render_all(map(Records, texts.values()), trains_all=True)
         texts = {record: records.texts for record, records in zip(texts, rendered, strict=True)}
-    links = [
-        Link(1, name, build_stage(settings).prepared(Context(name, encoder.resolved)), frozenset([0]))
-        for name, settings in (_text_transforms(manifest, unit.input) or {}).items()
-    ]
+    links = []  # The transforms to run again, set up as for a job with a single source.
+    for name, settings in (_text_transforms(manifest, unit.input) or {}).items():
+        transform = build_stage(settings).prepared(Context(name, encoder.resolved))
+        links.append(Link(number=1, name=name, transform=transform, sources=frozenset([0])))
     codec = Codec(encoder, lambda entry: path)
     is_chat = (_source_settings(manifest, unit.input) or {}).get("chat")
     is_older_conversation = is_chat and not manifest.compat.has_checked_conversations
@@ -363,9 +364,9 @@ def _compare_with_input(
     for segment in segments:
         # A record may hold several documents, and the index does not say from which of them a segment is.
         candidates = texts.get(segment.record)
-        if candidates is None or sum(map(len, candidates)) > _LONGEST_TEXT_BYTES:
+        if candidates is None or sum(map(len, candidates)) > _MAX_TEXT_BYTES:
             continue
-        batch = Transforms(links, segment.seed).on_texts([text for text in candidates if text], codec, 0)
+        batch = Transforms(links, segment.seed).on_texts([text for text in candidates if text], codec, source=0)
         if manifest.tokenizer.eos_first:
             batch = batch.move_separator(manifest.tokenizer.eos_id or 0, to_front=True)
         stop = segment.position + len(segment.ids)
@@ -397,7 +398,7 @@ def read_input_records(
                 if record in records:
                     texts.setdefault(record, []).append(text)
             bytes_read += sum(map(len, block.texts))
-            if block.numbers[-1] >= max(records) or bytes_read > _MOST_READ_BYTES:
+            if block.numbers[-1] >= max(records) or bytes_read > _MAX_READ_BYTES:
                 break
     except (TokprepError, OSError):
         return {}
@@ -412,7 +413,7 @@ def _source_settings(manifest: Manifest, input_number: int) -> dict[str, Any] | 
 
 
 def _text_transforms(manifest: Manifest, input_number: int) -> dict[str, Any] | None:
-    """Return the settings of the transforms that changed texts of an input's source, or None if one is a user's."""
+    """Return the settings of the transforms that changed an input's texts, or None if any of them is not trusted."""
     source = manifest.sources[source_number(manifest, input_number)]
     transforms = {name: manifest.config["transform"][name] for name in source.changed}
     for settings in transforms.values():

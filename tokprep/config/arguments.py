@@ -110,7 +110,10 @@ def _parse(arguments: list[str]) -> _Command:
 
 
 def _implied_source(command: _Command, source_keys: SourceKeys) -> list[str]:
-    """Return the override `source=...` that the other keys imply, if the command chooses no source that has them."""
+    """Return the override `source=...` that another key implies, as `source.path=...` implies `source=files`.
+
+    Nothing is implied if the command chooses a source, or an experiment whose source already has that key.
+    """
     if "source" in command.keys or "reproduce" in command.keys:
         return []
     experiments = [name for key, typed in command.overrides if key == "experiment" for name in _split_at_commas(typed)]
@@ -161,6 +164,7 @@ def _rewrite_mapping_item(item: str) -> str:
 
 def _search_text(typed: str) -> str:
     """Quote a text to search for. It is never a list, a number or an interpolation, and has no secrets to mask."""
+    # Escape each `${`, and double the backslashes before it, so that OmegaConf takes both as text.
     without_interpolations = re.sub(r"(\\*)\$\{", r"\1\1\\${", _without_quotes(typed))
     return quoted(without_interpolations)
 
@@ -186,7 +190,9 @@ def _split_at_commas(text: str) -> list[str]:
     ['a', '[b,c]', "'d,e'", "l'f", "g'"]
     """
     items = []
-    depth = item_start = index = 0
+    depth = 0
+    item_start = 0
+    index = 0
     while index < len(text):
         previous = text[:index].rstrip()[-1:]
         starts_value = previous in ("", ",", ":", "[")  # Elsewhere, a quote is an apostrophe.

@@ -1,7 +1,8 @@
 """Turn the config that Hydra has composed into plain settings, from which `build_stage` makes a job.
 
 Most keys are copied as they are. Two cases need more. Each source of a mix is expanded from its preset in conf/source.
-With `reproduce=`, the settings come from the earlier output, and only those that were typed come from the config.
+With `reproduce=`, the settings come from the earlier output, except for the ones that the user has *typed*, which means
+given as overrides on the command line.
 """
 
 import inspect
@@ -38,7 +39,7 @@ _SHARED_SOURCE_KEYS = (
 def job_settings(config: DictConfig, overrides: Sequence[str], loader: ConfigLoader) -> Settings:
     """Return the settings of the `Job` that a config describes.
 
-    `overrides` are those from which it was composed. They tell the values that were typed from the defaults.
+    `overrides` are the ones from which the config was composed. They show which values were typed and are no defaults.
     """
     _warn_of_misspelt_keys(config)
     without_hydra = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
@@ -68,7 +69,7 @@ def _warn_of_misspelt_keys(config: DictConfig) -> None:
 
 
 def _typed_keys(overrides: Sequence[str], prefix: str = "") -> set[str]:
-    """Return the overrides' keys that start with a prefix, without it.
+    """Return the keys of the overrides that start with `prefix`, with that prefix removed.
 
     >>> _typed_keys(["+source.up_to=3", "seed=1"], "source.")
     {'up_to'}
@@ -78,7 +79,7 @@ def _typed_keys(overrides: Sequence[str], prefix: str = "") -> set[str]:
 
 
 def _without_unknown_keys(stage: Settings, optional_keys: set[str]) -> Settings:
-    """Leave out those of `optional_keys` that the stage's class does not take."""
+    """Return a stage's settings without the `optional_keys` that its class does not take."""
     parameters = inspect.signature(locate(stage["_target_"])).parameters
     return {key: value for key, value in stage.items() if key in parameters or key not in optional_keys}
 
@@ -90,7 +91,7 @@ def _source_settings(source: Settings, typed_keys: set[str], lang: str | None, l
         return _without_unknown_keys(source, set(_SHARED_SOURCE_KEYS) - typed_keys)
 
     shared = {key: source.pop(key) for key in _SHARED_SOURCE_KEYS if key in source}
-    # Null means that the mix does not set a key. Only for `join` is it a value.
+    # Null means that the mix does not set a key. The exception is `join`, for which null is a real setting.
     shared = {key: value for key, value in shared.items() if value is not None or key == "join"}
     entries = source["sources"] or {}
     if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
@@ -100,7 +101,7 @@ def _source_settings(source: Settings, typed_keys: set[str], lang: str | None, l
 
 
 def _ingredient(name: str, entry: Settings, shared: Settings, job_lang: str | None, loader: ConfigLoader) -> Settings:
-    """Expand an entry of a mix. Its own keys override those that the mix shares, and those override its preset's."""
+    """Expand an entry of a mix. Its own keys override the mix's `shared` keys, which override the preset's keys."""
     own = {key: value for key, value in entry.items() if key not in ("preset", "weight", "max_epochs", "lang")}
     preset = {} if "_target_" in own else _preset_of(name, entry, job_lang, loader)
     source = _source_settings(preset | shared | own, set(own), entry.get("lang", job_lang), loader)
@@ -126,7 +127,7 @@ def _preset_of(name: str, entry: Settings, job_lang: str | None, loader: ConfigL
 
 
 def _reproduced_settings(composed: Settings, overrides: Sequence[str], loader: ConfigLoader) -> Settings:
-    """Return an earlier output's settings, with this machine's local ones and with those that were typed."""
+    """Return an earlier output's settings. The `LOCAL_KEYS` and the typed keys get their values from `composed`."""
     manifest = Output.open(composed["reproduce"]).manifest
     _pin_sources(manifest)
     settings = manifest.config | {key: composed[key] for key in LOCAL_KEYS}
@@ -155,7 +156,7 @@ def _pin_sources(manifest: Manifest) -> None:
         if report.commit and (is_shipped(config["_target_"]) or "revision" in config):
             config["revision"] = report.commit
         if manifest.format_version == 1 and config["_target_"] != "tokprep.sources.Hub" and "split" in config:
-            # That format read all of a folder's files, also those whose names mark other splits.
+            # Format 1 read all of a folder's files, even if their names mark other splits.
             paths = [file.path for file in manifest.inputs[slice(*report.inputs)]]
             root = common_folder(paths)
             if len(splits_of([path.removeprefix(root) for path in paths])) > 1:
@@ -179,6 +180,7 @@ def _stages_at(parents: Sequence[str], name: str, saved: Settings, composed: Set
         saved = saved.setdefault(parent, {})
         composed = composed[parent]
         is_ingredient = "weight" in saved
-        if is_ingredient and name not in saved:  # Its source's keys are typed beside `weight`, but saved below it.
+        # In a mix, the user types `source.sources.a.path`, but the output has saved `source.sources.a.source.path`.
+        if is_ingredient and name not in saved:
             saved = saved["source"]
     return saved, composed

@@ -72,7 +72,7 @@ def _options_by_key() -> dict[str, list[str]]:
         else:
             prefix = f"{group}."
         content = yaml.safe_load(path.read_text())
-        # An option that also sets Hydra's keys has its own under the name of its group.
+        # If an option's file also sets Hydra's keys, the option's own keys are nested under the name of its group.
         for name in content.get(group, content):
             if not name.startswith("_") and name not in ("defaults", "hydra", "suggests"):
                 options_by_key[prefix + name].append(option)
@@ -80,4 +80,5 @@ def _options_by_key() -> dict[str, list[str]]:
 
 
 def _public(options: list[str]) -> list[str]:
+    """Leave out the options whose names start with an underscore, which are not for users to choose."""
     return [option for option in options if not option.startswith("_")]

@@ -39,7 +39,8 @@ class BlockFolder:
 
     def put(self, parts: Iterable[memoryview]) -> int:
         """Write a new block, and return its number."""
-        block = int.from_bytes(os.urandom(8)) >> 2 | self.number_bit
+        random_bits = int.from_bytes(os.urandom(8)) >> 2  # The top two bits stay free for `number_bit`.
+        block = random_bits | self.number_bit
         path = self.path(block)
         with self.place.named_in_errors():
             fencing.make_folder(path.parent)
@@ -62,6 +63,7 @@ class BlockFolder:
     def sync(self, blocks: Iterable[int]) -> None:
         """Make blocks outlive a crash of the machine."""
         paths = [self.path(block) for block in blocks]
+        # A new name lasts only once its folder is synced. The two folders above a block may be new too.
         folders = {folder for path in paths for folder in path.parents[:3]}
         with self.place.named_in_errors():
             for path in [*paths, *folders]:
@@ -92,9 +94,9 @@ class BlockStore:
     """All blocks of a job on one machine. Enter it before the workers are forked."""
 
     def __init__(self, spill: Place, durable_place: Place, workers: int, slots_per_worker: int) -> None:
-        """`spill` takes the temporary files, of blocks and of any other stage. It is removed at the end.
+        """`spill` is the folder for temporary files, both of blocks and of other stages. It is removed at the end.
 
-        Each run uses a new folder in it, as an earlier run may only have stalled.
+        Each run uses a new subfolder of it, because an earlier run may only have stalled, and could still write.
         """
         self.spill = spill / uuid.uuid4().hex[:8]
         self.durable = BlockFolder(durable_place)
@@ -115,7 +117,7 @@ class BlockStore:
     def __exit__(self, *_: object) -> None:
         del self._slots, self._in_use  # A sweep runs many jobs, so the memory must not wait for the garbage collector.
         fencing.remove(self.spill.folder)
-        with suppress(OSError):  # A successor is using it.
+        with suppress(OSError):  # The folder stays if a later run is using it.
             self.spill.folder.parent.rmdir()
 
     def put(self, parts: Iterable[memoryview], size: int, *, is_durable: bool) -> int:
@@ -134,7 +136,7 @@ class BlockStore:
         return slot + 1
 
     def sync(self, blocks: Iterable[int]) -> None:
-        """Make the durable ones among some blocks outlive a crash of the machine."""
+        """Flush durable blocks to disk, so that they outlive a crash of the machine. Other blocks are ignored."""
         self.durable.sync(block for block in blocks if block & _DURABLE_FILE)
 
     def read(self, block: int, start: int, stop: int) -> Array:
@@ -156,7 +158,7 @@ class BlockStore:
             self._temporary.path(block).unlink(missing_ok=True)
 
     def _free_slot(self) -> int | None:
-        """Return this worker's lowest free slot, so that the pages of the others are never touched."""
+        """Return this worker's lowest free slot, or None. Higher slots then take no memory until they are needed."""
         first = worker.number * self._slots_per_worker
         return next((slot for slot in range(first, first + self._slots_per_worker) if not self._in_use[slot]), None)
 

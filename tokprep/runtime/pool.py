@@ -38,13 +38,13 @@ class Group:
     """Generators whose results go to one consumer, and share a limit on how many bytes may wait for it.
 
     Attributes:
-        most_bytes: While this much is waiting, only a call that the consumer waits for goes on.
+        max_waiting_bytes: Once this much is waiting, a call runs only if the consumer is blocked on it.
         size_of: Returns the size of a result in bytes.
         discard: Frees a result of a cancelled call.
         waiting_bytes: The size of the results that have arrived and were not taken yet.
     """
 
-    most_bytes: float = math.inf
+    max_waiting_bytes: float = math.inf
     size_of: Callable[[Any], int] = lambda result: 0
     discard: Callable[[Any], None] = lambda result: None
     waiting_bytes: int = 0
@@ -71,7 +71,7 @@ class Call:
 
     @property
     def may_run(self) -> bool:
-        has_room = not self.group or self.group.waiting_bytes < self.group.most_bytes
+        has_room = not self.group or self.group.waiting_bytes < self.group.max_waiting_bytes
         blocks_consumer = self.is_awaited and not self.results
         return has_room or blocks_consumer or self.needs_early_start
 
@@ -93,7 +93,7 @@ class _Worker:
     pid: int
     pipe: Connection
     running: Call | None = None
-    cancelled: list[int] = field(default_factory=list)  # The numbers of cancelled calls, until it has been told.
+    cancelled: list[int] = field(default_factory=list)  # The numbers of cancelled calls, to send with the next request.
     exit_code: int | None = None  # Negative for a signal. None until the process has been waited for.
 
     def kill(self) -> None:
@@ -123,7 +123,8 @@ class Pool:
         self._idle: list[_Worker] = []
         self._paused: list[Call] = []  # The calls that have not ended, and that no worker is running.
         self._call_numbers = count()
-        # These two stand in for a Condition. That is written in Python, so Ctrl-C inside it can leave its lock held.
+        # These two locks replace a `threading.Condition`. That class is written in Python, so Ctrl-C inside it can
+        # leave its lock held.
         self._lock = threading.RLock()
         self._wake_up = threading.Lock()  # The caller sleeps by acquiring it, and the receiver releases it.
         self._receiver = threading.Thread(target=self._receive, daemon=True)
@@ -141,7 +142,8 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         for worker in self._workers:
             worker.kill()
-        # From Python 3.14 on, Ctrl-C can come between taking a lock and entering its `with` block.
+        # From Python 3.14 on, Ctrl-C can come between taking a lock and entering its `with` block. This thread may
+        # therefore still hold the lock, which the receiver needs before it can end.
         with suppress(RuntimeError):
             self._lock.release()
         if self._receiver.ident:
@@ -218,7 +220,7 @@ class Pool:
         with self._lock:
             if not call.ended:
                 call.ended = True
-                with suppress(ValueError):  # It is running.
+                with suppress(ValueError):  # A running call is not in the list.
                     self._paused.remove(call)
                 if call.worker:
                     call.worker.cancelled.append(call.number)
@@ -250,7 +252,7 @@ class Pool:
         running = [worker.running for worker in self._workers if worker.running]
         for call in self._paused + running:
             if call.worker and call.group:
-                loads[call.worker] += call.early_bytes or sys.maxsize  # One of unknown size may run for long.
+                loads[call.worker] += call.early_bytes or sys.maxsize  # An input of unknown size counts as huge.
         return min(self._workers, key=lambda worker: loads[worker])
 
     def _start_workers(self) -> None:
@@ -295,7 +297,7 @@ class Pool:
             worker.pipe.send(request)
 
     def _receive(self) -> None:
-        """Take in replies until a worker dies. That is also how the receiver ends when the pool is closed."""
+        """Take in replies until a worker dies. Closing the pool kills the workers, so it ends this loop too."""
         with selectors.DefaultSelector() as selector:
             for worker in self._workers:
                 selector.register(worker.pipe, selectors.EVENT_READ, worker)

@@ -143,7 +143,7 @@ def _set_up_process(parent_pid: int) -> None:
     """Make this process die with its parent, and leave it to the parent to act on signals."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent_pid:  # The parent died before that took effect.
+    if os.getppid() != parent_pid:  # The parent died before `prctl` took effect.
         os._exit(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's handler would requeue the task once for each worker.
@@ -174,8 +174,8 @@ def tune_memory() -> None:
 def network_environment() -> dict[str, str]:
     """Return the environment variables that let a worker use the network on macOS. Call it before the fork.
 
-    There, HTTP clients ask the system's frameworks for proxies and certificates, which crashes a forked process. They
-    all look at the environment first.
+    On macOS, HTTP clients ask the system's frameworks for proxies and certificates, which crashes a forked process.
+    The clients do not ask if they find these variables.
     """
     if sys.platform != "darwin":
         return {}

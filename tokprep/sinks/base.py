@@ -40,7 +40,7 @@ class TokenFile:
     ids: FileArray
     ends: Array | None = None  # Where each document ends, if the file has an index.
     separator_first: bool = False  # Whether the EOS stands before each document.
-    dtype_is_given: bool = False  # Whether the id type is the user's word, as the file does not state it.
+    dtype_is_given: bool = False  # Whether the user gave the id type, because the file does not state it.
 
 
 @dataclass(kw_only=True)
@@ -68,7 +68,7 @@ class Sink:
     id_types: ClassVar[tuple[str, ...]] = ("uint16", "uint32", "int32", "int64")
     keeps_documents_whole: ClassVar[bool] = False  # If there are no rows, a shard ends only between documents.
     trainer_cuts_rows: ClassVar[bool] = False  # No rows are made, even with `seq_len`.
-    extra_row_tokens: ClassVar[int] = 0  # A row has so many tokens more than `seq_len`.
+    extra_row_tokens: ClassVar[int] = 0  # A row has `seq_len` plus this many tokens.
     takes_mask: ClassVar[bool] = False  # The trainer can use a loss mask.
     describes_itself: ClassVar[bool] = False  # `open_file` can open a data file without the manifest.
     encodes_ids: ClassVar[bool] = False  # The ids may not be a plain array, and `decode_ids` reads them back.
@@ -194,7 +194,7 @@ def sized_array(path: Path, dtype: Any, offset: int, count: int) -> FileArray:
 
 
 def indexed_file(path: Path, ends: Array, tokens: int) -> TokenFile:
-    """Open a file of so many bare ids, whose documents end at `ends`. The id type follows from the file's size."""
+    """Open a file of `tokens` ids without a header, whose documents end at `ends`. Its size gives the id type."""
     id_bytes = path.stat().st_size // tokens if tokens else 2
     if id_bytes not in (1, 2, 4, 8) or (np.diff(ends) < 0).any():
         raise ValueError("the index does not fit the ids")

@@ -51,11 +51,11 @@ class Datatrove(Sink):
         if not index.exists():
             return None
         ends = np.fromfile(index, "<i8")
-        file = indexed_file(path, ends, int(ends[-1]) if len(ends) else 0)
+        file = indexed_file(path, ends, tokens=int(ends[-1]) if len(ends) else 0)
         metadata = path.with_name(path.name + ".metadata")
         if metadata.exists():
             first_line = metadata.read_text().partition("\n")[0]
-            stated_id_bytes = first_line.partition("|")[2]
+            _tokenizer_name, _, stated_id_bytes = first_line.partition("|")
             if stated_id_bytes and len(file.ids) and int(stated_id_bytes) != file.ids.dtype.itemsize:
                 raise ValueError("its size does not fit its metadata")
         return file
@@ -99,7 +99,7 @@ def _with_metric_prefix(tokens: int) -> str:
     >>> [_with_metric_prefix(tokens) for tokens in (18, 1234, 999_999, 10**10)]
     ['18.0 T', '1.23 kT', '1.00 MT', '10.0 GT']
     """
-    exponent = int(f"{tokens:.2e}".partition("e")[2])  # It is taken after rounding.
+    exponent = int(f"{tokens:.2e}".partition("e")[2])  # Rounding first makes 999,999 count as a million.
     thousands = exponent // 3
     decimals = 2 - exponent % 3
     prefix = ["", "k", "M", "G", "T"][thousands]

@@ -69,7 +69,7 @@ def _json_fields(name: str, column: ListColumn) -> Iterator[bytes]:
     [b'"labels": [7, -100], ', b'"labels": [50256], ']
     """
     table = _decimal_table(int(column.values.max()).bit_length())
-    decimals = table.take(column.values.astype(np.int64) - IGNORED_LABEL)
+    decimals = table.take(column.values.astype(np.int64) - IGNORED_LABEL)  # The table starts at `IGNORED_LABEL`.
     key = name.encode()
     for start, stop in pairwise(column.offsets.tolist()):
         numbers = decimals[start:stop].tobytes().translate(None, b"\0")  # NumPy pads short strings with zero bytes.

@@ -13,7 +13,7 @@ from tokprep.storage.byte_ranges import read_range
 
 _HEADER = struct.Struct("<3i1012x")  # A magic number, a version, and the number of ids.
 _MAGIC_AND_VERSION = {2: (20240520, 1), 4: (20240801, 7)}  # By the size of an id in bytes.
-_MOST_BYTES = 2**31 - 1 - _HEADER.size  # llm.c's loader seeks with 32 bits.
+_MAX_BYTES = 2**31 - 1 - _HEADER.size  # llm.c's loader seeks with 32 bits.
 _MODDED_SEPARATOR = 50256  # modded-nanogpt knows only GPT-2's EOS.
 _MODDED_VAL_TOKENS = 10_485_762  # modded-nanogpt scores 10 x 2^20 tokens, and skips a shard unless it has two more.
 
@@ -63,7 +63,7 @@ class Llmc(Sink):
             values["length"] = str(manifest.seq_len)
 
         def flags(**names: str) -> str:
-            """Give each of `values` after the flag by which one trainer knows it."""
+            """Return `values` as one trainer's command line. `names` has that trainer's flag for each key."""
             return " ".join(f"{names[key]} {value}" for key, value in values.items())
 
         for_python = flags(train="--input_bin", val="--input_val_bin", length="--sequence_length")
@@ -92,8 +92,8 @@ def _validation_note(manifest: Manifest) -> list[str]:
 
 
 def _check_size(tokens: int, id_bytes: int) -> None:
-    most = _MOST_BYTES // id_bytes
-    if tokens > most:
+    max_tokens = _MAX_BYTES // id_bytes
+    if tokens > max_tokens:
         raise TokprepError(
-            f"llm.c reads no shard of over {most:,} such ids. Set sink.shard_tokens=100M per_file=false."
+            f"llm.c reads no shard of over {max_tokens:,} such ids. Set sink.shard_tokens=100M per_file=false."
         )

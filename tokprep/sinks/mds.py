@@ -70,7 +70,7 @@ class Mds(Streamed):
 
     @classmethod
     def decode_ids(cls, path: Path) -> Iterator[Array]:
-        """Yield the ids of a shard that has a loss mask, which lies between its rows."""
+        """Yield the ids of a shard that has a loss mask. There, each row's mask and ids alternate."""
         count, samples_start = read_range(path, 0, 8).view("<u4").tolist()
         description = json.loads(read_range(path, _description_start(count), samples_start).tobytes())
         fields = []

@@ -21,6 +21,7 @@ from tokprep.storage.arrays import BLOCK_ITEMS
 
 _HEADER = struct.Struct("<9sQBQQ")  # The magic, a version, the id type, and the lengths of the first and last array.
 _MAGIC = b"MMIDIDX\0\0"
+_VERSION = 1
 _TYPES = {1: "uint8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}  # By Megatron's code for each.
 
 
@@ -51,7 +52,7 @@ class Megatron(Sink):
         code = next(code for code, name in _TYPES.items() if name == shard.ids.dtype.name)
         count = len(shard.segments)
         with shard.create(".idx").open("wb") as file:
-            file.write(_HEADER.pack(_MAGIC, 1, code, count, count + 1))
+            file.write(_HEADER.pack(_MAGIC, _VERSION, code, count, count + 1))
             file.writelines((ends - starts).astype("<i4").data for _, starts, ends in shard.spans())
             file.writelines((starts * shard.ids.dtype.itemsize).astype("<i8").data for _, starts, _ in shard.spans())
             for first in range(0, count + 1, BLOCK_ITEMS):
@@ -66,7 +67,7 @@ class Megatron(Sink):
             header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
             magic, version, code, sequences, document_edges = _HEADER.unpack(header)
             expected_size = _HEADER.size + (4 + 8) * sequences + 8 * document_edges
-            if (magic, version) != (_MAGIC, 1) or index.stat().st_size < expected_size:
+            if (magic, version) != (_MAGIC, _VERSION) or index.stat().st_size < expected_size:
                 raise ValueError("the .idx is cut off, or is not Megatron's")
             lengths = np.fromfile(file, "<i4", sequences)
             first_sequences = np.fromfile(file, "<i8", document_edges, offset=8 * sequences)

@@ -65,7 +65,7 @@ class Olmo(Sink):
         index = path.with_suffix(".csv.gz")
         if path.suffix != ".npy" or not index.exists():
             return None
-        with gzip.open(index) as lines:
+        with gzip.open(index) as lines:  # The first two cells of each line are a document's start and end.
             starts_and_ends = (int(cell) for line in lines for cell in line.split(b",", 2)[:2])
             edges = np.fromiter(starts_and_ends, np.int64)
         if not len(edges):
@@ -109,8 +109,8 @@ def _infer_id_bytes(path: Path, documents_end: int) -> int:
     """Work out the width of an id, which neither the file nor its table of documents states.
 
     Any amount of padding may follow the last document, so the file's size does not tell. The right width is the
-    narrowest at which one repeated id is all that follows. Read narrower than that, the documents seem to end early,
-    and their own ids follow.
+    narrowest at which only one repeated id, the padding, follows the last document. With too narrow a width,
+    `documents_end` points into the documents, so varied ids follow it.
     """
     size = path.stat().st_size
     widths = [width for width in (2, 4, 8) if size % width == 0 and width * documents_end <= size]

@@ -94,20 +94,20 @@ class RawShard:
     subsets: Sequence[str]  # For each input: the name of its source in a mix, or else its top folder.
     encoder: "Encoder"
     tokenizer_name: str
-    threads: int  # How many the sink may use.
+    threads: int  # How many threads the sink may use.
     format_version: int = FORMAT_VERSION
 
     # Writing the shard fills these in.
     drafts: dict[str, Path] = field(default_factory=dict)  # Each file by its final name. The first is the data file.
     offset: int | None = None  # The byte at which the ids start in the data file, if they are a plain array.
-    counts: Counter[str] = field(default_factory=Counter)  # They are added to the manifest's.
+    counts: Counter[str] = field(default_factory=Counter)  # These are added to the manifest's counts.
 
     def create(self, suffix: str) -> Path:
         """Return a path to write to. The file is later renamed to the shard's name plus `suffix`."""
         return self.drafts.setdefault(self.stem + suffix, self.ids.path.with_suffix(f".draft{len(self.drafts)}"))
 
     def keep_ids(self, suffix: str, header: bytes = b"") -> None:
-        """Make the raw file itself the data file, without a copy. `header` fills the room that the layout left."""
+        """Use the file of raw ids as the data file, without a copy. `header` must have `Layout.header_bytes`."""
         if len(header) != self.ids.offset:
             raise ValueError(f"The layout left {self.ids.offset} bytes for a header, not {len(header)}.")
         with self.ids.path.open("r+b") as file:

@@ -10,7 +10,7 @@ from tokprep.output.manifest import Manifest, Shard
 from tokprep.sinks.base import Request, Sink
 from tokprep.sinks.raw import Layout
 
-_MOST_BYTES = 3 << 30  # Offsets have 32 bits, and a header needs room too.
+_MAX_BYTES = 3 << 30  # Offsets have 32 bits, and a header needs room too.
 
 
 @dataclass(kw_only=True)
@@ -26,7 +26,7 @@ class Streamed(Sink):
     def layout(self, request: Request) -> Layout:
         layout = super().layout(request)
         bytes_per_token = layout.dtype.itemsize + (1 if request.has_mask else 0)
-        if not layout.shard_tokens or layout.shard_tokens * bytes_per_token > _MOST_BYTES:
+        if not layout.shard_tokens or layout.shard_tokens * bytes_per_token > _MAX_BYTES:
             raise TokprepError(
                 f"A shard of sink={self.format} holds at most 3 GiB. Set sink.shard_tokens=16Mi per_file=false."
             )

@@ -62,7 +62,9 @@ class Text(Sink):
             return
         with zipfile.ZipFile(path) as archive, archive.open("archive/data.pkl") as pickled:
             # This lists the pickle's instructions, and carries out none of them.
-            yield from (text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str))
+            for _opcode, argument, _position in pickletools.genops(pickled):
+                if isinstance(argument, str):
+                    yield argument
 
     def bytes_per_id(self, layout: Layout, vocabulary_size: int, text_bytes: float) -> float:
         return text_bytes or 4
@@ -77,7 +79,8 @@ def _decode(shard: RawShard) -> Iterator[str]:
     """Yield the text of each row, and count the rows that start or end in the middle of a character."""
     shard.counts["rows_that_cut_a_character"] = 0
     for texts in _decode_in_threads(shard):
-        shard.counts["rows_that_cut_a_character"] += sum("\ufffd" in text[:1] + text[-1:] for text in texts)
+        cut_rows = sum(text.startswith("\ufffd") or text.endswith("\ufffd") for text in texts)
+        shard.counts["rows_that_cut_a_character"] += cut_rows
         yield from texts
 
 

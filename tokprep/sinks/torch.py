@@ -46,9 +46,9 @@ class Torch(Sink):
     def write(self, shard: RawShard) -> None:
         import torch
 
-        path = shard.create("" if shard.layout.stems else ".pt")
+        path = shard.create("" if shard.layout.stems else ".pt")  # A split's single file has no suffix.
         with path.open("wb") as file:  # Given a path, torch would write the draft's name into the archive.
-            torch.save(torch.from_numpy(np.memmap(shard.ids.path, shard.ids.dtype, "c")), file)
+            torch.save(torch.from_numpy(np.memmap(shard.ids.path, shard.ids.dtype, mode="c")), file)
         shard.offset = _storage_offset(path)
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
