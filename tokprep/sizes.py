@@ -26,6 +26,7 @@ class Sizes:
     slice_bytes: int = 48 << 20  # The most that one worker gathers at a time.
     read_ahead_bytes: int = 256 << 20  # For each worker, how much may wait in temporary blocks for its turn.
     sort_in_memory: int = 500_000  # The documents that a shuffle sorts without the disk. A mix's sources share them.
+    sort_bucket_bits: int = 8  # Beyond that, it divides them among files by this many bits of their keys: 2, 4 or 8.
     checkpoint_seconds: float = 60  # A checkpoint follows each shard. Within a long shard, one is taken this often.
     dedup_table_bits: int = 22  # The logarithm of the number of dedup's keys that stay in memory.
     earlier_keys_in_memory: int = 4_000_000  # The keys of `after` that are sorted without the disk.

@@ -115,6 +115,9 @@ class Budget:
     def end_step(self) -> BudgetState:
         """Note that the step's documents go to `shards` now, and return the state for a checkpoint."""
         self._uncut_tokens = 0
+        return self.state()
+
+    def state(self) -> BudgetState:
         return BudgetState(list(self._taken_by_source), self.closed)
 
     @property
@@ -167,6 +170,9 @@ class Selector:
 
     A step ends after `step_tokens` or `step_documents`, with a shard, or after `checkpoint_seconds`. Where the steps
     end has no effect on the output.
+
+    No step can end within a packer's window. But with `waits_for_whole_sources`, the window's next document may be
+    hours away. During that wait, empty selections repeat the states of the last step, so that there are checkpoints.
     """
 
     def __init__(
@@ -179,6 +185,7 @@ class Selector:
         *,
         step_documents: int = STEP_DOCUMENTS,
         checkpoint_seconds: float = CHECKPOINT_SECONDS,
+        waits_for_whole_sources: bool = False,
     ) -> None:
         self.budgets = budgets
         self._leading = budgets[0]
@@ -188,6 +195,9 @@ class Selector:
         self._step_tokens = step_tokens
         self._step_documents = step_documents
         self._checkpoint_seconds = checkpoint_seconds
+        self._waits_for_whole_sources = waits_for_whole_sources
+        self._source_states = [source.state() for source in mixer.sources]  # At the end of the last step.
+        self._budget_states = {budget.split: budget.state() for budget in budgets}
         self._begin_step()
 
     @property
@@ -205,12 +215,16 @@ class Selector:
             self._close_followers()
             if not self._wants_more():
                 break
-            self._take_some()
+            is_waiting = not self._take_some()
             is_overdue = time.monotonic() >= checkpoint_time
-            if not self._step_ends(is_overdue):
+            if self._step_ends(is_overdue):
+                yield self._end_step(is_overdue=is_overdue)
+            elif is_overdue and is_waiting and self._waits_for_whole_sources:
+                no_windows: dict[str, list[Array]] = {budget.split: [] for budget in self.budgets}
+                yield Selection(no_windows, self._source_states, self._budget_states, is_overdue=True)
+            else:
                 yield None
                 continue
-            yield self._end_step(is_overdue=is_overdue)
             if is_overdue:
                 checkpoint_time = time.monotonic() + self._checkpoint_seconds
         if not self._step.is_empty:
@@ -249,14 +263,17 @@ class Selector:
         has_open_budget = any(budget.is_open for budget in self.budgets)
         return has_open_budget and not all(budget.shards.has_all_wanted for budget in self.budgets)
 
-    def _take_some(self) -> None:
-        """Give the budgets the next documents, up to the first point at which a window, step or budget is full."""
+    def _take_some(self) -> bool:
+        """Give the budgets the next documents, up to the first point at which a window, step or budget is full.
+
+        Returns False if the mix has none yet.
+        """
         table = self._mixer.peek()
         if table is None:
             self._end_due_source()
-            return
+            return True
         if not len(table):
-            return
+            return False
         # A step cannot end within a window of the packer.
         table = self._window.fitting(table) if self._packing.by_window else self._step.fitting(table)
         table = table[: min(budget.fitting(table) for budget in self.budgets if budget.is_open)]
@@ -267,6 +284,7 @@ class Selector:
         self._window.add(table)
         if self._packing.by_window and self._window.is_full:
             self._end_window()
+        return True
 
     def _end_due_source(self) -> None:
         """End training, as a source has run out. A validation set of a fixed size goes on with the other sources."""
@@ -301,10 +319,12 @@ class Selector:
 
     def _end_step(self, *, is_overdue: bool = False, is_last: bool = False) -> Selection:
         self._end_window()
+        self._source_states = [source.state() for source in self._mixer.sources]
+        self._budget_states = {budget.split: budget.end_step() for budget in self.budgets}
         selection = Selection(
             windows=self._ended_windows,
-            sources=[source.state() for source in self._mixer.sources],
-            budgets={budget.split: budget.end_step() for budget in self.budgets},
+            sources=self._source_states,
+            budgets=self._budget_states,
             spent_blocks=[block for source in self._mixer.sources for block in source.spent_blocks()],
             is_overdue=is_overdue,
             is_last=is_last,

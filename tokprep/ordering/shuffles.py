@@ -59,7 +59,7 @@ class GlobalShuffle(Shuffle):
     reads_everything = True
 
     def apply(self, stream: Stream, state: StreamState, sorter: Sorter) -> Stream:
-        return _SortedByKey(stream, state, lambda: Window(UNLIMITED, UNLIMITED), sorter)
+        return _AllSortedByKey(stream, state, lambda: Window(UNLIMITED, UNLIMITED), sorter)
 
 
 SHUFFLES: dict[str, type[Shuffle]] = {"none": Shuffle, "window": WindowShuffle, "global": GlobalShuffle}
@@ -83,3 +83,10 @@ class _SortedByKey(Windowed):
 
     def _emit_window(self, skip: int) -> Iterator[Array]:
         return self._sorter.in_order(skip)
+
+
+class _AllSortedByKey(_SortedByKey):
+    """Its only window begins with the source, even if an earlier process has given the sorter a part of it."""
+
+    def state(self) -> StreamState:
+        return StreamState(handed_on=self._emitted)

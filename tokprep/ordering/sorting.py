@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -12,8 +13,6 @@ from tokprep.storage.places import Place
 from tokprep.tables import Array
 
 _KEY_BITS = 64
-_BUCKET_BITS = 8
-_BUCKETS = 1 << _BUCKET_BITS
 _ENTRIES_PER_TABLE = 1 << 16
 
 
@@ -23,15 +22,18 @@ class Sorter:
     Up to `in_memory` entries are sorted in memory. Beyond that, they are spilled into 256 bucket files under `scratch`,
     by the key's first byte: 0x01ff... goes into file 1, and 0x0200... into file 2. Each file is then sorted in turn
     by another `Sorter`, which spills by the second byte if it has to. `depth` is the number of bytes already used.
+    With fewer `bucket_bits`, there are fewer files, and each level uses less than a byte.
     """
 
-    def __init__(self, scratch: Place, in_memory: int, depth: int = 0) -> None:
+    def __init__(self, scratch: Place, in_memory: int, bucket_bits: int = 8, depth: int = 0) -> None:
         self._scratch = scratch
         self._in_memory = in_memory
+        self._bucket_bits = bucket_bits
+        self._bucket_count = 1 << bucket_bits
         self._depth = depth
         self._held: list[Array] = []
         self._held_count = 0
-        self._spilled_counts = np.zeros(_BUCKETS, np.int64)  # The entries in each bucket's file.
+        self._spilled_counts = np.zeros(self._bucket_count, np.int64)  # The entries in each bucket's file.
         self._dtype = tables.ENTRY
 
     def add(self, table: Array) -> None:
@@ -39,7 +41,7 @@ class Sorter:
         if len(table):
             self._held.append(table)
         self._held_count += len(table)
-        has_unused_bits = self._depth * _BUCKET_BITS < _KEY_BITS
+        has_unused_bits = self._depth * self._bucket_bits < _KEY_BITS
         if self._held_count > self._in_memory and has_unused_bits:
             self._spill()
 
@@ -64,8 +66,8 @@ class Sorter:
         self._spill()
         for bucket, count in enumerate(self._spilled_counts.tolist()):
             if skip < count:
-                inner = Sorter(self._scratch / "bucket", self._in_memory, self._depth + 1)
-                stored = FileArray(self._scratch.folder / str(bucket), self._dtype, 0, count)
+                inner = Sorter(self._scratch / "bucket", self._in_memory, self._bucket_bits, self._depth + 1)
+                stored = FileArray(self._bucket_path(bucket), self._dtype, 0, count)
                 for start in range(0, count, self._in_memory):
                     inner.add(stored[start : start + self._in_memory])
                 yield from inner.in_order(skip)
@@ -77,18 +79,24 @@ class Sorter:
         table = self._take_held()
         if not len(table):
             return
-        shift = np.uint64(_KEY_BITS - _BUCKET_BITS * (self._depth + 1))
-        buckets = (table["key"] >> shift).astype(np.uint8)
+        shift = np.uint64(_KEY_BITS - self._bucket_bits * (self._depth + 1))
+        buckets = (table["key"] >> shift).astype(np.uint8) & (self._bucket_count - 1)
         table = table.take(np.argsort(buckets, kind="stable"))
-        counts = np.bincount(buckets, minlength=_BUCKETS)
-        with self._scratch.named_in_errors():
-            make_folder(self._scratch.folder)
-            for bucket, entries in enumerate(np.split(table, np.cumsum(counts)[:-1])):
-                if len(entries):
-                    with (self._scratch.folder / str(bucket)).open("ab") as file:
-                        file.write(tables.as_bytes(entries).data)
+        counts = np.bincount(buckets, minlength=self._bucket_count)
+        pieces = np.split(table, np.cumsum(counts)[:-1])
+        self._append_to_buckets({bucket: entries for bucket, entries in enumerate(pieces) if len(entries)})
         self._spilled_counts += counts
         self._dtype = table.dtype
+
+    def _bucket_path(self, bucket: int) -> Path:
+        return self._scratch.folder / str(bucket)
+
+    def _append_to_buckets(self, by_bucket: dict[int, Array]) -> None:
+        with self._scratch.named_in_errors():
+            make_folder(self._scratch.folder)
+            for bucket, entries in by_bucket.items():
+                with self._bucket_path(bucket).open("ab") as file:
+                    file.write(tables.as_bytes(entries).data)
 
     def _take_held(self) -> Array:
         held, self._held = self._held, []

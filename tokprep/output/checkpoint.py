@@ -61,6 +61,15 @@ class SourceState(msgspec.Struct, omit_defaults=True):
     stream: StreamState = msgspec.field(default_factory=StreamState)
 
 
+class SavedSort(msgspec.Struct):
+    """Where the latest snapshot of a global shuffle's pass over a source is. See `ordering/saved_sorts.py`."""
+
+    source: int
+    epoch: int
+    folder: str
+    snapshot: str  # The name of its file.
+
+
 class BudgetState(msgspec.Struct):
     """How much a split has taken from the mix."""
 
@@ -104,6 +113,7 @@ class Checkpoint(msgspec.Struct, tag="checkpoint", kw_only=True):
     shards: dict[str, ShardsState] = {}  # By split.
     closed: list[Extent] = []  # The shards that became full since the checkpoint before.
     owners: dict[int, int] = {}  # The committed length of each log of dedup's keys, by its transform's number.
+    sorts: list[SavedSort] = []
     report: Report | None = None  # Only the last checkpoint has one.
 
     @classmethod

@@ -26,9 +26,10 @@ def run(
     """
 
     def documents(partition: OpenPartition, source: int, epoch: int, state: StreamState) -> Stream:
+        state = partition.sorts.skip_sorted(source, epoch, state)
         chunks = stages.prefetch(partition, source, epoch, state)  # workers: read, transform, encode, store
         reader = stages.read(chunks, partition, source, epoch, state)
-        return stages.shuffle(stages.clean(reader, partition, source, state), partition, state)
+        return stages.shuffle(stages.clean(reader, partition, source, state), partition, source, epoch, state)
 
     def selector(partition: OpenPartition) -> Selector:
         numbers = range(len(partition.plan.sources))

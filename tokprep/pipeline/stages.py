@@ -1,19 +1,21 @@
 """Builds the stages that order a partition's documents. `flow.run` connects them."""
 
 import math
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import msgspec
+
 from tokprep.errors import TokprepError, visible
+from tokprep.hashing import fingerprint
 from tokprep.jobspec.partitions import PartitionPlan
 from tokprep.jobspec.sources import Kinds, ResolvedSource
 from tokprep.ordering.dedup_index import DedupIndex
 from tokprep.ordering.mixer import Epochs, Mixer
+from tokprep.ordering.saved_sorts import ResumableSorts, Sorts
 from tokprep.ordering.selector import Budget, Selector
 from tokprep.ordering.shards import ShardCutter, ShardNumbers, all_from
-from tokprep.ordering.sorting import Sorter
 from tokprep.ordering.stream import Stream
 from tokprep.output.checkpoint import Checkpoint, Consumed, Extent, StreamState
 from tokprep.output.index import locate
@@ -64,14 +66,16 @@ class Stages:
         logs: list[InputLog] = [
             ListingInputLog(consumed, plan.inputs, raw.folder, source) for source, consumed in enumerate(start.consumed)
         ]
-        return OpenPartition(plan, start, raw, logs, self._cutters(plan, start, wanted), self.dedup_indexes)
+        cutters = self._cutters(plan, start, wanted)
+        return OpenPartition(plan, start, raw, logs, cutters, self.dedup_indexes, self._resume_sorts(plan, start))
 
     def replay(
         self, plan: PartitionPlan, start: Checkpoint, raw: RawShards, wanted: Mapping[str, ShardNumbers]
     ) -> OpenPartition:
         """Open a partition at an earlier checkpoint, to make only the `wanted` shards of each split again."""
         logs = [InputLog(consumed) for consumed in start.consumed]
-        return OpenPartition(plan, start, raw, logs, self._cutters(plan, start, wanted), self.dedup_indexes)
+        sorts = Sorts(self.machine.store.spill, self._sort_in_memory, self.machine.sizes.sort_bucket_bits)
+        return OpenPartition(plan, start, raw, logs, self._cutters(plan, start, wanted), self.dedup_indexes, sorts)
 
     def prefetch(self, partition: OpenPartition, source: int, epoch: int, state: StreamState) -> ChunkPrefetcher:
         """Make the stage that asks the workers to encode one pass over a source."""
@@ -123,10 +127,8 @@ class Stages:
             return reader
         return Cleaner(reader, state, links, self.dedup_indexes, self.machine.store, partition.plan.duplicate_scope)
 
-    def shuffle(self, stream: Stream, partition: OpenPartition, state: StreamState) -> Stream:
-        scratch = self.machine.store.spill / f"sort-{uuid.uuid4().hex}"
-        in_memory = self.machine.sizes.sort_in_memory // min(len(self.sources), _MOST_SOURCES_SHARING_MEMORY)
-        return partition.plan.shuffle.apply(stream, state, Sorter(scratch, max(in_memory, 1)))
+    def shuffle(self, stream: Stream, partition: OpenPartition, source: int, epoch: int, state: StreamState) -> Stream:
+        return partition.plan.shuffle.apply(stream, state, partition.sorts.sorter(source, epoch, stream))
 
     def repeat(self, documents: Callable[[int, StreamState], Stream], partition: OpenPartition, source: int) -> Epochs:
         return Epochs(documents, partition.plan.sources[source].max_epochs, partition.start.sources[source])
@@ -151,7 +153,28 @@ class Stages:
             self._step_tokens(plan),
             partial(self._refuse_shortage, plan, mixer, budgets[0]),
             checkpoint_seconds=self.machine.sizes.checkpoint_seconds,
+            waits_for_whole_sources=plan.shuffle.reads_everything,
         )
+
+    @property
+    def _sort_in_memory(self) -> int:
+        """The entries that each source's sorter may hold."""
+        return max(self.machine.sizes.sort_in_memory // min(len(self.sources), _MOST_SOURCES_SHARING_MEMORY), 1)
+
+    def _resume_sorts(self, plan: PartitionPlan, start: Checkpoint) -> Sorts:
+        store = self.machine.store
+        bucket_bits = self.machine.sizes.sort_bucket_bits
+        if not plan.shuffle.reads_everything:  # A window is quickly read again.
+            return Sorts(store.spill, self._sort_in_memory, bucket_bits)
+
+        def identity(source: int) -> str:
+            share = plan.sources[source].share
+            files = [(file.size, file.stamp) for file in share.files(plan.inputs)]
+            rules = self.sources[source].damage_rules
+            return fingerprint([msgspec.to_builtins(share), files, plan.max_docs, rules, bucket_bits])
+
+        place = store.durable.place / f"sorts-{plan.number}"
+        return ResumableSorts(store.spill, self._sort_in_memory, bucket_bits, place, start.sorts, identity)
 
     def _reopen(self, raw: RawShards, shard: Extent) -> None:
         """Check that an open shard has all that is committed. Write its saved slices, unless more are to be saved."""

@@ -14,6 +14,7 @@ from tokprep.errors import TokprepError
 from tokprep.inputs import UnitId
 from tokprep.jobspec.partitions import PartitionPlan
 from tokprep.ordering.dedup_index import DedupIndex
+from tokprep.ordering.saved_sorts import Sorts
 from tokprep.ordering.selector import Reached, Selection, Selector
 from tokprep.ordering.shards import ShardCutter, Slice
 from tokprep.output.checkpoint import Checkpoint
@@ -36,6 +37,7 @@ class OpenPartition:
     logs: list[InputLog]  # By source.
     cutters: dict[str, ShardCutter]  # By split.
     dedup_indexes: Mapping[int, DedupIndex]  # By transform number. All partitions share them.
+    sorts: Sorts
     unsynced_blocks: list[Block] = field(default_factory=list)  # Durable blocks that may not be on disk yet.
 
 
@@ -62,8 +64,12 @@ def select(partition: OpenPartition, selector: Selector, on_progress: OnProgress
         if selection is None:
             yield None
             continue
+        # Only an overdue step syncs the blocks to which a snapshot refers. A snapshot may add to the logs.
+        if selection.is_overdue:
+            partition.sorts.take_snapshots()
         consumed = [log.take_state() for log in partition.logs]
         checkpoint = Checkpoint(sources=selection.sources, consumed=consumed, budgets=selection.budgets)
+        checkpoint.sorts = partition.sorts.state(selection.sources)
         if selection.is_last:
             checkpoint.report = selector.report()
             selection.spent_blocks += selector.close()
@@ -115,6 +121,7 @@ def sync(steps: Steps, machine: Machine, slice_writer: SliceWriter) -> Steps:
         paths = [array.path for shard in shards for array in partition.raw.arrays(shard).values()]
         paths += [path for log in partition.logs for path in log.paths]
         paths += [index.log for index in partition.dedup_indexes.values()]
+        paths += partition.sorts.take_unsynced()
         calls = [machine.pool.call(durable.sync_existing, [*paths, partition.raw.folder])]
         # Unless slices depend on them, durable blocks only save work after a crash. Then they are synced once a minute.
         if partition.unsynced_blocks and (slice_writer.needs_durable_blocks or step.selection.is_overdue):
