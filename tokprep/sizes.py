@@ -31,6 +31,12 @@ class Sizes:
     dedup_table_bits: int = 22  # The logarithm of the number of dedup's keys that stay in memory.
     earlier_keys_in_memory: int = 4_000_000  # The keys of `after` that are sorted without the disk.
 
+    # Writing a global shuffle in tasks
+    batch_bytes: int = 16 << 30  # The slices for which each block is read once. They wait in the scratch folder.
+    batch_ranges: int = 12_000_000  # A batch also ends with this many ranges of blocks. Each takes 24 bytes of memory.
+    regroup_bytes: int = 128 << 20  # The part of a batch that a worker holds in memory.
+    read_gap_bytes: int = 64 << 10  # Up to this much is read and ignored, rather than making two reads of one block.
+
     # Leases
     heartbeat_seconds: float = 2  # How often the holder renews a lease in a folder.
     bucket_heartbeat_seconds: float = 5  # The same in a bucket, where each renewal is a request.

@@ -53,7 +53,7 @@ def run_part(job: ResolvedJob, part: int) -> None:
         def unfinished() -> Iterator[OpenPartition]:
             for work in opened.works.values():
                 if not work.journal.finished:
-                    publisher.add_shards(work, work.journal.unformatted)
+                    publisher.add_recorded([(work, extent) for extent in work.journal.unformatted])
                     if work.journal.is_ordered:
                         publisher.add_end(work)
                     else:

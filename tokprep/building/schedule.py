@@ -14,7 +14,7 @@ Every phase keeps what it has done, so one machine can take over at any point. E
 import heapq
 import math
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, groupby
 from typing import Any, NamedTuple, TypeVar
 
@@ -138,7 +138,9 @@ def _assign_encoding(job: ResolvedJob, tasks: int) -> int:
             start = journal.checkpoint or partition.first_checkpoint()
             for source in partition.read_sources:
                 work += _reads_to_encode(Forecast(partition, rates), start, source)
-    return _assign(job, "encode", work, tasks)
+    lists = _balanced_lists(work, tasks)
+    _save_lists(job, "encode", lists)
+    return len(lists)
 
 
 def _sampled_rates(job: ResolvedJob) -> dict[int, Rates]:
@@ -212,11 +214,11 @@ def _order(job: ResolvedJob) -> None:
         order_part(job, part)
     journals = load_journals(job.store, job.plan.partitions)
     work = [
-        (extent.length, _ToWrite(partition.part, partition.number, extent))
+        _ToWrite(partition.part, partition.number, extent)
         for partition, journal in zip(job.partitions, journals, strict=True)
         for extent in journal.unformatted
     ]
-    _assign(job, "write", work, job.spec.resources.tasks)
+    _save_lists(job, "write", _contiguous_lists(work, job.spec.resources.tasks))
 
 
 def _write(job: ResolvedJob, task: TaskId, lease: Lease) -> None:
@@ -226,13 +228,14 @@ def _write(job: ResolvedJob, task: TaskId, lease: Lease) -> None:
     work = sorted(_assigned(job, task, _ToWrite), key=lambda item: item.part)
     for part, items in groupby(work, lambda item: item.part):
         with open_machine(job, part, task.name) as machine, Pool(0) as uploaders:
-            publisher = Publisher(store, machine, uploaders, lease.check)
+            unwritten = []
             for number, its_items in groupby(items, lambda item: item.partition):
                 shards = [item.shard for item in its_items]
-                partition_work = _take_shards_over(job, job.partitions[number], task, shards)
-                formatted = partition_work.journal.formatted
-                unwritten = [shard for shard in shards if (shard.split, shard.number) not in formatted]
-                publisher.add_shards(partition_work, unwritten)
+                taken = _take_shards_over(job, job.partitions[number], task, shards)
+                formatted = taken.journal.formatted
+                unwritten += [(taken, shard) for shard in shards if (shard.split, shard.number) not in formatted]
+            publisher = Publisher(store, machine, uploaders, lease.check)
+            publisher.add_recorded(unwritten)
             publisher.advance(wait=True)
 
 
@@ -249,20 +252,38 @@ def _take_shards_over(job: ResolvedJob, partition: PartitionPlan, task: TaskId, 
 # The tasks' lists
 
 
-def _assign(job: ResolvedJob, phase: str, work: Iterable[tuple[float, Any]], tasks: int) -> int:
-    """Give each item, which comes after its size, to the task that has the least so far. Return how many got any."""
+def _balanced_lists(work: Iterable[tuple[float, Item]], tasks: int) -> dict[int, list[Item]]:
+    """Give each item, which comes after its size, to the task that has the least so far."""
     loads = [(0.0, task) for task in range(tasks)]
-    lists: dict[int, list[Any]] = {}
+    lists: dict[int, list[Item]] = {}
     for size, item in work:
         load, task = loads[0]
         heapq.heapreplace(loads, (load + size + 1, task))
         lists.setdefault(task, []).append(item)
+    return lists
+
+
+def _contiguous_lists(work: Sequence[_ToWrite], tasks: int) -> dict[int, list[_ToWrite]]:
+    """Give each task an equal range of the ids, and the shards whose middle lies in that range.
+
+    Neighbouring shards of a global shuffle need neighbouring bytes of each block, which one read then fetches.
+    """
+    total_ids = sum(item.shard.length for item in work)
+    ids_before = 0
+    lists: dict[int, list[_ToWrite]] = {}
+    for item in work:
+        middle = ids_before + item.shard.length // 2
+        lists.setdefault(middle * tasks // total_ids, []).append(item)
+        ids_before += item.shard.length
+    return lists
+
+
+def _save_lists(job: ResolvedJob, phase: str, lists: Mapping[int, Sequence[Any]]) -> None:
     folder = job.store.path(TASK_LISTS) / phase
     shutil.rmtree(folder, ignore_errors=True)
     fencing.make_folder(folder)
     for task, items in lists.items():
         (folder / str(task)).write_bytes(msgspec.msgpack.encode(items))
-    return len(lists)
 
 
 def _assigned(job: ResolvedJob, task: TaskId, item_type: type[Item]) -> list[Item]:

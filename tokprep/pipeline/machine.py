@@ -12,6 +12,7 @@ from tokprep.pipeline.workers.blocks import BlockWriter
 from tokprep.pipeline.workers.format import Formatter
 from tokprep.pipeline.workers.gather import Gatherer
 from tokprep.pipeline.workers.pack import WindowPacker
+from tokprep.pipeline.workers.regroup import Regrouper
 from tokprep.runtime.block_store import BlockStore
 from tokprep.runtime.pool import Pool
 from tokprep.sizes import Sizes
@@ -28,6 +29,7 @@ class Machine:
     block_writer: BlockWriter
     packer: WindowPacker
     gatherer: Gatherer
+    regrouper: Regrouper
     formatter: Formatter
     downloads: bool  # Whether workers download their inputs before it is their turn.
 

@@ -9,7 +9,7 @@ over knows its files for ours. For an output on a disk, the store has nothing to
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -20,8 +20,8 @@ from tokprep.output import logs
 from tokprep.output.checkpoint import Checkpoint, Extent
 from tokprep.output.journal import JOURNAL, Finished, Formatted, Journal, Line, damaged, encode, shards_named_in
 from tokprep.output.raw import RawShards
-from tokprep.pipeline import saved_slices
 from tokprep.pipeline.machine import Machine
+from tokprep.pipeline.slice_batches import write_saved_slices
 from tokprep.pipeline.steps import Steps
 from tokprep.runtime.pool import Backlog, Call, Pool
 from tokprep.storage.store import OutputStore, inside
@@ -50,7 +50,7 @@ class PartitionWork:
 class Publisher:
     """Keeps shards on their way, in order, while the job's process goes on with the next ones.
 
-    Each passes four queues: it waits for earlier work files to be saved, is gathered, formatted, and published.
+    Each passes three queues: it waits for earlier work files to be saved, is formatted, and is published.
     """
 
     def __init__(self, store: OutputStore, machine: Machine, uploaders: Pool, check_lease: Callable[[], None]) -> None:
@@ -60,7 +60,6 @@ class Publisher:
         self._uploaders = uploaders
         self._check_lease = check_lease
         self._saving = Backlog[tuple[PartitionWork, _Pending]](uploaders)
-        self._gathering = Backlog[tuple[PartitionWork, _Pending]](machine.pool)
         self._formatting = Backlog[tuple[PartitionWork, _Pending]](machine.pool)
         self._publishing = Backlog[tuple[PartitionWork, Line]](uploaders)
         self._discarding = Backlog[None](uploaders)
@@ -88,7 +87,7 @@ class Publisher:
                     work = works[step.partition.plan.number]
                     self._check_lease()
                     work.journal.append(step.checkpoint)
-                    self.add_shards(work, step.checkpoint.closed)
+                    self._add_shards(work, step.checkpoint.closed)
                     self._saving.add((work, step.checkpoint), self._save_work_files(work, step.checkpoint))
                     if step.selection.is_last:
                         self.add_end(work)
@@ -99,11 +98,11 @@ class Publisher:
             raise
         self.advance(wait=True)
 
-    def add_shards(self, work: PartitionWork, closed: Iterable[Extent]) -> None:
-        """Queue raw shards that are full."""
-        for extent in closed:
-            self._saving.add((work, extent))
-            self.advance()
+    def add_recorded(self, shards: Sequence[tuple[PartitionWork, Extent]]) -> None:
+        """Queue full shards that an earlier process has recorded. If it has only saved their slices, write those."""
+        for index in write_saved_slices(self._machine, [(work.raw, extent) for work, extent in shards]):
+            work, extent = shards[index]
+            self._add_shards(work, [extent])
 
     def add_end(self, work: PartitionWork) -> None:
         """Queue the end of a partition, which is recorded once all of its shards are published."""
@@ -115,8 +114,6 @@ class Publisher:
             return
         self._has_failed = True
         for (work, pending), _ in self._saving.finished(wait=wait):
-            self._gathering.add((work, pending), self._gather(work, pending))
-        for (work, pending), _ in self._gathering.finished(wait=wait):
             self._formatting.add((work, pending), self._format(work, pending))
         for (work, pending), results in self._formatting.finished(wait=wait):
             if isinstance(pending, Extent):
@@ -128,6 +125,12 @@ class Publisher:
         self._record_published(wait=wait)
         self._has_failed = False
 
+    def _add_shards(self, work: PartitionWork, closed: Iterable[Extent]) -> None:
+        """Queue raw shards that are full."""
+        for extent in closed:
+            self._saving.add((work, extent))
+            self.advance()
+
     def _save_work_files(self, work: PartitionWork, checkpoint: Checkpoint) -> list[Call]:
         """Save the new bytes of the work files. The next shard waits for this, as formatting changes raw files."""
         sizes = _key_logs(checkpoint) if checkpoint.closed or checkpoint.report else {}
@@ -136,10 +139,6 @@ class Publisher:
         ranges = {name: range(self._saved_bytes[name], size) for name, size in sizes.items()}
         self._saved_bytes.update(sizes)
         return [self._uploaders.call(_save_ranges, self._store, ranges)] if ranges else []
-
-    def _gather(self, work: PartitionWork, pending: _Pending) -> list[Call]:
-        slices = saved_slices.waiting(work.raw, pending) if isinstance(pending, Extent) else []
-        return [self._machine.pool.call(self._machine.gatherer.write_saved, work.raw, path) for path in slices]
 
     def _format(self, work: PartitionWork, pending: _Pending) -> list[Call]:
         if not isinstance(pending, Extent):

@@ -25,6 +25,7 @@ from tokprep.pipeline.workers.format import Formatter
 from tokprep.pipeline.workers.gather import Gatherer
 from tokprep.pipeline.workers.kept import KEPT_REFERENCE
 from tokprep.pipeline.workers.pack import WindowPacker
+from tokprep.pipeline.workers.regroup import Regrouper
 from tokprep.runtime.block_store import BlockStore
 from tokprep.runtime.pool import Pool
 from tokprep.settings import VERSION, absolute
@@ -68,6 +69,7 @@ def open_machine(job: ResolvedJob, part: int, lease_name: str) -> Iterator[Machi
     )
     gatherer = Gatherer(store, schema, job.packing.pad_id)
     packer = WindowPacker(job.packing, gatherer, store, schema)
+    regrouper = Regrouper(store, gatherer, sizes.read_gap_bytes)
     formatter = _formatter(job)
     methods = (
         writer.blocks,
@@ -76,10 +78,13 @@ def open_machine(job: ResolvedJob, part: int, lease_name: str) -> Iterator[Machi
         packer.pack,
         gatherer.write,
         gatherer.write_saved,
+        regrouper.list_ranges,
+        regrouper.copy,
+        regrouper.write,
         formatter.format,
     )
     with store, links.sharing(inputs), Pool(resources.worker_count, *methods) as pool:
-        yield Machine(pool, store, schema, sizes, writer, packer, gatherer, formatter, downloads)
+        yield Machine(pool, store, schema, sizes, writer, packer, gatherer, regrouper, formatter, downloads)
 
 
 def make_stages(job: ResolvedJob, machine: Machine, slice_writer: SliceWriter, journals: Sequence[Journal]) -> Stages:

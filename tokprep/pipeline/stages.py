@@ -30,6 +30,7 @@ from tokprep.pipeline.machine import Machine, SliceWriter
 from tokprep.pipeline.prefetch import ChunkPrefetcher, Demand, ReadAheadLimits
 from tokprep.pipeline.reader import Reader, StoppedAtDamage
 from tokprep.pipeline.reads import reads_from
+from tokprep.pipeline.slice_batches import write_saved_slices
 from tokprep.pipeline.steps import OpenPartition
 from tokprep.sinks import Layout
 from tokprep.storage import fencing
@@ -178,13 +179,11 @@ class Stages:
 
     def _reopen(self, raw: RawShards, shard: Extent) -> None:
         """Check that an open shard has all that is committed. Write its saved slices, unless more are to be saved."""
-        slices = saved_slices.waiting(raw, shard)
-        if not slices:
+        if not saved_slices.waiting(raw, shard):
             raw.check(shard)
         elif not self.slice_writer.needs_durable_blocks:
-            pool = self.machine.pool
-            for call in [pool.call(self.machine.gatherer.write_saved, raw, path) for path in slices]:
-                pool.next(call)
+            for _ in write_saved_slices(self.machine, [(raw, shard)]):
+                pass
             saved_slices.clear(raw, shard)
 
     def _cutters(

@@ -37,10 +37,13 @@ class BlockFolder:
     place: Place
     number_bit: int = _DURABLE_FILE
 
+    def new_number(self) -> int:
+        random_bits = int.from_bytes(os.urandom(8)) >> 2  # The top two bits stay free for `number_bit`.
+        return random_bits | self.number_bit
+
     def put(self, parts: Iterable[memoryview]) -> int:
         """Write a new block, and return its number."""
-        random_bits = int.from_bytes(os.urandom(8)) >> 2  # The top two bits stay free for `number_bit`.
-        block = random_bits | self.number_bit
+        block = self.new_number()
         path = self.path(block)
         with self.place.named_in_errors():
             fencing.make_folder(path.parent)
@@ -134,6 +137,19 @@ class BlockStore:
             memory[start : start + len(part)] = part
             start += len(part)
         return slot + 1
+
+    def reserve(self) -> int:
+        """Return the number of a new temporary block, which several workers may then fill with `write_piece`."""
+        return self._temporary.new_number()
+
+    def write_piece(self, block: int, offset: int, content: memoryview) -> None:
+        """Write some bytes of a reserved block."""
+        path = self._temporary.path(block)
+        with self.spill.named_in_errors():
+            fencing.make_folder(path.parent)
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+                file.seek(offset)
+                file.write(content)
 
     def sync(self, blocks: Iterable[int]) -> None:
         """Flush durable blocks to disk, so that they outlive a crash of the machine. Other blocks are ignored."""

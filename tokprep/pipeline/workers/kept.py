@@ -21,16 +21,16 @@ def lay_out(table: Array, lines: list[bytes], first_byte: int, order: Array) -> 
 
 def remember_kept_block(table: Array) -> None:
     """Note the block that has the entries' lines. Call this before their ids move to another block."""
-    if _has_references(table):
-        table["kept_block"] = _blocks_of_lines(table)
+    if has_references(table):
+        table["kept_block"] = blocks_of_lines(table)
 
 
 def kept_lines(store: BlockStore, table: Array) -> list[bytes]:
     """Return a line of JSON for each entry. This reads one range of each block, which must not have been released."""
     lines = [NO_FIELDS] * len(table)
-    if not _has_references(table) or not table["kept_bytes"].any():
+    if not has_references(table) or not table["kept_bytes"].any():
         return lines
-    blocks = _blocks_of_lines(table)
+    blocks = blocks_of_lines(table)
     with_lines = np.flatnonzero(table["kept_bytes"])
     by_block = with_lines[np.argsort(blocks[with_lines], kind="stable")]
     for indexes in np.split(by_block, np.flatnonzero(np.diff(blocks[by_block])) + 1):
@@ -43,9 +43,9 @@ def kept_lines(store: BlockStore, table: Array) -> list[bytes]:
     return lines
 
 
-def _has_references(table: Array) -> bool:
+def has_references(table: Array) -> bool:
     return "kept_block" in (table.dtype.names or ())
 
 
-def _blocks_of_lines(table: Array) -> Array:
+def blocks_of_lines(table: Array) -> Array:
     return np.where(table["kept_block"] == NO_BLOCK, table["block"], table["kept_block"])
