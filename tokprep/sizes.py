@@ -37,6 +37,11 @@ class Sizes:
     regroup_bytes: int = 128 << 20  # The part of a batch that a worker holds in memory.
     read_gap_bytes: int = 64 << 10  # Up to this much is read and ignored, rather than making two reads of one block.
 
+    # The sizes of a job from which on the user is warned
+    many_dedup_keys: int = 500_000_000  # Their files then take 8 GB, and no longer stay in a usual task's page cache.
+    many_documents: int = 2_000_000_000  # Ordering them takes about an hour.
+    many_reads: int = 100_000_000  # At 50,000 opens a second, they take half an hour.
+
     # Leases
     heartbeat_seconds: float = 2  # How often the holder renews a lease in a folder.
     bucket_heartbeat_seconds: float = 5  # The same in a bucket, where each renewal is a request.

@@ -32,3 +32,11 @@ def test_the_spool_can_sit_on_scratch_and_is_removed(tmp_path, monkeypatch):
     Job(source=source, tokenizer=Tokenizer(name="bytes"), resources=local, output_dir="out").run()
     assert texts_in("out") == texts_in(build(source, "plain"))
     assert list((tmp_path / "scratch").iterdir()) == []
+
+
+def test_memory_follows_the_allocation_and_is_shared_between_jobs(monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "100")
+    assert (Resources().memory_bytes, Resources(jobs=4).memory_bytes) == (100 << 20, 25 << 20)
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "0")
+    assert Resources().memory_bytes > 10**9
+    assert resources.Slurm(mem_gb=1).memory_bytes == 10**9

@@ -11,6 +11,7 @@ from tokprep.building.after import write_keys
 from tokprep.building.forecast import Forecast
 from tokprep.building.planning import plan_job
 from tokprep.building.sampling import Measurement, Sampler
+from tokprep.building.scale import scale_warnings
 from tokprep.chat.accounting import left_out_warning
 from tokprep.chat.showing import Stretch
 from tokprep.errors import TokprepError
@@ -86,6 +87,7 @@ def plan(spec: Spec, output: OutputStore) -> Estimate:
     rates = {number: measurement.rates(spec.val_fraction) for number, measurement in enumerate(measurements)}
     forecasts = [Forecast(partition, rates) for partition in job.partitions]
     sources = [_source_estimate(job, forecasts, number, measurement) for number, measurement in enumerate(measurements)]
+    sources[0].warnings += scale_warnings(job, rates)
 
     if reads_text(spec):
         engine = job.encoder.engine_name

@@ -28,6 +28,7 @@ from tokprep.building.forecast import Forecast, Rates
 from tokprep.building.part import announce, order_part, parts_with_work
 from tokprep.building.planning import resolve_for_task
 from tokprep.building.sampling import Sampler
+from tokprep.building.scale import may_be_large, scale_warnings
 from tokprep.errors import TokprepError, few, log
 from tokprep.jobspec.partitions import PartitionPlan
 from tokprep.jobspec.resolve import ResolvedJob
@@ -104,6 +105,9 @@ def schedule(spec: Spec, store: OutputStore, queued_parts: Collection[int | None
         return []
 
     announce(job)
+    if may_be_large(job):
+        for warning in scale_warnings(job, _sampled_rates(job)):
+            log.warning(warning)
     task_counts = {"encode": _assign_encoding(job, tasks), "order": 1, "write": tasks} if tasks > 1 else {}
     phases = [[TaskId(phase, number) for number in range(count)] for phase, count in task_counts.items() if count]
     return [*phases, [TaskId(PART_PHASE, part) for part in parts]]
@@ -144,6 +148,7 @@ def _assign_encoding(job: ResolvedJob, tasks: int) -> int:
 
 
 def _sampled_rates(job: ResolvedJob) -> dict[int, Rates]:
+    after.write_keys(job)
     with Sampler(job) as sampler:
         return {source: sampler.measure(source).rates(job.spec.val_fraction) for source in range(len(job.sources))}
 
@@ -235,8 +240,21 @@ def _write(job: ResolvedJob, task: TaskId, lease: Lease) -> None:
                 formatted = taken.journal.formatted
                 unwritten += [(taken, shard) for shard in shards if (shard.split, shard.number) not in formatted]
             publisher = Publisher(store, machine, uploaders, lease.check)
-            publisher.add_recorded(unwritten)
-            publisher.advance(wait=True)
+            _publish_shards(publisher, unwritten, f"{store.name}, {task.name}")
+
+
+def _publish_shards(publisher: Publisher, shards: Sequence[tuple[PartitionWork, Extent]], label: str) -> None:
+    total_ids = sum(extent.length for _, extent in shards)
+    written_ids = 0
+    with Progress(label, shares_terminal=True) as progress:
+
+        def show(extent: Extent) -> None:
+            nonlocal written_ids
+            written_ids += extent.length
+            progress.update(written_ids, written_ids / total_ids)
+
+        publisher.add_recorded(shards, on_queued=show)
+        publisher.advance(wait=True)
 
 
 def _take_shards_over(job: ResolvedJob, partition: PartitionPlan, task: TaskId, shards: list[Extent]) -> PartitionWork:

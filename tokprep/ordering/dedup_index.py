@@ -37,26 +37,40 @@ _PAIR = np.dtype([("key", "<u8"), ("value", "<i8")])
 _PAIRS_PER_PAGE = 128  # A look-up in a run reads one page.
 _PAIRS_PER_WRITE = 1 << 18
 _RUNS_PER_MERGE = 4
-_MAX_FILTER_BYTES = 256 << 20
+_DEFAULT_FILTER_BYTES = 1 << 30
+_MOST_FILTER_WORDS = 1 << 32  # 32 bits of a key choose its word.
+
+RUN_BYTES_PER_KEY = 2 * _PAIR.itemsize
+"""The most scratch space that a key takes. A merge has it in two files."""
+
+FILTER_BYTES_PER_KEY = 1.5
+"""The most memory that a key takes in a filter."""
 
 
 class DedupIndex:
     """The owner of every key that one transform has seen.
 
     `size` is the length of the log in bytes at the checkpoint to continue from. `shape` is the number of keys of a
-    document, and the number of 64-bit words in a key.
+    document, and the number of 64-bit words in a key. `table_bits` and `filter_bytes` are those of `KeyMap`.
 
     The map uses only a key's first word. So if two longer keys start alike, the later one gets no owner: its copies
     are missed, but no document is removed wrongly.
     """
 
     def __init__(
-        self, log: Path, size: int, shape: tuple[int, int], scratch: Place, *, table_bits: int = TABLE_BITS
+        self,
+        log: Path,
+        size: int,
+        shape: tuple[int, int],
+        scratch: Place,
+        *,
+        table_bits: int = TABLE_BITS,
+        filter_bytes: int = _DEFAULT_FILTER_BYTES,
     ) -> None:
         self.log = log
         self._appender = AppendLog(log, size)
         self._scratch = scratch
-        self._map = KeyMap(scratch.folder, table_bits)
+        self._map = KeyMap(scratch.folder, table_bits, filter_bytes=filter_bytes)
         origin = [(name, tables.ENTRY[name]) for name in (*_IDENTITY_FIELDS, "record", "after_byte")]
         self._row_type = np.dtype([*origin, ("keys", "<u8", shape)])  # A key that the document does not own is 0.
         self._row_count = size // self._row_type.itemsize
@@ -152,7 +166,8 @@ class KeyMap:
 
     It is a small log-structured merge tree. New keys go into a hash table in memory. When that is half full, its keys
     are sorted and written to `folder` as a run. Four runs of one size are merged into one. A look-up tries the table
-    and then every run. No answer depends on the sizes.
+    and then every run whose filter lets the key pass. All filters together take at most `filter_bytes` of memory: with
+    less, more keys pass and more pages are read. No answer depends on the sizes.
 
     Here the table has 4 slots, so every 2 keys become a run. Of 11 keys, 8 end up in a merged run, 2 in a run of their
     own, and the last one in the table. That makes two files:
@@ -165,7 +180,14 @@ class KeyMap:
     ([103, 110, 111, -1], 2)
     """
 
-    def __init__(self, folder: Path, table_bits: int = TABLE_BITS, pairs_per_write: int = _PAIRS_PER_WRITE) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        table_bits: int = TABLE_BITS,
+        pairs_per_write: int = _PAIRS_PER_WRITE,
+        filter_bytes: int = _DEFAULT_FILTER_BYTES,
+    ) -> None:
+        self._most_filter_words = filter_bytes // 8
         self._new_paths = (folder / str(number) for number in count())
         self._pairs_per_write = pairs_per_write
         self._table = np.zeros(1 << table_bits, _PAIR)  # Linear probing. A slot whose key is 0 is free.
@@ -221,29 +243,45 @@ class KeyMap:
         slots = np.flatnonzero(self._table["key"])
         slots = slots.take(np.argsort(self._table["key"][slots]))
         pieces = np.array_split(slots, len(slots) // self._pairs_per_write + 1)
-        run = _Run(next(self._new_paths), map(self._table.take, pieces), len(slots))
+        run = _Run(
+            next(self._new_paths), map(self._table.take, pieces), len(slots), self._make_room_for_filter(len(slots))
+        )
         self._table.view(np.uint8).fill(0)
         self._filled = 0
         for level in self._levels:
             level.append(run)
             if len(level) < _RUNS_PER_MERGE:
                 return
-            run = _Run.merge(next(self._new_paths), level, self._pairs_per_write)
+            runs = level.copy()
             level.clear()
+            filter_words = self._make_room_for_filter(sum(map(len, runs)))
+            run = _Run.merge(next(self._new_paths), runs, self._pairs_per_write, filter_words)
         self._levels.append([run])
+
+    def _make_room_for_filter(self, key_count: int) -> int:
+        """Return the words for a new run's filter. Until all filters fit, the largest is halved, which may be this."""
+        words = _wanted_filter_words(key_count)
+        runs = [run for level in self._levels for run in level]
+        while words + sum(run.filter_words for run in runs) > self._most_filter_words:
+            largest = max(runs, key=lambda run: run.filter_words, default=None)
+            if largest and largest.filter_words > words:
+                largest.halve_filter()
+            elif words > 1:
+                words //= 2
+            else:
+                break
+        return words
 
 
 class _Run:
     """A file of pairs that are sorted by key. In memory, it has a Bloom filter and the first key of each page."""
 
-    def __init__(self, path: Path, pieces: Iterable[Array], size: int) -> None:
+    def __init__(self, path: Path, pieces: Iterable[Array], size: int, filter_words: int) -> None:
         """Write sorted pieces that have `size` pairs in all. That is a multiple of a page, or less than one page."""
         self._path = path
         self._size = size
         self._page_size = min(_PAIRS_PER_PAGE, size)
-        # The filter gets a mapping of its own. On the heap, it would leave a hole when a merge frees it.
-        filter_words = _filter_bytes(size) // 8 + 1
-        self._filter = np.frombuffer(mmap.mmap(-1, filter_words * 8, mmap.MAP_PRIVATE), np.uint64)
+        self._filter = _empty_filter(filter_words)
         first_keys = []
         written = 0
         make_folder(path.parent)
@@ -256,10 +294,26 @@ class _Run:
                 written += len(pairs)
         self._first_keys = np.concatenate(first_keys)
 
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def filter_words(self) -> int:
+        return len(self._filter)
+
+    def halve_filter(self) -> None:
+        """Join each two neighbouring words of the filter. The keys of both then choose the joined word."""
+        old = self._filter
+        self._filter = _empty_filter(len(old) // 2)
+        if len(old) % 2:  # Only a filter of three words is odd.
+            self._filter[:] = np.bitwise_or.reduce(old)
+        else:
+            np.bitwise_or(old[::2], old[1::2], out=self._filter)
+
     @classmethod
-    def merge(cls, path: Path, runs: Sequence["_Run"], pairs_per_write: int) -> "_Run":
+    def merge(cls, path: Path, runs: Sequence["_Run"], pairs_per_write: int, filter_words: int) -> "_Run":
         """Merge runs into a new one, and delete them."""
-        size = sum(run._size for run in runs)
+        size = sum(map(len, runs))
         # Keys are hashes, so equal ranges of keys hold about equally many pairs.
         range_count = size // pairs_per_write + 1
         edges = [(1 << 64) * number // range_count for number in range(range_count + 1)]
@@ -272,7 +326,7 @@ class _Run:
 
         for run in runs:
             del run._filter  # This frees its memory before the new filter is made.
-        merged = cls(path, pieces(), size)
+        merged = cls(path, pieces(), size, filter_words)
         for run in runs:
             run._path.unlink()
         return merged
@@ -316,18 +370,24 @@ def _two_bit_masks() -> Array:
 _TWO_BIT_MASKS = _two_bit_masks()
 
 
-def _filter_bytes(key_count: int) -> int:
-    """Choose the size of a run's Bloom filter.
+def _empty_filter(words: int) -> Array:
+    """Return a filter with a mapping of its own. On the heap, it would leave a hole when a merge frees it."""
+    return np.frombuffer(mmap.mmap(-1, words * 8, mmap.MAP_PRIVATE), np.uint64)
+
+
+def _wanted_filter_words(key_count: int) -> int:
+    """Choose the size of a run's Bloom filter, if memory allows.
 
     Large runs hold nearly all keys but are asked no more often than small ones, so they get fewer bits for each key.
+    But a run of gigabytes does not stay in the page cache, and then each key that passes costs a read from the disk.
     """
-    if key_count < 1 << 25:
+    if key_count < 1 << 25 or key_count >= 1 << 29:
         bits_per_key = 12  # About 1% of absent keys pass the filter.
     elif key_count < 1 << 27:
         bits_per_key = 8  # About 3%.
     else:
         bits_per_key = 6  # About 7%.
-    return min(key_count * bits_per_key // 8, _MAX_FILTER_BYTES)
+    return min(max(key_count * bits_per_key // 64, 1), _MOST_FILTER_WORDS)
 
 
 def _read_rows(path: Path, dtype: np.dtype[np.void], rows: Array) -> Array:

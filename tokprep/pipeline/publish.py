@@ -98,11 +98,14 @@ class Publisher:
             raise
         self.advance(wait=True)
 
-    def add_recorded(self, shards: Sequence[tuple[PartitionWork, Extent]]) -> None:
+    def add_recorded(
+        self, shards: Sequence[tuple[PartitionWork, Extent]], on_queued: Callable[[Extent], None] = lambda extent: None
+    ) -> None:
         """Queue full shards that an earlier process has recorded. If it has only saved their slices, write those."""
         for index in write_saved_slices(self._machine, [(work.raw, extent) for work, extent in shards]):
             work, extent = shards[index]
             self._add_shards(work, [extent])
+            on_queued(extent)
 
     def add_end(self, work: PartitionWork) -> None:
         """Queue the end of a partition, which is recorded once all of its shards are published."""

@@ -39,18 +39,18 @@ class PendingRead(NamedTuple):
     size: int  # In bytes of input.
 
 
+def durable_read_bytes(input_bytes: int, stride: int) -> int:
+    """Return the input of a read into durable blocks. It is large, as a global shuffle opens each block many times."""
+    ideal_bytes = min(input_bytes // _DURABLE_READS_WANTED, _MOST_DURABLE_BYTES)
+    power_of_two = 1 << ideal_bytes.bit_length() >> 1
+    return max(stride, power_of_two)
+
+
 def reads_from(
     cursor: Cursor | None, units: Units, source: int, epoch: int, share: Share, *, is_durable: bool
 ) -> Iterator[PendingRead]:
-    """Yield the reads of a pass from `cursor` on. Their edges depend on the plan alone, so all machines agree on them.
-
-    Reads into durable blocks are larger, as each makes files that every shard of a global shuffle has to open.
-    """
-    read_bytes = share.stride
-    if is_durable:
-        ideal_bytes = min(int(units.starts[-1]) // _DURABLE_READS_WANTED, _MOST_DURABLE_BYTES)
-        power_of_two = 1 << ideal_bytes.bit_length() >> 1
-        read_bytes = max(read_bytes, power_of_two)
+    """Yield a pass's reads from `cursor` on. Their edges depend on the plan alone, so all machines agree on them."""
+    read_bytes = durable_read_bytes(int(units.starts[-1]), share.stride) if is_durable else share.stride
     edges = units.groups(read_bytes)
     cursor_unit, ordinal = (units.index_of(cursor[:2]) or 0, cursor[2]) if cursor else BEGINNING
     first_read = edges.searchsorted(cursor_unit, "right") - 1

@@ -122,6 +122,9 @@ def _schema(job: ResolvedJob) -> Schema:
 
 def _dedup_indexes(job: ResolvedJob, machine: Machine, journals: Sequence[Journal]) -> dict[int, DedupIndex]:
     """Load the index of each transform that finds duplicates. Such a job has only one part."""
+    shapes = [link.transform.shape for link in job.transforms.chosen if isinstance(link.transform, ByKeys)]
+    all_keys_per_document = sum(keys for keys, _ in shapes)
+    filter_bytes = job.spec.resources.memory_bytes // 2  # The rest is for the workers, and for the page cache.
     indexes = {}
     for link in job.transforms.chosen:
         if isinstance(link.transform, ByKeys):
@@ -133,6 +136,7 @@ def _dedup_indexes(job: ResolvedJob, machine: Machine, journals: Sequence[Journa
                 link.transform.shape,
                 machine.store.spill / f"keys-{link.number}",
                 table_bits=machine.sizes.dedup_table_bits,
+                filter_bytes=filter_bytes * link.transform.shape[0] // all_keys_per_document,
             )
     return indexes
 

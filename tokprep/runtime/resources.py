@@ -65,6 +65,11 @@ class Resources:
         return max(total // workers, 1)
 
     @property
+    def memory_bytes(self) -> int:
+        """The memory that the job may use."""
+        return usable_memory() // self.jobs
+
+    @property
     def scratch_folder(self) -> Path | None:
         """The absolute path of `scratch` on this machine, or None if it is not set."""
         # Variables are expanded here and not at submission, as `$TMPDIR` differs from node to node.
@@ -109,6 +114,20 @@ class Slurm(Resources):
             value = getattr(self, key)
             if value is not None:
                 count(f"resources.{key}", value)  # This only checks it. Hydra's launcher reads it from the config.
+
+    @property
+    def memory_bytes(self) -> int:
+        return min(self.mem_gb * 10**9, usable_memory()) if self.mem_gb else usable_memory()
+
+
+def usable_memory() -> int:
+    """Return the bytes of memory that this process may use: the least that the machine, a container and SLURM allow."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with suppress(OSError, ValueError):  # It holds "max" if there is no limit.
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    with suppress(KeyError, ValueError):
+        limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) << 20)
+    return min(limit for limit in limits if limit > 0)  # To SLURM, 0 means the whole node.
 
 
 def usable_cpus() -> int:
