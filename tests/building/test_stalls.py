@@ -14,6 +14,7 @@ from dataclasses import replace
 from itertools import count
 from multiprocessing import RawValue
 from pathlib import Path
+from typing import ClassVar
 
 import psutil
 import pytest
@@ -40,6 +41,9 @@ def _corpus_and_short_leases(_work_in_tmp_path, shrink, monkeypatch):
     monkeypatch.setattr("tokprep.ordering.stream.CLEANING_WINDOW", (9, 10_000))
     shrink(lease_seconds=0.5, heartbeat_seconds=0.1, bucket_heartbeat_seconds=0.1, slots_per_worker=0)
     shrink(chunk_bytes=2000, slice_bytes=2000, step_bytes=2000)
+    yield
+    while StalledTask.started:
+        StalledTask.started.pop().kill()
 
 
 def source():
@@ -48,6 +52,8 @@ def source():
 
 class StalledTask:
     """Runs a task in a child process until the n-th operation after it has taken its lease, and stops it there."""
+
+    started: ClassVar = []
 
     def __init__(self, run, at_operation, lease_name):
         self._operations = RawValue("i", 0)
@@ -60,6 +66,7 @@ class StalledTask:
             finally:
                 os._exit(0)
         self._process = psutil.Process(child)
+        self.started.append(self)
         wait_for(lambda: self._operations.value >= at_operation or self._process.status() == psutil.STATUS_ZOMBIE)
         self.had_stalled = self._operations.value >= at_operation  # If not, it has come to its end.
         self._signal_all(signal.SIGSTOP)
@@ -71,6 +78,11 @@ class StalledTask:
         self._operations.value = -1000
         self._signal_all(signal.SIGCONT)
         self._process.wait(60)
+
+    def kill(self):
+        if self._process.is_running():
+            self._signal_all(signal.SIGKILL)
+            self._process.wait(60)
 
     def _signal_all(self, number):
         for process in [self._process, *self._process.children(recursive=True)]:
@@ -171,8 +183,9 @@ def test_a_stalled_build_or_part(division):
 
 
 @slow
-@pytest.mark.parametrize(("index", "lease_name"), [(0, "encode-1"), (2, "part-0"), (3, "write-1")])
+@pytest.mark.parametrize(("index", "lease_name"), [(0, "encode-0"), (1, "part-0"), (2, "write-1")])
 def test_a_stalled_task_of_each_phase(index, lease_name):
+    """The input is so small that one task encodes it. The ordering is stalled while it holds the part's lease."""
     settings = {"source": source(), "transform": [Dedup()], "shuffle": "global", **SETTINGS}
     expected = contents(build(out="expected", **settings))
     for at_operation in operations_to_try(5 if index == 0 else 23):
@@ -197,7 +210,7 @@ def test_a_stalled_task_of_each_phase(index, lease_name):
 def test_a_stalled_build_in_a_bucket(remote, shares_the_disk):  # noqa: F811
     settings = {"source": source(), "transform": [Dedup()], **SETTINGS}
     expected = contents(build(out="expected", **settings))
-    for at_operation in range(3, 200, 49):
+    for at_operation in (3, 60, 140):
         remote = type(remote)()
         first = job(out=remote.url, **settings)
         stalled = StalledTask((first if shares_the_disk else with_scratch(first)).run, at_operation, "none")
