@@ -219,7 +219,7 @@ class _LeaseFiles(LeaseRecord):
         os.utime(self._file(self._number))
 
     def is_ours(self) -> bool:
-        return self._newest_number() == self._number
+        return self._newest_number() <= self._number  # It is lower if the holder has removed its own working folder.
 
     def release(self) -> None:
         try:
