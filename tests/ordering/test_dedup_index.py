@@ -8,11 +8,11 @@ from tests.ordering.literal import table
 from tokprep.ordering import dedup_index
 from tokprep.ordering.dedup_index import ABSENT, DedupIndex, KeyMap
 from tokprep.storage.byte_ranges import read_records
-from tokprep.storage.places import output_place
+from tokprep.storage.labelled_folders import label_as_output
 
 
 def open_index(shape, size=0):
-    return DedupIndex(Path("owners/1"), size, shape, output_place(Path("keys").absolute()), table_bits=2)
+    return DedupIndex(Path("owners/1"), size, shape, label_as_output(Path("keys").absolute()), table_bits=2)
 
 
 def duplicates(index, documents, keys):

@@ -31,7 +31,7 @@ from tokprep.reading.output import Output, SplitReader, source_configs
 from tokprep.runtime.pool import Backlog, Pool
 from tokprep.sources import Tokens
 from tokprep.storage import durable, fencing
-from tokprep.storage.places import output_place
+from tokprep.storage.labelled_folders import label_as_output
 from tokprep.storage.store import WORK
 from tokprep.tables import Array
 from tokprep.tokenization.resolved import Facts
@@ -185,7 +185,7 @@ def _has_changed(job: ResolvedJob, earlier: Earlier) -> Conflict:
 
 
 def _write_sorted_keys(job: ResolvedJob, outputs: Sequence[Output], split: str, path: Path) -> None:
-    sorter = Sorter(output_place(path.with_name("sort")), job.store.sizes.earlier_keys_in_memory)
+    sorter = Sorter(label_as_output(path.with_name("sort")), job.store.sizes.earlier_keys_in_memory)
     for earlier, output in zip(job.plan.after, outputs, strict=True):
         for keys in _keys_of_version(job, earlier, output, split):
             sorter.add(keys.view([("key", KEY)]))

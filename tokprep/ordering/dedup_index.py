@@ -21,7 +21,7 @@ from tokprep.output.logs import AppendLog
 from tokprep.storage.arrays import FileArray
 from tokprep.storage.byte_ranges import read_records
 from tokprep.storage.fencing import make_folder
-from tokprep.storage.places import Place
+from tokprep.storage.labelled_folders import LabelledFolder
 from tokprep.tables import Array, as_bytes
 
 ABSENT = -1
@@ -62,7 +62,7 @@ class DedupIndex:
         log: Path,
         size: int,
         shape: tuple[int, int],
-        scratch: Place,
+        scratch: LabelledFolder,
         *,
         table_bits: int = TABLE_BITS,
         filter_bytes: int = _DEFAULT_FILTER_BYTES,

@@ -24,14 +24,14 @@ from tokprep.output.checkpoint import SavedSort, SourceState, StreamState
 from tokprep.output.logs import AppendLog
 from tokprep.storage.arrays import npy_header
 from tokprep.storage.fencing import make_folder
-from tokprep.storage.places import Place
+from tokprep.storage.labelled_folders import LabelledFolder
 from tokprep.tables import Array, as_bytes
 
 
 class Sorts:
     """Makes a sorter for each pass over a partition's sources. These sorters keep nothing for a later process."""
 
-    def __init__(self, scratch: Place, in_memory: int, bucket_bits: int) -> None:
+    def __init__(self, scratch: LabelledFolder, in_memory: int, bucket_bits: int) -> None:
         self._scratch = scratch
         self._in_memory = in_memory
         self._bucket_bits = bucket_bits
@@ -55,7 +55,7 @@ class Sorts:
         """Return the files and folders that have to be synced before the next checkpoint."""
         return []
 
-    def _new_scratch(self) -> Place:
+    def _new_scratch(self) -> LabelledFolder:
         return self._scratch / f"sort-{uuid.uuid4().hex}"
 
 
@@ -80,22 +80,22 @@ class ResumableSorts(Sorts):
         scratch: Takes the files for sorting a single bucket.
         in_memory: The entries that a sorter may hold in memory. A source with fewer is simply read again.
         bucket_bits: As for `Sorter`.
-        place: Takes the buckets and the snapshots. It has to be removed together with the durable blocks.
+        root: Takes the buckets and the snapshots. It has to be removed together with the durable blocks.
         saved: The snapshots that the last checkpoint names.
         identity: Returns, for a source's number, a hash of whatever may change its documents between two starts.
     """
 
     def __init__(
         self,
-        scratch: Place,
+        scratch: LabelledFolder,
         in_memory: int,
         bucket_bits: int,
-        place: Place,
+        root: LabelledFolder,
         saved: Sequence[SavedSort],
         identity: Callable[[int], str],
     ) -> None:
         super().__init__(scratch, in_memory, bucket_bits)
-        self._place = place
+        self._root = root
         self._identity = identity
         self._saved = {(sort.source, sort.epoch): sort for sort in saved}
         self._snapshots: dict[int, _Snapshot | None] = {}  # The latest of each source's current pass.
@@ -108,14 +108,14 @@ class ResumableSorts(Sorts):
         if snapshot:
             return replace(snapshot.upstream, handed_on=state.handed_on)
         self._saved.pop((source, epoch), None)
-        shutil.rmtree(self._place_of(source, epoch).folder, ignore_errors=True)
+        shutil.rmtree(self._root_of(source, epoch).folder, ignore_errors=True)
         return state
 
     def sorter(self, source: int, epoch: int, upstream: Stream) -> Sorter:
         # A sort that begins anew gets a new folder, so that no earlier checkpoint can take its files for the old ones.
         saved = self._saved.get((source, epoch))
-        place = self._place_of(source, epoch) / (saved.folder if saved else uuid.uuid4().hex)
-        sorter = _DurableSorter(self._new_scratch(), self._in_memory, self._bucket_bits, place, self._snapshots[source])
+        root = self._root_of(source, epoch) / (saved.folder if saved else uuid.uuid4().hex)
+        sorter = _DurableSorter(self._new_scratch(), self._in_memory, self._bucket_bits, root, self._snapshots[source])
         self._passes[source] = epoch, sorter, upstream
         return sorter
 
@@ -126,8 +126,8 @@ class ResumableSorts(Sorts):
             if not sorter.has_spilled or (latest and latest.upstream == state):
                 continue
             snapshot = sorter.snapshot(latest.identity if latest else self._identity(source), state)
-            path = sorter.place.folder / f"{uuid.uuid4().hex}.snapshot"
-            with sorter.place.named_in_errors():
+            path = sorter.root.folder / f"{uuid.uuid4().hex}.snapshot"
+            with sorter.root.named_in_errors():
                 path.write_bytes(msgspec.msgpack.encode(snapshot))
             self._unsynced += [*sorter.take_unsynced(), path, *path.parents[:4]]
             self._snapshots[source] = snapshot
@@ -140,15 +140,15 @@ class ResumableSorts(Sorts):
         unsynced, self._unsynced = self._unsynced, []
         return unsynced
 
-    def _place_of(self, source: int, epoch: int) -> Place:
-        return self._place / f"{source}-{epoch}"
+    def _root_of(self, source: int, epoch: int) -> LabelledFolder:
+        return self._root / f"{source}-{epoch}"
 
     def _load(self, source: int, epoch: int) -> _Snapshot | None:
         """Return the snapshot of a pass, if it has one that is complete and still valid."""
         saved = self._saved.get((source, epoch))
         if saved is None:
             return None
-        folder = self._place_of(source, epoch).folder / saved.folder
+        folder = self._root_of(source, epoch).folder / saved.folder
         try:
             snapshot = msgspec.msgpack.decode((folder / saved.snapshot).read_bytes(), type=_Snapshot)
             sizes = np.array([(folder / str(bucket)).stat().st_size for bucket in range(len(snapshot.counts))])
@@ -159,13 +159,18 @@ class ResumableSorts(Sorts):
 
 
 class _DurableSorter(Sorter):
-    """A sorter whose buckets are logs in `place`, which stay when it is done. It starts with those of a snapshot."""
+    """A sorter whose buckets are logs in `root`, which stay when it is done. It starts with those of a snapshot."""
 
     def __init__(
-        self, scratch: Place, in_memory: int, bucket_bits: int, place: Place, snapshot: _Snapshot | None
+        self,
+        scratch: LabelledFolder,
+        in_memory: int,
+        bucket_bits: int,
+        root: LabelledFolder,
+        snapshot: _Snapshot | None,
     ) -> None:
         super().__init__(scratch, in_memory, bucket_bits)
-        self.place = place
+        self.root = root
         self._logs: list[AppendLog] = []
         self._unsynced: set[Path] = set()
         if snapshot:
@@ -191,12 +196,12 @@ class _DurableSorter(Sorter):
         shutil.rmtree(self._scratch.folder, ignore_errors=True)
 
     def _bucket_path(self, bucket: int) -> Path:
-        return self.place.folder / str(bucket)
+        return self.root.folder / str(bucket)
 
     def _append_to_buckets(self, by_bucket: dict[int, Array]) -> None:
-        with self.place.named_in_errors():
+        with self.root.named_in_errors():
             if not self._logs:
-                make_folder(self.place.folder)
+                make_folder(self.root.folder)
                 for bucket in range(self._bucket_count):  # A log that has to make its file waits for the disk.
                     self._bucket_path(bucket).touch()
                 self._open_logs()

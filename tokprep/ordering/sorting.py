@@ -9,7 +9,7 @@ import numpy as np
 from tokprep import tables
 from tokprep.storage.arrays import FileArray
 from tokprep.storage.fencing import make_folder
-from tokprep.storage.places import Place
+from tokprep.storage.labelled_folders import LabelledFolder
 from tokprep.tables import Array
 
 _KEY_BITS = 64
@@ -25,7 +25,7 @@ class Sorter:
     With fewer `bucket_bits`, there are fewer files, and each level uses less than a byte.
     """
 
-    def __init__(self, scratch: Place, in_memory: int, bucket_bits: int = 8, depth: int = 0) -> None:
+    def __init__(self, scratch: LabelledFolder, in_memory: int, bucket_bits: int = 8, depth: int = 0) -> None:
         self._scratch = scratch
         self._in_memory = in_memory
         self._bucket_bits = bucket_bits

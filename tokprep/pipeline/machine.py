@@ -35,7 +35,7 @@ class Machine:
 
     def remove_durable_blocks(self) -> None:
         """Delete the durable blocks. The workers do it, as freeing a file's pages takes as long as writing them."""
-        folder = self.store.durable.place.folder
+        folder = self.store.durable.root.folder
         for call in [self.pool.call(shutil.rmtree, subfolder, True) for subfolder in folder.glob("*")]:
             self.pool.next(call)
         shutil.rmtree(folder, ignore_errors=True)

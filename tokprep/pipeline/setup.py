@@ -30,7 +30,7 @@ from tokprep.runtime.block_store import BlockStore
 from tokprep.runtime.pool import Pool
 from tokprep.settings import VERSION, absolute
 from tokprep.sinks import RawShard
-from tokprep.storage.places import output_place, scratch_place
+from tokprep.storage.labelled_folders import label_as_output, label_as_scratch
 from tokprep.storage.remote import links
 from tokprep.storage.store import BLOCK_FOLDERS, WORK
 from tokprep.transforms.duplicates import ByKeys
@@ -106,11 +106,11 @@ def make_stages(job: ResolvedJob, machine: Machine, slice_writer: SliceWriter, j
 def _block_store(job: ResolvedJob, part: int, lease_name: str) -> BlockStore:
     resources = job.spec.resources
     if resources.scratch_folder:
-        spill = scratch_place(resources.scratch_folder / f"tokprep-{fingerprint(str(job.folder))[:16]}-{lease_name}")
+        spill = label_as_scratch(resources.scratch_folder / f"tokprep-{fingerprint(str(job.folder))[:16]}-{lease_name}")
     else:
-        spill = output_place(job.store.path(f"{WORK}/spill-{lease_name}"))
-    durable_place = output_place(block_folder(job, part))
-    return BlockStore(spill, durable_place, resources.worker_count, resources.sizes.slots_per_worker)
+        spill = label_as_output(job.store.path(f"{WORK}/spill-{lease_name}"))
+    durable_root = label_as_output(block_folder(job, part))
+    return BlockStore(spill, durable_root, resources.worker_count, resources.sizes.slots_per_worker)
 
 
 def _schema(job: ResolvedJob) -> Schema:

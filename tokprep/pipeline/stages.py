@@ -174,8 +174,8 @@ class Stages:
             rules = self.sources[source].damage_rules
             return fingerprint([msgspec.to_builtins(share), files, plan.max_docs, rules, bucket_bits])
 
-        place = store.durable.place / f"sorts-{plan.number}"
-        return ResumableSorts(store.spill, self._sort_in_memory, bucket_bits, place, start.sorts, identity)
+        root = store.durable.root / f"sorts-{plan.number}"
+        return ResumableSorts(store.spill, self._sort_in_memory, bucket_bits, root, start.sorts, identity)
 
     def _reopen(self, raw: RawShards, shard: Extent) -> None:
         """Check that an open shard has all that is committed. Write its saved slices, unless more are to be saved."""

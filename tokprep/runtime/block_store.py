@@ -19,7 +19,7 @@ from tokprep.errors import TokprepError
 from tokprep.runtime import worker
 from tokprep.storage import durable, fencing
 from tokprep.storage.byte_ranges import read_range
-from tokprep.storage.places import Place
+from tokprep.storage.labelled_folders import LabelledFolder
 from tokprep.tables import Array
 
 NO_BLOCK = 0
@@ -34,7 +34,7 @@ _DURABLE_FILE = 1 << 63
 class BlockFolder:
     """Blocks as files, and *receipts*: small files through which a later process finds a block by a name."""
 
-    place: Place
+    root: LabelledFolder
     number_bit: int = _DURABLE_FILE
 
     def new_number(self) -> int:
@@ -45,7 +45,7 @@ class BlockFolder:
         """Write a new block, and return its number."""
         block = self.new_number()
         path = self.path(block)
-        with self.place.named_in_errors():
+        with self.root.named_in_errors():
             fencing.make_folder(path.parent)
             with path.open("xb", buffering=1 << 18) as file:
                 file.writelines(parts)
@@ -68,14 +68,14 @@ class BlockFolder:
         paths = [self.path(block) for block in blocks]
         # A new name lasts only once its folder is synced. The two folders above a block may be new too.
         folders = {folder for path in paths for folder in path.parents[:3]}
-        with self.place.named_in_errors():
+        with self.root.named_in_errors():
             for path in [*paths, *folders]:
                 durable.sync(path)
 
     def write_receipt(self, name: str, content: bytes) -> None:
         """Write a receipt. It is not synced, so a reader has to expect that it may be missing or torn."""
         path = self._receipt_path(name)
-        with self.place.named_in_errors():
+        with self.root.named_in_errors():
             fencing.make_folder(path.parent)
             path.write_bytes(content)
 
@@ -87,22 +87,24 @@ class BlockFolder:
 
     def path(self, block: int) -> Path:
         name = f"{block:016x}"
-        return self.place.folder / name[-2:] / name
+        return self.root.folder / name[-2:] / name
 
     def _receipt_path(self, name: str) -> Path:
-        return self.place.folder / name[-2:] / f"{name}.read"
+        return self.root.folder / name[-2:] / f"{name}.read"
 
 
 class BlockStore:
     """All blocks of a job on one machine. Enter it before the workers are forked."""
 
-    def __init__(self, spill: Place, durable_place: Place, workers: int, slots_per_worker: int) -> None:
+    def __init__(
+        self, spill: LabelledFolder, durable_root: LabelledFolder, workers: int, slots_per_worker: int
+    ) -> None:
         """`spill` is the folder for temporary files, both of blocks and of other stages. It is removed at the end.
 
         Each run uses a new subfolder of it, because an earlier run may only have stalled, and could still write.
         """
         self.spill = spill / uuid.uuid4().hex[:8]
-        self.durable = BlockFolder(durable_place)
+        self.durable = BlockFolder(durable_root)
         self._temporary = BlockFolder(self.spill, _TEMPORARY_FILE)
         self._slots_per_worker = slots_per_worker
         self._slot_count = workers * slots_per_worker

@@ -32,9 +32,9 @@ from tokprep.sizes import DEFAULT_SIZES, Sizes
 from tokprep.storage import fencing
 from tokprep.storage.arrays import FileArray
 from tokprep.storage.file_names import is_hidden
+from tokprep.storage.labelled_folders import label_as_scratch
 from tokprep.storage.lease import Lease, LeaseRecord, Sighting, taken_over
 from tokprep.storage.local_store import LocalStore
-from tokprep.storage.places import scratch_place
 from tokprep.storage.store import BLOCK_FOLDERS, LEASES, PLAN, WORK, Location, OutputStore, inside
 from tokprep.tables import Array
 
@@ -183,7 +183,7 @@ class BucketStore(OutputStore):
         with (
             self._naming_bucket_in_errors(home),
             self._naming_bucket_in_errors(self.folder),
-            scratch_place(home).named_in_errors(),
+            label_as_scratch(home).named_in_errors(),
             LocalStore(home, self.sizes).lease("mirror") as lease,
         ):
             try:

@@ -18,8 +18,8 @@ from tokprep.storage import durable, fencing
 from tokprep.storage.arrays import FileArray
 from tokprep.storage.byte_ranges import read_range
 from tokprep.storage.file_names import is_hidden
+from tokprep.storage.labelled_folders import label_as_output
 from tokprep.storage.lease import Lease, LeaseRecord, Sighting
-from tokprep.storage.places import output_place
 from tokprep.storage.store import LOCKS, WORK, Location, OutputStore, inside
 
 _UNKNOWN_HOST = "?"  # Signs a lease where `flock` fails, so that a missing lock is not taken for a dead holder.
@@ -94,7 +94,7 @@ class LocalStore(OutputStore):
         return inside(self.folder, folder)
 
     def working(self) -> AbstractContextManager[object]:
-        return output_place(self.folder).named_in_errors()
+        return label_as_output(self.folder).named_in_errors()
 
     def publish(self, name: str, path: Path) -> None:
         self._move_into_place(name, path)

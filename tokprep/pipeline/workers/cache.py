@@ -23,7 +23,7 @@ from tokprep.pipeline.workers.block_layout import REFERENCE, Block, Chunk, lay_o
 from tokprep.pipeline.workers.kept import KEPT_REFERENCE
 from tokprep.pipeline.workers.read import ChunkInfo, EntryId
 from tokprep.runtime.block_store import BlockFolder
-from tokprep.storage.places import Place
+from tokprep.storage.labelled_folders import LabelledFolder
 from tokprep.tables import Array
 
 
@@ -45,7 +45,7 @@ class Cache:
     """
 
     def __init__(self, folder: Path, keys: Sequence[str | None], inputs: Sequence[Input], schema: Schema) -> None:
-        self._blocks = BlockFolder(Place(folder, "the cache", "cache_dir"))
+        self._blocks = BlockFolder(LabelledFolder(folder, "the cache", "cache_dir"))
         self._keys = keys
         self._inputs = inputs
         self._chunk_schema = schema
@@ -86,7 +86,7 @@ class Cache:
             self._blocks.write_receipt(self._name(read, start), msgspec.msgpack.encode(receipt))
         except OSError as error:
             self._is_writable = False
-            folder = self._blocks.place.folder
+            folder = self._blocks.root.folder
             log.warning(f"Cannot write to the cache in {folder} ({error.strerror}). The job goes on without.")
 
     def _name(self, read: Read, start: Position) -> str:
