@@ -42,7 +42,7 @@ from tokprep.runtime.pool import Backlog, Pool
 from tokprep.settings import count, optional_count
 from tokprep.storage.store import Location
 from tokprep.tables import Array
-from tokprep.tokenization.token_bytes import Speller
+from tokprep.tokenization.token_bytes import ByteDecoder
 
 LONGEST_TEXT_BYTES = 4096
 CONTEXT_BYTES = 120  # How much of the document a hit shows on each side.
@@ -115,8 +115,8 @@ def search(
         manifest = output.manifest
         if not output.has_ids and manifest.format != "text":
             raise TokprepError(f"tokprep cannot read the format {manifest.format} back. Search an output of sink=npy.")
-        speller = Speller(output.tokenizer(), trust_remote_code)
-        stored_text = speller.as_stored(text)
+        decoder = ByteDecoder(output.tokenizer(), trust_remote_code)
+        stored_text = decoder.as_stored(text)
         if not stored_text:
             raise TokprepError(f"The tokenizer keeps nothing of the text '{few([text])}'. Search for some words.")
 
@@ -127,7 +127,7 @@ def search(
             warnings.append(f"The tokenizer stores that text as '{few([stored_text])}', so that was searched for.")
 
         row_length = output.row_length(seq_len)
-        scanner = _Scanner(output, speller, stored_text.encode(), max_hits)
+        scanner = _Scanner(output, decoder, stored_text.encode(), max_hits)
         total = 0
         first_hits: list[Hit] = []
         with Pool(Resources(workers=workers).worker_count, scanner.scan) as pool:
@@ -367,12 +367,12 @@ class _DecodedBlock(NamedTuple):
 class _Scanner:
     """Searches ranges of an output's splits. Each worker inherits it."""
 
-    def __init__(self, output: Output, speller: Speller, needle: bytes, max_matches: int) -> None:
+    def __init__(self, output: Output, decoder: ByteDecoder, needle: bytes, max_matches: int) -> None:
         self.output = output
         self.splits = {name: output.split(name) for name in output.manifest.splits}
         self.needle = needle
         self.max_matches = max_matches
-        self._speller = speller
+        self._decoder = decoder
         self._row_tokens = output.manifest.row_tokens or 1
         self._block_tokens = output.store.sizes.search_block_tokens
 
@@ -460,7 +460,7 @@ class _Scanner:
     def _decode(self, start: int, span: Span) -> _DecodedBlock:
         """Decode a block of ids. Padding, BOS and EOS are first replaced by `silent_id`, which decodes to no bytes."""
         tokenizer = self.output.manifest.tokenizer
-        silent_id = self._speller.silent_id
+        silent_id = self._decoder.silent_id
         runs = span.segments.runs(self._continuations(span.segments))
         edges = runs.edges
         is_padding = runs.is_padding
@@ -479,10 +479,10 @@ class _Scanner:
             ends_with_eos = ids[lasts] == tokenizer.eos_id
             ids[lasts[ends_with_eos]] = silent_id
 
-        text, token_offsets = self._speller.spellings.join(ids)
+        text, token_offsets = self._decoder.table.join(ids)
         run_starts = token_offsets[edges[:-1]]
         run_stops = token_offsets[edges[1:]]
-        if self._speller.adds_space:  # The tokenizer has put a space before each document, which must not match.
+        if self._decoder.adds_space:  # The tokenizer has put a space before each document, which must not match.
             has_first_word = (runs.positions <= int(has_leading_token)) & (run_starts < run_stops)
             starts_with_space = text[run_starts[has_first_word]] == ord(" ")
             run_starts[has_first_word] += starts_with_space

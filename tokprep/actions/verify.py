@@ -36,7 +36,7 @@ from tokprep.storage.store import Location, OutputStore, inside
 from tokprep.tables import PADDING
 from tokprep.tokenization.encoder import Encoder
 from tokprep.transforms.base import Context
-from tokprep.transforms.chain import Link, Transforms
+from tokprep.transforms.chain import NamedTransform, Transforms
 from tokprep.transforms.documents import Codec
 
 _SHARD_NAME = re.compile(r"(train|val)_\d+")
@@ -356,7 +356,7 @@ def _compare_with_input(
     links = []  # The transforms to run again, set up as for a job with a single source.
     for name, settings in (_text_transforms(manifest, unit.input) or {}).items():
         transform = build_stage(settings).prepared(Context(name, encoder.resolved))
-        links.append(Link(number=1, name=name, transform=transform, sources=frozenset([0])))
+        links.append(NamedTransform(number=1, name=name, transform=transform, sources=frozenset([0])))
     codec = Codec(encoder, lambda entry: path)
     is_chat = (_source_settings(manifest, unit.input) or {}).get("chat")
     is_older_conversation = is_chat and not manifest.compat.has_checked_conversations

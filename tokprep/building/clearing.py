@@ -69,7 +69,7 @@ def _written_files(store: OutputStore) -> list[str]:
     if manifest := read_if_intact(Manifest.read, store):
         names += manifest.files
     names += [name for shard in recorded_shards(store) for name in shard.files]
-    if tokenizer := Resolved.open_if_sound(store.local_copy(TOKENIZER)):
+    if tokenizer := Resolved.open_if_intact(store.local_copy(TOKENIZER)):
         names += [f"{TOKENIZER}/{path.relative_to(tokenizer.folder)}" for path in tokenizer.paths]
 
     # A damaged journal no longer lists its shards. But only tokprep writes an index with a name like train_000000.

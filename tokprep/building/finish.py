@@ -60,7 +60,7 @@ def finish(job: ResolvedJob) -> None:
 def has_side_files(job: ResolvedJob) -> bool:
     """Return whether the output has the job's config and an intact copy of its tokenizer."""
     has_config = _has_content(job.store, CONFIG, _config_yaml(job))
-    return has_config and Resolved.open_if_sound(job.store.local_copy(TOKENIZER)) is not None
+    return has_config and Resolved.open_if_intact(job.store.local_copy(TOKENIZER)) is not None
 
 
 def write_side_files(job: ResolvedJob) -> dict[str, File]:
@@ -68,7 +68,7 @@ def write_side_files(job: ResolvedJob) -> dict[str, File]:
     store = job.store
     config = _config_yaml(job)
     _write_unless_same(store, CONFIG, config)
-    tokenizer = Resolved.open_if_sound(store.local_copy(TOKENIZER))
+    tokenizer = Resolved.open_if_intact(store.local_copy(TOKENIZER))
     if tokenizer is None:
         for name, content in job.encoder.resolved.contents():
             store.write(f"{TOKENIZER}/{name}", content)

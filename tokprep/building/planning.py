@@ -101,7 +101,7 @@ def _add_source(plan: Plan, name: str, source: Source | Tokens, original: Manife
 
 
 def _saved_tokenizer(store: OutputStore) -> Resolved | None:
-    return Resolved.open_if_sound(store.local_copy(TOKENIZER))
+    return Resolved.open_if_intact(store.local_copy(TOKENIZER))
 
 
 def _with_tokenizer(spec: Spec, store: OutputStore, plan: Plan, tokenizer: Resolved) -> ResolvedJob:

@@ -27,7 +27,7 @@ from tokprep.pipeline.reads import BEGINNING, Read
 from tokprep.pipeline.workers.read import read_texts
 from tokprep.runtime.pool import Call, Pool
 from tokprep.tables import ENTRY, Array, Status
-from tokprep.transforms.base import Origin
+from tokprep.transforms.base import ChunkOrigin
 from tokprep.transforms.documents import Codec, Documents, trained_tokens
 
 _SAMPLES_OF_LOCAL = 16
@@ -257,7 +257,7 @@ class Sampler:
         too_long = 0
         if job.overflow:
             batch = self._transforms.schema(batch.ids.dtype).conform(batch)
-            batch = job.overflow.on_ids(batch, Origin(number, Share((0, 0), (0, 0), 0), 0))
+            batch = job.overflow.on_ids(batch, ChunkOrigin(number, Share((0, 0), (0, 0), 0), 0))
             too_long = int(np.count_nonzero(batch.table["overflow"]))
 
         table = batch.table

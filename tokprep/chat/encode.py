@@ -11,7 +11,7 @@ from tokprep.chat.records import Conversation, Rendered
 from tokprep.chat.rendering import byte_offsets
 from tokprep.tables import Array, count_up
 from tokprep.tokenization.encoder import Encoder
-from tokprep.tokenization.token_bytes import Speller, token_sizes
+from tokprep.tokenization.token_bytes import ByteDecoder, token_sizes
 
 
 class ChatEncoder:
@@ -101,9 +101,10 @@ class ChatEncoder:
             edges = np.zeros(len(batch.ids) + 1, np.int64)
             np.cumsum(self._token_sizes.take(batch.ids), out=edges[1:])
             stops = edges[1:]
+            # Such a tokenizer can only drop bytes, so a text whose tokens add up to its size has lost none.
             is_exact = np.diff(edges[batch.offsets]) == text_sizes
         else:
-            decoded, edges = self._decoder.spellings.join(batch.ids)
+            decoded, edges = self._decoder.table.join(batch.ids)
             if self._decoder.adds_space:
                 decoded, edges = self._without_added_spaces(batch, text_sizes, decoded, edges)
             stops = np.maximum(edges[1:], edges[:-1] + 1)  # A token without bytes goes with the byte after it.
@@ -122,6 +123,7 @@ class ChatEncoder:
             text = texts[index].decode()
             byte_of_character = np.array(byte_offsets(text, list(range(len(text) + 1))))
             character_spans = np.array(encoder.offsets(texts[index]), np.int64).reshape(-1, 2)
+            # The caller searches these positions by bisection, so none may lie before that of the token before it.
             byte_spans = text_starts[index] + np.maximum.accumulate(byte_of_character[character_spans])
             tokens = slice(batch.offsets[index], batch.offsets[index + 1])
             starts[tokens], stops[tokens] = byte_spans.T
@@ -154,8 +156,8 @@ class ChatEncoder:
         return None if self._encoder.why_slow else token_sizes(self._tokenizer)
 
     @cached_property
-    def _decoder(self) -> Speller:
-        return Speller(self._tokenizer, self._trust_remote_code)
+    def _decoder(self) -> ByteDecoder:
+        return ByteDecoder(self._tokenizer, self._trust_remote_code)
 
     @cached_property
     def _line_break_ids(self) -> Array:

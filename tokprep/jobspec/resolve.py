@@ -37,7 +37,7 @@ from tokprep.storage import credentials
 from tokprep.storage.store import WORK, OutputStore
 from tokprep.tokenization.encoder import Encoder
 from tokprep.transforms.base import Context, IdTransform
-from tokprep.transforms.chain import Link, Transforms
+from tokprep.transforms.chain import NamedTransform, Transforms
 from tokprep.transforms.exclusions import Exclusions
 from tokprep.transforms.id_transforms import HoldOut, Overflow, SeparatorFirst, ShuffleKey
 
@@ -121,7 +121,7 @@ class ResolvedJob:
         links = []
         for number, (name, transform) in enumerate(transforms_of(spec).items(), 1):
             context = Context(name, self.encoder.resolved, self.plan.config["transform"][name])
-            links.append(Link(number, name, transform.prepared(context), _numbers(transform.sources, names)))
+            links.append(NamedTransform(number, name, transform.prepared(context), _numbers(transform.sources, names)))
         exclusions = None
         if spec.val_per_source or spec.after:
             exclusions = Exclusions(self.rule, spec.val_per_source, self.plan.after, self.folder / EARLIER_KEYS)

@@ -19,7 +19,7 @@ from tokprep.pipeline.reader import Reader, StoppedAtDamage
 from tokprep.pipeline.workers.kept import kept_lines
 from tokprep.runtime.block_store import BlockStore
 from tokprep.tables import Array
-from tokprep.transforms.chain import Link
+from tokprep.transforms.chain import NamedTransform
 from tokprep.transforms.duplicates import KEYS
 
 
@@ -41,7 +41,7 @@ class Cleaner(stream.Windowed):
         self,
         reader: Reader,
         state: StreamState,
-        links: Sequence[Link],
+        links: Sequence[NamedTransform],
         dedup_indexes: Mapping[int, DedupIndex],
         store: BlockStore,
         duplicate_scope: int | None,
@@ -114,7 +114,7 @@ class Cleaner(stream.Windowed):
                 verdicts["owner"][reaching[duplicates]] = tables.convert(first_occurrences, logs.ORIGIN)
         return verdicts
 
-    def _find_duplicates(self, link: Link, table: Array) -> tuple[Array, Array]:
+    def _find_duplicates(self, link: NamedTransform, table: Array) -> tuple[Array, Array]:
         """Return the indexes of the duplicates in a table, and the first occurrence of each."""
         index = self._dedup_indexes[link.number]
         (key_column,) = link.transform.columns

@@ -87,8 +87,8 @@ def as_one_pattern(steps: list[Step]) -> str | None:
 def stays_whole(token: str, steps: list[Step]) -> bool:
     """Tell whether the Digits steps that come after ByteLevel leave a token unsplit.
 
-    Dropping the merges of all other tokens has the same effect as such a step. It takes some bytes for numerals, such
-    as the second of "ü", which the vocabulary writes as "Ã¼".
+    Dropping the merges of all other tokens has the same effect as such a step. The step sees the characters that stand
+    for bytes, and some of those are numerals. For example, "ü" is written "Ã¼", and the step splits off the "¼".
     """
     numeral_count = sum(char in _NUMERAL_BYTES for char in token)
     if numeral_count == 0:

@@ -74,12 +74,12 @@ class Resolved:
     @classmethod
     def open(cls, folder: Path) -> "Resolved":
         """Open a saved tokenizer. It is an error if a file is missing or damaged."""
-        if resolved := cls.open_if_sound(folder):
+        if resolved := cls.open_if_intact(folder):
             return resolved
         raise TokprepError(f"The tokenizer in {folder} is missing or damaged. Delete it and run the build command.")
 
     @classmethod
-    def open_if_sound(cls, folder: Path) -> "Resolved | None":
+    def open_if_intact(cls, folder: Path) -> "Resolved | None":
         """Open a saved tokenizer, or return None if a file is missing or damaged."""
         try:
             facts = msgspec.json.decode((folder / FACTS).read_bytes(), type=Facts)

@@ -189,7 +189,7 @@ def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
 
 def _native_of_saved_copy(folder: Path, auto: Any) -> Native | None:
     """Recognize an output's copy of a native file, so that it keeps its library as the reference engine."""
-    saved = Resolved.open_if_sound(folder) if folder.is_absolute() else None
+    saved = Resolved.open_if_intact(folder) if folder.is_absolute() else None
     if not (saved and saved.facts.library):
         return None
     if saved.facts.pattern:
@@ -409,6 +409,7 @@ def _correct_reference_engine(auto: Any, resolved: Resolved, name: str, trust_re
     expected = {text: _ids_or_none(encode, text) for text in sorted(texts, key=len)}
 
     def shortest_mismatch() -> str | None:
+        """Compare with a new engine, which applies whatever `facts.correction` says by now."""
         engine = ReferenceEngine(resolved, trust_remote_code)
         return next((text for text, ids in expected.items() if _ids_or_none(engine.encode_one, text) != ids), None)
 

@@ -27,13 +27,13 @@ class ByteTable:
         """`texts` has each id decoded. Where that is only part of a character, the bytes come from `token_of`."""
         import pyarrow as pa
 
-        self.each = [
+        token_bytes = [
             _bytes_of(token_of(token_id), text) if "\ufffd" in text else text.encode()
             for token_id, text in enumerate(texts)
         ]
-        offsets = np.cumsum([0, *map(len, self.each)], dtype=np.int64)
+        offsets = np.cumsum([0, *map(len, token_bytes)], dtype=np.int64)
         # It is made from buffers because `pa.array` imports pandas, which takes longer than a shard does.
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(self.each))]
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(token_bytes))]
         self._table = pa.Array.from_buffers(pa.large_binary(), len(texts), buffers)
 
     def join(self, ids: Array) -> tuple[Array, Array]:
@@ -48,11 +48,11 @@ class ByteTable:
         return np.frombuffer(data_buffer, np.uint8, offsets[-1]), offsets
 
 
-class Speller:
+class ByteDecoder:
     """Decodes any tokenizer's ids to bytes, as they stand in the middle of a text. Special tokens are included.
 
     Attributes:
-        spellings: The table of each id's bytes.
+        table: The table of each id's bytes.
         silent_id: An id beyond the vocabulary that has no bytes. Put it in place of a token to hide that.
         is_added: For each id, whether it is an added token.
         adds_space: Whether the tokenizer puts a space before each document.
@@ -84,7 +84,7 @@ class Speller:
         texts = [decode([*prefix_ids, token_id])[prefix_length:] for token_id in range(resolved.facts.size)]
         self.is_added = np.isin(np.arange(len(texts)), added_ids)
         self.silent_id = len(texts)
-        self.spellings = ByteTable([*texts, ""], token_of)
+        self.table = ByteTable([*texts, ""], token_of)
         self.adds_space = self._round_trip("a").startswith(" ")
 
     def as_stored(self, text: str) -> str:
@@ -93,7 +93,7 @@ class Speller:
         return text if decoded in (text, " " + text) else decoded.strip()
 
     def _round_trip(self, text: str) -> str:
-        data, _ = self.spellings.join(np.array(self._encode(text), np.int64))
+        data, _ = self.table.join(np.array(self._encode(text), np.int64))
         return data.tobytes().decode(errors="replace")
 
 

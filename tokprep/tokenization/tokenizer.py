@@ -92,7 +92,7 @@ class Tokenizer:
         """
         options = self._resolver_options() | {"for_chat": for_chat}
         entry = self._cache_entry(options)
-        resolved = Resolved.open_if_sound(entry) if entry else None
+        resolved = Resolved.open_if_intact(entry) if entry else None
         if not resolved:
             purpose = " for conversations" if for_chat else ""
             log.info(f"Preparing the tokenizer {self.name}{purpose}. This happens once.")
@@ -168,7 +168,7 @@ class Tokenizer:
             draft = Path(scratch, "new")
             self._run_resolver(draft, options)
             entry = self._cache_entry(options) or root / fingerprint(scratch)
-            if not Resolved.open_if_sound(entry):
+            if not Resolved.open_if_intact(entry):
                 with suppress(FileNotFoundError):
                     entry.rename(Path(scratch, "damaged"))
                 try:

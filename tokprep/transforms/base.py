@@ -14,7 +14,7 @@ from tokprep.inputs import Share
 from tokprep.tokenization.resolved import Resolved
 from tokprep.transforms.documents import Documents
 
-Place = dict[str, Any]
+RecordLocation = dict[str, Any]
 """Where a record is in the input, in the form that removed.log has."""
 
 
@@ -67,7 +67,7 @@ class Transform:
         """Remove or change some documents of a chunk."""
         raise NotImplementedError
 
-    def explain(self, match: int) -> tuple[str, Place | None]:
+    def explain(self, match: int) -> tuple[str, RecordLocation | None]:
         """Return why a document was removed, and the record that it matched, if any.
 
         `match` is the number that `apply` gave to `Documents.remove` for it.
@@ -80,7 +80,7 @@ class Transform:
 
 
 @dataclass(frozen=True)
-class Origin:
+class ChunkOrigin:
     """The source, the share of it, and the epoch that a chunk belongs to."""
 
     source: int
@@ -97,4 +97,4 @@ class IdTransform(Protocol):
     @property
     def columns(self) -> Sequence[Column]: ...
 
-    def on_ids(self, batch: Batch, origin: Origin) -> Batch: ...
+    def on_ids(self, batch: Batch, origin: ChunkOrigin) -> Batch: ...

@@ -20,7 +20,7 @@ from tokprep.output import logs
 from tokprep.output.index import origin
 from tokprep.sources import Files
 from tokprep.tables import Array, Status, count_up
-from tokprep.transforms.base import Place
+from tokprep.transforms.base import RecordLocation
 from tokprep.transforms.words import FACTOR, Words, ngrams, words_of
 
 _MIN_PHRASE_WORDS = 8
@@ -71,7 +71,7 @@ class Items:
         item_starts = np.unique(self.words.offsets)
         return replace(self, text_starts=item_starts, field_starts=item_starts)
 
-    def location(self, item: int) -> Place:
+    def location(self, item: int) -> RecordLocation:
         """Return where an item is, in the form that removed.log has."""
         input_index, record = self.origins[item].tolist()
         return logs.origin_fields(self.inputs[input_index].path, record, 0)

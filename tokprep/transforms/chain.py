@@ -10,7 +10,7 @@ from tokprep.batch import MASK, Batch, Column, Schema
 from tokprep.errors import TokprepError, few
 from tokprep.output.describing import describe
 from tokprep.tables import Status
-from tokprep.transforms.base import IdTransform, Origin, Transform
+from tokprep.transforms.base import ChunkOrigin, IdTransform, Transform
 from tokprep.transforms.documents import Codec, Documents, with_mask
 from tokprep.transforms.duplicates import ByKeys
 from tokprep.transforms.exclusions import Exclusions
@@ -28,7 +28,7 @@ _RESULT_COLUMNS = (
 _MAX_TRANSFORMS = 32
 
 
-class Link(NamedTuple):
+class NamedTransform(NamedTuple):
     """One transform in a job's chain."""
 
     number: int  # It counts from 1.
@@ -45,7 +45,7 @@ class Transforms:
     then runs the rest.
     """
 
-    chosen: Sequence[Link]  # Those of the key `transform`.
+    chosen: Sequence[NamedTransform]  # Those of the key `transform`.
     seed: int
     of_ids: Sequence[IdTransform] = ()
     has_mask: bool = False
@@ -67,7 +67,7 @@ class Transforms:
         is_random = any(isinstance(link.transform, Fim) for link in links)
         return [settings, self.seed if is_random else None, self.exclusions.cache_key if self.exclusions else None]
 
-    def of_source(self, source: int) -> list[Link]:
+    def of_source(self, source: int) -> list[NamedTransform]:
         """Return the transforms that apply to one source."""
         return [link for link in self.chosen if source in link.sources]
 
@@ -102,7 +102,7 @@ class Transforms:
         documents = Documents(texts, table, codec, is_tokenized=is_tokenized)
         return replace(self, exclusions=None).apply(documents, source)
 
-    def on_ids(self, batch: Batch, origin: Origin) -> Batch:
+    def on_ids(self, batch: Batch, origin: ChunkOrigin) -> Batch:
         """Run the steps that other settings ask for on an encoded chunk."""
         for transform in self.of_ids:
             batch = _without_removed_ids(transform.on_ids(batch, origin))

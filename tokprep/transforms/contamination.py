@@ -11,7 +11,7 @@ from tokprep.errors import TokprepError
 from tokprep.settings import FREE, LITERAL, PATHS, TEXT, TEXTS, count
 from tokprep.sources import Files
 from tokprep.storage.discovery import Paths
-from tokprep.transforms.base import Context, Place, Transform
+from tokprep.transforms.base import Context, RecordLocation, Transform
 from tokprep.transforms.benchmarks import Items, Phrases, read_items
 from tokprep.transforms.documents import Documents
 from tokprep.transforms.words import MAX_NGRAM, words_of
@@ -122,7 +122,7 @@ class Decontaminate(Transform):
         matches = self._phrases.find(words_of(documents.texts))
         documents.remove(matches.documents, matches.items << _SIZE_BITS | matches.sizes)
 
-    def explain(self, match: int) -> tuple[str, Place]:
+    def explain(self, match: int) -> tuple[str, RecordLocation]:
         assert self._items is not None
         item, size = divmod(match, 1 << _SIZE_BITS)
         return f"shares {size} words in a row with a benchmark item", self._items.location(item)

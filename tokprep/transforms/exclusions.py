@@ -45,6 +45,7 @@ class Exclusions:
         """Skip what is excluded. `held_out_only` is for a read that gathers one source's validation documents."""
         if held_out_only:
             documents.forget_skipped()  # The training partition counts those.
+            # It counts the training documents too. `BLANK` is the status that no count includes.
             documents.skip(~holds_out(self.rule, documents.hashes), Status.BLANK)
         elif self.val_per_source:
             documents.skip(holds_out(self.rule, documents.hashes), Status.HELD_OUT)

@@ -12,7 +12,7 @@ from tokprep.batch import MASK, Batch, Column
 from tokprep.hashing import scramble
 from tokprep.output.manifest import Rule
 from tokprep.tables import Array, Status, count_up
-from tokprep.transforms.base import Origin
+from tokprep.transforms.base import ChunkOrigin
 from tokprep.transforms.documents import trained_tokens
 
 _VALIDATION_SALT = 0x76616C  # It makes the split independent of every other use of the seed.
@@ -28,7 +28,7 @@ class ShuffleKey:
     seed: int
     columns = (Column("key", "<u8"),)
 
-    def on_ids(self, batch: Batch, origin: Origin) -> Batch:
+    def on_ids(self, batch: Batch, origin: ChunkOrigin) -> Batch:
         batch.table["key"] = self._keys(batch.table, origin.epoch)
         if origin.share.key_range:
             batch.table["status"][~self.in_range(batch.table, *origin.share.key_range)] = Status.OTHER_PART
@@ -51,7 +51,7 @@ class HoldOut:
     rule: Rule
     columns = (Column("held_out", "?"),)
 
-    def on_ids(self, batch: Batch, origin: Origin) -> Batch:
+    def on_ids(self, batch: Batch, origin: ChunkOrigin) -> Batch:
         if self.rule.fraction:
             table = batch.table
             table["held_out"] = holds_out(self.rule, table["hash"])
@@ -72,7 +72,7 @@ class SeparatorFirst:
     separator: int
     columns = ()
 
-    def on_ids(self, batch: Batch, origin: Origin) -> Batch:
+    def on_ids(self, batch: Batch, origin: ChunkOrigin) -> Batch:
         return batch.move_separator(self.separator, to_front=True)
 
 
@@ -86,7 +86,7 @@ class Overflow:
 
     columns = (Column("overflow", "<u4"),)  # How many tokens a document has lost.
 
-    def on_ids(self, batch: Batch, origin: Origin) -> Batch:
+    def on_ids(self, batch: Batch, origin: ChunkOrigin) -> Batch:
         table = batch.table
         is_long = (table["length"] > self.row_tokens) & (table["status"] == Status.KEPT)
         if self.choice == "auto" and origin.source not in self.chat_sources:

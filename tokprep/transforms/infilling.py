@@ -182,11 +182,15 @@ def _cut(content: bytes, first: float, second: float) -> tuple[bytes, bytes, byt
 
 
 def _choose_lead_in(codec: Codec) -> _LeadIn:
-    """Return a lead-in with which separately encoded parts decode to their joined text. It is empty if that works."""
+    """Choose the text to encode before each part, so that the parts decode to their joined text without added spaces.
+
+    Most tokenizers add no space, and get an empty one.
+    """
     encoder = codec.encoder
     probes = ["a", "b", " c", "\n", "  D", "é中"]
     for lead_in in (b"", _LEAD_IN):
-        encoded = encoder.encode([lead_in or b"a", *(lead_in + probe.encode() for probe in probes)]).tolist()
+        first_text = lead_in or b"a"  # A decoder may treat its first token specially, so the probes come after another.
+        encoded = encoder.encode([first_text, *(lead_in + probe.encode() for probe in probes)]).tolist()
         opening_ids, *probe_ids = (ids[encoder.add_bos : len(ids) - encoder.add_eos] for ids in encoded)
         lead_in_ids = opening_ids if lead_in else []
         joined_ids = opening_ids + [token_id for ids in probe_ids for token_id in ids[len(lead_in_ids) :]]

@@ -16,7 +16,7 @@ from tokprep.pipeline.workers.read import read_texts
 from tokprep.sizes import Sizes
 from tokprep.tables import Array
 from tokprep.tokenization.encoder import Encoder
-from tokprep.transforms.base import Origin
+from tokprep.transforms.base import ChunkOrigin
 from tokprep.transforms.chain import Transforms
 from tokprep.transforms.documents import Codec, Documents
 
@@ -38,7 +38,7 @@ class ChunkEncoder:
 
     def chunks(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Chunk]:
         """Yield the encoded chunks of a read, from `start` on. `enough_tokens` keeps them small if little is needed."""
-        origin = Origin(read.source, read.share, read.epoch)
+        origin = ChunkOrigin(read.source, read.share, read.epoch)
         for batch, info in self._cached_or_encoded(read, start, enough_tokens):
             yield Chunk(self.transforms.on_ids(self.schema.conform(batch), origin), info)
 
