@@ -1,6 +1,7 @@
 """Every field of a record is used or named, and the advice about an unused one works when it is typed."""
 
 import json
+import os
 import re
 import shlex
 from pathlib import Path
@@ -237,3 +238,18 @@ def test_fim_is_refused_for_conversations_before_anything_is_written():
         with pytest.raises(TokprepError, match=f"fim would cut up conversations.*{re.escape(remedy)}"):
             build(source, tokenizer=plain_tokenizer(), transform=Fim())
         assert not Path("out").exists()
+
+
+def test_an_earlier_releases_output_warns_and_is_not_repaired_with_another_mask(monkeypatch, caplog):
+    path = Path(write("a.jsonl", [flagged(loss=1)]))
+    with monkeypatch.context() as patch:
+        patch.setattr("tokprep.output.compat.FORMAT_VERSION", 2)
+        build(chat(path), tokenizer=plain_tokenizer())
+    # That release trained a reply whatever this flag said. So it would have made the shard from this input.
+    status = path.stat()
+    path.write_bytes(jsonl([flagged(loss=0)]))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    Path("out/train_000000.npy").unlink()
+    with pytest.raises(TokprepError, match="It was written by an earlier release"):
+        build(chat(path), tokenizer=plain_tokenizer())
+    assert "This output was begun by an earlier release" in caplog.text
