@@ -19,13 +19,13 @@ MASK = "REDACTED"
 # Folders are named after masked URLs, so a change to these words would rename some.
 SECRET_WORDS = "x-amz-|x-goog-|token|sig|key|secret|credential|pass|pwd|auth|expires|policy"
 _SECRET = re.compile(
-    rf"(?i)((?:[?&]|&amp;)(?=[\w-]{{0,60}}?(?:{SECRET_WORDS}))[\w-]{{1,80}}=)(?!{MASK})[^&#\s'\"]+"  # a URL's parameter
-    rf"|(://)(?!{MASK})[^/?#\s]+(?=@)"  # its login
-    r"|(\bBearer |\bSignature=(?=[0-9a-f]{64}))[\w.~+/=-]{8,}"  # a header
-    r"|\bhf_[a-z0-9]{20,}"
+    rf"(?i)((?:[?&]|&amp;)(?=[\w-]{{0,60}}?(?:{SECRET_WORDS}))[\w-]{{1,80}}=)(?!{MASK})[^&#\s'\"]+"  # A URL's query.
+    rf"|(://)(?!{MASK})[^/?#\s]+(?=@)"  # A URL's user and password.
+    r"|(\bBearer |\bSignature=(?=[0-9a-f]{64}))[\w.~+/=-]{8,}"  # A header's value.
+    r"|\bhf_[a-z0-9]{20,}"  # A token for the Hub.
 )
 _SECRET_VARIABLES = ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_SHORTEST_SECRET = 16  # a placeholder such as "test" is also an ordinary word
+_SHORTEST_SECRET = 16  # A shorter value may be a placeholder such as "test", which is also an ordinary word.
 
 
 class TokprepError(Exception):
@@ -47,7 +47,10 @@ log.addFilter(_make_record_visible)
 
 @contextmanager
 def explained() -> Iterator[None]:
-    """Where errors leave. The operating system's get a remedy, and all lose their secrets."""
+    """Prepare the errors of an entry point for the user.
+
+    Secrets are masked in every error. An `OSError` or a `MemoryError` becomes a `TokprepError` with a remedy.
+    """
     try:
         yield
     except Exception as error:
@@ -60,7 +63,7 @@ def explained() -> Iterator[None]:
 
 
 def redacted(text: str) -> str:
-    """Libraries quote URLs and headers in their errors.
+    """Mask the secrets in a text, such as those in the URLs and headers that libraries quote in their errors.
 
     >>> redacted("301 for url 'https://me:pw@s3.example/a?v=1&X-Amz-Signature=9f3c', as it moved")
     "301 for url 'https://REDACTED@s3.example/a?v=1&X-Amz-Signature=REDACTED', as it moved"
@@ -72,26 +75,27 @@ def redacted(text: str) -> str:
 
 
 def _redact_chain(error: BaseException | None, seen: set[int]) -> None:
-    """A traceback also prints the errors that led to this one."""
+    """Mask the secrets in an error, and in the errors that led to it, as a traceback prints those too."""
     if error is not None and id(error) not in seen:
         seen.add(id(error))
-        error.args = tuple(redacted(one) if isinstance(one, str) else one for one in error.args)
+        error.args = tuple(redacted(argument) if isinstance(argument, str) else argument for argument in error.args)
         for inner in (error.__cause__, error.__context__, *error.args):
             _redact_chain(inner if isinstance(inner, BaseException) else None, seen)
 
 
 @contextmanager
-def writing_to(place: str, folder: str | os.PathLike[str], setting: str) -> Iterator[None]:
-    """Label an OSError with the place that it concerns and the setting that moves that place.
+def writing_to(description: str, folder: str | os.PathLike[str], setting: str) -> Iterator[None]:
+    """Label any OSError with the folder that was being written, so that `from_os_error` can name it in the remedy.
 
-    The innermost label wins, unless the error names a file outside its folder. The error keeps its type, and
-    its label survives pickling.
+    `description` is such as "the cache", and `setting` is the key that moves the folder, such as "cache_dir".
+    If these blocks are nested, the innermost label wins, unless the error names a file outside that block's folder.
+    The error keeps its type, and its label survives pickling.
     """
     try:
         yield
     except OSError as error:
         if _may_concern(error, Path(os.path.realpath(folder))):
-            vars(error).setdefault("label", (f"{place}, {os.fspath(folder)}", setting))
+            vars(error).setdefault("label", (f"{description}, {os.fspath(folder)}", setting))
         raise
 
 
@@ -105,11 +109,13 @@ def _may_concern(error: OSError, folder: Path) -> bool:
 
 def from_os_error(error: OSError) -> TokprepError:
     """Add a remedy to an error of the operating system."""
-    place, setting = vars(error).get("label", (None, "output_dir"))
+    folder, setting = vars(error).get("label", (None, "output_dir"))
     if error.errno == errno.ENOMEM:
         return TokprepError(_NO_MEMORY)
-    if error.errno in FULL and place:
-        remedy = f"There is no room in {place}. Free some space or move it ({setting}=...), then run the command again."
+    if error.errno in FULL and folder:
+        remedy = (
+            f"There is no room in {folder}. Free some space or move it ({setting}=...), then run the command again."
+        )
     elif error.errno in FULL:
         remedy = "Free some space, then run the same command to go on."
     elif error.errno in _FORBIDDEN:
@@ -121,7 +127,7 @@ def from_os_error(error: OSError) -> TokprepError:
 
 
 def visible(text: str) -> str:
-    r"""Spell out the characters that a terminal would obey instead of showing.
+    r"""Escape the characters that a terminal would obey instead of showing.
 
     >>> print(visible("é\x1b[2J\n"))
     é\x1b[2J\n
@@ -164,6 +170,7 @@ def duration(seconds: float) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote in one of ours."""
+    """Return the first line of a library's error, made short and safe enough to quote in one of ours."""
     line = next(iter(str(error).strip().splitlines()), type(error).__name__)
-    return visible(redacted(line)[:300].rstrip("."))  # half a secret would not be recognised
+    # Secrets are masked before the line is cut, as half a secret would not be recognised.
+    return visible(redacted(line)[:300].rstrip("."))

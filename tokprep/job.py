@@ -113,6 +113,7 @@ class Job(Spec):
 
     def _check_locations(self) -> None:
         """Refuse a folder that is no path, and an output that would replace something which the job reads."""
+        # `absolute` is called only for its error, which it raises if the value is no path.
         absolute(self.cache_dir or "", "cache_dir")
         absolute(self.collect_dir or "", "collect_dir")
         absolute(self.resources.scratch or "", "resources.scratch")
@@ -128,6 +129,7 @@ class Job(Spec):
             self._check_for_bucket(location)
 
     def _check_for_bucket(self, url: str) -> None:
+        """Refuse the settings that cannot work with an output in a bucket."""
         if self.resources.tasks > 1:
             raise TokprepError(
                 "The tasks of resources.tasks share a disk, so they cannot write to a bucket. "
@@ -137,7 +139,9 @@ class Job(Spec):
             raise TokprepError("collect_dir links local files. For a bucket, drop it and copy the objects there.")
         file_sources = [entry.source for entry in ingredients(self).values() if isinstance(entry.source, Files)]
         for path in (path for source in file_sources for path in clean_paths(source.path)):
-            if f"{url}/".startswith(path.rstrip("/") + "/") or path.startswith(f"{url}/"):
+            output_is_in_source = f"{url}/".startswith(path.rstrip("/") + "/")
+            source_is_in_output = path.startswith(f"{url}/")
+            if output_is_in_source or source_is_in_output:
                 raise TokprepError(f"source.path={path} and {url} lie within each other. Choose another output_dir.")
 
 
@@ -152,7 +156,10 @@ def store_of(job: Job) -> OutputStore:
 
 
 def _as_stage(group: str, given: Any) -> Any:
-    """Return the stage for an argument. A string names an option of the group, or else a tokenizer."""
+    """Return the stage for the argument named `group`, such as "sink".
+
+    A string names a file in conf/GROUP/. For the tokenizer, any other string is a name on the Hub or a folder.
+    """
     if group == "tokenizer" and isinstance(given, str | os.PathLike):
         is_option = isinstance(given, str) and given in {path.stem for path in CONF.glob("tokenizer/*.yaml")}
         return _option(group, str(given)) if is_option else Tokenizer(name=os.fspath(given))
@@ -165,6 +172,7 @@ def _as_stage(group: str, given: Any) -> Any:
 
 
 def _option(group: str, name: str) -> Any:
+    """Build the stage that conf/GROUP/NAME.yaml describes."""
     from tokprep.config.composing import option  # Hydra takes a while to import.
 
     return option(group, name)

@@ -1,6 +1,6 @@
 """The sizes and intervals that tune a job.
 
-None of them has any effect on the output's bytes. They are no settings of the user's. Tests pass small ones, so that a
+None of them has any effect on the output's bytes. A user does not set them. Tests pass small ones, so that a
 few kilobytes of input cross every boundary.
 """
 
@@ -28,7 +28,7 @@ class Sizes:
     sort_in_memory: int = 500_000  # The documents that a shuffle sorts without the disk. A mix's sources share them.
     sort_bucket_bits: int = 8  # Beyond that, it divides them among files by this many bits of their keys: 2, 4 or 8.
     checkpoint_seconds: float = 60  # A checkpoint follows each shard. Within a long shard, one is taken this often.
-    dedup_table_bits: int = 22  # The logarithm of the number of dedup's keys that stay in memory.
+    dedup_table_bits: int = 22  # Dedup's table of keys in memory has 2**dedup_table_bits slots.
     earlier_keys_in_memory: int = 4_000_000  # The keys of `after` that are sorted without the disk.
 
     # Writing a global shuffle in tasks
@@ -46,7 +46,7 @@ class Sizes:
     heartbeat_seconds: float = 2  # How often the holder renews a lease in a folder.
     bucket_heartbeat_seconds: float = 5  # The same in a bucket, where each renewal is a request.
     lease_seconds: float = 45  # A lease that was not renewed for this long may be taken over.
-    grace_seconds: float = 3  # The workers of a killed job hold its file lock until they have ended too.
+    grace_seconds: float = 3  # How long to wait for a file lock, which a killed job's workers hold until they end.
 
     # Buckets
     upload_part_bytes: int = 32 << 20  # The size of one part of a multipart upload.

@@ -24,7 +24,7 @@ _USUAL_COMPRESSION = 3  # Bytes of text for each byte of a file that cannot be s
 class Rates(NamedTuple):
     """What a source gives for each byte of its input."""
 
-    tokens: float  # Those that the transforms and `after` leave. The held-out ones are among them.
+    tokens: float  # The tokens that the transforms and `after` leave, with the held-out ones.
     records: float
     held_out_tokens: float = 0
 
@@ -90,8 +90,8 @@ class Forecast:
     def tokens_written(self, tokens_per_row: float) -> dict[str, float]:
         """Return the tokens that each split gets. `tokens_per_row` is a row's average, without its padding."""
         partition = self.partition
-        available = math.inf  # For training.
-        held_out = 0.0  # For each token of training.
+        available = math.inf  # The training tokens that the mix gives before a source runs out.
+        held_out = 0.0  # The tokens that are held out for each training token.
         for number, source in partition.read_sources.items():
             rates = self.rates_of(number)
             training_rate = max(rates.tokens - rates.held_out_tokens, 0)
@@ -123,7 +123,7 @@ def rates_so_far(partition: PartitionPlan, reached: Reached) -> dict[int, Rates]
         token_rate = reached.tokens[source] / size if size and reached.tokens[source] else average
         counts = reached.counts[source]
         records_per_token = counts.get("records", 0) / max(counts["tokens"], 1)
-        record_rate = token_rate * records_per_token or GUESSED_RATES.records
+        record_rate = (token_rate * records_per_token) or GUESSED_RATES.records
         rates[source] = Rates(token_rate / partition.encoded_fraction, record_rate)
     return rates
 
@@ -139,10 +139,11 @@ def rates_at(partition: PartitionPlan, checkpoint: Checkpoint, source: int) -> R
     if consumed.front is None or not counts.get("tokens"):
         return GUESSED_RATES
     units = partition.units(source)
-    index = units.index_of(consumed.front[:2]) or 0
+    index = units.index_of(consumed.front.unit_id) or 0
     # A checkpoint does not say how far into its unit the reader is. The size of the text so far gives an idea.
-    compression = 1 if partition.inputs[consumed.front[0]].splittable else _USUAL_COMPRESSION
+    compression = 1 if partition.inputs[consumed.front.input].splittable else _USUAL_COMPRESSION
     size_of_text = counts.get("text_bytes", 0) / compression
     unit_start, unit_end = units.starts[index : index + 2].tolist()
-    size = max(min(max(size_of_text, unit_start), unit_end), 1)
-    return Rates(counts["tokens"] / size, counts.get("records", 0) / size)
+    bytes_read = min(max(size_of_text, unit_start), unit_end)  # The reader is somewhere within that unit.
+    bytes_read = max(bytes_read, 1)
+    return Rates(counts["tokens"] / bytes_read, counts.get("records", 0) / bytes_read)

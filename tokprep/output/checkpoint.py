@@ -1,23 +1,32 @@
 """A checkpoint says where each stage of a partition stands. From it, the stages go on as if they had never stopped."""
 
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-
-Cursor = tuple[int, int, int]
-"""An input, a piece of it, and the ordinal of that unit's first entry that was not consumed."""
 
 Counts = dict[str, int]
 
 SPLITS = ("train", "val")
 
 
+class Cursor(NamedTuple):
+    """The position of a source's first entry that was not consumed. It is stored as an array of three numbers."""
+
+    input: int
+    piece: int  # The index of a unit among those of the input.
+    ordinal: int  # The index of the entry in that unit.
+
+    @property
+    def unit_id(self) -> tuple[int, int]:
+        return self.input, self.piece
+
+
 class ReaderState(msgspec.Struct, omit_defaults=True):
     """Where the reader of one pass over a source stands."""
 
     cursor: Cursor | None = None
-    digest: int = 0  # Of the cursor's unit, up to the cursor.
+    digest: int = 0  # The digest of the cursor's unit, up to the cursor.
     record: int = 0  # The line number of the last entry.
     base: int = 0  # What was added to the worker's line number to get `record`.
     after_byte: int = 0  # The byte from which `record` counts.
@@ -27,7 +36,8 @@ class ReaderState(msgspec.Struct, omit_defaults=True):
 class StreamState(msgspec.Struct, omit_defaults=True):
     """Where a source's stream stands.
 
-    A stage with windows reads again from `reader`, and leaves out as many documents as it had yielded.
+    The cleaner and the shuffle work on a window of documents at a time. To resume, each reads its window again from
+    `reader`, and leaves out as many documents as it had already yielded.
     """
 
     reader: ReaderState = msgspec.field(default_factory=ReaderState)
@@ -39,7 +49,7 @@ class Consumed(msgspec.Struct, omit_defaults=True):
     """What a partition has consumed of a source, so that a later start can tell whether that has changed."""
 
     front: Cursor | None = None  # The furthest that the reader has come.
-    ended: bool = False
+    ended: bool = False  # Whether the reader has reached the source's end.
     damaged: int = 0  # The records that were skipped as damaged.
     damage_bytes: int = 0  # The committed length of their list.
     removed: int = 0  # The documents that transforms have removed.
@@ -105,7 +115,7 @@ class Report(msgspec.Struct, kw_only=True):
 
 
 class Checkpoint(msgspec.Struct, tag="checkpoint", kw_only=True):
-    """A line of the journal."""
+    """A line of the journal with the state of every stage of a partition, from which a job can resume."""
 
     sources: list[SourceState]
     consumed: list[Consumed]  # By source.
@@ -132,7 +142,7 @@ class Checkpoint(msgspec.Struct, tag="checkpoint", kw_only=True):
 
 
 def over_epochs(earlier: Counts, current: Counts) -> Counts:
-    """Combine the counts of a source's epochs. Records are counted in the first epoch, and tokens and text in all."""
+    """Combine the counts of a source's epochs. Tokens and text add up, and all else is counted in the first epoch."""
     totals = {key: earlier.get(key, 0) + current.get(key, 0) for key in ("tokens", "text_bytes", "overflow")}
     return (earlier or current) | totals
 
@@ -162,6 +172,7 @@ class Format1Checkpoint(msgspec.Struct, tag="Checkpoint"):
 
 
 def _convert_stream(state: Any) -> StreamState:
+    """Convert the state of a source's stream from format 1, in which its shape tells the kind of shuffle."""
     match state:
         case [start, handed_on, bool(has_window)]:  # A window shuffle.
             return StreamState(_convert_stream(start).reader, handed_on if has_window else None)
@@ -171,4 +182,5 @@ def _convert_stream(state: Any) -> StreamState:
 
 
 def _convert_renaming(fields: dict[str, Any], struct: Any, old_name: str, new_name: str) -> Any:
+    """Build a struct from stored fields, one of which has had its name changed since."""
     return msgspec.convert({new_name if name == old_name else name: value for name, value in fields.items()}, struct)

@@ -84,7 +84,7 @@ def target_of(stage: type) -> str:
 def _describe(value: Any, identity: bool, ancestors: _Ancestors) -> Any:
     if isinstance(value, bool | None):
         return value
-    # YAML takes no subclass, such as a StrEnum or a float of NumPy. So these are converted to the very type.
+    # YAML takes no subclass, such as a StrEnum or a float of NumPy. So these are converted to the base type.
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, int):
@@ -141,9 +141,9 @@ def _hash(value: Any, ancestors: _Ancestors) -> str:
 
 
 def _content(value: Any, ancestors: _Ancestors) -> Any:
-    """Return the data that identifies a value whose attributes do not, such as a set. Return None for any other.
+    """Return the data that identifies a set, an array, a function or the like, and None for any other value.
 
-    The result is the same in every process.
+    Such values have no attributes that would identify them. The result is the same in every process.
     """
     if isinstance(value, Set):
         return sorted(_hash(item, ancestors) for item in value)
@@ -243,6 +243,7 @@ def _is_setting(value: Any) -> bool:
 
 def _is_opaque(value: Any) -> bool:
     """Return whether an object comes from a library and is neither a setting nor a stage, as a client does."""
+    # These methods mark a source, a packer and a sink.
     is_stage = any(hasattr(type(value), method) for method in ("listing", "pack", "layout"))
     if _is_setting(value) or is_stage:
         return False

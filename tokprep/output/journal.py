@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -23,8 +24,12 @@ from tokprep.storage.store import WORK, OutputStore
 
 JOURNAL = "journal"
 
-ShardId = tuple[str, int]
-"""A split, and a shard's number within that split of its partition."""
+
+class ShardId(NamedTuple):
+    """Identifies a shard within its partition."""
+
+    split: str
+    number: int  # Each split counts its shards from 0.
 
 
 class Formatted(msgspec.Struct, tag="Formatted", kw_only=True):
@@ -36,7 +41,7 @@ class Formatted(msgspec.Struct, tag="Formatted", kw_only=True):
 
     @property
     def id(self) -> ShardId:
-        return self.shard.split, self.number
+        return ShardId(self.shard.split, self.number)
 
 
 class Finished(msgspec.Struct, tag="Finished"):
@@ -57,7 +62,7 @@ _LAST_LINE = encode([Finished()])
 class Journal:
     """A journal in the working folder, and what its lines add up to.
 
-    Tasks that write shards side by side each have their own, which the partition's main one takes over afterwards.
+    Tasks that write shards side by side each have their own journal. `take_over_tasks` merges those into the main one.
     """
 
     def __init__(self, work_folder: Path, task: int | None = None) -> None:
@@ -65,11 +70,11 @@ class Journal:
         self.path = work_folder / (JOURNAL if task is None else f"{JOURNAL}-{task}")
         self.size = 0  # The bytes of its intact lines.
         self.checkpoint: Checkpoint | None = None  # The latest.
-        self.closed: dict[ShardId, Extent] = {}
+        self.closed: dict[ShardId, Extent] = {}  # The raw shards that have become full.
         self.formatted: dict[ShardId, Formatted] = {}
         self.finished = False
         for line, size in _read(self.path):
-            self._note(line, size)
+            self._apply(line, size)
 
     @property
     def shards(self) -> list[Shard]:
@@ -105,11 +110,11 @@ class Journal:
             file.writelines(encoded)
             file.flush()
             os.fsync(file.fileno())
-        if not self.size:
+        if not self.size:  # The file is new, so its name and its folder's have to reach the disk too.
             durable.sync(self.folder)
             durable.sync(self.folder.parent)
         for line, content in zip(lines, encoded, strict=True):
-            self._note(line, len(content))
+            self._apply(line, len(content))
 
     def amend(self, formatted: Formatted) -> None:
         """Record other checksums for a shard. A finished journal still ends with `Finished`."""
@@ -133,11 +138,12 @@ class Journal:
                 path.unlink()
         self.append(Finished())
 
-    def _note(self, line: Line, size: int) -> None:
+    def _apply(self, line: Line, size: int) -> None:
+        """Update the attributes for a line of `size` bytes that is in the file."""
         self.size += size
         if isinstance(line, Checkpoint):
             self.checkpoint = line
-            self.closed |= {(extent.split, extent.number): extent for extent in line.closed}
+            self.closed |= {ShardId(extent.split, extent.number): extent for extent in line.closed}
         elif isinstance(line, Formatted):
             self.formatted[line.id] = line
         else:
@@ -164,7 +170,8 @@ def recorded_shards(store: OutputStore) -> list[Shard]:
     folders = [f"{WORK}/{name}" for name in store.children(WORK) if name.isdigit()]
     store.restore(f"{folder}/{JOURNAL}" for folder in folders)
     paths = [path for folder in folders for path in store.path(folder).glob(f"{JOURNAL}*")]
-    return list({shard.file: shard for path in paths for shard in shards_named_in(path)}.values())
+    shards_by_file = {shard.file: shard for path in paths for shard in shards_named_in(path)}
+    return list(shards_by_file.values())
 
 
 def published_shards(store: OutputStore) -> list[Shard]:
@@ -202,7 +209,7 @@ def _read(path: Path) -> Iterator[tuple[Line, int]]:
                 line = _decode(content)
                 line = line.convert() if isinstance(line, Format1Checkpoint) else line
             except ValueError:
-                if file.readline():
+                if file.readline():  # More lines follow, so no crash has broken this one.
                     raise damaged(path) from None
                 return
             yield line, len(content)

@@ -69,7 +69,7 @@ def key_log_name(transform: int) -> str:
 
 
 def damage_path(work_folder: Path, source: int) -> Path:
-    """Return the list of a source's damaged records. It is gzip, with a member for each `append_damage`."""
+    """Return the path of a source's list of damaged records. It is gzip, with a member for each `append_damage`."""
     return work_folder / f"damage-{source}.gz"
 
 
@@ -95,7 +95,7 @@ class Removals(NamedTuple):
 
 
 def removals_path(work_folder: Path, source: int) -> Path:
-    """Return the list of a source's removed documents. It is a series of MessagePack arrays, each after its size."""
+    """Return the path of a source's list of removed documents. It holds MessagePack arrays, each after its size."""
     return work_folder / f"removed-{source}.list"
 
 

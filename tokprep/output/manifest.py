@@ -39,11 +39,11 @@ class Shard(msgspec.Struct, kw_only=True):
     length: Count  # In ids, with padding.
     padding: Count
     segments: Count
-    documents: Count  # Those that start in it.
+    documents: Count  # The documents that start in this shard.
     ids_xxh3: str  # The checksum of the bare ids, which is the same with any version of any library.
     files: dict[str, File]  # The data file, any others that the format adds, and the sidecars.
     counts: dict[str, int] = {}
-    source: str | msgspec.UnsetType = msgspec.UNSET  # The source of a mix whose own validation set it belongs to.
+    source: str | msgspec.UnsetType = msgspec.UNSET  # With `val_per_source`, the source that this shard validates.
 
     @property
     def set_name(self) -> str:
@@ -75,7 +75,7 @@ class InputFile(msgspec.Struct, omit_defaults=True):
 
     path: str
     size: int
-    copy_of: str = ""  # The file whose cuts into units it has taken over, as when an output is reproduced.
+    copy_of: str = ""  # It is cut into the same units as the file named here, as when an output is reproduced.
 
 
 class Kind(msgspec.Struct):
@@ -91,7 +91,7 @@ class SourceReport(msgspec.Struct, kw_only=True, omit_defaults=True):
     name: str
     commit: str | None
     inputs: tuple[int, int]  # A half-open range of the manifest's inputs.
-    tokens: int  # Those that reached the packer for the training split.
+    tokens: int  # The tokens that reached the packer for the training split.
     share: float
     epochs: float | None  # None if its end was not reached.
     read: dict[str, int]
@@ -124,7 +124,7 @@ class TokenizerReport(msgspec.Struct, kw_only=True):
 
 
 class Rule(msgspec.Struct, frozen=True):
-    """Which documents are held out for validation."""
+    """A hold-out rule: the seed and the fraction that decide which documents are held out for validation."""
 
     seed: int
     fraction: float
@@ -140,13 +140,13 @@ class Earlier(msgspec.Struct):
     """An output that a job comes `after`."""
 
     path: str
-    fingerprint: str  # Of its ids, when the job began.
-    rules: list[Rule]  # Its own rule, and those of the outputs that it came after.
+    fingerprint: str  # It identifies the ids that the output had when the job began.
+    rules: list[Rule]  # Its own hold-out rule, and those of the outputs that it came after.
     by_ids: bool  # Whether documents have to be compared by their ids, and not only by the hashes of their text.
 
 
 class Generation(msgspec.Struct):
-    """A lot of files that `grow=true` has added, and how the output stood before."""
+    """A set of files that `grow=true` has added, and how the output stood before."""
 
     first_input: int
     limits: dict[str, int | None]  # The config's limits.
@@ -206,7 +206,7 @@ class Manifest(msgspec.Struct, kw_only=True):
         return Rule.of(self.config, self.after or ())
 
     def seed_of(self, shard: Shard) -> int:
-        """Return the seed with which a shard's transforms ran. A source's own validation set has the rule's."""
+        """Return the seed with which a shard's transforms ran. With `val_per_source`, val has the hold-out rule's."""
         has_own_set = shard.split == "val" and self.config.get("val_per_source")
         return self.rule.seed if has_own_set else self.config["seed"]
 
@@ -251,7 +251,10 @@ class _VersionOnly(msgspec.Struct):
 
 
 def read_versioned(store: OutputStore, name: str, struct: type[Versioned], remedy: str) -> Versioned | None:
-    """Read a JSON file that has a `format_version`, or return None if it is missing. `remedy` is for a damaged one."""
+    """Read a JSON file that has a `format_version`, or return None if it is missing.
+
+    If the file is damaged, the error's message ends with `remedy`.
+    """
     try:
         content = store.read(name)
         version = msgspec.json.decode(content, type=_VersionOnly).format_version

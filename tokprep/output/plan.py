@@ -26,7 +26,7 @@ class PlannedSource(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class Partition(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """Work with its own limits, journal and shards. `jobspec/partitions.py` makes and interprets these."""
+    """A portion of a job that has its own limits, journal and shards. See `jobspec/partitions.py`."""
 
     number: int
     part: int

@@ -44,22 +44,22 @@ class RawShards:
             arrays[sidecar.name] = FileArray(path, sidecar.dtype, sidecar.header_bytes, sidecar.count_in(extent))
         return arrays
 
-    def write(self, after: Extent, batch: Batch, kept_lines: Sequence[bytes] = ()) -> None:
-        """Write a batch behind the part of its shard that `after` describes."""
+    def write(self, written: Extent, batch: Batch, kept_lines: Sequence[bytes] = ()) -> None:
+        """Write a batch into a raw shard's files. `written` says which shard, and how much of it precedes the batch."""
         values = {
             IDS: batch.ids,
-            SEGMENTS.name: index.segments_of(batch, after.length),
+            SEGMENTS.name: index.segments_of(batch, written.length),
             KEPT_LINES.name: np.frombuffer(b"".join(kept_lines), KEPT_LINES.dtype),
-            KEPT_ENDS.name: after.kept_bytes + np.fromiter(map(len, kept_lines), np.int64).cumsum(),
+            KEPT_ENDS.name: written.kept_bytes + np.fromiter(map(len, kept_lines), np.int64).cumsum(),
             **batch.columns,
         }
-        for name, before in self.arrays(after).items():
+        for name, array in self.arrays(written).items():
             column = values[name] if name in values else batch.table[name]
-            content = as_bytes(np.asarray(column, before.dtype))
-            with open(os.open(before.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-                file.seek(before.end)
+            content = as_bytes(np.asarray(column, array.dtype))
+            with open(os.open(array.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+                file.seek(array.end)
                 file.write(content.data)
-                durable.start_sync(file, before.end, len(content))
+                durable.start_sync(file, array.end, len(content))
 
     def check(self, extent: Extent) -> None:
         """Raise an error if a file is shorter than `extent`. The gap would read as zeros after a later write."""

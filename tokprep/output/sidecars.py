@@ -40,7 +40,7 @@ class Per(Enum):
 class Sidecar:
     """One kind of file beside a shard. It is a bare array, after a header of `header_bytes`."""
 
-    name: str  # Of the column that fills it. It is also the suffix of its raw file.
+    name: str  # The name of the column that fills it, and the suffix of its raw file.
     dtype: np.dtype[Any]
     per: Per
     pattern: str  # Its published name, in which {} stands for the shard's name without extension.
@@ -56,18 +56,18 @@ class Sidecar:
         return self.pattern.format(stem)
 
     def count_in(self, extent: Extent) -> int:
-        """Return how many values it has for so much of a raw shard."""
+        """Return the number of this sidecar's values in a raw shard of the given extent."""
         return {Per.TOKEN: extent.length, Per.SEGMENT: extent.segments, Per.KEPT_BYTE: extent.kept_bytes}[self.per]
 
     def file_of(self, shard: Shard) -> str | None:
-        """Return its name for a published shard, or None if that has none."""
+        """Return the name of this sidecar's file for a published shard, or None if the shard has no such file."""
         name = self.file_name(shard.stem)
-        # A user's sink may have made a file of the same name. Such a file was not counted.
+        # A user's sink may have made a file of the same name. Only for our own file does the shard have a count.
         is_ours = self.counted_as is None or self.counted_as in shard.counts
         return name if name in shard.files and is_ours else None
 
     def open(self, store: OutputStore, shard: Shard) -> FileArray | None:
-        """Return its values for a published shard, or None if that has none."""
+        """Return this sidecar's values for a published shard, or None if the shard has no such file."""
         if (name := self.file_of(shard)) is None:
             return None
         extent = Extent(shard.split, length=shard.length, segments=shard.segments, kept_bytes=shard.files[name].size)
@@ -103,7 +103,7 @@ def line_sizes(table: Array) -> Array:
 
 @dataclass(frozen=True)
 class KeptFields:
-    """The kept fields of a shard, read from their two sidecars. A slice of it is a dict for each of those segments."""
+    """The fields of `source.keep` in a shard, read from their two sidecars. Slicing gives a dict for each segment."""
 
     lines: FileArray
     ends: FileArray

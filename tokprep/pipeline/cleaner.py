@@ -1,7 +1,7 @@
 """Takes the removed documents out of a source's stream: those that a worker has marked, and the duplicates.
 
-It works a window at a time, when the mix asks for the source. So which copy is first depends on counts alone, even
-across the sources of a mix.
+It works on a window of documents at a time, and only when the mix asks for the source. So which copy of a document
+counts as the first never depends on timing, even across the sources of a mix.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,7 +32,7 @@ class Cleaner(stream.Windowed):
         links: The source's transforms.
         dedup_indexes: The index of each transform that finds duplicates, by its number.
         store: Has the blocks, from which the kept fields of removed documents are read.
-        duplicate_scope: With a number, a document is a duplicate only of one that has the same number.
+        duplicate_scope: If this is given, only documents that were cleaned with the same scope count as earlier copies.
     """
 
     _STATE_FIELD = "cleaned"
@@ -63,7 +63,7 @@ class Cleaner(stream.Windowed):
         return table
 
     def _peek_upstream(self) -> Array | None:
-        """Let damage end the window. It ends the job only if more documents are asked for."""
+        """Peek at the reader, and end the window at a damaged record. `peek` raises its error if more is asked for."""
         try:
             return self._reader.peek()
         except StoppedAtDamage as damage:
@@ -71,7 +71,10 @@ class Cleaner(stream.Windowed):
             return None
 
     def _spent_upstream(self) -> list[int]:
-        """Free a block at once if all its documents were removed, as no step may end for a long while."""
+        """Return the blocks that the reader is done with and that hold kept documents, and free its other ones now.
+
+        Blocks are usually freed when a step ends. If nearly all documents are removed, that may take very long.
+        """
         spent = set(self._reader.spent_blocks())
         for block in spent - self._blocks_in_use:
             self._store.release(block)
@@ -121,17 +124,21 @@ class Cleaner(stream.Windowed):
         keys = table[key_column.name]
         if self._duplicate_scope is None:
             return index.claim(table, keys)
-        index.claim(table, keys)  # This keeps copies of these documents out of training.
+        # The plain keys are claimed only to keep copies of these documents out of training. The scoped keys decide.
+        index.claim(table, keys)
         return index.claim(table, keys ^ scramble(self._duplicate_scope))
 
     def _count(self, removals: Array, kept: Array) -> Counts:
+        """Count the documents that each transform has removed, and the kept ones that it has changed."""
         counts: Counts = {}
         for link in self._links:
             counts[REMOVED + link.name] = int(np.count_nonzero(removals["removed_by"] == link.number))
-            counts[CHANGED + link.name] = int(np.count_nonzero(kept["changed_by"] & 1 << (link.number - 1)))
+            link_bit = 1 << (link.number - 1)
+            counts[CHANGED + link.name] = int(np.count_nonzero(kept["changed_by"] & link_bit))
         return counts
 
 
 def _without_keys(table: Array) -> Array:
     """Drop dedup's keys from a table. They may be most of an entry, and a global shuffle sorts entries on disk."""
-    return tables.convert(table, np.dtype([field for field in table.dtype.descr if not field[0].startswith(KEYS)]))
+    columns = [(name, *layout) for name, *layout in table.dtype.descr if not name.startswith(KEYS)]
+    return tables.convert(table, np.dtype(columns))

@@ -22,7 +22,7 @@ def run(
 ) -> None:
     """Make the shards of some partitions.
 
-    Lines marked `workers` hand the work to them. The others run in this process, on tables that refer to the ids.
+    The stages marked `workers` run in the worker processes. The others run in this one, on tables that refer to ids.
     """
 
     def documents(partition: OpenPartition, source: int, epoch: int, state: StreamState) -> Stream:
@@ -47,7 +47,7 @@ def run(
 
 
 def _opened_early(items: Iterable[Item], count: int) -> Iterator[Item]:
-    """Yield the same items, but take each from `items` when there are still `count` others before it."""
+    """Yield the same items, while staying `count` items ahead in taking them from `items`."""
     waiting: deque[Item] = deque()
     for item in items:
         waiting.append(item)

@@ -16,7 +16,11 @@ _MOST_NOTES_OF_A_KIND = 20
 
 
 class InputLog:
-    """Keeps a source's `Consumed` state up to date. It lists no records, so it suits input that is read again."""
+    """Keeps a source's `Consumed` state up to date.
+
+    This class is for input that is read a second time, so `add_damage`, `add_removed` and `add_note` do nothing here.
+    `ListingInputLog` implements them.
+    """
 
     def __init__(self, state: Consumed) -> None:
         self._state = replace(state, digests=[], damage=[])
@@ -24,16 +28,16 @@ class InputLog:
         self.paths: list[Path] = []  # The work files that have to be synced before a checkpoint.
 
     def add(self, front: Cursor, digests: dict[UnitId, int]) -> None:
-        """Record that the source is consumed up to `front`, with the digests of the units that this has touched."""
+        """Record that the source is consumed up to `front`, with the digests of the units just read from."""
         if not self._state.ended:
             self._state.front = front
             self._new_digests |= digests
 
     def add_damage(self, entries: Array, causes: Sequence[tuple[str, str]], total: int) -> None:
-        """List damaged records, each with its noun and its cause. `total` counts all up to the last of these."""
+        """List damaged records, each with its noun and cause. `total` is the source's count so far, with these."""
 
     def add_removed(self, rows: Array, fields: Callable[[], Sequence[bytes]], total: int) -> None:
-        """List removed documents, with their kept `fields`. `total` counts all up to the last of these."""
+        """List removed documents, with their kept `fields`. `total` is the source's count so far, with these."""
 
     def add_note(self, entry: Array, noun: str, note: Note) -> None:
         """Keep a reader's note, with the record at which it was first met."""

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from tokprep.batch import Schema
 from tokprep.ordering.shards import Slice
@@ -31,12 +32,14 @@ class Machine:
     gatherer: Gatherer
     regrouper: Regrouper
     formatter: Formatter
-    downloads: bool  # Whether workers download their inputs before it is their turn.
+    downloads: bool  # Whether workers start to download a read's inputs before they get to encode it.
 
     def remove_durable_blocks(self) -> None:
         """Delete the durable blocks. The workers do it, as freeing a file's pages takes as long as writing them."""
         folder = self.store.durable.root.folder
-        for call in [self.pool.call(shutil.rmtree, subfolder, True) for subfolder in folder.glob("*")]:
+        remove = partial(shutil.rmtree, ignore_errors=True)
+        calls = [self.pool.call(remove, subfolder) for subfolder in folder.glob("*")]
+        for call in calls:
             self.pool.next(call)
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -22,17 +22,20 @@ from tokprep.tables import EMPTY, Array
 _GUESSED_TOKENS_PER_BYTE = 1
 _GUESSED_TOKENS_PER_RECORD = 100
 
-_MARGIN = 1.1
-_MOST_EARLY_BYTES = 256 << 20  # A longer read hardly feels its first wait, so it is better left to whoever is free.
+_MARGIN = 1.1  # A call asks for this many times the tokens that seem to be needed.
+
+# A read up to this size is assigned to a worker at once, so that its download can start early. For a larger one, the
+# wait for the first bytes hardly matters, so it is better left to whichever worker is free first.
+_MOST_EARLY_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
 class Demand:
-    """About the most that will be asked of a source."""
+    """An estimate of the most that later stages will ask of a source."""
 
     tokens: float = math.inf
     records: float = math.inf
-    extra_records: int = 0  # Beyond those tokens.
+    extra_records: int = 0  # Records that are needed on top of `tokens`.
 
     def in_tokens(self, tokens_per_record: float) -> float:
         return min(self.tokens + self.extra_records * tokens_per_record, self.records * tokens_per_record)
@@ -73,16 +76,24 @@ class ChunkPrefetcher:
         self._input_bytes = input_bytes
         self._demand = demand
         self._on_unsynced = on_unsynced
-        # A worker downloads for the calls that wait for it, so about twice as many are begun then.
-        self._most_calls = 2 * limits.calls - 1 if machine.downloads else limits.calls
-        self._group = Group(limits.bytes, lambda block: block.size, lambda block: machine.store.release(block.number))
+        self._most_calls = limits.calls
+        if machine.downloads:
+            # A call's download starts while it is still queued for its worker. So, for the downloads to keep ahead of
+            # the encoding, one more call is queued for each, except for the call whose result is awaited.
+            self._most_calls += limits.calls - 1
+        self._group = Group(
+            max_waiting_bytes=limits.bytes,
+            size_of=lambda block: block.size,
+            discard=lambda block: machine.store.release(block.number),
+        )
         self._records = 0
         self._next_read = next(reads, None)
         self._first_byte = self._next_read.first_byte if self._next_read else 0
         self._reached_byte = self._first_byte
-        self._calls: deque[tuple[PendingRead, Call | None]] = deque()  # None if a call stopped short of its read's end.
+        # The reads under way, in order. One has no call if its last call had enough tokens before the read's end.
+        self._calls: deque[tuple[PendingRead, Call | None]] = deque()
         self._ready_chunks: Iterator[tuple[Array, Annotations]] = iter(())
-        self._start_calls(most_calls=1)  # A source or a file that is not yet due gets no more.
+        self._start_calls(most_calls=1)  # Further calls wait until the first chunk is asked for.
 
     @property
     def fraction(self) -> float:
@@ -106,7 +117,8 @@ class ChunkPrefetcher:
                 return EMPTY, Annotations()
             block: Block = pool.next(call)
             if block.end != pending.read.end:
-                self._calls.appendleft((pending._replace(start=block.end), None if block.is_last else call))
+                rest_of_read = pending._replace(start=block.end)
+                self._calls.appendleft((rest_of_read, None if block.is_last else call))
             self._receive(pending, block)
         return chunk
 
@@ -118,16 +130,17 @@ class ChunkPrefetcher:
         self._calls.clear()
 
     def _receive(self, pending: PendingRead, block: Block) -> None:
+        """Read the tables of a block that a worker has made, and make its chunks the next to be returned."""
         store = self._machine.store
-        chunks = tables_in(
-            block, store.read(block.number, *block.table_range(self._machine.schema)), self._machine.schema
-        )
+        schema = self._machine.schema
+        content = store.read(block.number, *block.table_range(schema))
+        chunks = tables_in(block, content, schema)
         self._ready_chunks = self._count_and_yield(pending, chunks)
         if block.unsynced_on:
             self._on_unsynced(block)
         if block.tokens or block.kept_bytes:
             self.blocks.append(block.number)
-        else:  # Nothing will refer to it, and a strict filter may make many such blocks before a step ends.
+        else:  # Nothing will refer to this block. It is freed now, as a strict filter may make many such in one step.
             store.release(block.number)
 
     def _count_and_yield(
@@ -144,15 +157,20 @@ class ChunkPrefetcher:
             yield table[skipped:], info.annotations.shifted(-skipped) if skipped else info.annotations
 
     def _start_calls(self, most_calls: int) -> None:
+        """Start calls for the next reads, until `most_calls` are under way or they will probably meet the demand."""
         while self._next_read and len(self._calls) < most_calls:
             bytes_ahead = self._next_read.first_byte - self._reached_byte
-            if self._calls and bytes_ahead >= self._tokens_left() / self._tokens_per_byte():
+            bytes_needed = self._tokens_left() / self._tokens_per_byte()
+            if self._calls and bytes_ahead >= bytes_needed:
                 return
             self._calls.append((self._next_read, self._call(self._next_read)))
             self._next_read = next(self._reads, None)
 
     def _call(self, pending: PendingRead) -> Call:
-        """Ask a worker to encode a read until it has enough. If that proves too little, each new call doubles it."""
+        """Ask a worker to encode a read, until its end or until it has given the tokens that are probably needed.
+
+        A call asks for at least as many tokens as have come so far. So if the guess was too low, the total doubles.
+        """
         machine = self._machine
         enough_tokens = max(self._tokens_left() * _MARGIN, self.tokens, machine.sizes.least_tokens_per_call)
         early_bytes = pending.size if machine.downloads and pending.size <= _MOST_EARLY_BYTES else 0

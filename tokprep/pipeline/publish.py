@@ -48,23 +48,23 @@ class PartitionWork:
 
 
 class Publisher:
-    """Keeps shards on their way, in order, while the job's process goes on with the next ones.
+    """Formats and publishes shards in the background, in order, while the job's process goes on with the next ones.
 
-    Each passes three queues: it waits for earlier work files to be saved, is formatted, and is published.
+    A shard passes three queues: it waits for earlier work files to be saved, is formatted, and is published.
+    Checkpoints and the ends of partitions pass the same queues, so that each comes out after the shards before it.
     """
 
     def __init__(self, store: OutputStore, machine: Machine, uploaders: Pool, check_lease: Callable[[], None]) -> None:
-        """`uploaders` is a pool of its own, as the job's workers should not wait for the network."""
         self._store = store
         self._machine = machine
-        self._uploaders = uploaders
+        self._uploaders = uploaders  # A pool of its own, as the job's workers should not wait for the network.
         self._check_lease = check_lease
         self._saving = Backlog[tuple[PartitionWork, _Pending]](uploaders)
         self._formatting = Backlog[tuple[PartitionWork, _Pending]](machine.pool)
         self._publishing = Backlog[tuple[PartitionWork, Line]](uploaders)
         self._discarding = Backlog[None](uploaders)
         self._saved_bytes = defaultdict[str, int](int)  # How much of each work file the store has, or is getting.
-        self._unsaved_lines: list[Line] = []  # Of the partition at the head of the queues.
+        self._unsaved_lines: list[Line] = []  # Journal lines that have left the queues, but that the store lacks.
         self._has_failed = False
 
     def take_over(self, works: Iterable[PartitionWork]) -> None:
@@ -112,10 +112,13 @@ class Publisher:
         self._saving.add((work, Finished()))
 
     def advance(self, *, wait: bool = False) -> None:
-        """Move on whatever is ready, or with `wait` everything. A long queue waits anyway, as raw shards take space."""
+        """Move whatever is ready to its next queue. With `wait`, go on until all queues are empty.
+
+        Even without `wait`, this waits if a queue is long, as raw shards take space on the disk.
+        """
         if self._has_failed:  # Nothing after a failed shard may be recorded.
             return
-        self._has_failed = True
+        self._has_failed = True  # It stays so if anything below raises an error.
         for (work, pending), _ in self._saving.finished(wait=wait):
             self._formatting.add((work, pending), self._format(work, pending))
         for (work, pending), results in self._formatting.finished(wait=wait):
@@ -136,7 +139,8 @@ class Publisher:
 
     def _save_work_files(self, work: PartitionWork, checkpoint: Checkpoint) -> list[Call]:
         """Save the new bytes of the work files. The next shard waits for this, as formatting changes raw files."""
-        sizes = _key_logs(checkpoint) if checkpoint.closed or checkpoint.report else {}
+        ends_shard_or_partition = checkpoint.closed or checkpoint.report
+        sizes = _key_logs(checkpoint) if ends_shard_or_partition else {}
         if _is_worth_saving(checkpoint):
             sizes |= self._work_files(work, checkpoint)
         ranges = {name: range(self._saved_bytes[name], size) for name, size in sizes.items()}
@@ -153,13 +157,14 @@ class Publisher:
         self._check_lease()
         # The names are checked before the journal has them, or overwrite=true would take a stranger's files for ours.
         if self._store.size(formatted.shard.index) is not None:
-            raise damaged(work.journal.path)  # It has lost this shard's line.
+            raise damaged(work.journal.path)  # The shard was published before, so the journal has lost its line.
         for name in formatted.shard.files:
             _check_name_is_free(self._store, name)
         work.journal.append(formatted)
         return self._uploaders.call(_claim_and_publish, self._store, work.raw, formatted, _claim_name(work, formatted))
 
     def _record_published(self, *, wait: bool) -> None:
+        """Take the lines that have passed the last queue, and save the journal at a checkpoint or at its end."""
         for (work, line), _ in self._publishing.finished(wait=wait):
             self._unsaved_lines.append(line)
             if isinstance(line, Finished):
@@ -186,6 +191,7 @@ class Publisher:
         """End the journal, and save it and the lists whole, in place of all else that was saved of the partition."""
         self._check_lease()
         work.journal.finish()
+        # The journal is sorted last, so that the store has the lists before it calls the partition finished.
         paths = sorted(work.journal.folder.iterdir(), key=lambda path: path == work.journal.path)
         sizes = {self._store.name_of(path): path.stat().st_size for path in paths}
         self._uploaders.next(self._uploaders.call(_save_finished, self._store, work.folder_name, sizes))
@@ -208,13 +214,14 @@ class Publisher:
 
 def record_only(steps: Steps, works: Mapping[int, PartitionWork], check_lease: Callable[[], None]) -> None:
     """Record each step's checkpoint, and leave its shards for other tasks to publish."""
-    for step in filter(None, steps):
-        check_lease()
-        works[step.partition.plan.number].journal.append(step.checkpoint)
+    for step in steps:
+        if step:  # None stands for "no step yet".
+            check_lease()
+            works[step.partition.plan.number].journal.append(step.checkpoint)
 
 
 def recover(store: OutputStore, work: PartitionWork) -> None:
-    """Deal with the shards that were being published when a job was killed."""
+    """Finish publishing the shards that a killed job had recorded, and remove those that it had only claimed."""
     if work.journal.finished:
         return
     _remove_unrecorded_shards(store, work.journal)
@@ -239,9 +246,11 @@ def publish_drafts(store: OutputStore, raw: RawShards, formatted: Formatted) -> 
 def _remove_unrecorded_shards(store: OutputStore, journal: Journal) -> None:
     """Remove the files of the shards that were claimed, but whose lines were never saved."""
     claims = journal.folder.glob(f"{JOURNAL}.*")
-    if claimed := {name for claim in claims for shard in shards_named_in(claim) for name in shard.files}:
+    claimed = {name for claim in claims for shard in shards_named_in(claim) for name in shard.files}
+    if claimed:
+        recorded = {name for shard in journal.shards for name in shard.files}
         store.abort_uploads(claimed)
-        store.delete(claimed.difference(*(shard.files for shard in journal.shards)))
+        store.delete(claimed - recorded)
 
 
 def _check_name_is_free(store: OutputStore, name: str) -> None:
@@ -257,12 +266,12 @@ def _key_logs(checkpoint: Checkpoint | None) -> dict[str, int]:
 
 
 def _is_worth_saving(checkpoint: Checkpoint) -> bool:
-    """Return whether a checkpoint closes a shard. The last one is not saved by itself, as the whole journal follows."""
+    """Return whether a checkpoint closes a shard and is not the last, after which the whole journal is saved anyway."""
     return bool(checkpoint.closed) and checkpoint.report is None
 
 
 def _claim_name(work: PartitionWork, formatted: Formatted) -> str:
-    """A claim is named like a journal, so that overwrite=true finds the shard's files."""
+    """Return the name of a shard's claim. It is named like a journal, so that overwrite=true finds the files in it."""
     return f"{work.journal_name}.{formatted.shard.split}-{formatted.number}"
 
 
@@ -286,7 +295,7 @@ def _discard_shard(store: OutputStore, raw_files: str, claim: str) -> None:
 
 
 def _save_finished(store: OutputStore, folder: str, sizes: Mapping[str, int]) -> None:
-    """`sizes` has the journal last."""
+    """Save the files named in `sizes` whole and in that order, then discard all else that was saved of the folder."""
     for name in sizes:
         store.save(name)
     store.discard(f"{folder}/", sizes)

@@ -15,7 +15,7 @@ from tokprep import tables
 from tokprep.errors import TokprepError
 from tokprep.inputs import unit_digests
 from tokprep.jobspec.sources import Kinds
-from tokprep.output.checkpoint import Counts, ReaderState, StreamState
+from tokprep.output.checkpoint import Counts, Cursor, ReaderState, StreamState
 from tokprep.pipeline.counts import count_entries, opens_record
 from tokprep.pipeline.input_log import InputLog
 from tokprep.pipeline.prefetch import ChunkPrefetcher
@@ -37,7 +37,8 @@ class Reader:
         kinds: Counts documents by their kind of file.
         max_docs: The number of records after which the stream ends.
         explain_damage: Makes the error from a damaged entry, its noun and its cause. Without it, damage is skipped.
-        lines_run_on: Tells whether a file's line numbers continue into a piece that lies so many after the last one.
+        lines_run_on: Takes the distance, in pieces of a file, from the last entry to the next one. Returns whether no
+            line can have been missed between the two, so that the line numbers can continue.
     """
 
     def __init__(
@@ -74,7 +75,7 @@ class Reader:
                 self.log.end()
                 return None
             self._load(*chunk)
-        if self._consumed_documents < len(self._documents):  # The skipped records before the next document are passed.
+        if self._consumed_documents < len(self._documents):  # Consume the skipped records before the next document.
             self._consumed_entries = int(self._document_indexes[self._consumed_documents])
         return self._documents[self._consumed_documents :]
 
@@ -134,20 +135,25 @@ class Reader:
         self._counted_entries = 0
 
     def _continue_line_numbers(self, table: Array) -> int:
-        """Count a chunk's lines on from those before it, if they are known. Return what was added to the numbers.
+        """Renumber a chunk's lines to continue from the chunk before, if possible. Return what was added to them.
 
-        A worker that starts in the middle of a file can only count lines from the start of its piece.
+        A worker that starts in the middle of a file can only count lines from the start of its piece. Say that piece 0
+        has 40 lines, and piece 1 starts at byte 1000. Its worker reports "line 1 after byte 1000". If piece 0 was read
+        just before, that becomes "line 41 after byte 0". Each later chunk of piece 1 has the same 40 added.
         """
         state = self._state
         starts_mid_file = len(table) and table["after_byte"][0]
-        if not starts_mid_file or not state.cursor or state.cursor[0] != table["input"][0]:
+        if not starts_mid_file or not state.cursor or state.cursor.input != table["input"][0]:
             return 0
-        pieces_on = int(table["piece"][0]) - state.cursor[1]
-        if pieces_on and not self._lines_run_on(pieces_on):
+        piece_distance = int(table["piece"][0]) - state.cursor.piece
+        if piece_distance == 0:
+            offset = state.base  # The same as was added to this piece's earlier chunks.
+        elif self._lines_run_on(piece_distance):
+            offset = state.record  # The number of the last line before this piece.
+        else:
             return 0
-        offset = state.record if pieces_on else state.base
         table["record"] += np.uint64(offset)
-        table["after_byte"] = state.after_byte
+        table["after_byte"] = state.after_byte  # The lines now count from the same byte as those before them.
         return offset
 
     def _account_for_consumed(self) -> None:
@@ -164,7 +170,8 @@ class Reader:
         self._move_state_past(entries)
 
     def _log_annotations(self, first: int, stop: int) -> None:
-        notes = self._annotations.notes
+        """Log the notes and the damage of the current chunk's entries from `first` up to `stop`."""
+        notes = self._annotations.notes  # They are sorted by their entry's index.
         for index, noun, note in notes[bisect_left(notes, (first,)) : bisect_left(notes, (stop,))]:
             self.log.add_note(self._table[index], noun, note)
             if note.counted_as:
@@ -175,20 +182,22 @@ class Reader:
             self.log.add_damage(self._table[damaged], causes, self._counts["damaged"])
 
     def _move_state_past(self, entries: Array) -> None:
+        """Move the cursor past newly consumed entries, and log the digests of their units."""
         state = self._state
         digests = dict(unit_digests(entries))
-        if state.cursor and state.cursor[:2] in digests:  # That unit goes on here, and digests add up.
-            digests[state.cursor[:2]] = (digests[state.cursor[:2]] + state.digest) % 2**64
+        if state.cursor and state.cursor.unit_id in digests:
+            # A unit's digest is a sum over its entries, so the part that was consumed earlier is added.
+            digests[state.cursor.unit_id] = (digests[state.cursor.unit_id] + state.digest) % 2**64
         last = entries[-1]
-        state.cursor = int(last["input"]), int(last["piece"]), int(last["ordinal"]) + 1
-        state.digest = digests[state.cursor[:2]]
+        state.cursor = Cursor(int(last["input"]), int(last["piece"]), int(last["ordinal"]) + 1)
+        state.digest = digests[state.cursor.unit_id]
         state.base = self._line_offset
         state.record = int(last["record"])
         state.after_byte = int(last["after_byte"])
         self.log.add(state.cursor, digests)
 
     def _end_early(self) -> None:
-        """Raise the error for the damage that was reached, or else note that `max_docs` was."""
+        """Raise the error for the damage that was reached, or else record that `max_docs` has ended the stream."""
         if self._explain_damage and self._stop < self._stop_by_max_docs:
             raise self._explain_damage(self._table[self._stop], *self._annotations.causes[self._stop])
         self._counts["hit_max_docs"] = 1

@@ -9,16 +9,21 @@ import msgspec
 from tokprep.inputs import Share, UnitId, Units
 from tokprep.output.checkpoint import Cursor
 
-Position = tuple[int, int]
-"""A position in a read: the index of one of its units, and the ordinal of an entry in that unit."""
 
-BEGINNING = (0, 0)
+class Position(NamedTuple):
+    """A position in a read. It is stored as an array of two numbers."""
+
+    unit: int  # The index of a unit in `Read.units`.
+    ordinal: int  # The index of an entry in that unit.
+
+
+BEGINNING = Position(0, 0)
 _MOST_DURABLE_BYTES = 128 << 20
 _DURABLE_READS_WANTED = 256
 
 
 class Read(msgspec.Struct, frozen=True):
-    """Some consecutive units. Receipts are named after its fields, so those may not change."""
+    """Some consecutive units. Its fields may not change, as stored blocks are found by a hash of them."""
 
     source: int
     epoch: int
@@ -27,7 +32,7 @@ class Read(msgspec.Struct, frozen=True):
 
     @property
     def end(self) -> Position:
-        return len(self.units), 0
+        return Position(len(self.units), 0)
 
 
 class PendingRead(NamedTuple):
@@ -52,10 +57,11 @@ def reads_from(
     """Yield a pass's reads from `cursor` on. Their edges depend on the plan alone, so all machines agree on them."""
     read_bytes = durable_read_bytes(int(units.starts[-1]), share.stride) if is_durable else share.stride
     edges = units.groups(read_bytes)
-    cursor_unit, ordinal = (units.index_of(cursor[:2]) or 0, cursor[2]) if cursor else BEGINNING
+    cursor_unit = (units.index_of(cursor.unit_id) or 0) if cursor else 0
+    ordinal = cursor.ordinal if cursor else 0
     first_read = edges.searchsorted(cursor_unit, "right") - 1
     for first, stop in pairwise(map(int, edges[first_read:])):
         read = Read(source, epoch, share, units.ids(first, stop))
-        start = (cursor_unit - first, ordinal) if first <= cursor_unit else BEGINNING
+        start = Position(cursor_unit - first, ordinal) if first <= cursor_unit else BEGINNING
         first_byte = int(units.starts[first])
         yield PendingRead(read, start, first_byte, int(units.starts[stop]) - first_byte)

@@ -43,7 +43,7 @@ def block_folder(job: ResolvedJob, part: int) -> Path:
 
 @contextmanager
 def open_machine(job: ResolvedJob, part: int, lease_name: str) -> Iterator[Machine]:
-    """Start the workers for a part. The lease that the caller holds gives its temporary folder a name of its own."""
+    """Start the workers for a part. The temporary folder is named after the caller's lease, and so is its alone."""
     resources = job.spec.resources
     sizes = resources.sizes
     inputs = job.plan.inputs
@@ -71,7 +71,7 @@ def open_machine(job: ResolvedJob, part: int, lease_name: str) -> Iterator[Machi
     packer = WindowPacker(job.packing, gatherer, store, schema)
     regrouper = Regrouper(store, gatherer, sizes.read_gap_bytes)
     formatter = _formatter(job)
-    methods = (
+    worker_methods = (
         writer.blocks,
         writer.fill,
         writer.sync,
@@ -83,12 +83,12 @@ def open_machine(job: ResolvedJob, part: int, lease_name: str) -> Iterator[Machi
         regrouper.write,
         formatter.format,
     )
-    with store, links.sharing(inputs), Pool(resources.worker_count, *methods) as pool:
+    with store, links.sharing(inputs), Pool(resources.worker_count, *worker_methods) as pool:
         yield Machine(pool, store, schema, sizes, writer, packer, gatherer, regrouper, formatter, downloads)
 
 
 def make_stages(job: ResolvedJob, machine: Machine, slice_writer: SliceWriter, journals: Sequence[Journal]) -> Stages:
-    """Build the stages for the partitions of one part, whose journals these are."""
+    """Build the stages for one part. `journals` has the journal of each of its partitions."""
     return Stages(
         machine=machine,
         slice_writer=slice_writer,
@@ -128,7 +128,7 @@ def _dedup_indexes(job: ResolvedJob, machine: Machine, journals: Sequence[Journa
     indexes = {}
     for link in job.transforms.chosen:
         if isinstance(link.transform, ByKeys):
-            # Partitions are ordered one after another, so the longest log is the latest.
+            # The partitions append to one log, one after another. So the largest committed length is the latest.
             sizes = [journal.checkpoint.owners[link.number] for journal in journals if journal.checkpoint]
             indexes[link.number] = DedupIndex(
                 job.store.path(key_log_name(link.number)),

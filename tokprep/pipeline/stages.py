@@ -107,10 +107,11 @@ class Stages:
         """Make the stage that counts the records, and stops at damage."""
         plan = partition.plan
 
-        def lines_run_on(pieces_on: int) -> bool:
-            # If units are read in order, a piece has no entry only if it lies within one line.
+        def lines_run_on(piece_distance: int) -> bool:
+            # If units are read in order, the pieces in between were read too. They gave no entry as they lie within
+            # one long line, so no line was missed.
             sees_every_entry = not plan.sources[source].share.key_range
-            return sees_every_entry and (pieces_on == 1 or not plan.shuffle.moves_units)
+            return sees_every_entry and (piece_distance == 1 or not plan.shuffle.moves_units)
 
         return Reader(
             chunks,
@@ -129,12 +130,15 @@ class Stages:
         return Cleaner(reader, state, links, self.dedup_indexes, self.machine.store, partition.plan.duplicate_scope)
 
     def shuffle(self, stream: Stream, partition: OpenPartition, source: int, epoch: int, state: StreamState) -> Stream:
+        """Make the stage that shuffles a source's documents, if the job shuffles."""
         return partition.plan.shuffle.apply(stream, state, partition.sorts.sorter(source, epoch, stream))
 
     def repeat(self, documents: Callable[[int, StreamState], Stream], partition: OpenPartition, source: int) -> Epochs:
+        """Make the stage that reads a source once for each epoch. `documents` opens an epoch at a given state."""
         return Epochs(documents, partition.plan.sources[source].max_epochs, partition.start.sources[source])
 
     def mix(self, sources: list[Epochs], partition: OpenPartition) -> Mixer:
+        """Make the stage that interleaves the sources by their weights."""
         return Mixer(sources, {number: source.weight for number, source in partition.plan.read_sources.items()})
 
     def budget(self, mixer: Mixer, partition: OpenPartition) -> Selector:
@@ -152,7 +156,7 @@ class Stages:
             budgets,
             self.packing,
             self._step_tokens(plan),
-            partial(self._refuse_shortage, plan, mixer, budgets[0]),
+            on_shortage=partial(self._refuse_shortage, plan, mixer, budgets[0]),
             checkpoint_seconds=self.machine.sizes.checkpoint_seconds,
             waits_for_whole_sources=plan.shuffle.reads_everything,
         )
@@ -196,16 +200,21 @@ class Stages:
         }
 
     def _step_tokens(self, plan: PartitionPlan) -> int:
+        """Return how many tokens the selector should put into one step."""
         sizes = self.machine.sizes
         # Each slice of a global shuffle opens every block, and each saved slice is a file. So those are made large.
         is_large = plan.shuffle.reads_everything or self.slice_writer.needs_durable_blocks
         tokens = (sizes.slice_bytes if is_large else sizes.step_bytes) // self.layout.dtype.itemsize
-        if self.packing.by_window and self.layout.shard_tokens:  # Nobody knows beforehand where a shard will end.
+        if self.packing.by_window and self.layout.shard_tokens:
+            # Only packing tells where a shard ends, so a step cannot stop there. It is kept to a shard's size instead.
             return min(tokens, self.layout.shard_tokens)
         return tokens
 
     def _refuse_shortage(self, plan: PartitionPlan, mixer: Mixer, budget: Budget, number: int, size: int) -> None:
-        """Raise an error if a source of a mix has run out, after `size` tokens an epoch, before `max_tokens` is met."""
+        """Raise the error for a source that has run out, unless the job is no mix or has no `max_tokens` to meet.
+
+        The selector calls this with the source's `number`, and with its `size` in tokens for one epoch.
+        """
         max_tokens = plan.stored.max_tokens
         if not (max_tokens and self.is_mix):
             return

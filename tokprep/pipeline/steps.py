@@ -32,7 +32,7 @@ class OpenPartition:
     """A partition while steps of it are under way."""
 
     plan: PartitionPlan
-    start: Checkpoint  # Where this run of it has begun.
+    start: Checkpoint  # The checkpoint at which this run has opened the partition.
     raw: RawShards
     logs: list[InputLog]  # By source.
     cutters: dict[str, ShardCutter]  # By split.
@@ -83,10 +83,9 @@ def pack(steps: Steps, machine: Machine, slice_writer: SliceWriter) -> Steps:
     def start(step: Step) -> list[Call]:
         if not machine.packer.packing.by_window:
             return []
+        is_durable = slice_writer.needs_durable_blocks
         by_split = [windows for windows in step.selection.windows.values() if windows]
-        return [
-            machine.pool.call(machine.packer.pack, windows, slice_writer.needs_durable_blocks) for windows in by_split
-        ]
+        return [machine.pool.call(machine.packer.pack, windows, is_durable) for windows in by_split]
 
     return _in_workers(steps, machine.pool, start, wait_for=lambda step: step.blocks_selector)
 
@@ -133,10 +132,11 @@ def sync(steps: Steps, machine: Machine, slice_writer: SliceWriter) -> Steps:
 
 
 def _cut(step: Step) -> None:
-    results = iter(step.results)
+    """Cut a step's rows into slices of shards, and record the shards' new state in its checkpoint."""
+    results = iter(step.results)  # `pack` gives one for each split that has documents, or none with `packer=concat`.
     for split, cutter in step.partition.cutters.items():
         if windows := step.selection.windows.pop(split):
-            packed: Packed = next(results, None) or Packed(tables.join(windows), [])
+            packed: Packed = next(results, None) or Packed(tables.join(windows), new_blocks=[])
             cutter.count_packer(packed.gained_tokens)
             step.slices += cutter.cut(packed.table)
             step.selection.spent_blocks += packed.new_blocks

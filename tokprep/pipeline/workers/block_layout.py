@@ -33,18 +33,21 @@ class Chunk(NamedTuple):
 
 
 class Block(msgspec.Struct):
-    """All that a worker sends back of a block. It is also the content of a receipt."""
+    """The description of a block, which a worker sends back in place of its bytes.
+
+    A durable block's description is also stored, as its *receipt*, by which other runs find the block.
+    """
 
     number: int
     tokens: int
     entries: int
     size: int  # In bytes.
-    end: Position  # In its read.
-    ends_in_error: bool = False
+    end: Position  # Where in its read the block ends.
+    ends_in_error: bool = False  # Whether its last chunk has a damaged record that stops the job.
     damage_rules: str | None = None  # The settings that decide what is damage, if it has met any.
     receipt: str | None = None  # The name under which it can be found.
-    unsynced_on: str | None = None  # It is valid only on this machine, and only until that is restarted.
-    is_last: bool = False  # Of its call.
+    unsynced_on: str | None = None  # Until it is synced: the machine and the boot on which alone it is valid.
+    is_last: bool = False  # Whether the worker's call ends with this block.
     kept_bytes: int = 0
 
     def table_range(self, schema: Schema) -> tuple[int, int]:
@@ -74,7 +77,12 @@ def lay_out_block(
         lines = [lines_by_entry.get(entry, b"") for entry in table[["input", "piece", "ordinal"]].tolist()]
         kept = lay_out(table, lines, size_without_kept, order)
     block = Block(
-        0, int(offsets[-1]), len(table), size_without_kept + len(kept), chunks[-1].info.end, kept_bytes=len(kept)
+        number=0,
+        tokens=int(offsets[-1]),
+        entries=len(table),
+        size=size_without_kept + len(kept),
+        end=chunks[-1].info.end,
+        kept_bytes=len(kept),
     )
     return block, chain(token_parts, [as_bytes(table).data, memoryview(infos), memoryview(kept)])
 
@@ -92,12 +100,15 @@ def tables_in(block: Block, content: Array, schema: Schema) -> list[tuple[Array,
 
 
 def _merged_infos(chunks: Sequence[Chunk]) -> list[ChunkInfo]:
-    """Merge the chunks of one unit, as the job's own process spends as long on a small table as on a large one."""
+    """Return the infos to store in a block, with those of consecutive chunks of one unit merged.
+
+    They are merged because the job's own process spends as long on a small table as on a large one.
+    """
     infos: list[ChunkInfo] = []
     for batch, info in chunks:
-        info = replace(info, entries=len(batch), kept={})
-        ends_within_a_unit = infos and infos[-1].end[1] > 0
-        if ends_within_a_unit:
+        info = replace(info, entries=len(batch), kept={})  # The kept fields have their own part of the block.
+        continues_a_unit = infos and infos[-1].end.ordinal > 0
+        if continues_a_unit:
             before = infos.pop()
             annotations = before.annotations + info.annotations.shifted(before.entries)
             info = replace(info, entries=before.entries + info.entries, annotations=annotations)

@@ -49,7 +49,7 @@ class BlockWriter:
                 return
 
     def fill(self, read: Read, start: Position, enough_tokens: float) -> tuple[int, bool]:
-        """Put a read's blocks on disk for other machines. Return their tokens, and whether a job can get past them."""
+        """Put a read's blocks on disk for other machines. Return their tokens, and False if damage stops the job."""
         tokens = 0
         for block in self.blocks(read, start, enough_tokens):
             self.sync([block])
@@ -72,9 +72,10 @@ class BlockWriter:
         yield from self._new_blocks(read, start, enough_tokens)
 
     def _stored_blocks(self, read: Read, start: Position) -> Iterator[Block]:
-        """Yield the stored blocks that reach past `start`, as long as each leads to another.
+        """Yield the stored blocks that reach past `start`, as long as each begins where the one before has ended.
 
-        Such a chain begins at the read's beginning, or at `start` if an earlier run of the job began there too.
+        Such a chain begins at the read's beginning. If that one breaks off before `start`, another may begin at `start`
+        itself, where an earlier run of the job may have resumed too.
         """
         position = BEGINNING
         while True:
@@ -104,6 +105,7 @@ class BlockWriter:
                 yield block
 
     def _ends_job(self, read: Read, chunk: Chunk) -> bool:
+        """Return whether a chunk has a damaged record that its source does not skip."""
         return bool(chunk.info.annotations.causes) and not self.sources[read.source].skips_damage
 
     def _store_block(self, read: Read, start: Position, chunks: list[Chunk]) -> Block:

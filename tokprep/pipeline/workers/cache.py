@@ -57,7 +57,7 @@ class Cache:
         try:
             receipt = msgspec.msgpack.decode(self._blocks.read_receipt(self._name(read, start)), type=_Receipt)
             block = receipt.block
-            end = (start[0] + block.end[0], block.end[1])
+            end = Position(start.unit + block.end.unit, block.end.ordinal)
             if receipt.units != self._fingerprint(read, start, end) or not self._blocks.has(block.number, block.size):
                 return None
             content = self._blocks.read(block.number, 0, block.size)
@@ -90,22 +90,23 @@ class Cache:
             log.warning(f"Cannot write to the cache in {folder} ({error.strerror}). The job goes on without.")
 
     def _name(self, read: Read, start: Position) -> str:
-        return self._fingerprint(read, start, (start[0], 1))
+        """Return the name of the receipt for the chunk at `start`. It depends on the chunk's first unit alone."""
+        return self._fingerprint(read, start, end=Position(start.unit, 1))
 
     def _fingerprint(self, read: Read, start: Position, end: Position) -> str:
         """Hash all that decides the entries from `start` up to `end`."""
-        stop_unit = end[0] + 1 if end[1] else end[0]
-        units = read.units[start[0] : stop_unit]
+        stop_unit = end.unit + 1 if end.ordinal else end.unit
+        units = read.units[start.unit : stop_unit]
         files = [msgspec.to_builtins(self._inputs[number]) for number, _ in units]
         return fingerprint(
-            [self._keys[read.source], files, units, read.share.stride, read.share.held_out_only, start[1]]
+            [self._keys[read.source], files, units, read.share.stride, read.share.held_out_only, start.ordinal]
         )
 
     def _shifted(self, info: ChunkInfo, read: Read, start: Position, sign: int) -> ChunkInfo:
-        """Add a read's earlier units to a chunk's positions. With a `sign` of -1, subtract them."""
-        earlier_units = read.units[: start[0]]
+        """Make a chunk's positions count from its read's start (`sign=1`), or from its own first unit (`sign=-1`)."""
+        earlier_units = read.units[: start.unit]
         earlier_bytes = sum(read.share.unit(self._inputs, unit_id).size for unit_id in earlier_units)
-        end = (info.end[0] + sign * len(earlier_units), info.end[1])
+        end = Position(info.end.unit + sign * len(earlier_units), info.end.ordinal)
         return replace(info, reached_bytes=info.reached_bytes + sign * earlier_bytes, end=end)
 
 

@@ -49,7 +49,7 @@ class ChunkEncoder:
         return self.transforms.apply(documents, read.source, held_out_only=read.share.held_out_only)
 
     def _cached_or_encoded(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Chunk]:
-        """Yield cached chunks as long as each leads to another, and encode the rest."""
+        """Yield a read's chunks from the cache up to the first miss, and encode the rest."""
         while self.cache and start < read.end:
             chunk = self.cache.get(read, start)
             if chunk is None:
@@ -66,6 +66,7 @@ class ChunkEncoder:
             yield chunk
 
     def _chunk_bytes(self, source: ResolvedSource, enough_tokens: float) -> int:
+        """Return the size of a chunk's text. It is smaller if little is needed, or if the slow tokenizer is in use."""
         most_bytes = self.sizes.chunk_bytes
         if self.encoder.why_slow and not source.is_tokenized:
             most_bytes = max(most_bytes // 8, 1)

@@ -71,7 +71,8 @@ def _trim(raw: RawShards, extent: Extent) -> Extent:
 
 def _finish_index(path: Path, extent: Extent) -> int:
     """End the index's last segment where the shard ends, write its header, and return the number of segments."""
-    stored = min((path.stat().st_size - index.HEADER_BYTES) // index.SEGMENT.itemsize, extent.segments)
+    segments_in_file = (path.stat().st_size - index.HEADER_BYTES) // index.SEGMENT.itemsize
+    stored = min(segments_in_file, extent.segments)
     segments = FileArray(path, index.SEGMENT, index.HEADER_BYTES, stored).map()
     count = index.first_ending_after(segments, extent.length - 1) + 1
     if count > stored:
@@ -94,21 +95,21 @@ def _describe(shard: RawShard, extent: Extent, drafts: dict[str, Path]) -> Shard
 
     # The raw file of ids is often the data file too. One reading gives its checksum with and without the header.
     ids = shard.ids
-    from_byte = checksums(ids.path, {0, ids.offset})
+    checksum_from = checksums(ids.path, {0, ids.offset})
     files = {
-        name: File(path.stat().st_size, from_byte[0] if path == ids.path else checksum(path))
+        name: File(path.stat().st_size, checksum_from[0] if path == ids.path else checksum(path))
         for name, path in drafts.items()
     }
     return Shard(
         split=extent.split,
-        file=next(iter(drafts)),
+        file=next(iter(drafts)),  # A sink makes its data file first.
         index=SEGMENTS.file_name(shard.stem),
         offset=shard.offset,
         length=extent.length,
         padding=padding,
         segments=extent.segments,
         documents=documents,
-        ids_xxh3=from_byte[ids.offset],
+        ids_xxh3=checksum_from[ids.offset],
         files=files,
         counts=dict(shard.counts),
     )

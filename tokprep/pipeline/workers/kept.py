@@ -33,7 +33,8 @@ def kept_lines(store: BlockStore, table: Array) -> list[bytes]:
     blocks = blocks_of_lines(table)
     with_lines = np.flatnonzero(table["kept_bytes"])
     by_block = with_lines[np.argsort(blocks[with_lines], kind="stable")]
-    for indexes in np.split(by_block, np.flatnonzero(np.diff(blocks[by_block])) + 1):
+    block_changes = np.flatnonzero(np.diff(blocks[by_block])) + 1
+    for indexes in np.split(by_block, block_changes):  # The entries of one block at a time.
         starts = table["kept_at"][indexes]
         stops = starts + table["kept_bytes"][indexes]
         lowest = int(starts.min())

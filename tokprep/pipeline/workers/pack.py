@@ -38,15 +38,17 @@ class WindowPacker:
         """Pack each window by itself. `is_durable` says whether any new blocks have to outlive this process."""
         if not self.packing.needs_ids:
             packer = cast(ByLength, self.packing.packer)
-            return Packed(tables.join([packer.arrange(window, self.packing.row_tokens or 0) for window in windows]), [])
+            arranged = [packer.arrange(window, self.packing.row_tokens or 0) for window in windows]
+            return Packed(tables.join(arranged), new_blocks=[])
         stored = [self._store(batch, is_durable) for batch in self._block_sized_batches(windows)]
         table = tables.join([table for table, _ in stored])
         blocks = [block for _, block in stored]
         self.store.sync(blocks)
-        return Packed(table, blocks, tables.tokens(table) - sum(map(tables.tokens, windows)))
+        tokens_before = sum(map(tables.tokens, windows))
+        return Packed(table, new_blocks=blocks, gained_tokens=tables.tokens(table) - tokens_before)
 
     def _block_sized_batches(self, windows: list[Array]) -> Iterator[Batch]:
-        """Run a user's packer, and join its batches, as it may yield as little at a time as it likes."""
+        """Run a user's packer, and join its batches, which may be tiny, into ones that are worth a block."""
         batches = []
         size = 0
         for window in windows:
@@ -80,7 +82,7 @@ class WindowPacker:
             )
 
     def _store(self, batch: Batch, is_durable: bool) -> tuple[Array, int]:
-        """Put a batch's tokens into a new block. Return its table, which now refers to that, and the block."""
+        """Put a batch's tokens into a new block. Return its table, which now refers to the block, and its number."""
         tokens = tables.as_bytes(self.schema.tokens_of(batch))
         block = self.store.put([tokens.data], len(tokens), is_durable=is_durable)
         table = tables.convert(batch.table, self.schema.table_type).copy()

@@ -21,7 +21,10 @@ EntryId = tuple[int, int, int]
 
 
 class Annotations(msgspec.Struct):
-    """What the readers say of a table's entries, by index. Each has the noun that its number counts, such as "line"."""
+    """The damage and the notes that the readers report for a table's entries, by index.
+
+    Each comes with a *noun*, such as "line" or "row", by which a message calls the record.
+    """
 
     causes: dict[int, tuple[str, str]] = {}  # The noun and the cause of each damaged entry.
     notes: list[tuple[int, str, Note]] = []  # An index, a noun and a note, in order.
@@ -38,6 +41,7 @@ class Annotations(msgspec.Struct):
 
     @property
     def depend_on_damage_rules(self) -> bool:
+        """Whether other settings for damaged records would have given other entries."""
         return bool(self.causes) or any(note == REPLACED for _, _, note in self.notes)
 
 
@@ -73,21 +77,22 @@ def read_texts(
     bytes_before_unit = sum(unit.size for unit in units[:first_unit])
     builder = _ChunkBuilder(sizes)
     for index, unit in enumerate(units[first_unit:], first_unit):
-        ordinal = 0  # Of the first of `records`.
+        ordinal = 0  # The ordinal of `records.texts[0]` in its unit.
         for records in source.read(unit):
+            # The index of the next text to take. The texts before `start` are skipped.
             taken = max(first_ordinal - ordinal, 0) if index == first_unit else 0
             while taken < len(records.texts):
                 taken = builder.add(records, taken, read.units[index], unit.start, ordinal)
                 # Damage that ends the job is reported at once, as what follows it may take long to read.
                 if builder.is_full or (builder.annotations.causes and not source.skips_damage):
                     bytes_in_unit = min(max(records.position - unit.start, 0), unit.size)
-                    yield builder.finish(bytes_before_unit + bytes_in_unit, (index, ordinal + taken))
+                    yield builder.finish(bytes_before_unit + bytes_in_unit, Position(index, ordinal + taken))
                     builder = _ChunkBuilder(sizes)
             ordinal += len(records.texts)
         bytes_before_unit += unit.size
         shares_chunk_with_next = index + 1 < len(units) and is_small[index] and is_small[index + 1]
         if not shares_chunk_with_next:
-            yield builder.finish(bytes_before_unit, (index + 1, 0))
+            yield builder.finish(bytes_before_unit, Position(index + 1, 0))
             builder = _ChunkBuilder(sizes)
 
 
@@ -131,7 +136,8 @@ class _ChunkBuilder:
         self._add_annotations(records, first, stop)
         if first and numbers[first] == numbers[first - 1]:
             self._runs_within_a_record.append(len(self._texts))
-        self._runs.append(_Run(*unit_id, unit_start if records.from_unit_start else 0, ordinal + first, count))
+        after_byte = unit_start if records.from_unit_start else 0
+        self._runs.append(_Run(*unit_id, after_byte, ordinal=ordinal + first, length=count))
         if records.kept:
             self._kept.update(((*unit_id, ordinal + index), records.kept[index]) for index in range(first, stop))
         self._texts += records.texts[first:stop]
@@ -140,8 +146,10 @@ class _ChunkBuilder:
         return stop
 
     def finish(self, reached_bytes: int, end: Position) -> TextChunk:
+        """Build the chunk's table. The arguments say where the chunk ends, as the fields of `ChunkInfo` do."""
         count = len(self._texts)
         table = np.zeros(count, ENTRY)
+        # Each field of the runs becomes an array, whose values are repeated for every entry of their run.
         *run_columns, run_lengths = np.array(self._runs, np.int64).reshape(-1, len(_Run._fields)).T
         for name, values in zip(_Run._fields, run_columns, strict=False):
             table[name] = np.repeat(values, run_lengths)
@@ -172,6 +180,7 @@ class _ChunkBuilder:
         return last + 1, ends[last]
 
     def _add_annotations(self, records: Records, first: int, stop: int) -> None:
+        """Keep the skips and the notes of the records from `first` up to `stop`, under their indexes in the chunk."""
         offset = len(self._texts) - first
         for index, (status, cause) in records.skips.items():
             if first <= index < stop:
@@ -179,6 +188,7 @@ class _ChunkBuilder:
                 if status == Status.DAMAGED:
                     self.annotations.causes[offset + index] = records.noun, cause
         for index, note in sorted(records.notes, key=lambda pair: pair[0]):
+            # A note that is counted is needed every time. Of any other, the first occurrence is enough.
             is_needed = note.counted_as or note not in self._seen_notes
             if first <= index < stop and is_needed:
                 self._seen_notes.add(note)
