@@ -1,7 +1,7 @@
-"""`after` names earlier outputs whose documents a job leaves out. This module makes the keys by which it knows them.
+"""`after` names earlier outputs whose documents a job leaves out. This module makes the keys that identify them.
 
-A key is the hash that an output has stored for a segment, which is that of the document as it was read. Sometimes
-those cannot be compared: format 1 has none, and a source of tokens has no text. Then the documents' ids are hashed too.
+A document's key is the hash of its text as it was read, which an output stores for each segment. Sometimes these hashes
+cannot be compared: format 1 has none, and a source of tokens has no text. Then the documents' ids are hashed too.
 
 An earlier output may grow. A job then keeps to the *version* of it that existed when the job began. So before an output
 grows, it notes its version in its history, with the keys of the shards that growing will replace.
@@ -61,25 +61,28 @@ _Version = list[_ShardContent]
 
 
 def describe_earlier(spec: Spec, tokenizer: TokenizerReport, original: Manifest | None) -> list[Earlier]:
-    """Describe the outputs in `after` for a new plan. To reproduce an `original`, take the versions that it took."""
+    """Describe the outputs in `after` for a new plan: the version of each, and its rules for holding documents out.
+
+    A job takes each output's current version. If it reproduces an `original`, it takes the same one as the original.
+    """
     wanted_versions = [earlier.fingerprint for earlier in original.after or ()] if original else []
     described = []
     for path in earlier_outputs(spec):
         output = _open(path)
         manifest = output.manifest
         by_ids = _must_compare_ids(spec, tokenizer, output)
-        rules = [manifest.rule]
-        for before in manifest.after or ():
-            rules += before.rules
-            if before.path not in earlier_outputs(spec):
+        hold_out_rules = [manifest.rule]
+        for predecessor in manifest.after or ():
+            hold_out_rules += predecessor.rules
+            if predecessor.path not in earlier_outputs(spec):
                 log.warning(
-                    f"{output.path} came after {before.path}, whose documents this job may repeat. "
+                    f"{output.path} came after {predecessor.path}, whose documents this job may repeat. "
                     "Add that to after=[...]."
                 )
         known_versions = (wanted for wanted in wanted_versions if _find_version(output, wanted))
         version = next(known_versions, fingerprint(_current_version(output)))
-        holding_out = [rule for rule in dict.fromkeys(rules) if rule.fraction]
-        described.append(Earlier(str(output.path), version, holding_out, by_ids))
+        active_rules = [rule for rule in dict.fromkeys(hold_out_rules) if rule.fraction]
+        described.append(Earlier(path=str(output.path), fingerprint=version, rules=active_rules, by_ids=by_ids))
     return described
 
 
@@ -122,7 +125,8 @@ def keep_version(job: ResolvedJob, replaced_shards: Sequence[Shard]) -> None:
         return
     output = Output.open(store)
     replaced = set(map(_ShardContent.of, replaced_shards))
-    with suppress(TokprepError, FileNotFoundError):  # It has lost a shard, and no later job can have the keys of that.
+    # These errors mean that a shard is lost. Its keys are gone either way, so that is no reason not to grow.
+    with suppress(TokprepError, FileNotFoundError):
         for split in {content.split for content in replaced}:
             _keep_keys(output, split, replaced)
     version = _current_version(output)
@@ -139,17 +143,20 @@ def _open(path: str) -> Output:
 def _must_compare_ids(spec: Spec, tokenizer: TokenizerReport, output: Output) -> bool:
     """Return whether an earlier output's hashes are not enough. Raise an error if its ids cannot be compared either."""
     manifest = output.manifest
-    reads_tokens = {isinstance(entry.source, Tokens) for entry in ingredients(spec).values()}
-    reads_tokens |= {config["_target_"] == "tokprep.sources.Tokens" for config in source_configs(manifest)}
-    by_ids = not manifest.compat.has_hashes or reads_tokens == {True, False}
-    depends_on_vocabulary = by_ids or True in reads_tokens  # The hash of a document of tokens is that of its ids.
+    # For each source of either job, whether it has tokens and not text.
+    are_tokens = [isinstance(entry.source, Tokens) for entry in ingredients(spec).values()]
+    are_tokens += [config["_target_"] == "tokprep.sources.Tokens" for config in source_configs(manifest)]
+    has_tokens = any(are_tokens)
+    has_text = not all(are_tokens)
+    by_ids = not manifest.compat.has_hashes or (has_tokens and has_text)
+    depends_on_vocabulary = by_ids or has_tokens  # The hash of a document of tokens is that of its ids.
     if by_ids and not output.has_ids:
         problem = "are not stored"
     elif depends_on_vocabulary and manifest.tokenizer.vocabulary_hash != tokenizer.vocabulary_hash:
         problem = f"are those of {manifest.tokenizer.name}" if output.has_ids else "are not stored"
     else:
         return by_ids
-    if True in reads_tokens:
+    if has_tokens:
         cause = "one of the two jobs reads tokens"
         remedy = "Build both from text"
     else:
@@ -174,10 +181,15 @@ def _find_version(output: Output, wanted: str) -> _Version | None:
 
 
 def _versions_before_generations(manifest: Manifest) -> Iterator[_Version]:
-    """Yield the version before each lot of added files. Adding files replaces no shard, so these need no history."""
+    """Yield the version before each set of added files. Adding files replaces no shard, so these need no history."""
     for generation in manifest.generations or ():
-        older = (shard for shard in manifest.shards if int(shard.stem.split("_")[-1]) < generation.shards[shard.split])
+        older = (shard for shard in manifest.shards if _number_in_name(shard) < generation.shards[shard.split])
         yield [_ShardContent.of(shard) for shard in older]
+
+
+def _number_in_name(shard: Shard) -> int:
+    """Return 7 for the shard train_000007."""
+    return int(shard.stem.split("_")[-1])
 
 
 def _has_changed(job: ResolvedJob, earlier: Earlier) -> Conflict:
@@ -194,7 +206,10 @@ def _write_sorted_keys(job: ResolvedJob, outputs: Sequence[Output], split: str, 
 
 
 def _keys_of_version(job: ResolvedJob, earlier: Earlier, output: Output, split: str) -> Iterator[Array]:
-    """Yield the keys of one split of an earlier output, as that was when the job began."""
+    """Yield the keys that one split of an earlier output had when the job began.
+
+    Those of shards that were replaced since then come from the output's history, and the rest from its present shards.
+    """
     version = _find_version(output, earlier.fingerprint)
     if version is None:
         raise _has_changed(job, earlier)
@@ -226,7 +241,8 @@ def _keep_keys(output: Output, split: str, replaced: set[_ShardContent]) -> None
         with output.store.writing(content.history_name("hashes")) as file:
             file.writelines(hashes.data for hashes in _stored_hashes(reader, number))
         if output.has_ids:
-            keys = _id_keys(reader, output.tokenizer().facts, *reader.shard_edges[number : number + 2])
+            start, stop = reader.shard_edges[number : number + 2]
+            keys = _id_keys(reader, output.tokenizer().facts, start, stop)
             output.store.write(content.history_name("id_keys"), keys.tobytes())
 
 
@@ -236,11 +252,13 @@ def _stored_hashes(reader: SplitReader, shard_number: int) -> Iterator[Array]:
 
 
 def _id_keys_in_workers(reader: SplitReader, shard_numbers: set[int], workers: int) -> Iterator[Array]:
+    """Yield the hashes of the ids of the documents that begin in some shards of a split."""
     hash_range = partial(_id_keys, reader, reader.output.tokenizer().facts)
     with Pool(workers, hash_range) as pool:
         backlog = Backlog[None](pool)
         for start, stop in reader.work_ranges(_TOKENS_PER_CALL):
-            if np.searchsorted(reader.shard_edges, start, "right") - 1 in shard_numbers:
+            shard_number = np.searchsorted(reader.shard_edges, start, "right") - 1
+            if shard_number in shard_numbers:
                 backlog.add(None, [pool.call(hash_range, start, stop)])
                 yield from (keys for _, (keys,) in backlog.finished())
         yield from (keys for _, (keys,) in backlog.finished(wait=True))

@@ -72,10 +72,12 @@ def apply(change: Change) -> None:
 
 
 def _has_nothing_to_write(change: Change, job: ResolvedJob) -> bool:
+    """Return whether the job only resumes, and the output's plan, config and tokenizer can stay as they are."""
     if change.kind is not Kind.RESUME:
         return False
     if job.store.size(MANIFEST) is not None:
-        # New dates of the inputs only save the next start some reading, so a read-only output does without them.
+        # The plan can differ only in the inputs' dates. Storing those just saves the next start some reading, so a
+        # read-only output does without them.
         return job.plan == change.old_plan or not os.access(job.folder, os.W_OK)
     return job.plan == change.old_plan and has_side_files(job)
 
@@ -87,7 +89,7 @@ def _check_plan_is_unchanged(change: Change, store: OutputStore) -> None:
 
 
 def _reopen(change: Change, job: ResolvedJob) -> None:
-    """Make an output unfinished, and take back what its new limits change.
+    """Make an output unfinished, and rewind the partitions on which its new limits have an effect.
 
     Until the new plan is written, the old command can still finish the output as it was.
     """

@@ -45,7 +45,10 @@ def conclude(spec: Spec, store: OutputStore) -> Result:
 
 
 def _jobs_with_work(spec: Spec, store: OutputStore) -> Iterator[ResolvedJob]:
-    """Yield the job, unless its output is complete. If new inputs have to wait for it, then yield a job for those."""
+    """Yield the job, unless its output is complete. The caller runs it before it asks for the next.
+
+    New inputs can be added only after the old ones are finished. So if some are waiting, a further job follows.
+    """
     while True:
         change = open_output(spec, store)
         if change.job is None or is_complete(store):
@@ -56,7 +59,7 @@ def _jobs_with_work(spec: Spec, store: OutputStore) -> Iterator[ResolvedJob]:
 
 
 def _deliver(spec: Spec, store: OutputStore) -> Result:
-    """Do what the user has asked for with a finished output."""
+    """Carry out `collect_dir` and the check of `reproduce` on a finished output, and return its totals."""
     manifest = Manifest.read(store)
     assert manifest
     if spec.collect_dir:

@@ -23,9 +23,9 @@ _ONLY_WHILE_BUILDING = (f"{BLOCK_FOLDERS}*", f"{WORK}/spill-*", f"{EARLIER_KEYS}
 
 
 def check_nothing_in_the_way(store: OutputStore) -> None:
-    """Refuse a location that has files with the names of an output's, but that is no output."""
+    """Refuse a location that is no output, but has files with names that an output would use."""
     taken = [name for name in store.children() if name in _OUR_NAMES or _SHARD_NAME.fullmatch(name)]
-    # The plan is looked for second. Another part may just have begun the output, and it writes the plan first.
+    # Look for the plan after the listing. Another part may just have begun the output, and it writes the plan first.
     if taken and not _has_plan_or_journals(store) and not Manifest.read(store):
         raise TokprepError(f"{store} holds {few(taken, 3)}, which tokprep did not write. Choose another output_dir.")
 
@@ -43,13 +43,13 @@ def clear(store: OutputStore) -> None:
         log.info(f"Removing the earlier output in {store}.")
     store.abort_uploads(_written_files(store))
     if has_plan_or_journals:
-        store.delete([MANIFEST])  # It would call the output complete.
+        store.delete([MANIFEST])  # While the manifest is there, the output would pass for complete.
     store.delete(names)
     remove_temporary_files(store)
     for folder in store.work_folders():
         store.delete_folder(folder)
     store.delete([PLAN])
-    store.delete([MANIFEST])
+    store.delete([MANIFEST])  # In a copy without a plan, it was needed until now to say what to remove.
 
 
 def remove_temporary_files(store: OutputStore) -> None:

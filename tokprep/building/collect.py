@@ -46,7 +46,11 @@ def _files_for_trainers(manifest: Manifest) -> dict[str, File]:
     for shard in manifest.shards:
         index_names = [name for sidecar, name in sidecars_of(shard).items() if not sidecar.is_for_trainers]
         files |= {name: file for name, file in shard.files.items() if name not in index_names}
-    return files | {name: file for name, file in manifest.other_files.items() if name.split("/")[0] in manifest.sets}
+    for name, file in manifest.other_files.items():
+        top_folder = name.split("/")[0]
+        if top_folder in manifest.sets:  # As for train/index.json.
+            files[name] = file
+    return files
 
 
 def _collected_name(name: str, folder: Path, manifest: Manifest) -> str:
@@ -56,7 +60,9 @@ def _collected_name(name: str, folder: Path, manifest: Manifest) -> str:
 
 
 def _link_or_copy(original: Path, file: File, path: Path) -> None:
-    if path.is_symlink() and (not path.exists() or path.samefile(original)):  # The first release made symbolic links.
+    """Make `path` a hard link to `original`, or else a copy. Leave it alone if it already has that content."""
+    # The first release made symbolic links. One that is broken, or that leads to the original, is replaced.
+    if path.is_symlink() and (not path.exists() or path.samefile(original)):
         path.unlink()
     if path.exists():
         if not (path.samefile(original) or _has_content(path, file)):
@@ -70,8 +76,10 @@ def _link_or_copy(original: Path, file: File, path: Path) -> None:
         os.link(original.resolve(), path)
     except FileExistsError:  # Another job was quicker.
         _link_or_copy(original, file, path)
-    except OSError:  # It is on another file system, or that has no hard links.
-        os.replace(shutil.copyfile(original, path.with_name(f".{path.name}.partial")), path)
+    except OSError:  # The two are on different file systems, or on one without hard links.
+        draft = path.with_name(f".{path.name}.partial")
+        shutil.copyfile(original, draft)
+        os.replace(draft, path)
 
 
 def _has_content(path: Path, file: File) -> bool:

@@ -51,7 +51,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Change:
-    """The way from a stored output to the one that a job wants."""
+    """What has to be done to a stored output for it to become the one that a job wants."""
 
     kind: Kind
     old_plan: Plan | None
@@ -66,7 +66,7 @@ class _NeedsGrow(Conflict):
 
     def __init__(self, difference: str, undo: str, with_grow: str) -> None:
         super().__init__(difference, undo)
-        self.with_grow = with_grow  # The advice to give if it does.
+        self.with_grow = with_grow  # The advice to give if `grow=true` does resolve it.
 
 
 def compare(stored: Stored, spec: Spec) -> Change:
@@ -85,12 +85,14 @@ def compare(stored: Stored, spec: Spec) -> Change:
 
 
 def _start_afresh(stored: Stored, spec: Spec, kind: Kind) -> Change:
+    """Plan the output from nothing. `kind` is NEW or OVERWRITE."""
     old_plan = read_if_intact(Plan.read, stored.store)
     job = plan_job(spec, stored.store)
     _check_inputs_are_elsewhere(job)
     check_nothing_in_the_way(stored.store)
     warnings = []
     if spec.grow and old_plan is None and not spec.output_dir:
+        # There is nothing here to grow. The likely cause is a raised limit, which changes the default folder's name.
         warnings.append(
             "Other limits give another default folder, so this one is new. To grow one, name it in output_dir."
         )
@@ -119,7 +121,7 @@ def _go_on(stored: Stored, old_plan: Plan, spec: Spec) -> Change:
         after.check_unchanged(job)
 
     has_new_path = any(difference.key == _SOURCE_PATH for difference in changed)
-    # One of a thousand parts lists nothing, as long as its own files look as they did.
+    # There may be a thousand parts. So a single part does not list the sources, unless its own files look changed.
     if spec.part is not None and not changed and looks_unchanged(job, spec.part):
         inputs = InputChanges(old_plan.inputs)
     else:
@@ -136,7 +138,8 @@ def _go_on(stored: Stored, old_plan: Plan, spec: Spec) -> Change:
     _check_needed_inputs(stored, change, inputs)
 
     plan = change.job.plan
-    if change.kind is not Kind.RESUME or not stored.is_finished:  # Even then, `source.on_error` may have changed.
+    # An unfinished output takes the job's settings even if it only resumes, as `source.on_error` may have changed.
+    if change.kind is not Kind.RESUME or not stored.is_finished:
         plan = replace(plan, identity=identity_in_format(spec, plan.compat), config=updated_config(plan.config, spec))
     return dataclasses.replace(change, job=_with_plan(job, plan))
 
@@ -145,7 +148,10 @@ def _check_settings(stored: Stored, spec: Spec, changed: list[Difference]) -> No
     """Refuse the differences of identity that this output cannot take."""
 
     def relieves_a_shortage(difference: Difference) -> bool:
-        """A mix that has run out is advised to set these, so an unfinished output takes them without grow=true."""
+        """Return whether this is a lower `max_tokens` or a higher `max_epochs` for an unfinished output.
+
+        The error for a mix that has run out advises these changes, so they do not need grow=true.
+        """
         is_lower_limit = difference.key == "max_tokens" and not _is_growth(difference)
         is_more_epochs = _is_max_epochs(difference.key) and _is_growth(difference)
         return not stored.is_finished and (is_lower_limit or is_more_epochs)
@@ -176,6 +182,8 @@ def _is_max_epochs(key: str) -> bool:
 
 
 def _other_config(stored: Stored, spec: Spec, changed: list[Difference]) -> Conflict:
+    """Return the error that lists the settings in which a job differs from the stored output."""
+
     def shown(value: object) -> str:
         return json.dumps(value, ensure_ascii=False).strip('"')
 
@@ -187,7 +195,7 @@ def _other_config(stored: Stored, spec: Spec, changed: list[Difference]) -> Conf
 
 
 def _check_damage_rules(stored: Stored, plan: Plan, spec: Spec) -> None:
-    """Refuse a change of `on_error` or `max_document_bytes` that would treat a record which was read otherwise."""
+    """Refuse a change of `on_error` or `max_document_bytes` that could affect a record which was already read."""
     before = flatten(plan.config)
     for key, now in flatten(config_of(spec)).items():
         then = before.get(key, now)
@@ -218,7 +226,7 @@ def _take_inputs(stored: Stored, job: ResolvedJob, inputs: InputChanges) -> Chan
     if not inputs.added:
         return change
 
-    ends = []
+    ends = []  # The last checkpoint of each partition.
     if new_inputs is NewInputs.WHEN_GROWN:
         if not all(journal.finished for journal in stored.journals):
             return dataclasses.replace(change, has_waiting_inputs=job.spec.part is None)
@@ -235,6 +243,7 @@ def _take_inputs(stored: Stored, job: ResolvedJob, inputs: InputChanges) -> Chan
 
 
 def _check_may_take_inputs(stored: Stored, spec: Spec, new_inputs: NewInputs, inputs: InputChanges) -> None:
+    """Refuse added or moved files if this kind of output cannot take them, or needs grow=true for that."""
     if new_inputs is NewInputs.ANY_TIME:
         return
     if inputs.added:
@@ -258,12 +267,8 @@ def _take_limits(stored: Stored, change: Change) -> Change:
     job = _with_plan(change.job, change.job.partitioning.with_limits(change.job.plan))
     for partition, journal in zip(job.plan.partitions, stored.journals, strict=False):
         training = journal.checkpoint and journal.checkpoint.budgets.get("train")
-        if (
-            training
-            and partition.max_tokens is not None
-            and sum(training.taken) > partition.max_tokens
-            and not job.spec.grow
-        ):
+        is_over_limit = training and partition.max_tokens is not None and sum(training.taken) > partition.max_tokens
+        if is_over_limit and not job.spec.grow:
             difference = f"{stored.store} has already written more than max_tokens={job.spec.max_tokens} allows"
             raise _NeedsGrow(difference, "Raise that limit", "Remove the surplus with grow=true")
     return dataclasses.replace(change, kind=Kind.CHANGE_LIMITS, job=job)
@@ -293,7 +298,8 @@ def _check_inputs_are_elsewhere(job: ResolvedJob) -> None:
         return
     source_settings = json.dumps(job.plan.config["source"])
     for file in job.plan.inputs:
-        is_safe = not job.spec.overwrite and json.dumps(file.path) in source_settings
+        is_named_in_full = json.dumps(file.path) in source_settings
+        is_safe = is_named_in_full and not job.spec.overwrite
         if job.store.contains(file.path) and not is_safe:
             raise TokprepError(f"The input {file.path} is inside the output folder. Choose another output_dir.")
 
@@ -312,7 +318,8 @@ def _with_tested_advice(conflict: Conflict, stored: Stored, plan: Plan, spec: Sp
     advice = conflict.with_grow
     if change.kind is Kind.RESUME and stored.is_finished:
         advice += " and a higher limit"
-    return Conflict(conflict.difference, f"{advice}. Otherwise, {conflict.undo[0].lower()}{conflict.undo[1:]}")
+    undo_in_lower_case = conflict.undo[0].lower() + conflict.undo[1:]
+    return Conflict(conflict.difference, f"{advice}. Otherwise, {undo_in_lower_case}")
 
 
 def _with_plan(job: ResolvedJob, plan: Plan) -> ResolvedJob:

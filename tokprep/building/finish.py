@@ -24,7 +24,7 @@ from tokprep.transforms.duplicates import ByKeys
 
 
 def is_complete(store: OutputStore) -> bool:
-    """Return whether an output has its manifest, and every file that this lists."""
+    """Return whether an output has its manifest, and every file that the manifest lists."""
     manifest = Manifest.read(store)
     return manifest is not None and not lost_files(store, manifest)
 
@@ -33,7 +33,7 @@ def parts_left_to_others(job: ResolvedJob) -> list[int]:
     """Return the parts that still have work, after this process has run its own."""
     store = job.store
     store.refresh()
-    # Each of a thousand parts asks this. All but the last can tell from the ends of the journals.
+    # There may be a thousand parts, and each asks this. For all but the last, the journals' last bytes give the answer.
     if store.size(MANIFEST) is None and (parts := unfinished_parts(store, job.plan)):
         return parts
     return parts_with_work(job)
@@ -43,7 +43,7 @@ def finish(job: ResolvedJob) -> None:
     """Write the manifest, once all parts have published their shards. Several processes may do this, in turn."""
     store = job.store
     if job.spec.parts > 1 and not looks_unchanged(job, None):
-        compare_inputs(job, Stored(store))  # An input may have changed between one part and the next.
+        compare_inputs(job, Stored(store))  # This raises an error if an input has changed since a part read it.
     with leases.holding_folder(store):
         leases.check_plan_is_current(job)
         store.shut_others_out()

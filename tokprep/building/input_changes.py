@@ -40,7 +40,7 @@ class InputChanges:
     added: list[Input] = field(default_factory=list)
     moved: list[str] = field(default_factory=list)  # The old paths of those that were recognised under a new one.
     gone: list[int] = field(default_factory=list)  # The numbers of those that the source no longer lists.
-    listing_error: Exception | None = None  # A finished output does not mind that its source cannot be listed.
+    listing_error: Exception | None = None  # It is raised only if inputs are needed, which a finished output's are not.
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -74,7 +74,7 @@ class InputChanges:
 
 
 class _ConsumedUnit(NamedTuple):
-    """A unit of which a partition has consumed some or all, or would have if it had had records."""
+    """A unit that a partition has consumed, wholly or in part. A unit without records counts once it was passed."""
 
     partition: PartitionPlan
     source: int
@@ -99,13 +99,13 @@ def compare_inputs(job: ResolvedJob, stored: Stored, *, relist_fixed_sources: bo
     A source at a fixed commit cannot change, so it is skipped unless `relist_fixed_sources` is set.
     """
     changes = InputChanges(list(job.plan.inputs))
-    touched: list[int] = []
-    for number, source in enumerate(job.plan.sources):
+    touched: list[int] = []  # The numbers of the inputs whose size or date has changed.
+    for source_number, source in enumerate(job.plan.sources):
         if source.commit and not relist_fixed_sources:
             continue
         numbers = range(source.first, source.stop)
         try:
-            listed = _list_again(job, number, changes.warnings)
+            listed = _list_again(job, source_number, changes.warnings)
         except (TokprepError, OSError) as error:
             changes.listing_error = error
             changes.gone += [number for number in numbers if not _may_exist(changes.planned[number])]
@@ -118,6 +118,7 @@ def compare_inputs(job: ResolvedJob, stored: Stored, *, relist_fixed_sources: bo
             elif (now.size, now.stamp) != (then.size, then.stamp):
                 changes.planned[number] = replace(then, size=now.size, stamp=now.stamp)
                 touched.append(number)
+        # By now, `listed` has only the files that the plan lacks.
         moved = _find_moved(job, stored, gone, list(listed.values())) if gone and listed else {}
         for number, file in moved.items():
             changes.moved.append(changes.planned[number].path)
@@ -131,7 +132,10 @@ def compare_inputs(job: ResolvedJob, stored: Stored, *, relist_fixed_sources: bo
 
 
 def _list_again(job: ResolvedJob, source: int, warnings: list[str]) -> dict[str, Input]:
-    """Return a source's files by path. An output keeps its first choice of files, though a later release may differ."""
+    """Return a source's files by path, and append any warning to `warnings`.
+
+    Releases may differ in which files they take for data. An output keeps the choice with which it was begun.
+    """
     planned = job.plan.sources[source]
     old_files = {file.path: file for file in job.plan.inputs[planned.first : planned.stop]}
     try:
@@ -158,7 +162,7 @@ def _may_exist(file: Input) -> bool:
 
 
 def _stem(file: Input) -> str:
-    return split_name(posixpath.basename(file.path))[0]
+    return split_name(posixpath.basename(file.path)).stem
 
 
 def _find_moved(job: ResolvedJob, stored: Stored, gone: list[int], new_files: list[Input]) -> dict[int, Input]:
@@ -168,18 +172,18 @@ def _find_moved(job: ResolvedJob, stored: Stored, gone: list[int], new_files: li
     for file in new_files:
         by_size[file.size][file.path] = file
         by_size_and_name[file.size, _stem(file)].append(file)
-    suspects = [number for number in gone if job.plan.inputs[number].size in by_size]
-    consumed = _consumed_units(job, stored, job.plan.inputs, suspects)
-    if suspects:
-        log.info(f"Checking whether {len(suspects):,} input(s) of {job.store.name} have only moved.")
+    maybe_moved = [number for number in gone if job.plan.inputs[number].size in by_size]
+    consumed = _consumed_units(job, stored, job.plan.inputs, maybe_moved)
+    if maybe_moved:
+        log.info(f"Checking whether {len(maybe_moved):,} input(s) of {job.store.name} have only moved.")
 
     inputs = list(job.plan.inputs)
     moved = {}
-    for number in suspects:
+    for number in maybe_moved:
         then = job.plan.inputs[number]
         unmatched = by_size[then.size]
         candidates = [file for file in by_size_and_name[then.size, _stem(then)] if file.path in unmatched]
-        if consumed[number]:  # Otherwise there is no content to compare, and only a namesake will do.
+        if consumed[number]:  # Otherwise there is no content to compare, so the name has to match too.
             candidates += islice(unmatched.values(), _MOST_CANDIDATES)
         for candidate in list(dict.fromkeys(candidates))[:_MOST_CANDIDATES]:
             inputs[number] = _at_new_path(job, then, candidate)
@@ -218,8 +222,9 @@ def _consumed_units(
         histories = zip(*(checkpoint.consumed for checkpoint in journal.checkpoints()), strict=True)
         for source, history in enumerate(histories):
             for unit in _units_in_history(partition, source, history):
-                if unit.id[0] in consumed:
-                    consumed[unit.id[0]].append(unit)
+                input_number, _ = unit.id
+                if input_number in consumed:
+                    consumed[input_number].append(unit)
     return consumed
 
 
@@ -228,22 +233,25 @@ def _units_in_history(partition: PartitionPlan, source: int, history: Sequence[C
     digests = {(number, piece): digest for state in history for number, piece, digest in state.digests}
     last = history[-1]
     all_units = partition.units(source)
-    front_index = all_units.index_of(last.front[:2]) if last.front else None
-    passed = 0 if front_index is None else front_index + 1
+    front_index = all_units.index_of(last.front.unit_id) if last.front else None
+    units_reached = 0 if front_index is None else front_index + 1
     if last.ended:
-        passed = len(all_units)
-    unit_ids = {*all_units.ids(0, passed), *digests}
-    if front_index is not None:  # A global shuffle that has resumed may have read these once, and reads them again.
-        unit_ids -= set(all_units.ids(passed, len(all_units)))
+        units_reached = len(all_units)
+    unit_ids = {*all_units.ids(0, units_reached), *digests}
+    if front_index is not None:
+        # A global shuffle that has resumed may have digests of later units. It reads those again, so they may change.
+        unit_ids -= set(all_units.ids(units_reached, len(all_units)))
     for unit_id in sorted(unit_ids):
-        stop = last.front[2] if last.front and last.front[:2] == unit_id and not last.ended else None
+        stop = None
+        if last.front and last.front.unit_id == unit_id and not last.ended:  # The reader is within this unit.
+            stop = last.front.ordinal
         yield _ConsumedUnit(partition, source, unit_id, stop, digests.get(unit_id, 0))
 
 
 def _digest_now(job: ResolvedJob, inputs: list[Input], unit: _ConsumedUnit) -> int:
     """Read the consumed part of a unit again, and return its digest."""
     share = unit.partition.sources[unit.source].share
-    read = Read(unit.source, 0, share, [unit.id])
+    read = Read(source=unit.source, epoch=0, share=share, units=[unit.id])
     total = 0
     for chunk in read_texts(job.sources[unit.source], inputs, read, BEGINNING, job.store.sizes):
         table = chunk.table
@@ -254,6 +262,6 @@ def _digest_now(job: ResolvedJob, inputs: list[Input], unit: _ConsumedUnit) -> i
         if len(table):
             ((_, digest),) = unit_digests(table)
             total += digest
-        if unit.stop is not None and chunk.info.end[1] >= unit.stop:
+        if unit.stop is not None and chunk.info.end.ordinal >= unit.stop:
             break
     return total % 2**64

@@ -36,13 +36,14 @@ def of_kind(store: OutputStore, prefix: str) -> list[Lease]:
 
 
 def of_all_work(store: OutputStore) -> list[Lease]:
+    """Return the leases of all parts and all tasks."""
     return [store.lease(name) for name in store.lease_names() if name != _FOLDER]
 
 
 def disturbed_by_resuming(job: ResolvedJob) -> list[Lease]:
     """Return the leases that have to be free before a job that only resumes changes the plan.
 
-    It just notes new dates or damage rules, which the other parts can run on without.
+    Such a job only records new dates of inputs, or new settings for damage. Other parts can keep running meanwhile.
     """
     if job.spec.parts == 1:
         return of_all_work(job.store)

@@ -51,6 +51,7 @@ def run_part(job: ResolvedJob, part: int) -> None:
         publisher.take_over(opened.works.values())
 
         def unfinished() -> Iterator[OpenPartition]:
+            """Queue each partition's full shards for publishing, and yield the partitions that have more to read."""
             for work in opened.works.values():
                 if not work.journal.finished:
                     publisher.add_recorded([(work, extent) for extent in work.journal.unformatted])
@@ -89,7 +90,7 @@ def parts_with_work(job: ResolvedJob, only: int | None = None) -> list[int]:
 
 
 def announce(job: ResolvedJob) -> None:
-    """Tell the user, before the work starts, what is doubtful about the job and what will make it slow."""
+    """Log the job's warnings, and what will make it slow, before the work starts."""
     spec = job.spec
     for source in job.plan.sources:
         for warning in source.warnings:
@@ -117,7 +118,7 @@ def announce(job: ResolvedJob) -> None:
 
 @contextmanager
 def _open_part(job: ResolvedJob, part: int) -> Iterator[_OpenPart]:
-    """Take a part's lease, start its workers, and make good what a crash or a deletion has left."""
+    """Take a part's lease, start its workers, and repair what a crash or a deleted shard has broken."""
     store = job.store
     lease_name = f"{leases.PART}{part}"
     label = store.name if job.spec.parts == 1 else f"{store.name}, part {part}"

@@ -45,14 +45,14 @@ def plan_job(spec: Spec, store: OutputStore) -> ResolvedJob:
             plan.generations = original.generations or []
     job = ResolvedJob(spec, store, encoder, layout, plan)
     plan.partitions = job.partitioning.cut(plan)
-    _ = job.transforms, job.warnings  # A transform or a template that cannot work is refused now.
+    _ = job.transforms, job.warnings  # Computing these raises the error for a transform or template that cannot work.
     return job
 
 
 def resolve_stored(spec: Spec, store: OutputStore, plan: Plan) -> ResolvedJob:
     """Resolve a job against a stored plan. Raise `Conflict` if its tokenizer has changed since."""
     saved = _saved_tokenizer(store)
-    if spec.part is not None and saved and saved.is_current:  # It is one of many, and its node may be offline.
+    if spec.part is not None and saved and saved.is_current:  # A single part may run on a node without a network.
         return _with_tokenizer(spec, store, plan, saved)
     tokenizer = _current_tokenizer(spec, store, plan, saved)
     if tokenizer.correction and not plan.compat.has_exact_unigram:
@@ -111,7 +111,11 @@ def _with_tokenizer(spec: Spec, store: OutputStore, plan: Plan, tokenizer: Resol
 
 
 def _current_tokenizer(spec: Spec, store: OutputStore, plan: Plan, saved: Resolved | None) -> Resolved:
-    """Return the tokenizer that the settings name now, if it is the plan's. If it is gone, the saved copy may do."""
+    """Load the tokenizer that the settings name, and raise `Conflict` if it is no longer the plan's.
+
+    If it cannot be loaded, the output's `saved` copy is used, provided that the output is finished or the copy was
+    checked with the libraries that are installed now.
+    """
     try:
         name, tokenizer = choose_tokenizer(spec)
     except TokprepError:

@@ -9,8 +9,8 @@ from tokprep.output.journal import Journal
 from tokprep.output.plan import Plan
 from tokprep.runtime.progress import Progress
 
-_READING_SHARE = 0.8  # Of the work, with encoding. The rest is writing.
-_COST_OF_SKIPPING = 0.3  # Of a byte that is read but not encoded, relative to one that is.
+_READING_SHARE = 0.8  # The share of the work that is reading and encoding. The rest is writing.
+_COST_OF_SKIPPING = 0.3  # The cost of a byte that is read but not encoded, relative to one that is encoded.
 
 
 class PartProgress:
@@ -27,11 +27,11 @@ class PartProgress:
             self._work[partition.number] = _expected_work(partition)
             self._total_work += self._work[partition.number]
 
-    def update(self, partition: PartitionPlan, look: Callable[[], Reached]) -> None:
-        """Update the display if it is due. Only then is `look` called."""
+    def update(self, partition: PartitionPlan, get_reached: Callable[[], Reached]) -> None:
+        """Update the display if it is due. Only then is `get_reached` called."""
         if not self._display.is_due:
             return
-        reached = look()
+        reached = get_reached()
         self._tokens[partition.number] = sum(reached.tokens)
         done = self._work_before[partition.number] + _fraction(partition, reached) * self._work[partition.number]
         self._display.update(sum(self._tokens.values()), done / self._total_work)
@@ -61,7 +61,7 @@ def _expected_work(partition: PartitionPlan) -> float:
 
 def _fraction(partition: PartitionPlan, reached: Reached) -> float:
     """Estimate how much of a running partition's work is done."""
-    if not sum(reached.tokens):  # It may be skipping the documents of an earlier phase.
+    if not sum(reached.tokens):  # It may still be skipping the documents that `after` leaves out.
         return 0 if partition.stored.max_tokens else max(reached.passes)
     forecast = Forecast(partition, rates_so_far(partition, reached))
     scale = 1 / partition.encoded_fraction

@@ -49,7 +49,7 @@ def checkpoints_while(journal: Journal, is_usable: Callable[[Checkpoint], bool])
 
 
 class _Repair(NamedTuple):
-    """One replay, and the shards that it has yet to make."""
+    """One replay of a partition, and the shards that it has yet to make."""
 
     work: PartitionWork
     wanted: set[ShardId]
@@ -70,18 +70,21 @@ def repair(job: ResolvedJob, stages: Stages, works: Iterable[PartitionWork], che
 
     def replays() -> Iterator[OpenPartition]:
         for work in works:
-            for number, wanted in enumerate(_group_into_replays(missing_shards(job.store, work.journal), work.plan)):
+            missing = missing_shards(job.store, work.journal)
+            for number, wanted in enumerate(_group_into_replays(missing, work.plan)):
                 folder = work.journal.folder / f"repair-{number}"
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.mkdir()
-                by_split = {split: sorted(n for its_split, n in wanted if its_split == split) for split in SPLITS}
+                by_split = {split: sorted(shard.number for shard in wanted if shard.split == split) for split in SPLITS}
                 opened = stages.replay(work.plan, _start_before(work, wanted), job.raw_shards(folder), by_split)
                 repairs[opened] = _Repair(work, wanted)
                 yield opened
 
     def publish(steps: Steps) -> None:
         machine = stages.machine
-        for step in filter(None, steps):
+        for step in steps:
+            if step is None:  # No step is ready yet.
+                continue
             raw = step.partition.raw
             work, wanted = repairs[step.partition]
             for extent in step.checkpoint.closed:
@@ -92,7 +95,7 @@ def repair(job: ResolvedJob, stages: Stages, works: Iterable[PartitionWork], che
                 wanted.remove(remade.id)
             if step.selection.is_last:
                 shutil.rmtree(raw.folder)
-                if wanted:
+                if wanted:  # The replay has ended without making these.
                     raise _comes_out_differently(job, work.journal.formatted[min(wanted)].shard)
 
     flow.run(stages, replays(), publish)
@@ -102,9 +105,10 @@ def _group_into_replays(missing: list[ShardId], plan: PartitionPlan) -> list[set
     """Put neighbouring shards into one replay. If a replay reads the whole source first, put all into one."""
     groups: list[set[ShardId]] = []
     for split, number in missing:
-        if not groups or not (plan.shuffle.reads_everything or (split, number - 1) in groups[-1]):
+        joins_last_group = groups and (plan.shuffle.reads_everything or ShardId(split, number - 1) in groups[-1])
+        if not joins_last_group:
             groups.append(set())
-        groups[-1].add((split, number))
+        groups[-1].add(ShardId(split, number))
     return groups
 
 
@@ -112,6 +116,7 @@ def _start_before(work: PartitionWork, wanted: set[ShardId]) -> Checkpoint:
     """Return the last checkpoint at which none of the wanted shards had a token."""
 
     def is_before(checkpoint: Checkpoint) -> bool:
+        # Each split's open shard must be an earlier one, or the wanted one at length 0.
         reached = {shard.split: (shard.number, shard.length) for shard in checkpoint.open_shards}
         return all(reached[split] <= (number, 0) for split, number in wanted)
 
@@ -121,6 +126,7 @@ def _start_before(work: PartitionWork, wanted: set[ShardId]) -> Checkpoint:
 
 def _replace_shard(job: ResolvedJob, work: PartitionWork, raw: RawShards, remade: Formatted) -> None:
     store = job.store
+    """Publish a shard that was made again, after checking that it has the ids which the journal records."""
     recorded = work.journal.formatted[remade.id].shard
     if _ids_and_mask(remade.shard) != _ids_and_mask(recorded):
         raise _comes_out_differently(job, recorded)
@@ -186,7 +192,7 @@ class _LimitChange:
         return not (is_lower or self.sources_with_more_epochs or self.old.max_docs != self.new.max_docs)
 
     def affected_splits(self, checkpoint: Checkpoint, last: Checkpoint) -> set[str]:
-        """Return the splits on which the old limits may have had an effect by a checkpoint. `last` is the latest."""
+        """Return the splits that the old limits may have affected up to `checkpoint`. `last` is the journal's last."""
         if self._has_ended_a_source(checkpoint, last):
             return set(checkpoint.shards)
         affected = set()
@@ -202,7 +208,7 @@ class _LimitChange:
         return affected
 
     def _has_ended_a_source(self, checkpoint: Checkpoint, last: Checkpoint) -> bool:
-        """Return whether the old `max_epochs` or `max_docs` may have ended a source by a checkpoint."""
+        """Return whether the old `max_epochs` or `max_docs` may have ended a source by the time of a checkpoint."""
         if any(checkpoint.sources[source].ran_out for source in self.sources_with_more_epochs):
             return True
         if self.old.max_docs == self.new.max_docs:
@@ -234,7 +240,7 @@ def plan_rewinds(job: ResolvedJob, old_plan: Plan, journals: Sequence[Journal]) 
 
 
 def _plan_rewind(job: ResolvedJob, journal: Journal, change: _LimitChange) -> Rewind | None:
-    """Return None if the new limits make no difference to what the partition has done."""
+    """Work out how far one partition has to go back. Return None if the new limits change nothing that it has done."""
     last = journal.checkpoint
     assert last
     if not change.affected_splits(last, last):
@@ -259,24 +265,32 @@ def _shards_before_effect(journal: Journal, change: _LimitChange, split: str) ->
 
 
 def _count_full_shards(journal: Journal, split: str, shard_tokens: int | None) -> int:
-    lengths = [journal.formatted[split, number].shard.length for number in range(journal.first_unformatted(split))]
+    """Count a split's formatted shards, from its first up to the first that is not exactly `shard_tokens` long."""
+    numbers = range(journal.first_unformatted(split))
+    lengths = [journal.formatted[ShardId(split, number)].shard.length for number in numbers]
     return len(list(takewhile(lambda length: length == shard_tokens, lengths)))
 
 
 def _has_reached(count: int, old_limit: int | None, new_limit: int | None) -> bool:
+    """Return whether a limit has changed, and `count` has reached the lower of its two values."""
     return old_limit != new_limit and count >= (_least(old_limit, new_limit) or 0)
 
 
 def _least(*limits: int | None) -> int | None:
+    """Return the lowest limit. None stands for no limit."""
     return min((limit for limit in limits if limit is not None), default=None)
 
 
 def rewind(job: ResolvedJob, planned: Rewind) -> None:
-    """Take a partition back. If this is interrupted, the journal is that of an output which has lost some shards."""
+    """Take a partition back to an earlier checkpoint, and delete the shards that do not stay.
+
+    The journal is replaced last. So if this is interrupted, the output has only lost shards, which can be repaired.
+    """
     store = job.store
     journal = planned.journal
     raw = job.raw_shards(journal.folder)
     checkpoints = list(planned.checkpoints)
+    # Go back further until a checkpoint is found whose open shards can all be restored.
     while checkpoints and not all(_reopen(job, raw, planned, shard) for shard in checkpoints[-1].open_shards):
         checkpoints.pop()
     store.delete(name for shard in planned.removed_shards for name in shard.files)
@@ -288,12 +302,12 @@ def rewind(job: ResolvedJob, planned: Rewind) -> None:
 
 
 def _reopen(job: ResolvedJob, raw: RawShards, planned: Rewind, extent: Extent) -> bool:
-    """See to it that a shard which is open at a checkpoint can go on from `extent`. Return False if it cannot."""
+    """Restore the raw files of a shard that was open at a checkpoint, if need be. Return whether it can go on."""
     journal = planned.journal
     stays = extent.number < min(planned.staying[extent.split], journal.first_unformatted(extent.split))
     if stays or not extent.length:
         return True
-    if (formatted := journal.formatted.get((extent.split, extent.number))) is None:
+    if (formatted := journal.formatted.get(ShardId(extent.split, extent.number))) is None:
         return not journal.is_ordered  # Its raw files are still there, unless its tokens were a short last row.
     shard = formatted.shard
     published = sidecars_of(shard)

@@ -87,6 +87,7 @@ def make_manifest(job: ResolvedJob, journals: Sequence[Journal]) -> Manifest:
 
 
 def _training(ends: Sequence[_End]) -> list[_End]:
+    """Leave out the partitions that make only a validation set."""
     return [end for end in ends if "train" in end.partition.splits]
 
 
@@ -125,6 +126,7 @@ def _dropped_tokens(ends: Sequence[_End], totals: Counter[str]) -> dict[str, int
 
 
 def _other_counts(ends: Sequence[_End], totals: Counter[str], shards: Sequence[Shard]) -> dict[str, int]:
+    """Return the manifest's `counts`. The rare ones are listed only if they are not 0."""
     rare = {
         "added_by_packer": sum(state.added for end in ends for state in end.checkpoint.shards.values()),
         "replaced": totals["replaced"],
@@ -143,6 +145,7 @@ def _source_report(job: ResolvedJob, ends: Sequence[_End], number: int) -> Sourc
     tokens = sum(end.taken("train")[number] for end in _training(ends))
     all_tokens = sum(sum(end.taken("train")) for end in _training(ends))
     sizes = [_epoch_size(end, number) for end in _training(ends)]
+    tokens_in_an_epoch = sum(size or 0 for size in sizes)
     skip_reasons = [*SKIPS.values(), *(reason for reason in RARE_SKIPS.values() if counts[reason])]
     transforms = [link.name for link in job.transforms.of_source(number)]
     report = SourceReport(
@@ -151,7 +154,7 @@ def _source_report(job: ResolvedJob, ends: Sequence[_End], number: int) -> Sourc
         inputs=(planned.first, planned.stop),
         tokens=tokens,
         share=round(tokens / max(all_tokens, 1), 6),
-        epochs=None if None in sizes else round(tokens / max(sum(filter(None, sizes)), 1), 4),
+        epochs=None if None in sizes else round(tokens / max(tokens_in_an_epoch, 1), 4),
         read={
             "records": counts["records"],
             "documents": counts["documents"],
@@ -199,6 +202,7 @@ def _with_origins(notes: dict[str, str]) -> list[str]:
 
 
 def _nothing_written(job: ResolvedJob, totals: Counter[str], dropped: dict[str, int]) -> TokprepError:
+    """Return the error for a job that has written no training tokens, with the likely cause."""
     if dropped["short_row"]:
         cause = f"{dropped['short_row']:,} tokens fill no row of {job.layout.row_tokens:,}. "
         cause += "Lower seq_len, or set packer=pad."

@@ -15,7 +15,10 @@ from tokprep.storage.store import Location
 
 
 def inputs_like_the_original(source: object, name: str, inputs: list[Input], original: Manifest) -> list[Input]:
-    """Put a source's inputs in the original's order, and cut them into the same units. Remote files have others."""
+    """Put a source's inputs in the original's order, and mark them to be cut into the same units.
+
+    The marks are needed because a local copy of a remote file would otherwise be cut into units of another size.
+    """
     report = next((report for report in original.sources if report.name == name), None)
     originals = original.inputs[slice(*report.inputs)] if report else []
     if original.generations or len(originals) < len(inputs):
@@ -24,6 +27,7 @@ def inputs_like_the_original(source: object, name: str, inputs: list[Input], ori
         return inputs
     paths = [file.copy_of or file.path for file in originals]
     if isinstance(source, Files):
+        # Each generation's files were cut by themselves, when `grow=true` added them.
         edges = [0, *(generation.first_input for generation in original.generations or ()), len(inputs)]
         return [
             file for start, stop in pairwise(edges) for file in Files.cut_like(inputs[start:stop], paths[start:stop])
@@ -36,7 +40,7 @@ def inputs_like_the_original(source: object, name: str, inputs: list[Input], ori
 def config_like_the_original(plan: Plan, original: Manifest) -> dict[str, Any]:
     """Return a plan's config without the keys that its transforms have gained since the original's release.
 
-    A transform tells by the absence of such a key that it has to work as it did then.
+    If such a key is absent, the transform works as it did in that release. A key that the user has set stays.
     """
     transforms = {}
     for name, settings in plan.config["transform"].items():

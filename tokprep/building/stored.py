@@ -1,4 +1,4 @@
-"""`Stored` is what an output holds when a command starts, and `Conflict` says that a job does not go with that."""
+"""`Stored` is what an output holds when a command starts. `Conflict` is the error for a job that does not match it."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -14,7 +14,7 @@ from tokprep.storage.store import BLOCK_FOLDERS, OutputStore
 Content = TypeVar("Content")
 
 _BLOCKS_WORTH_KEEPING_BYTES = 256 << 20
-_LARGEST_CHECKED_BYTES = 64 << 20  # A longer list of records is judged by its size alone.
+_LARGEST_CHECKED_BYTES = 64 << 20  # A larger file, such as a long removed.log, is checked by its size alone.
 
 
 class Conflict(TokprepError):
@@ -47,12 +47,12 @@ class Stored:
 
     @cached_property
     def journals(self) -> list[Journal]:
-        """One for each of the plan's partitions."""
+        """The journal of each of the plan's partitions."""
         return load_journals(self.store, self.plan.partitions) if self.plan else []
 
     @property
     def has_made_something(self) -> bool:
-        """Whether it holds work that the user would miss. An attempt that failed early is in nobody's way."""
+        """Whether it holds work that the user would miss. An attempt that failed early may just be replaced."""
         if self.is_finished or self.store.children("index"):
             return True
         if any(journal.has_progress for journal in self.journals):
@@ -74,7 +74,7 @@ def read_if_intact(read: Callable[[OutputStore], Content | None], store: OutputS
 def lost_files(store: OutputStore, manifest: Manifest) -> list[str]:
     """Return the files of a finished output that have to be made again: those that are missing, and small damaged ones.
 
-    A shard of the wrong size is an error. It is neither replaced unasked, nor passed off as finished.
+    A shard of the wrong size is an error. The user has to delete it, as tokprep does not replace it unasked.
     """
     sizes = {name: store.size(name) for name in manifest.files}
     for shard in manifest.shards:
