@@ -73,6 +73,7 @@ def updated_config(stored: dict[str, Any], spec: Spec) -> dict[str, Any]:
     def updated(key: str, then: Any, now: Any) -> Any:
         if isinstance(then, dict) and isinstance(now, dict):
             return {name: updated(name, value, now.get(name, value)) for name, value in then.items()}
+        # A stored list stays as its release wrote it, except for `source.path`, which `grow=true` may change.
         return then if isinstance(then, list) and key != "path" else now
 
     return updated("", stored, config_of(spec))
@@ -87,13 +88,13 @@ def label_of(spec: Spec) -> str:
     if isinstance(spec.source, Files | Tokens):
         path = clean_paths(spec.source.path)[0]
         plain_path = fixed_folder(path) if "*" in path else path.partition("?")[0]
-        return split_name(Path(plain_path).name)[0] or "files"
+        return split_name(Path(plain_path).name).stem or "files"
     return type(spec.source).__name__.lower()
 
 
 def folder_name(spec: Spec) -> str:
     """Return the name of the default output folder, such as sample-gpt2-npy-a1736217."""
-    may_bring_tokenizer = isinstance(spec.source, Tokens)
+    may_bring_tokenizer = isinstance(spec.source, Tokens)  # Then `spec.tokenizer` may not be the one that is used.
     tokenizer = None if may_bring_tokenizer else Path(spec.tokenizer.name.removesuffix("/tokenizer.json")).name
     words = [label_of(spec), spec.lang, tokenizer, spec.seq_len, spec.sink.format]
     if spec.reproduce:

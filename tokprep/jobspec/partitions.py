@@ -5,10 +5,10 @@ Most jobs have one. Four settings make more, and each is one function here:
     parts            `_by_part`          a partition for each part, with a share of the inputs and of the limits
     per_file         `_by_file`          a partition for each input, with the whole of the limits
     val_per_source   `_validation_sets`  a further partition for each source, which takes only its held-out documents
-    grow=true        `_by_generation`    all of these again, for each lot of files that was added to a finished output
+    grow=true        `_by_generation`    all of these again, for each set of files that was added to a finished output
 
 They make the `Partition`s that the plan stores. `Partitioning.resolve` turns each into a `PartitionPlan`, which says
-all that the rest of the code needs. So nothing else asks which of the four has made it.
+all that the rest of the code needs. So no other module has to know which of the four settings is in use.
 """
 
 import heapq
@@ -52,9 +52,9 @@ class SplitPlan:
 
     max_tokens: int | None
     max_rows: int | None
-    goal: Goal | None  # None if a later partition has taken it over.
+    goal: Goal | None  # None if a later generation of inputs works towards the goal now.
     prefix: str  # The start of each shard's name.
-    first_number: int | None  # In the first shard's name. None if there is a single shard, without a number.
+    first_number: int | None  # The number in the first shard's name. None for a single shard without a number.
     source: str | None = None  # The source of a mix whose own validation set this is.
 
     def stem(self, number: int) -> str:
@@ -68,7 +68,7 @@ class SplitPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class SourcePlan:
-    """How a partition reads one source. With a weight of 0, it does not."""
+    """How a partition reads one source. A source with a weight of 0 is not read."""
 
     share: Share
     weight: float = 0
@@ -84,13 +84,13 @@ class PartitionPlan:
 
     stored: Partition
     name: str  # For messages, such as "part 3".
-    inputs: Sequence[Input]  # All of the job's.
+    inputs: Sequence[Input]  # All inputs of the job, even those that this partition does not read.
     sources: list[SourcePlan]  # One for each of the job's sources.
     shuffle: Shuffle
     splits: dict[str, SplitPlan]  # When the first one is full, the others end too, unless they have their own limit.
     is_only_one: bool  # Whether no other partition shares its goal.
     reads_files_in_order: bool  # Whether each file is read from its start to its end, by this partition alone.
-    encoded_fraction: float = 1  # Of the documents that it reads. It skips the others before the tokenizer.
+    encoded_fraction: float = 1  # The fraction of the documents read that are encoded. The others are skipped.
     duplicate_scope: int | None = None  # With a number, its documents are compared only with those of the same number.
 
     @property
@@ -151,7 +151,7 @@ class Partitioning:
     spec: Spec
     layout: Layout
     sources: Sequence[ResolvedSource]
-    transformed_sources: Collection[int]  # The numbers of those that have transforms.
+    transformed_sources: Collection[int]  # The numbers of the sources that have transforms.
 
     @property
     def limits(self) -> dict[str, int | None]:
@@ -191,7 +191,8 @@ class Partitioning:
         inputs = [*plan.inputs, *added]
         sources = [replace(plan.sources[0], stop=len(inputs))]
         plan = replace(plan, inputs=inputs, sources=sources, generations=generations)
-        return replace(plan, partitions=plan.partitions + self.cut(plan)[len(plan.partitions) :])
+        new_partitions = self.cut(plan)[len(plan.partitions) :]
+        return replace(plan, partitions=plan.partitions + new_partitions)
 
     def resolve(self, plan: Plan, partition: Partition) -> PartitionPlan:
         """Return all that follows from a stored partition and this job's settings."""
@@ -214,7 +215,10 @@ class Partitioning:
         )
 
     def _resolve_validation_set(self, plan: Plan, partition: Partition, number: int) -> PartitionPlan:
-        """A source's own validation set is its first held-out documents, whatever the mix and the shuffle are."""
+        """Resolve the partition that makes the validation set of the source with this number.
+
+        That set is the source's first held-out documents, whatever the mix and the shuffle are.
+        """
         source = self.sources[number]
         sources = [SourcePlan(share=share) for share in partition.shares]
         sources[number] = SourcePlan(
@@ -238,6 +242,7 @@ class Partitioning:
         )
 
     def _training_source(self, partition: Partition, number: int, shuffle: Shuffle) -> SourcePlan:
+        """Return how a training partition reads a source, with an estimate of the tokens that its limits need."""
         source = self.sources[number]
         if not source.weight:
             return SourcePlan(share=partition.shares[number])
@@ -256,7 +261,9 @@ class Partitioning:
         )
 
     def _extra_documents(self, source: int, shuffle: Shuffle) -> int:
-        cleaning_window = CLEANING_WINDOW[0] if source in self.transformed_sources else 0
+        """Return how many documents the windows of the shuffle and the transforms may read ahead of the mix."""
+        window_documents, _ = CLEANING_WINDOW
+        cleaning_window = window_documents if source in self.transformed_sources else 0
         return shuffle.extra_documents + cleaning_window
 
     def _split(self, plan: Plan, partition: Partition, split: str) -> SplitPlan:
@@ -264,9 +271,9 @@ class Partitioning:
         source_name = validated.name if validated and self.is_mix else None
         key = "max_tokens" if split == "train" else "val_tokens"
         total = self.limits[key]
-        if total and partition.input is not None:
+        if total and partition.input is not None:  # With `per_file`, each file has the whole limit.
             total *= len(plan.partitions)
-        goal = Goal(key, total, validated.title if validated else "The source")
+        goal = Goal(key, total, giver=validated.title if validated else "The source")
         prefix, first_number = self._shard_names(plan, partition, split, source_name)
         return SplitPlan(
             max_tokens=getattr(partition, key),
@@ -279,17 +286,19 @@ class Partitioning:
 
     def _shard_names(self, plan: Plan, partition: Partition, split: str, source: str | None) -> tuple[str, int | None]:
         """Return the `prefix` and the `first_number` of a split's shards."""
-        if partition.input is not None:
-            name = split_name(plan.inputs[partition.input].name)[0] + self.layout.per_file_suffix
-            return f"{split}/{name}" if self.spec.val_fraction else name, None
+        if partition.input is not None:  # With `per_file`, the one shard is named after its input.
+            name = split_name(plan.inputs[partition.input].name).stem + self.layout.per_file_suffix
+            prefix = f"{split}/{name}" if self.spec.val_fraction else name
+            return prefix, None
         suffix = f"_{source}" if source else ""
-        if self.layout.stems:
+        if self.layout.stems:  # The sink writes one file of a fixed name for each split.
             return self.layout.stems[split] + suffix, None
         set_name = split + suffix
         prefix = f"{set_name}/{set_name}" if self.layout.split_folders else set_name
         if self.spec.parts > 1 and partition.validates is None:
             prefix += f"_{partition.part:04d}"
-        return prefix, plan.generations[partition.generation - 1].shards[split] if partition.generation else 0
+        first_number = plan.generations[partition.generation - 1].shards[split] if partition.generation else 0
+        return prefix, first_number
 
 
 def resolve_roughly(plan: Plan, partition: Partition, tokens_so_far: Sequence[int]) -> PartitionPlan:
@@ -330,12 +339,14 @@ def _by_part(job: Partitioning, plan: Plan, sources: list[PlannedSource], limits
     weights = [1] * parts
     if len(trained) == 1 and parts > 1 and not shuffle_of(job.spec).reads_everything:
         weights = [int(Units(plan.inputs, share).sizes.sum()) for share in shares_by_source[0]]
-    shares_by_source += [[_nothing_of(source)] * parts for source in sources[len(trained) :]]
+    untrained = sources[len(trained) :]  # The sources of weight 0 come last.
+    shares_by_source += [[_nothing_of(source)] * parts for source in untrained]
 
-    # Limits in tokens go out in whole rows, so that only one part has a short row to drop.
+    # Limits in tokens are divided in whole rows, so that only one part has a short row to drop.
     steps = dict.fromkeys(("max_tokens", "val_tokens"), job.layout.row_tokens or 1)
     divided = {key: apportion(limit, weights, steps.get(key, 1)) for key, limit in limits.items()}
     return [
+        # `_by_generation` numbers the partitions.
         Partition(number=0, part=part, shares=list(shares), **{key: divided[key][part] for key in divided})
         for part, shares in enumerate(zip(*shares_by_source, strict=True))
     ]
@@ -365,13 +376,15 @@ def _by_file(job: Partitioning, plan: Plan) -> list[Partition]:
     part_bytes = Counter[int]()
     for partition in plan.partitions:
         part_bytes[partition.part] += plan.inputs[partition.number].size
-    loads = sorted((part_bytes[part], part) for part in range(job.spec.parts))
+    loads = sorted((part_bytes[part], part) for part in range(job.spec.parts))  # A heap, with the lightest part first.
 
     new_numbers = range(len(plan.partitions), len(plan.inputs))
     part_of = {}
-    for number in sorted(new_numbers, key=lambda number: -plan.inputs[number].size):
-        load, part_of[number] = loads[0]
-        heapq.heapreplace(loads, (load + plan.inputs[number].size, part_of[number]))
+    largest_first = sorted(new_numbers, key=lambda number: -plan.inputs[number].size)
+    for number in largest_first:
+        load, part = loads[0]
+        part_of[number] = part
+        heapq.heapreplace(loads, (load + plan.inputs[number].size, part))
     added = [
         Partition(
             number=number, part=part_of[number], input=number, shares=[share_of_inputs(plan.inputs, number, number + 1)]
@@ -385,8 +398,8 @@ def _by_file(job: Partitioning, plan: Plan) -> list[Partition]:
 def _check_output_names(inputs: Sequence[Input]) -> None:
     if nameless := [file.path for file in inputs if not file.name]:
         raise TokprepError(f"per_file=true names outputs after inputs. Give the Input of {few(nameless, 4)} a name.")
-    stems = Counter(split_name(file.name)[0] for file in inputs)
-    if clashes := [file.name for file in inputs if stems[split_name(file.name)[0]] > 1]:
+    stems = Counter(split_name(file.name).stem for file in inputs)
+    if clashes := [file.name for file in inputs if stems[split_name(file.name).stem] > 1]:
         raise TokprepError(f"With per_file=true, {few(clashes, 4)} would get the same output name. Rename one.")
 
 
@@ -405,7 +418,10 @@ def _validation_sets(
 
 
 def _by_generation(job: Partitioning, plan: Plan) -> list[Partition]:
-    """Make the partitions of each generation of inputs. A generation gets what the earlier ones left of the limits."""
+    """Make the partitions of each generation of inputs: the first files, and each set that `grow=true` has added.
+
+    A generation gets what the earlier ones have left of the limits.
+    """
     edges = [0, *(generation.first_input for generation in plan.generations), len(plan.inputs)]
     limits = [*(generation.limits for generation in plan.generations), job.limits]
     used = [dict[str, int](), *(generation.used for generation in plan.generations)]
@@ -426,7 +442,10 @@ def _by_generation(job: Partitioning, plan: Plan) -> list[Partition]:
 
 
 def _next_generation(job: Partitioning, plan: Plan, ends: Sequence[Checkpoint]) -> Generation | None:
-    """Record how a finished output stands. Return None if a limit has cut its inputs short, or is used up."""
+    """Start a generation for new inputs, with how much of each limit and how many shards the finished output has used.
+
+    Return None if a limit has cut the old inputs short, or is used up.
+    """
     used = dict.fromkeys(LIMITS, 0)
     next_shards = dict.fromkeys(SPLITS, 0)
     for partition, end in zip(plan.partitions, ends, strict=True):
@@ -443,8 +462,10 @@ def _next_generation(job: Partitioning, plan: Plan, ends: Sequence[Checkpoint]) 
             used["max_docs"] += end.report.counts[0].get("records", 0)
     if any(limit and used[key] >= limit for key, limit in job.limits.items() if key != "val_tokens"):
         return None
-    return Generation(len(plan.inputs), {key: plan.config[key] for key in LIMITS}, used, next_shards)
+    old_limits = {key: plan.config[key] for key in LIMITS}
+    return Generation(first_input=len(plan.inputs), limits=old_limits, used=used, shards=next_shards)
 
 
 def _nothing_of(source: PlannedSource) -> Share:
-    return Share((source.first, 0), (source.first, 0), 1)
+    """Return an empty share of a source."""
+    return Share(first=(source.first, 0), stop=(source.first, 0), stride=1)

@@ -65,7 +65,7 @@ class ResolvedJob:
         entries = ingredients(self.spec).values()
         mix = self.spec.source if isinstance(self.spec.source, Mix) else None
         weights = mix.weights() if mix else [1.0]
-        weights += [0.0] * (len(entries) - len(weights))
+        weights += [0.0] * (len(entries) - len(weights))  # For the sources that only give a validation set.
         total_weight = sum(weights)
         return [
             ResolvedSource(
@@ -87,7 +87,9 @@ class ResolvedJob:
     def partitioning(self) -> Partitioning:
         names = list(ingredients(self.spec))
         transformed = {
-            number for transform in transforms_of(self.spec).values() for number in _numbers(transform.sources, names)
+            number
+            for transform in transforms_of(self.spec).values()
+            for number in _source_numbers(transform.sources, names)
         }
         return Partitioning(self.spec, self.layout, self.sources, transformed)
 
@@ -121,7 +123,9 @@ class ResolvedJob:
         links = []
         for number, (name, transform) in enumerate(transforms_of(spec).items(), 1):
             context = Context(name, self.encoder.resolved, self.plan.config["transform"][name])
-            links.append(NamedTransform(number, name, transform.prepared(context), _numbers(transform.sources, names)))
+            links.append(
+                NamedTransform(number, name, transform.prepared(context), _source_numbers(transform.sources, names))
+            )
         exclusions = None
         if spec.val_per_source or spec.after:
             exclusions = Exclusions(self.rule, spec.val_per_source, self.plan.after, self.folder / EARLIER_KEYS)
@@ -188,6 +192,7 @@ class ResolvedJob:
         ]
 
     def _id_transforms(self) -> list[IdTransform]:
+        """Return the built-in transforms that run on each chunk's ids, in their order."""
         tokenizer = self.plan.tokenizer
         transforms: list[IdTransform] = []
         if self.shuffle.uses_keys:
@@ -217,7 +222,9 @@ class ResolvedJob:
         return Renderer(ChatSettings.of(self.encoder.resolved), self.plan.tokenizer.chat_date or None)
 
     def _reader(self, stage: Source | Tokens) -> Callable[[Unit], Iterator[Records]]:
-        if isinstance(stage, Files):  # A part that lists nothing needs this job's secrets too, and not another's.
+        """Return the function that reads one unit of a source."""
+        if isinstance(stage, Files):
+            # Listing a source registers the secrets in its URLs. A part may list nothing, so that is done here too.
             credentials.use(stage.path)  # type: ignore[arg-type]
         if isinstance(stage, Tokens):
             facts = self.encoder.resolved.facts
@@ -228,6 +235,6 @@ class ResolvedJob:
         return stage.read
 
 
-def _numbers(chosen: Sequence[str] | None, names: Sequence[str]) -> frozenset[int]:
+def _source_numbers(chosen: Sequence[str] | None, names: Sequence[str]) -> frozenset[int]:
     """Return the numbers of the sources that a transform's `sources` names. None stands for all."""
     return frozenset(number for number, name in enumerate(names) if chosen is None or name in chosen)

@@ -146,12 +146,15 @@ class Spec:
 def ingredients(spec: Spec) -> dict[str, Ingredient]:
     """Return the job's sources by name. A job with one source is a mix of that one.
 
-    A source of weight 0 is there only for its own validation set. It comes last, where it changes no order.
+    A source of weight 0 is there only for its own validation set. It comes last, so the others keep their numbers.
     """
     if not isinstance(spec.source, Mix):
         return {"source": Ingredient(source=spec.source)}
-    entries = sorted(spec.source.sources.items(), key=lambda entry: not entry[1].weight)
-    return {str(name): ingredient for name, ingredient in entries if ingredient.weight or spec.val_per_source}
+    entries = spec.source.sources.items()
+    chosen = {str(name): ingredient for name, ingredient in entries if ingredient.weight}
+    if spec.val_per_source:
+        chosen |= {str(name): ingredient for name, ingredient in entries if not ingredient.weight}
+    return chosen
 
 
 def earlier_outputs(spec: Spec) -> list[str]:

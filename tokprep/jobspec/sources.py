@@ -13,7 +13,7 @@ from tokprep.storage.file_names import kind_of
 from tokprep.tables import Array
 
 _DOCUMENTS_IN = "documents in "
-"""With a kind of file, this is a key of a source's counts."""
+"""Followed by a kind of file, as in "documents in jsonl", this is a key of a source's counts."""
 
 
 @dataclass(frozen=True, kw_only=True)

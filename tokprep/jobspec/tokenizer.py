@@ -1,9 +1,7 @@
-"""From a job's settings to its encoder, and to the layout that its sink asks for."""
+"""Chooses a job's tokenizer, and builds its encoder and the layout that its sink asks for."""
 
 from dataclasses import replace
 from datetime import date
-
-import msgspec
 
 from tokprep.chat.template import ChatSettings
 from tokprep.errors import TokprepError
@@ -21,16 +19,23 @@ from tokprep.tokenization.tokenizer import DEFAULT_NAME
 
 
 def choose_tokenizer(spec: Spec) -> tuple[str, Resolved]:
-    """The configured tokenizer; or the one saved with the output to reproduce, or with the tokens to read."""
+    """Return the name of the job's tokenizer, and the tokenizer itself.
+
+    Usually this is the one that the settings name. But `reproduce` takes the original's saved copy, unless the settings
+    differ. And a job that reads only outputs of tokprep, and names no tokenizer, takes the first one's copy.
+    """
     sources = [item.source for item in ingredients(spec).values()]
     folders = [folder for source in sources if isinstance(source, Tokens) for folder in source.folders()]
     original = Output.open(spec.reproduce) if spec.reproduce else None
     if original and _same_tokenizer(spec, original):
-        name, resolved = original.manifest.tokenizer.name, _saved(spec, original)
+        name = original.manifest.tokenizer.name
+        resolved = _saved(spec, original)
     elif folders and spec.tokenizer.name == DEFAULT_NAME and not reads_text(spec):
-        name, resolved = folders[0].manifest.tokenizer.name, folders[0].tokenizer()
+        name = folders[0].manifest.tokenizer.name
+        resolved = folders[0].tokenizer()
     else:
-        name, resolved = spec.tokenizer.name, _resolve(spec.tokenizer, spec)
+        name = spec.tokenizer.name
+        resolved = _resolve(spec.tokenizer, spec)
     for folder in folders:
         if folder.manifest.tokenizer.vocabulary_hash != resolved.facts.vocabulary_hash:
             raise TokprepError(
@@ -41,6 +46,7 @@ def choose_tokenizer(spec: Spec) -> tuple[str, Resolved]:
 
 
 def _same_tokenizer(spec: Spec, original: Output) -> bool:
+    """Return whether a job has the same settings for its tokenizer as the output that it reproduces."""
     keys = ("name", "revision", "pattern", "eos_token", "extra_tokens", "special_text", "chat_template")
     return all(describe(getattr(spec.tokenizer, key)) == original.manifest.config["tokenizer"].get(key) for key in keys)
 
@@ -50,13 +56,14 @@ def _resolve(tokenizer: Tokenizer, spec: Spec) -> Resolved:
 
 
 def _saved(spec: Spec, original: Output) -> Resolved:
+    """Return the copy of the tokenizer that was saved with the output to reproduce."""
     saved = original.tokenizer()
     if saved.is_current:
         return saved
     # Other versions of the engines are installed here, and have to be compared afresh.
     copy = replace(spec.tokenizer, name=str(saved.folder), revision=None, pattern=None, chat_template=None)
     resolved = _resolve(copy, spec)
-    return resolved.uncorrected() if not original.manifest.compat.has_exact_unigram else resolved
+    return resolved if original.manifest.compat.has_exact_unigram else resolved.uncorrected()
 
 
 def make_encoder(spec: Spec, resolved: Resolved) -> Encoder:
@@ -67,13 +74,14 @@ def make_encoder(spec: Spec, resolved: Resolved) -> Encoder:
 
 
 def _framing(spec: Spec) -> tuple[bool, bool]:
-    """Whether documents come with a BOS and an EOS. Token folders say so themselves."""
+    """Return whether documents get a BOS, and whether an EOS. If the source is an output, its manifest decides."""
     if isinstance(spec.source, Tokens) and (folders := spec.source.folders()):
         return folders[0].manifest.tokenizer.add_bos, folders[0].manifest.tokenizer.add_eos
     return spec.tokenizer.add_bos, spec.tokenizer.add_eos
 
 
 def make_layout(spec: Spec, name: str, encoder: Encoder, *, tables_have_mask: bool) -> Layout:
+    """Ask the sink how it wants its shards, and refuse settings that do not fit. `name` is the tokenizer's."""
     request = Request(
         seq_len=spec.seq_len,
         vocabulary_size=encoder.resolved.facts.size,
@@ -98,26 +106,30 @@ def make_layout(spec: Spec, name: str, encoder: Encoder, *, tables_have_mask: bo
 
 
 def report_tokenizer(spec: Spec, name: str, encoder: Encoder, layout: Layout) -> TokenizerReport:
+    """Describe the tokenizer for the plan and the manifest."""
     facts = encoder.resolved.facts
-    return msgspec.convert(
-        {key: getattr(facts, key) for key in ("commit", "hash", "vocabulary_hash", "size", "eos_id", "bos_id")}
-        | {
-            "name": name,
-            "pad_id": next((token for token in (facts.pad_id, facts.eos_id) if token is not None), 0),
-            "add_bos": encoder.add_bos,
-            "add_eos": encoder.add_eos,
-            "eos_first": layout.separator_first and not encoder.add_bos,
-        }
-        | (_chat_report(spec, encoder.resolved) if chat_sources(spec) else {}),
-        TokenizerReport,
+    report = TokenizerReport(
+        name=name,
+        commit=facts.commit,
+        hash=facts.hash,
+        vocabulary_hash=facts.vocabulary_hash,
+        size=facts.size,
+        eos_id=facts.eos_id,
+        bos_id=facts.bos_id,
+        pad_id=facts.pad_id if facts.pad_id is not None else (facts.eos_id or 0),
+        add_bos=encoder.add_bos,
+        add_eos=encoder.add_eos,
+        eos_first=layout.separator_first and not encoder.add_bos,
     )
-
-
-def _chat_report(spec: Spec, tokenizer: Resolved) -> dict[str, str]:
-    """A template that asks for the date gets the day on which the output, or the one to reproduce, was begun."""
-    settings = ChatSettings.of(tokenizer)
-    report = {"chat_template": settings.fingerprint}
-    if settings.tells_the_date:
-        original = Output.open(spec.reproduce).manifest.tokenizer.chat_date if spec.reproduce else None
-        report["chat_date"] = original or date.today().isoformat()
+    if chat_sources(spec):
+        chat = ChatSettings.of(encoder.resolved)
+        report.chat_template = chat.fingerprint
+        if chat.tells_the_date:
+            report.chat_date = _chat_date(spec)
     return report
+
+
+def _chat_date(spec: Spec) -> str:
+    """Return the date for a chat template that asks for one: today, or the date of the output to reproduce."""
+    original_date = Output.open(spec.reproduce).manifest.tokenizer.chat_date if spec.reproduce else None
+    return original_date or date.today().isoformat()
