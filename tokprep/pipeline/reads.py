@@ -47,7 +47,7 @@ class PendingRead(NamedTuple):
 def durable_read_bytes(input_bytes: int, stride: int) -> int:
     """Return the input of a read into durable blocks. It is large, as a global shuffle opens each block many times."""
     ideal_bytes = min(input_bytes // _DURABLE_READS_WANTED, _MOST_DURABLE_BYTES)
-    power_of_two = 1 << ideal_bytes.bit_length() >> 1
+    power_of_two = 1 << ideal_bytes.bit_length() >> 1  # The largest that is at most `ideal_bytes`.
     return max(stride, power_of_two)
 
 
