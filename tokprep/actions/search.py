@@ -305,7 +305,7 @@ class _PieceJoiner:
 
     def _release(self, documents_seen: int) -> list[_Match]:
         """Let go of the pieces that are two windows old, and return the matches that begin in them."""
-        self._pair(older_than=documents_seen - self._window)
+        self._pair(before_document=documents_seen - self._window)
         matches = []
         while self._held and self._held[0].documents_begun < documents_seen - 2 * self._window:
             piece = self._held.popleft()
@@ -316,8 +316,8 @@ class _PieceJoiner:
                     matches.append(match._replace(after=following[len(rest) : len(rest) + CONTEXT_BYTES]))
         return matches
 
-    def _pair(self, older_than: int) -> None:
-        """Link each old piece that starts at a cut to a piece that ends there.
+    def _pair(self, before_document: int) -> None:
+        """Link each piece that starts at a cut to a piece that ends there, up to the document with this number.
 
         Several pieces can end at the same cut, as the index does not tell the documents of one record apart, nor the
         epochs of one document. If all have the same tail, any pairing gives the same matches. If not, none is made.
@@ -327,7 +327,7 @@ class _PieceJoiner:
         for piece in self._held:
             if piece.ends_at and not piece.next:
                 ending_at[piece.ends_at].append(piece)
-            if piece.starts_at and piece.documents_begun < older_than:
+            if piece.starts_at and piece.documents_begun < before_document:
                 starting_at[piece.starts_at].append(piece)
                 piece.starts_at = None
         for cut, later_pieces in starting_at.items():
@@ -336,6 +336,7 @@ class _PieceJoiner:
                 for earlier, later in zip(earlier_pieces, later_pieces, strict=False):
                     earlier.next = later
             else:
+                # A match may be lost where a later piece starts with the rest of one that an earlier piece has begun.
                 rests = tuple({self._needle[length:] for piece in earlier_pieces for length, _ in piece.begun})
                 self.uncertain_cuts += sum(piece.head.startswith(rests) for piece in later_pieces)
 

@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from tokprep.building import after, leases
+from tokprep.building import leases
+from tokprep.building.after import keep_version
 from tokprep.building.clearing import clear
 from tokprep.building.compare import Change, Kind, compare
 from tokprep.building.finish import has_side_files, write_side_files
@@ -100,7 +101,8 @@ def _reopen(change: Change, job: ResolvedJob) -> None:
         for journal in journals:
             journal.take_over_tasks()
         rewinds = plan_rewinds(job, change.old_plan, journals)
-    after.keep_version(job, [shard for planned in rewinds for shard in planned.removed_shards])
+    keep_version(job, [shard for planned in rewinds for shard in planned.removed_shards])
     job.store.delete([MANIFEST])
+    # The last partition goes first. After a crash, none then relies on dedup keys that an earlier one has given up.
     for planned in reversed(rewinds):
         rewind(job, planned)

@@ -260,7 +260,7 @@ def _warnings_about_goals(ends: Sequence[_End], written_sets: set[str]) -> Itera
                 working_towards[split, split_plan.goal].append(end)
     for (split, goal), its_ends in working_towards.items():
         yield from _shortfall(split, goal, its_ends)
-        source = its_ends[0].partition.splits[split].source
+        source = its_ends[0].partition.splits[split].source  # Only a source's own validation set has one.
         if source and f"val_{source}" not in written_sets:
             yield f"Too little of {source} was held out for a validation shard. Raise val_fraction."
 

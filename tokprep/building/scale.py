@@ -114,11 +114,12 @@ def _shuffled_store(job: ResolvedJob, forecast: Forecast) -> ShuffledStore:
 
 
 def _dedup_keys(job: ResolvedJob, forecasts: Sequence[Forecast]) -> float:
-    """Return the keys of all documents that are read, as if none were a duplicate. A later epoch adds none."""
+    """Count the keys of all documents that are read, as if none were a duplicate. A later epoch adds none."""
     keys = 0.0
     for forecast in forecasts:
         for source in forecast.partition.read_sources:
             transforms = (link.transform for link in job.transforms.of_source(source))
+            # A transform's `shape` is its keys for each document, and the words in each key.
             keys_per_document = sum(transform.shape[0] for transform in transforms if isinstance(transform, ByKeys))
             input_bytes = min(forecast.bytes_read(source), forecast.epoch_bytes(source))
             documents = input_bytes * forecast.rates_of(source).records * forecast.partition.encoded_fraction

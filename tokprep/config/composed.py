@@ -88,7 +88,7 @@ def _source_settings(source: Settings, typed_keys: set[str], lang: str | None, l
     """Return the arguments of a source's class. A key that was typed stays, so that the class can refuse it."""
     source = {key: value for key, value in source.items() if key != "suggests"}
     if source["_target_"] != "tokprep.sources.Mix":
-        return _without_unknown_keys(source, set(_SHARED_SOURCE_KEYS) - typed_keys)
+        return _without_unknown_keys(source, optional_keys=set(_SHARED_SOURCE_KEYS) - typed_keys)
 
     shared = {key: source.pop(key) for key in _SHARED_SOURCE_KEYS if key in source}
     # Null means that the mix does not set a key. The exception is `join`, for which null is a real setting.

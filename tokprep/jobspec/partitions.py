@@ -88,7 +88,7 @@ class PartitionPlan:
     sources: list[SourcePlan]  # One for each of the job's sources.
     shuffle: Shuffle
     splits: dict[str, SplitPlan]  # When the first one is full, the others end too, unless they have their own limit.
-    is_only_one: bool  # Whether no other partition shares its goal.
+    is_alone_with_its_goal: bool  # Whether no other partition contributes to the same max_tokens or val_tokens.
     reads_files_in_order: bool  # Whether each file is read from its start to its end, by this partition alone.
     encoded_fraction: float = 1  # The fraction of the documents read that are encoded. The others are skipped.
     duplicate_scope: int | None = None  # With a number, its documents are compared only with those of the same number.
@@ -210,7 +210,7 @@ class Partitioning:
             sources=[self._training_source(partition, number, shuffle) for number in range(len(self.sources))],
             shuffle=shuffle,
             splits={split: self._split(plan, partition, split) for split in splits},
-            is_only_one=len(plan.partitions) == 1 if is_for_a_file else spec.parts == 1,
+            is_alone_with_its_goal=len(plan.partitions) == 1 if is_for_a_file else spec.parts == 1,
             reads_files_in_order=spec.parts == 1 and not shuffle.moves_units,
         )
 
@@ -235,7 +235,7 @@ class Partitioning:
             sources=sources,
             shuffle=_NO_SHUFFLE,
             splits={"val": self._split(plan, partition, "val")},
-            is_only_one=True,
+            is_alone_with_its_goal=True,
             reads_files_in_order=False,  # A training partition reads them too.
             encoded_fraction=self.spec.val_fraction,
             duplicate_scope=number,
@@ -326,7 +326,7 @@ def resolve_roughly(plan: Plan, partition: Partition, tokens_so_far: Sequence[in
         sources=sources,
         shuffle=shuffle if partition.validates is None else _NO_SHUFFLE,
         splits={},
-        is_only_one=False,
+        is_alone_with_its_goal=False,
         reads_files_in_order=False,
     )
 

@@ -355,6 +355,7 @@ class _Run:
         The key's high 32 bits choose the word. Its low 24 bits are the four bit positions, of 6 bits each.
         """
         words = ((keys >> np.uint64(32)) * np.uint64(len(self._filter))) >> np.uint64(32)
+        # Each look-up gives two bits. The table ignores the top four bits of its 16-bit index, which saves a mask.
         bits = _TWO_BIT_MASKS.take(keys.astype(np.uint16)) | _TWO_BIT_MASKS.take((keys >> 12).astype(np.uint16))
         return words.view(np.int64), bits
 

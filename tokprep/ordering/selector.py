@@ -220,6 +220,7 @@ class Selector:
             if self._step_ends(is_overdue):
                 yield self._end_step(is_overdue=is_overdue)
             elif is_overdue and is_waiting and self._waits_for_whole_sources:
+                # A global shuffle is still reading. An empty selection lets the caller save a checkpoint of that.
                 no_windows: dict[str, list[Array]] = {budget.split: [] for budget in self.budgets}
                 yield Selection(no_windows, self._source_states, self._budget_states, is_overdue=True)
             else:

@@ -71,16 +71,16 @@ class Cleaner(stream.Windowed):
             return None
 
     def _spent_upstream(self) -> list[int]:
-        """Return the blocks that the reader is done with and that hold kept documents, and free its other ones now.
+        """Of the blocks that the reader is done with, free those that hold no kept document, and return the rest.
 
         Blocks are usually freed when a step ends. If nearly all documents are removed, that may take very long.
         """
         spent = set(self._reader.spent_blocks())
         for block in spent - self._blocks_in_use:
             self._store.release(block)
-        spent &= self._blocks_in_use
-        self._blocks_in_use -= spent
-        return list(spent)
+        with_kept_documents = spent & self._blocks_in_use
+        self._blocks_in_use -= with_kept_documents
+        return list(with_kept_documents)
 
     def _add_to_window(self, table: Array) -> None:
         self._window_tables.append(table)

@@ -173,6 +173,7 @@ class ChunkPrefetcher:
         """
         machine = self._machine
         enough_tokens = max(self._tokens_left() * _MARGIN, self.tokens, machine.sizes.least_tokens_per_call)
+        # With `early_bytes`, the call goes to a worker that is still busy, which starts to download it meanwhile.
         early_bytes = pending.size if machine.downloads and pending.size <= _MOST_EARLY_BYTES else 0
         encode = machine.block_writer.blocks
         return machine.pool.iterate(

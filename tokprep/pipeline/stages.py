@@ -219,7 +219,7 @@ class Stages:
         if not (max_tokens and self.is_mix):
             return
         title = self.sources[number].title
-        where = "" if plan.is_only_one else f" in {plan.name}"
+        where = "" if plan.is_alone_with_its_goal else f" in {plan.name}"
         if not size:
             raise TokprepError(
                 f"{title} gives no tokens{where}: {explain_no_tokens(mixer.sources[number].counts())} "
@@ -227,7 +227,9 @@ class Stages:
             )
         needed = max_tokens * plan.sources[number].fraction
         # Other partitions may have written more than their share of a lower limit. Only grow=true takes that back.
-        lower_limit = f"set max_tokens={budget.taken}" if plan.is_only_one else "lower max_tokens and set grow=true"
+        lower_limit = (
+            f"set max_tokens={budget.taken}" if plan.is_alone_with_its_goal else "lower max_tokens and set grow=true"
+        )
         raise TokprepError(
             f"{title} runs out{where}: it has {size:,} tokens, and its share of max_tokens is {needed:,.0f}. "
             f"To go on, allow repeats with max_epochs:{int(needed / size) + 1} in its entry, or {lower_limit}. "

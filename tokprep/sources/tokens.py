@@ -316,7 +316,10 @@ def _is_table(name: str) -> bool:
 
 
 def _read_table(unit: Unit, fields: "_IdFields") -> Iterator[Records]:
-    """Read a unit of a table. A damaged record is never skipped, as it shows that the file was not copied whole."""
+    """Read a unit of a table, and raise an error at a damaged record, which shows that the file was not copied whole.
+
+    Damage to the file as a whole has no record number. It is yielded, and the pipeline stops the job there.
+    """
     for records in read_unit(unit, ReadOptions(fields)):
         for entry, (status, cause) in records.skips.items():
             if status == Status.DAMAGED and records.numbers:

@@ -266,7 +266,7 @@ class Phrases:
         return digest.hexdigest()
 
     def find(self, words: Words) -> Matches:
-        """Search the words of some documents for phrases."""
+        """Search the words of some documents for phrases. Each document gets the first of its longest matches."""
         # Few positions get past the filter of the phrases' first words. Only those are looked up, at each size.
         hashes = ngrams(words.hashes, self.min_words)
         starts = self._openings.candidates(hashes)
@@ -280,8 +280,10 @@ class Phrases:
                 nearest = np.minimum(self._hashes.searchsorted(hashes), len(self._hashes) - 1)
                 hits = np.flatnonzero((self._hashes[nearest] == hashes) & (words_left >= size))
                 matched, first_hits = np.unique(documents[hits], return_index=True)
-                items[matched] = self._items[nearest[hits[first_hits]]]
+                phrases = nearest[hits[first_hits]]
+                items[matched] = self._items[phrases]  # This replaces any shorter match.
                 sizes[matched] = size
+            # Extend each run by one word.
             hashes = hashes * FACTOR + words.hashes.take(starts + size, mode="clip")
         matched = np.flatnonzero(sizes)
         return Matches(matched, items[matched], sizes[matched])

@@ -160,6 +160,7 @@ def _ngrams_of(texts: Sequence[bytes], size: int) -> tuple[Array, Array]:
         offsets = offsets + np.append(0, np.cumsum(padding))
         for index in np.flatnonzero(word_counts == 0).tolist():
             hashes[offsets[index]] = xxhash.xxh3_64_intdigest(texts[index])
+    # The last `size - 1` n-grams that start in a text run into the next one, so each text loses that many.
     spanning_two_texts = offsets[1:-1, None] - np.arange(1, size)
     ngram_offsets = offsets - np.arange(len(offsets)) * (size - 1)
     return np.delete(ngrams(hashes, size), spanning_two_texts.ravel()), ngram_offsets

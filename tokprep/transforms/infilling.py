@@ -145,7 +145,13 @@ class Fim(Transform):
         return Batch(np.delete(encoded.ids, np.append(head_positions, eos_positions)), table)
 
     def _join_parts(self, parts: Batch, is_spm: Array, codec: Codec) -> Batch:
-        """Join each three parts into a document, with the sentinels, BOS and EOS."""
+        """Join each three parts into a document, with the sentinels, BOS and EOS.
+
+        The parts are in their document's order already:
+
+            PSM    <PRE> prefix <SUF> suffix <MID> middle
+            SPM    <PRE> <SUF> suffix <MID> prefix middle
+        """
         facts = codec.encoder.resolved.facts
         # The ids to insert, and for each order, the part that each goes before. Part 3 is the end of the document.
         inserted: list[int | None] = list(self._sentinel_ids.values())

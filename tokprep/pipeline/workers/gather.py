@@ -77,11 +77,12 @@ def _plan_copies(table: Array) -> _Copies:
     """Return the copies that gather a table. Entries that are neighbours in their block too are copied in one go."""
     blocks = table["block"]
     source_starts = table["start"] + table["position"]
-    target_starts = tables.offsets(table)
+    target_starts = tables.offsets(table)  # It has one more element, for the end.
     follows_previous = (blocks[1:] == blocks[:-1]) & (source_starts[1:] == source_starts[:-1] + table["length"][:-1])
     edges = np.flatnonzero(np.concatenate([[True], ~follows_previous, [True]]))
     first_entries = edges[:-1]
     target_ranges = np.column_stack([target_starts[first_entries], target_starts[edges[1:]]])
-    source_ranges = target_ranges + (source_starts - target_starts[:-1])[first_entries, None]
+    shifts = source_starts[first_entries] - target_starts[first_entries]
+    source_ranges = target_ranges + shifts[:, None]
     order = np.argsort(blocks[first_entries], kind="stable")
     return _Copies(blocks[first_entries][order], source_ranges[order], target_ranges[order])
