@@ -90,10 +90,10 @@ def count_encoding(monkeypatch):
     tally.write_bytes(b"")
     encode = ChunkEncoder.encode
 
-    def counting(self, read, texts, table):
+    def counting(self, read, chunk):
         with tally.open("ab") as file:
-            file.write(b"." * len(texts))
-        return encode(self, read, texts, table)
+            file.write(b"." * len(chunk.texts))
+        return encode(self, read, chunk)
 
     def take():
         count = len(tally.read_bytes())

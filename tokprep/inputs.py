@@ -131,6 +131,7 @@ class Records:
         noun: What `numbers` count, such as "line", for messages.
         notes: The reader's notes, each with an index in `texts`.
         kept: For `source.keep`, a line of JSON for each text. A skipped record's line is empty.
+        path: If the only text is a whole file, that file's path within the source.
 
     Example:
         >>> records = Records([b"The first document.", "Le deuxième.".encode()])
@@ -144,6 +145,7 @@ class Records:
     noun: str = "record"
     notes: list[tuple[int, Note]] = field(default_factory=list)
     kept: list[bytes] | None = None
+    path: str = ""
 
 
 class Source(Protocol):

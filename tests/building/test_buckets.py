@@ -28,6 +28,7 @@ from tests.support import (
     mosaic_streaming,
     needs,
     slow,
+    texts_in,
     verify,
     write,
 )
@@ -105,6 +106,12 @@ def remote(endpoint, service, monkeypatch):
 @pytest.fixture
 def short_leases(shrink):
     shrink(lease_seconds=0.2, bucket_heartbeat_seconds=0.1)
+
+
+def test_documents_in_a_bucket_are_read_back(remote):
+    job("a.jsonl", remote.url, sink="documents", val_fraction=0.2).run()
+    texts = [texts_in(build(Files(path=remote.url, split=split), split)) for split in ("train", "val")]
+    assert all(texts) and sorted(texts[0] + texts[1]) == sorted(TEXTS)
 
 
 def lose_the_machine():

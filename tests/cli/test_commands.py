@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -60,8 +61,13 @@ def test_every_option_makes_a_job(path):
         "hub": "source.name=a/b",
         "mix": "source.sources={a:{path:a}}",
         "decontaminate": f"transform.decontaminate.path={ROOT / 'README.md'}",
+        "domains": "transform.domains.path=[]",
+        "classifier": f"transform.classifier.model={ROOT / 'README.md'}",
+        "language": f"transform.language.model={ROOT / 'README.md'} lang=fr",
+        "fineweb_recipe": f"transform.language.model={ROOT / 'README.md'} source.path=data",
+        "documents": "seed=1",
     }
-    job = typed(f"{path.parent.name}={path.stem}", needs.get(path.stem, "seq_len=8"))
+    job = typed(f"{path.parent.name}={path.stem}", *re.split(r" (?=[\w.]+=)", needs.get(path.stem, "seq_len=8")))
     assert job.folder.parent == Path("outputs").absolute()
 
 

@@ -136,7 +136,9 @@ def test_tasks_and_kills_give_the_same_sets():
 
 
 @pytest.mark.thinned
-@pytest.mark.parametrize("sink", [sink for sink in built_in() if sink.format != "text"], ids=lambda sink: sink.format)
+@pytest.mark.parametrize(
+    "sink", [sink for sink in built_in() if sink.format not in ("text", "documents")], ids=lambda sink: sink.format
+)
 def test_each_recipe_names_the_sets(sink):
     one = job(mix(code=1, code_fr=1), sink=sink(), seq_len=64, val_per_source=True, val_fraction=0.1)
     recipe = summarize(one, one.run(), 1).partition("to read it")[2]

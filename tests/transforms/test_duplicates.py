@@ -43,6 +43,17 @@ def test_a_near_copy_of_a_removed_one_goes_but_a_later_bridge_joins_nothing():
     assert texts_in(build(write("b.jsonl", [first, f"{first} {second}", second]), "b", transform=near)) == [first]
 
 
+def test_a_threshold_chooses_how_similar_copies_are():
+    words = [f"w{number}" for number in range(204)]
+    texts = [" ".join(words[:count]) for count in (204, 154, 54)]  # They share 75% and 25% of the first's 5-grams.
+    path = write("a.jsonl", texts)
+    assert texts_in(build(path, "loose", transform=[NearDedup(threshold=0.5)])) == texts[::2]
+    assert texts_in(build(path, "strict", transform=[NearDedup(threshold=0.95)])) == texts
+    for settings in ({"threshold": 80}, {"threshold": 0.8, "bands": 20}):
+        with pytest.raises(TokprepError, match=r"transform\.near_dedup\.threshold"):
+            NearDedup(**settings)
+
+
 @pytest.mark.parametrize("similarity", [0.3, 0.5, 0.7, 0.8, 0.9])
 def test_pairs_share_a_band_as_often_as_theory_says(similarity):
     generator, shared = random.Random(0), round(100 * similarity)

@@ -29,9 +29,10 @@ from tests.transforms.planting import SENTINELS, mix, removed_in, restyled, wher
 from tokprep import TokprepError
 from tokprep.packers import BestFit, Concat
 from tokprep.runtime import Resources
+from tokprep.sinks import Documents
 from tokprep.sources import Files
 from tokprep.tokenization import Tokenizer
-from tokprep.transforms import Decontaminate, Dedup, Fim, Length, NearDedup, Repeats
+from tokprep.transforms import Decontaminate, Dedup, Drop, Fim, Length, NearDedup, Repeats
 
 A, B = make_texts(40, words=(15, 30)), make_texts(15, 1, words=(15, 30))
 ITEM = "what is the sum of seven and five times three"
@@ -123,6 +124,30 @@ def test_crash_after_crash_in_a_mix(shuffle, shrink):
         attempts += 1
     assert attempts > 2
     assert contents("out") == expected
+
+
+def by_length(text):
+    return len(text) % 3 == 0 or Drop(f"length {len(text)}")
+
+
+@pytest.mark.parametrize("shuffle", ["global", "none", "window"])
+@pytest.mark.thinned
+def test_rules_are_counted_and_documents_written_the_same_after_crashes(shuffle, shrink):
+    sink = Documents(shard_tokens=700)
+    chosen = {"source": mix(a={"weight": 2}, b={"max_epochs": 2.5}), "transform": [Dedup(), by_length], "sink": sink}
+    chosen |= {"shuffle": shuffle, "shuffle_window": 11, "val_fraction": 0.2, "max_tokens": 1500}
+    expected = contents(build(out="expected", **chosen))
+    shrink(checkpoint_seconds=0, chunk_bytes=500)
+    attempts = 0
+    while crashes(job(workers=1 + attempts % 2, **chosen).run, 15 + 5 * attempts):
+        attempts += 1
+    assert attempts > 1
+    assert contents("out") == expected
+    source = manifest_of("out")["sources"][0]
+    assert sum(source["rules"]["by_length"].values()) == source["removed"]["by_length"]
+    assert all(("rule" in line) == (line["transform"] == "by_length") for line in removed_in("out"))
+    Path("out/train_000001.parquet").unlink()
+    assert contents(build(**chosen)) == expected
 
 
 def test_damage_stops_the_job_only_if_it_is_reached_and_going_on_lists_each_copy_once():

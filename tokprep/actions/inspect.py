@@ -57,6 +57,7 @@ class Removed(msgspec.Struct, kw_only=True):
     """A document that a transform has removed."""
 
     transform: str
+    rule: str | None  # If the transform names one.
     origin: str
     reason: str
     matched: str | None  # The origin of the earlier document of which it is a copy.
@@ -319,21 +320,27 @@ def _decode_segments(segments: list[Segment], span: Span, decoder: Decoder) -> N
 
 
 class _TransformOfLine(msgspec.Struct):
-    """The one field of a line of removed.log that tells whether the rest is worth decoding."""
+    """The fields of a line of removed.log that tell whether the rest is worth decoding."""
 
     transform: str
+    rule: str | None = None
 
 
 def _removed_examples(output: Output) -> list[Removed]:
-    """Return the first few documents that each transform has removed."""
-    totals = sum((Counter(source.removed) for source in output.manifest.sources), Counter[str]())
-    examples: dict[str, list[Removed]] = {name: [] for name in totals}
-    still_wanted = Counter({name: min(total, _EXAMPLES_PER_TRANSFORM) for name, total in totals.items()})
+    """Return the first few documents that each transform has removed, or the first of each of its rules."""
+    totals = Counter[tuple[str, str | None]]()
+    for source in output.manifest.sources:
+        for name, count in source.removed.items():
+            by_rule = source.rules.get(name, {})
+            totals.update({(name, rule): rule_count for rule, rule_count in by_rule.items()})
+            totals[name, None] += count - sum(by_rule.values())
+    examples: dict[str, list[Removed]] = {name: [] for name, _ in totals}
+    still_wanted = Counter({key: min(total, 1 if key[1] else _EXAMPLES_PER_TRANSFORM) for key, total in totals.items()})
     for line in islice(_removed_lines(output), _MOST_REMOVED_LINES):
-        transform = msgspec.json.decode(line, type=_TransformOfLine).transform
-        if still_wanted[transform]:
+        transform, rule = msgspec.structs.astuple(msgspec.json.decode(line, type=_TransformOfLine))
+        if still_wanted[transform, rule]:
             examples[transform].append(_removed_example(output, msgspec.json.decode(line)))
-            still_wanted[transform] -= 1
+            still_wanted[transform, rule] -= 1
             if not still_wanted.total():
                 break
     return [example for group in examples.values() for example in group]
@@ -361,6 +368,7 @@ def _removed_example(output: Output, line: dict[str, Any]) -> Removed:
             text = texts[0].decode()[:_EXAMPLE_CHARACTERS]
     return Removed(
         transform=line["transform"],
+        rule=line.get("rule"),
         origin=origin_in_words(line),
         reason=line["reason"],
         matched=origin_in_words(line["matched"]) if "matched" in line else None,

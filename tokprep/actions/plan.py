@@ -4,6 +4,7 @@ import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -12,6 +13,7 @@ from tokprep.building.forecast import Forecast
 from tokprep.building.planning import plan_job
 from tokprep.building.sampling import Measurement, Sampler
 from tokprep.building.scale import scale_warnings
+from tokprep.building.tuning import Effect
 from tokprep.chat.accounting import left_out_warning
 from tokprep.chat.showing import Stretch
 from tokprep.errors import TokprepError
@@ -45,6 +47,7 @@ class SourceEstimate(msgspec.Struct, kw_only=True, omit_defaults=True):
     left: float  # The fraction of it that no output in `after` has.
     tokens: int | None  # That one epoch has for training.
     removed: dict[str, float | None]  # The fraction of the documents that each transform removes.
+    effects: list[Effect]  # Each transform's rules, examples and scores.
     too_long: float | None  # The fraction of the documents that do not fit in a row.
     example: str
     stretches: list[Stretch] | None  # The example's trained and untrained parts, if it is a conversation.
@@ -113,6 +116,16 @@ def plan(spec: Spec, output: OutputStore) -> Estimate:
     return estimate
 
 
+def rule_heading(rule: dict[str, Any]) -> str:
+    """Say how many of a source's documents a `RuleEffect` removes.
+
+    >>> rule_heading({"rule": "min_words", "removed": 0.25})
+    'Removes 25.0% by min_words'
+    """
+    share = f"{rule['removed']:.1%}" if rule["removed"] >= 0.001 else "under 0.1%"
+    return f"Removes {share} by {rule['rule']}" if rule["rule"] else f"Removes {share}"
+
+
 def _state_of(output: OutputStore) -> str:
     if output.size(MANIFEST):
         return "finished"
@@ -142,6 +155,9 @@ def _source_estimate(
     left_out = sorted(note.text for note in measurement.notes if note.kind == LEFT_OUT)
     warnings += [left_out_warning(part, "some conversations") for part in left_out]
     warnings += [warning for link in job.transforms.of_source(number) for warning in link.transform.warnings]
+    for link, effect in zip(job.transforms.of_source(number), measurement.effects, strict=False):
+        removed_by_rule = {rule.rule: rule.removed for rule in effect.rules}
+        warnings += link.warnings_about_rules(removed_by_rule, effect.reached, source.title)
     if number == 0:
         warnings += job.warnings
     kinds = {}
@@ -178,6 +194,7 @@ def _source_estimate(
             link.name: None if isinstance(link.transform, ByKeys) else fraction_of_documents(REMOVED + link.name)
             for link in job.transforms.of_source(number)
         },
+        effects=measurement.effects,
         too_long=fraction_of_documents("too_long"),
         example=measurement.example,
         stretches=measurement.stretches,

@@ -113,7 +113,7 @@ def search(
     with explained():
         output = Output.open(folder)
         manifest = output.manifest
-        if not output.has_ids and manifest.format != "text":
+        if not output.has_ids and not output.has_texts:
             raise TokprepError(f"tokprep cannot read the format {manifest.format} back. Search an output of sink=npy.")
         decoder = ByteDecoder(output.tokenizer(), trust_remote_code)
         stored_text = decoder.as_stored(text)

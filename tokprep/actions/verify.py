@@ -20,7 +20,7 @@ from tokprep.chat.template import ChatSettings
 from tokprep.errors import TokprepError, explained, first_line
 from tokprep.hashing import checksum
 from tokprep.inputs import Records, Unit
-from tokprep.jobspec.targets import build_stage
+from tokprep.jobspec.targets import build_stage, is_shipped
 from tokprep.output import index
 from tokprep.output.journal import published_shards
 from tokprep.output.manifest import MANIFEST, File, Manifest, Shard
@@ -37,7 +37,7 @@ from tokprep.tables import PADDING
 from tokprep.tokenization.encoder import Encoder
 from tokprep.transforms.base import Context
 from tokprep.transforms.chain import NamedTransform, Transforms
-from tokprep.transforms.documents import Codec
+from tokprep.transforms.documents import Codec, Documents
 
 _SHARD_NAME = re.compile(r"(train|val)_\d+")
 
@@ -47,9 +47,8 @@ _MAX_SAMPLED_UNITS = 16
 _MAX_READ_BYTES = 256 << 20  # How much of an input may be read to reach a record.
 _MAX_TEXT_BYTES = 256 << 10
 
-# A manifest may come from a stranger, so these are the only stages that it can make this module build and run.
+# A manifest may come from a stranger, so these are the only sources that it can make this module build and run.
 _TRUSTED_SOURCES = ("tokprep.sources.Files", "tokprep.sources.Sample")
-_TRUSTED_TRANSFORM = "tokprep.transforms.Fim"
 
 Item = TypeVar("Item")
 
@@ -366,7 +365,11 @@ def _compare_with_input(
         candidates = texts.get(segment.record)
         if candidates is None or sum(map(len, candidates)) > _MAX_TEXT_BYTES:
             continue
-        batch = Transforms(links, segment.seed).on_texts([text for text in candidates if text], codec, source=0)
+        candidates = [text for text in candidates if text]
+        transforms = Transforms(links, segment.seed)
+        batch = transforms.apply(
+            Documents(candidates, transforms.sample_table(candidates, encoder.id_type), codec), source=0
+        )
         if manifest.tokenizer.eos_first:
             batch = batch.move_separator(manifest.tokenizer.eos_id or 0, to_front=True)
         stop = segment.position + len(segment.ids)
@@ -417,7 +420,10 @@ def _text_transforms(manifest: Manifest, input_number: int) -> dict[str, Any] | 
     source = manifest.sources[source_number(manifest, input_number)]
     transforms = {name: manifest.config["transform"][name] for name in source.changed}
     for settings in transforms.values():
-        if settings["_target_"] != _TRUSTED_TRANSFORM or not _has_no_nested_stage(settings):
+        is_built_in = is_shipped(settings["_target_"]) and settings["_target_"].startswith("tokprep.transforms.")
+        if not (is_built_in and _has_no_nested_stage(settings)):
+            return None
+        if not getattr(build_stage(settings), "is_self_contained", False):
             return None
     return transforms
 

@@ -134,23 +134,25 @@ def _removed_lines(job: ResolvedJob, journals: Sequence[Journal]) -> Iterator[by
         assert journal.checkpoint
         for source, consumed in enumerate(journal.checkpoint.consumed):
             log = logs.AppendLog(logs.removals_path(journal.folder, source), consumed.removed_bytes)
-            for rows, fields in logs.read_removals(log):
-                pairs = zip(rows.tolist(), fields, strict=True)
-                yield encode(_describe_removal(job, source, row, kept) for row, kept in pairs)
+            for rows, fields, rules in logs.read_removals(log):
+                removals = zip(rows.tolist(), fields, rules or [b""] * len(rows), strict=True)
+                yield encode(_describe_removal(job, source, row, kept, rule.decode()) for row, kept, rule in removals)
 
 
-def _describe_removal(job: ResolvedJob, source: int, row: tuple[Any, ...], kept: bytes) -> dict[str, Any]:
-    """Return the line of removed.log for a row of the type `logs.REMOVAL`, and that document's kept fields."""
+def _describe_removal(job: ResolvedJob, source: int, row: tuple[Any, ...], kept: bytes, rule: str) -> dict[str, Any]:
+    """Return the line of removed.log for a row of the type `logs.REMOVAL`, with that document's fields and rule."""
 
     def located(input_number: int, record: int, after_byte: int) -> dict[str, Any]:
         return logs.origin_fields(job.plan.inputs[input_number].path, record, after_byte)
 
     origin, transform_number, match, first_occurrence = row
     link = job.transforms.chosen[transform_number - 1]
-    reason, matched = link.transform.explain(match)
+    reason, matched = link.transform.explain(match, rule)
     if isinstance(link.transform, ByKeys):
         matched = located(*first_occurrence)
     line = {"transform": link.name, "source": job.sources[source].name, **located(*origin), "reason": reason}
+    if rule:
+        line["rule"] = rule
     if matched:
         line["matched"] = matched
     if kept != NO_FIELDS:

@@ -20,8 +20,17 @@ from tokprep.jobspec.resolve import ResolvedJob
 from tokprep.jobspec.settings import overflow_of, reads_text
 from tokprep.output.checkpoint import Checkpoint, Report
 from tokprep.output.journal import Journal
-from tokprep.output.manifest import InputFile, Manifest, Shard, SourceReport, Split
-from tokprep.pipeline.counts import CHANGED, RARE_SKIPS, REMOVED, SKIPS, explain_no_tokens
+from tokprep.output.manifest import InputFile, Manifest, Scores, Shard, SourceReport, Split
+from tokprep.pipeline.counts import (
+    CHANGED,
+    RARE_SKIPS,
+    REMOVED,
+    SCORE_BINS,
+    SKIPS,
+    counts_by_rule,
+    explain_no_tokens,
+    score_key,
+)
 from tokprep.settings import VERSION
 
 
@@ -165,6 +174,12 @@ def _source_report(job: ResolvedJob, ends: Sequence[_End], number: int) -> Sourc
         passed_over=planned.passed_over,
         removed={name: counts[REMOVED + name] for name in transforms},
         changed={name: counts[CHANGED + name] for name in transforms if counts[CHANGED + name]},
+        rules={name: by_rule for name in transforms if (by_rule := counts_by_rule(counts, name))},
+        scores={
+            link.name: Scores(threshold, [counts[score_key(link.name, number)] for number in range(SCORE_BINS)])
+            for link in job.transforms.of_source(number)
+            if (threshold := link.transform.threshold_score) is not None
+        },
     )
     if job.plan.compat.reports_inputs:
         notes = _notes(ends, number)
@@ -222,6 +237,7 @@ def _nothing_written(job: ResolvedJob, totals: Counter[str], dropped: dict[str, 
 def _warnings(job: ResolvedJob, ends: Sequence[_End], shards: Sequence[Shard], totals: Counter[str]) -> Iterator[str]:
     if job.plan.compat.reports_inputs:
         yield from map(visible, _warnings_about_inputs(job, ends))
+    yield from _warnings_about_rules(job, ends)
     yield from _warnings_about_goals(ends, {shard.set_name for shard in shards})
     if job.spec.val_fraction and all(shard.split == "train" for shard in shards):
         yield "Too little was held out for a validation shard. Raise val_fraction."
@@ -248,6 +264,16 @@ def _warnings_about_inputs(job: ResolvedJob, ends: Sequence[_End]) -> Iterator[s
         for part, origin in notes[LEFT_OUT].items():
             affected = counts[Note(LEFT_OUT, part).counted_as or ""]
             yield f"{origin}: {left_out_warning(part, f'{affected:,} of the conversations read')}"
+
+
+def _warnings_about_rules(job: ResolvedJob, ends: Sequence[_End]) -> Iterator[str]:
+    for number, source in enumerate(job.sources):
+        counts = _counts_of(ends, number)
+        links = job.transforms.of_source(number)
+        reaching = counts["documents"] + sum(counts[REMOVED + link.name] for link in links)
+        for link in links:
+            yield from link.warnings_about_rules(counts_by_rule(counts, link.name), reaching, source.title)
+            reaching -= counts[REMOVED + link.name]
 
 
 def _warnings_about_goals(ends: Sequence[_End], written_sets: set[str]) -> Iterator[str]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from tokprep.batch import MASK, Batch
 from tokprep.building.forecast import GUESSED_RATES, Rates
+from tokprep.building.tuning import Effect, Observation, WatchedDocuments, summarize
 from tokprep.chat.showing import Stretch, stretches
 from tokprep.inputs import NOT_TRAINED, Note, Records, Share, Unit, Units, share_of_inputs
 from tokprep.jobspec.resolve import ResolvedJob
@@ -28,13 +29,14 @@ from tokprep.pipeline.workers.read import read_texts
 from tokprep.runtime.pool import Call, Pool
 from tokprep.tables import ENTRY, Array, Status
 from tokprep.transforms.base import ChunkOrigin
-from tokprep.transforms.documents import Codec, Documents, trained_tokens
+from tokprep.transforms.documents import Codec, Documents, RecordFields, trained_tokens
 
 _SAMPLES_OF_LOCAL = 16
 _SAMPLES_OF_REMOTE = 4
 _SAMPLE_BYTES = 3 << 20
 _MOST_SEARCHED_BYTES = 128 << 20  # For the start of a record, in the middle of a file.
 _EXAMPLE_TOKENS = 48
+_BYTES_FOR_SLOW_TRANSFORMS = 4 << 20  # Of all samples of a source together.
 
 # A slow engine gets only excerpts of a sample, or a few whole documents if the transforms need those.
 _EXCERPTS = 24
@@ -64,6 +66,9 @@ class Measurement:
     stretches: list[Stretch] | None = None  # The example, if it is a conversation.
     documents_per_byte: dict[str, float] = field(default_factory=dict)  # By kind of file.
     fraction_left: float = 1  # Of its text, which no output in `after` holds.
+    effects: list[Effect] = field(default_factory=list)  # Of each transform. Only a whole source has them.
+    observations: list[Observation] = field(default_factory=list)  # Of each transform. Only one sample has them.
+    documents_per_observed: float = 0  # The documents in a byte of input that each observed one stands for.
 
     def rates(self, val_fraction: float) -> Rates:
         if not self.per_byte:
@@ -76,6 +81,12 @@ class _Sample(NamedTuple):
     batches: list[Records]
     measured: list[Records]  # Those of the batches whose size in the input is known.
     input_bytes: int  # That size.
+
+
+class _Document(NamedTuple):
+    text: bytes
+    kept_line: bytes
+    path: str  # If it is a whole file.
 
 
 class Sampler:
@@ -110,7 +121,7 @@ class Sampler:
                 weights[int(matches.argmax())] = 0
 
         chosen = (share.unit(inputs, *units.ids(index, index + 1)) for index in weights)
-        calls = [self._pool.call(self._measure_sample, number, unit) for unit in chosen]
+        calls = [self._pool.call(self._measure_sample, number, unit, len(weights)) for unit in chosen]
         samples = self._collect(calls)
         known = {index: sample.per_byte for index, sample in zip(weights, samples, strict=False) if sample.per_byte}
 
@@ -127,7 +138,19 @@ class Sampler:
                 kind: mean("read", (index for index in known if matches[index])) for kind, matches in is_of_kind.items()
             },
             fraction_left=self._fraction_left(number, share, units),
+            effects=self._effects(number, samples, weights.values()),
         )
+
+    def _effects(self, number: int, samples: Sequence[Measurement], weights: Iterable[int]) -> list[Effect]:
+        """Join what the transforms have done to each sample."""
+        observed = [(sample, weight) for sample, weight in zip(samples, weights, strict=False) if sample.observations]
+        if not observed:
+            return []
+        all_observations = [sample.observations for sample, _ in observed]
+        document_weights = [sample.documents_per_observed * (weight + 1e-9) for sample, weight in observed]
+        documents = float(np.dot(document_weights, [observations[0].reached for observations in all_observations]))
+        by_link = zip(self._transforms.of_source(number), zip(*all_observations, strict=True), strict=True)
+        return [summarize(link, observations, document_weights, documents) for link, observations in by_link]
 
     def _collect(self, calls: list[Call]) -> list[Measurement]:
         """Return the samples up to one that is blocked by damage. The later ones may lie within the same huge line."""
@@ -175,7 +198,7 @@ class Sampler:
                 break
         return new_bytes, total_bytes
 
-    def _measure_sample(self, number: int, unit: Unit) -> Measurement:
+    def _measure_sample(self, number: int, unit: Unit, sample_count: int) -> Measurement:
         job = self._job
         source = job.sources[number]
         started = time.process_time()
@@ -185,16 +208,18 @@ class Sampler:
             sample = _read_sample(source, unit)
         reading_seconds = (time.process_time() - started) * len(sample.measured) / max(len(sample.batches), 1)
 
-        texts = [text for records in sample.measured or sample.batches for text in records.texts if text]
+        documents = _documents_in(sample.measured or sample.batches)
+        texts = [document.text for document in documents]
         links = self._transforms.of_source(number)
         totals = self._encode(source, texts)
         totals |= {"read": totals["documents"], "trained": totals["tokens"], "too_long": 0}
         totals |= {REMOVED + link.name: 0 for link in links}
         conversation = None
+        observations: list[Observation] = []
         changes_texts = links or job.has_mask or job.overflow or number in chat_sources(job.spec)
         if texts and changes_texts:
             encoding_seconds = totals["seconds"]
-            transformed, conversation = self._transform(number, texts, unit)
+            transformed, conversation, observations = self._transform(number, documents, unit, sample_count)
             totals |= transformed
             totals["seconds"] = max(totals["seconds"], encoding_seconds)
         totals["seconds"] += reading_seconds
@@ -210,6 +235,8 @@ class Sampler:
             damage=_first_damage(unit, sample.batches),
             is_blocked=any(_blocks_reading(source, records) for records in sample.batches[-1:]),
             stretches=conversation,
+            observations=observations,
+            documents_per_observed=len(texts) / observations[0].reached / (size or 1) if observations else 0,
         )
 
     def _encode(self, source: ResolvedSource, texts: list[bytes]) -> Totals:
@@ -239,19 +266,36 @@ class Sampler:
             "seconds": seconds,
         }
 
-    def _transform(self, number: int, texts: list[bytes], unit: Unit) -> tuple[Totals, list[Stretch] | None]:
-        """Return the totals after the transforms, and the first conversation. A sample shows too few duplicates."""
+    def _transform(
+        self, number: int, sampled: list[_Document], unit: Unit, sample_count: int
+    ) -> tuple[Totals, list[Stretch] | None, list[Observation]]:
+        """Return the totals after the transforms, the first conversation, and what each transform has done.
+
+        A sample shows too few duplicates.
+        """
         job = self._job
         source = job.sources[number]
-        size = sum(map(len, texts))
-        is_slow = job.encoder.why_slow and not source.is_tokenized
-        chosen = texts[:: size // _WHOLE_DOCUMENT_BYTES + 1] if is_slow else texts
-        size_scale = size / sum(map(len, chosen))
-        count_scale = len(texts) / len(chosen)
+        links = self._transforms.of_source(number)
+        size = sum(len(document.text) for document in sampled)
+        step = 1
+        if any(link.transform.is_slow for link in links):
+            step = size * sample_count // _BYTES_FOR_SLOW_TRANSFORMS + 1
+        if job.encoder.why_slow and not source.is_tokenized:
+            step = size // _WHOLE_DOCUMENT_BYTES + 1
+        chosen = sampled[::step]
+        texts = [document.text for document in chosen]
+        size_scale = size / sum(map(len, texts))
+        count_scale = len(sampled) / len(chosen)
+
+        paths = {row: document.path for row, document in enumerate(chosen) if document.path}
+        fields = RecordFields([document.kept_line for document in chosen], paths)
+        table = self._transforms.sample_table(texts, job.encoder.id_type)
+        documents = WatchedDocuments(texts, table, self._codec, is_tokenized=source.is_tokenized, fields=fields)
+        documents.watch(links)
 
         self._codec.locate = lambda entry: f"a document of {unit.input.path}"
         started = time.process_time()
-        batch = self._transforms.on_texts(chosen, self._codec, number, is_tokenized=source.is_tokenized)
+        batch = replace(self._transforms, exclusions=None).apply(documents, number)
         seconds = time.process_time() - started
         conversation = self._first_conversation(batch)
         too_long = 0
@@ -271,9 +315,9 @@ class Sampler:
             "documents": len(kept) * count_scale,
             "too_long": too_long * count_scale,
         }
-        for link in self._transforms.of_source(number):
+        for link in links:
             totals[REMOVED + link.name] = (table["removed_by"] == link.number).sum() * count_scale
-        return totals, conversation
+        return totals, conversation, documents.observations()
 
     def _first_conversation(self, batch: Batch) -> list[Stretch] | None:
         first = batch.where(trained_tokens(batch) < batch.table["length"])[:1]
@@ -320,6 +364,15 @@ def _read_sample(source: ResolvedSource, unit: Unit) -> _Sample:
             return _Sample(batches, batches, unit.input.size)
     # Only the end of each batch is known, so the first one cannot be measured.
     return _Sample(batches, batches[1:], batches[-1].position - batches[0].position if batches else 0)
+
+
+def _documents_in(batches: list[Records]) -> list[_Document]:
+    return [
+        _Document(text, records.kept[index] if records.kept else b"", records.path)
+        for records in batches
+        for index, text in enumerate(records.texts)
+        if text
+    ]
 
 
 def _blocks_reading(source: ResolvedSource, records: Records) -> bool:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import msgspec
 from omegaconf import DictConfig
 
-from tokprep.actions.html import write_page
+from tokprep.actions.html import write_page, write_plan_page
 from tokprep.actions.inspect import inspect
 from tokprep.actions.search import search
 from tokprep.actions.verify import verify
-from tokprep.cli.summary import aligned, print_json, shown
-from tokprep.cli.views import Findings, inspect_lines, inspect_text, plan_lines, search_text, verify_text
+from tokprep.cli.summary import print_json, shown
+from tokprep.cli.views import Findings, inspect_lines, inspect_text, plan_lines, plan_text, search_text, verify_text
 from tokprep.errors import TokprepError, few, log, visible
 from tokprep.job import Job, location_of
 from tokprep.output.manifest import MANIFEST
@@ -50,7 +50,11 @@ def _plan(job: Job, config: DictConfig) -> _Outcome:
     for source in estimate.sources:
         warnings += source.warnings
     findings = msgspec.to_builtins(estimate)
-    return _Outcome(findings, aligned(plan_lines(findings)), warnings)
+    if config.report:
+        totals = [*plan_lines(findings), *(("warning", warning) for warning in warnings)]
+        write_plan_page(Path(absolute(config.report, "report")), findings, totals)
+        log.info(f"Wrote {config.report}.")
+    return _Outcome(findings, plan_text(findings), warnings)
 
 
 def _inspect(job: Job, config: DictConfig) -> _Outcome:

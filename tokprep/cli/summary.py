@@ -127,7 +127,7 @@ def _skipped_line(manifest: Manifest) -> Line:
 
 
 def _transform_lines(source: SourceReport, label_suffix: str) -> Iterator[Line]:
-    """Yield how many of a source's documents each transform has removed, and how many it has changed."""
+    """Yield how many of a source's documents each transform and rule has removed, and how many it has changed."""
     documents = max(source.read["documents"] + sum(source.removed.values()), 1)
 
     def listed(counts: Mapping[str, int]) -> str:
@@ -138,6 +138,9 @@ def _transform_lines(source: SourceReport, label_suffix: str) -> Iterator[Line]:
     if removed := listed(source.removed):
         pointer = f" (see {REMOVED})" if any(source.removed.values()) else ""
         yield f"removed{label_suffix}", removed + pointer
+    for name, by_rule in source.rules.items():
+        counts = [f"{count:,} {rule} ({count / documents:.1%})" for rule, count in by_rule.items()]
+        yield f"  by {name}", few(counts, 5)
     if changed := listed(source.changed):
         yield f"changed{label_suffix}", changed
 

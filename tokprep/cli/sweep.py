@@ -32,6 +32,9 @@ from tokprep.hashing import fingerprint
 from tokprep.job import Job, location_of, store_of
 from tokprep.jobspec.settings import reads_text
 from tokprep.output.describing import describe
+from tokprep.output.manifest import Manifest
+from tokprep.pipeline.counts import REMOVED
+from tokprep.storage.locate import open_store
 
 _Build = tuple[SweepJob, Job]
 
@@ -198,6 +201,22 @@ def _cache_folder(jobs: list[Job]) -> Path:
     return (jobs[0].resources.scratch_folder or beside_output) / name
 
 
+def _removed_share(findings: Any) -> str:
+    """Show the share of its documents that the transforms remove from a planned or finished output."""
+    if "folder_state" in findings:
+        all_totals = [source["totals"] or {} for source in findings["sources"]]
+        removed = sum(count for totals in all_totals for key, count in totals.items() if key.startswith(REMOVED))
+        documents = sum(totals.get("read", 0) for totals in all_totals)
+        if any(None in source["removed"].values() for source in findings["sources"]):  # A sample has too few copies.
+            return f"{removed / documents:.1%} and copies" if removed else "unknown"
+    elif manifest := Manifest.read(open_store(findings["folder"])):
+        removed = sum(sum(source.removed.values()) for source in manifest.sources)
+        documents = removed + sum(source.read["documents"] for source in manifest.sources)
+    else:
+        return ""
+    return f"{removed / documents:.1%}" if documents else "unknown"
+
+
 def _print_table(entries: list[SweepJob], *, as_json: bool) -> None:
     if as_json:
         results = [
@@ -210,6 +229,8 @@ def _print_table(entries: list[SweepJob], *, as_json: bool) -> None:
         from tokprep.cli.views import PLAN_COLUMNS
 
         columns = PLAN_COLUMNS
+    if any(entry.job and entry.job.transform for entry in entries):
+        columns = {"removed": _removed_share} | columns
     rows: list[list[object]] = [["job", *columns]]
     for entry in entries:
         if entry.outcome.error:

@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from tokprep.actions.inspect import field_lines, removed_heading, segment_heading
+from tokprep.actions.plan import rule_heading
 from tokprep.chat.showing import Stretch, bracketed
 from tokprep.cli.summary import Line, aligned, contents, left_out, plural, shown, what_is_read
 from tokprep.errors import duration, few, short, visible
@@ -21,6 +22,7 @@ Findings = dict[str, Any]
 _BAR_WIDTH = 40
 _PREVIEW_SEGMENTS = 4
 _PREVIEW_SPANS = 5
+_PREVIEW_EXAMPLES = 2
 _PREVIEW_CHARACTERS = 160
 
 
@@ -71,6 +73,37 @@ PLAN_COLUMNS: dict[str, Callable[[Findings], str]] = {
     "budget": _budget,
 }
 """The columns of the table that a sweep of plans prints, each with the function that fills its cell."""
+
+
+def plan_text(plan: Findings) -> str:
+    """Show a plan's figures, and then what each transform would do."""
+    details: list[str] = []
+    for source in plan["sources"]:
+        for effect in source["effects"]:
+            details += _effect_lines(effect, f" in {source['name']}" if len(plan["sources"]) > 1 else "")
+    return "\n".join(filter(None, [aligned(plan_lines(plan)), _safe_text(details)]))
+
+
+def _effect_lines(effect: Findings, in_source: str) -> Iterator[str]:
+    """Show a transform's scores, each rule's share with some documents that it removes, and some changes."""
+    if not (effect["rules"] or effect["changes"] or effect["scores"]):
+        return
+    yield ""
+    yield f"{effect['transform']}{in_source}, which {effect['reached']:.1%} of the documents reach"
+    if scores := effect["scores"]:
+        yield f"  To keep the best of those, by the scores of {plural(scores['documents'], 'document')}:"
+        for share, score in scores["to_keep"].items():
+            yield f"  {share:>5}  transform.{effect['transform']}.min_score={score}"
+    for rule in effect["rules"]:
+        yield f"  {rule_heading(rule)}"
+        for example in rule["examples"][:_PREVIEW_EXAMPLES]:
+            yield f"    {'; '.join([example['reason'], *map(_preview, field_lines(example['kept']))])}"
+            yield f"      {_preview(example['text'])}"
+    if effect["changes"]:
+        yield f"  Changes {effect['changed']:.1%}"
+    for change in effect["changes"][:_PREVIEW_EXAMPLES]:
+        yield f"    before  {_preview(change['before'])}"
+        yield f"    after   {_preview(change['after'])}"
 
 
 def plan_lines(plan: Findings) -> list[Line]:

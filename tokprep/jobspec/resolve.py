@@ -122,14 +122,16 @@ class ResolvedJob:
         names = list(ingredients(spec))
         links = []
         for number, (name, transform) in enumerate(transforms_of(spec).items(), 1):
-            context = Context(name, self.encoder.resolved, self.plan.config["transform"][name])
+            context = Context(name, self.encoder.resolved, self.plan.config["transform"][name], spec.lang)
             links.append(
                 NamedTransform(number, name, transform.prepared(context), _source_numbers(transform.sources, names))
             )
         exclusions = None
         if spec.val_per_source or spec.after:
             exclusions = Exclusions(self.rule, spec.val_per_source, self.plan.after, self.folder / EARLIER_KEYS)
-        return Transforms(links, spec.seed, self._id_transforms(), self.has_mask, exclusions)
+        return Transforms(
+            links, spec.seed, self._id_transforms(), self.has_mask, exclusions, self.plan.compat.counts_rules
+        )
 
     @property
     def rule(self) -> Rule:
@@ -161,8 +163,14 @@ class ResolvedJob:
         return [*self._chat_warnings(), *seed_warnings(self.spec, self.rule, self.plan.after)]
 
     @property
+    def kept_names(self) -> list[str]:
+        """The fields that any source keeps."""
+        stages = [source.stage for source in self.sources if isinstance(source.stage, TextSource | Tokens)]
+        return list(dict.fromkeys(name for stage in stages for name in stage.keep))
+
+    @property
     def keeps_fields(self) -> bool:
-        return any(isinstance(source.stage, TextSource | Tokens) and source.stage.keep for source in self.sources)
+        return bool(self.kept_names)
 
     @cached_property
     def sidecars(self) -> list[sidecars.Sidecar]:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokprep.errors import TokprepError
@@ -18,6 +18,7 @@ from tokprep.sources.options import TextSource
 from tokprep.storage.locate import locate_output
 from tokprep.storage.store import Location
 from tokprep.tokenization import Tokenizer
+from tokprep.tokenization.tokenizer import DEFAULT_NAME
 from tokprep.transforms.base import Transform
 from tokprep.transforms.chain import Given, by_name, check_chain
 
@@ -65,12 +66,17 @@ class Spec:
 
     def __post_init__(self) -> None:
         self._parse_values()
+        if getattr(self.sink, "stores_exact_text", False):  # A user's sink need not be a `Sink`.
+            self._take_bytes_as_ids()
         self._check_rows()
         self._check_division()
         self.transform = by_name(self.transform)
         mix_names = [str(name) for name in self.source.sources] if isinstance(self.source, Mix) else None
         chat_names = [name for number, name in enumerate(ingredients(self)) if number in chat_sources(self)]
         check_chain(self.transform, mix_names, self.parts, chat_names)
+        for transform in self.transform.values():
+            transform.check(self.lang)
+            self._check_fields_are_kept(transform)
         if self.val_per_source:
             self._check_val_per_source(mix_names or ())
 
@@ -92,6 +98,20 @@ class Spec:
             raise TokprepError(f"val_fraction={self.val_fraction} must be from 0 to below 1, as in val_fraction=0.001.")
         if self.val_tokens and not self.val_fraction:
             self.val_fraction = 0.01
+
+    def _take_bytes_as_ids(self) -> None:
+        """Choose the tokenizer whose ids are the bytes of the text, for a sink that needs the text back exactly."""
+        sink = f"sink={self.sink.format}"
+        if any(isinstance(entry.source, Tokens) for entry in ingredients(self).values()):
+            raise TokprepError(f"{sink} needs a source of text. To decode tokens, set sink=text sink.container=jsonl.")
+        if chat_sources(self):
+            raise TokprepError(f"{sink} holds plain text, and no conversations. Choose a sink such as parquet.")
+        if self.tokenizer.name not in (DEFAULT_NAME, "bytes"):
+            raise TokprepError(
+                f"{sink} takes no tokenizer: it counts each byte of text as a token. "
+                f"Leave {self.tokenizer.name} out, or set tokenizer=bytes."
+            )
+        self.tokenizer = replace(self.tokenizer, name="bytes", add_bos=False, add_eos=False)
 
     def _check_rows(self) -> None:
         """Refuse the settings that need rows, if there is no `seq_len`."""
@@ -131,6 +151,18 @@ class Spec:
             raise TokprepError("part= runs one part on one machine, so it goes with no resources.tasks. Drop one.")
         if self.overwrite:
             raise TokprepError("With overwrite=true, each part would erase the others. Remove the folder beforehand.")
+
+    def _check_fields_are_kept(self, transform: Transform) -> None:
+        for name, entry in ingredients(self).items():
+            kept = getattr(entry.source, "keep", None)  # A user's own source need not say what it keeps.
+            if kept is None or (transform.sources is not None and name not in transform.sources):
+                continue
+            if missing := [needed for needed in transform.needed_fields if needed not in kept]:
+                key = f"source.sources.{name}.keep" if isinstance(self.source, Mix) else "source.keep"
+                raise TokprepError(
+                    f"{transform.given_name} reads the field {missing[0]}, and sees only those that are kept. "
+                    f"Add '{key}=[{','.join([*kept, *missing])}]'."
+                )
 
     def _check_val_per_source(self, source_names: Sequence[str]) -> None:
         if not self.val_fraction:

@@ -8,6 +8,7 @@ from typing import Any
 from tokprep import packers, sinks, sources, tokenization, transforms
 from tokprep.errors import TokprepError, few, first_line
 from tokprep.transforms.base import Transform
+from tokprep.transforms.function import takes_fields
 
 _PUBLIC = packers, sinks, sources, tokenization, transforms
 _SHIPPED = {f"{module.__name__}.{name}" for module in _PUBLIC for name in module.__all__}
@@ -46,7 +47,8 @@ def build_stage(settings: Any, key: str = "") -> Any:
         names = arguments.pop("sources", None)
         if inspect.isclass(stage):
             return transforms.Function(_construct(stage, arguments, key), sources=names)
-        _check_keys(partial(stage, ""), arguments, key)  # The "" stands for the text, which is its first argument.
+        fields: dict[str, Any] = {"fields": {}} if takes_fields(stage) else {}
+        _check_keys(partial(stage, ""), fields | arguments, key)  # The "" stands for the text.
         return transforms.Function(partial(stage, **arguments) if arguments else stage, sources=names)
     return _construct(stage, arguments, key)
 

@@ -44,10 +44,13 @@ class Budget:
         packing: Packing,
         source_stops: Sequence[int],
         state: BudgetState,
+        *,
+        cuts_documents: bool = True,
     ) -> None:
         self.split = split
         self.shards = shards
         self.closed = state.closed  # Set by the selector if the split ends before it has reached a limit.
+        self._cuts_documents = cuts_documents
         self._packing = packing
         self._max_tokens = UNLIMITED if max_tokens is None else max_tokens
         self._source_stops = np.array(source_stops)
@@ -95,12 +98,14 @@ class Budget:
         return min(last + 1, len(table))
 
     def take(self, table: Array) -> None:
-        """Keep this split's documents of a table. The one that crosses the limit is cut there."""
+        """Keep this split's documents of a table. The one that crosses the limit is cut there, if it may be."""
         if not self.is_open:
             return
         # A packer may leave out some of what it is given, so `max_rows` is applied after it and not here.
         room = self._max_tokens - self.taken if self._packing.by_window else self._room
-        table, _ = tables.split(tables.where(table, self._is_in_split(table)), room)
+        table = tables.where(table, self._is_in_split(table))
+        if self._cuts_documents:
+            table, _ = tables.split(table, room)
         sources = self._source_stops.searchsorted(table["input"], "right")
         for source, tokens in enumerate(np.bincount(sources, table["length"]).tolist()):
             self._taken_by_source[source] += int(tokens)

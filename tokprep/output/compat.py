@@ -19,6 +19,7 @@ class Compat:
     has_content_identity: bool  # The identity has a hash of each set or array that a stage holds.
     reports_inputs: bool  # The manifest has each source's kinds of file and fields, and warnings about the input.
     knows_local_splits: bool  # Names such as `test.jsonl` mark the splits of a local source.
+    counts_rules: bool  # A user's function can name the rule by which it removes a document.
     reports_unused_sources: bool  # The manifest warns if a mix has ended with most of a source unused.
     has_checked_conversations: bool  # All its conversations were read, checked and masked by today's rules.
 
@@ -37,6 +38,7 @@ class Compat:
             has_content_identity=since_2,
             reports_inputs=since_2,
             knows_local_splits=since_2,
+            counts_rules=format_version >= 3,
             reports_unused_sources=format_version >= 3,
             has_checked_conversations=format_version >= 3,
         )

@@ -92,6 +92,13 @@ class Removals(NamedTuple):
 
     rows: Array  # Of the type `REMOVAL`.
     fields: Sequence[bytes]  # The kept fields of each, as a line of JSON.
+    rules: Sequence[bytes] = ()  # The rule by which each was removed, or nothing. It is empty if none has a rule.
+
+
+class _StoredRemovals(msgspec.Struct, array_like=True, omit_defaults=True):
+    rows: bytes
+    fields: list[bytes]
+    rules: list[bytes] = []
 
 
 def removals_path(work_folder: Path, source: int) -> Path:
@@ -100,7 +107,9 @@ def removals_path(work_folder: Path, source: int) -> Path:
 
 
 def append_removals(log: AppendLog, removals: Removals) -> None:
-    message = msgspec.msgpack.encode((removals.rows.tobytes(), removals.fields))
+    message = msgspec.msgpack.encode(
+        _StoredRemovals(removals.rows.tobytes(), list(removals.fields), list(removals.rules))
+    )
     log.append(len(message).to_bytes(_SIZE_BYTES, "little") + message)
 
 
@@ -108,8 +117,8 @@ def read_removals(log: AppendLog) -> Iterator[Removals]:
     if log.size:
         with log.path.open("rb") as file:
             while size := int.from_bytes(file.read(_SIZE_BYTES), "little"):
-                rows, fields = msgspec.msgpack.decode(file.read(size), type=tuple[bytes, list[bytes]])
-                yield Removals(np.frombuffer(rows, REMOVAL), fields)
+                stored = msgspec.msgpack.decode(file.read(size), type=_StoredRemovals)
+                yield Removals(np.frombuffer(stored.rows, REMOVAL), stored.fields, stored.rules)
 
 
 def origin_fields(path: str, record: int, after_byte: int) -> dict[str, Any]:

@@ -85,6 +85,13 @@ class Kind(msgspec.Struct):
     documents: int
 
 
+class Scores(msgspec.Struct):
+    """The scores that a transform has given to the documents which reached it."""
+
+    threshold: float  # The lowest with which a document stays.
+    histogram: list[int]  # The documents in each of some equal bins from 0 to 1.
+
+
 class SourceReport(msgspec.Struct, kw_only=True, omit_defaults=True):
     """What became of one source."""
 
@@ -103,6 +110,8 @@ class SourceReport(msgspec.Struct, kw_only=True, omit_defaults=True):
     unused: list[str] = []  # The fields of conversations, and the keys of their messages, that were not used.
     removed: dict[str, int] = {}  # Documents, for each transform that applies to it.
     changed: dict[str, int] = {}  # Documents that were kept, for each transform that changed some.
+    rules: dict[str, dict[str, int]] = {}  # The removed documents by rule, for each transform that has named some.
+    scores: dict[str, Scores] = {}  # For each transform that gives scores.
 
 
 class TokenizerReport(msgspec.Struct, kw_only=True):

@@ -4,6 +4,7 @@ It works on a window of documents at a time, and only when the mix asks for the 
 counts as the first never depends on timing, even across the sources of a mix.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -14,13 +15,17 @@ from tokprep.ordering import stream
 from tokprep.ordering.dedup_index import DedupIndex
 from tokprep.output import logs
 from tokprep.output.checkpoint import Counts, StreamState
-from tokprep.pipeline.counts import CHANGED, REMOVED
+from tokprep.pipeline.counts import CHANGED, REMOVED, counts_by_rule, rule_key, score_histogram, score_key
 from tokprep.pipeline.reader import Reader, StoppedAtDamage
 from tokprep.pipeline.workers.kept import kept_lines
 from tokprep.runtime.block_store import BlockStore
 from tokprep.tables import Array
 from tokprep.transforms.chain import NamedTransform
+from tokprep.transforms.documents import RULE, SCORE
 from tokprep.transforms.duplicates import KEYS
+
+_MOST_RULES = 50  # A user's function may give each document another reason.
+_OTHER_RULES = "other reasons"
 
 
 class Cleaner(stream.Windowed):
@@ -96,11 +101,13 @@ class Cleaner(stream.Windowed):
         removed = tables.where(table, is_removed)
         kept = tables.where(table, ~is_removed)
 
-        totals = self._reader.recount(removed, self._count(removals, kept))
+        rules = _rules_of(removed, removals)
+        counts = self._count(removals, kept) | self._count_rules(removals, rules) | self._count_scores(table, verdicts)
+        totals = self._reader.recount(removed, counts)
         total_removed = sum(totals.get(REMOVED + link.name, 0) for link in self._links)
-        self._reader.log.add_removed(removals, lambda: kept_lines(self._store, removed), total_removed)
+        self._reader.log.add_removed(removals, lambda: kept_lines(self._store, removed), rules, total_removed)
         self._blocks_in_use.update(np.unique(kept["block"]).tolist())
-        return iter([_without_keys(kept[skip:])])
+        return iter([_without_spent_columns(kept[skip:])])
 
     def _judge(self, table: Array) -> Array:
         """Return a row of the type `logs.REMOVAL` for each document. One that stays has 0 in `removed_by`."""
@@ -109,8 +116,7 @@ class Cleaner(stream.Windowed):
         for link in self._links:
             if link.number not in self._dedup_indexes:
                 continue
-            # A document reaches this transform unless an earlier one in the chain has removed it.
-            reaching = np.flatnonzero((verdicts["removed_by"] == 0) | (verdicts["removed_by"] > link.number))
+            reaching = np.flatnonzero(link.is_reached(verdicts["removed_by"]))
             if len(reaching):
                 duplicates, first_occurrences = self._find_duplicates(link, table.take(reaching))
                 verdicts["removed_by"][reaching[duplicates]] = link.number
@@ -137,8 +143,41 @@ class Cleaner(stream.Windowed):
             counts[CHANGED + link.name] = int(np.count_nonzero(kept["changed_by"] & link_bit))
         return counts
 
+    def _count_rules(self, removals: Array, rules: Sequence[bytes]) -> Counts:
+        """Count the removals by rule. Of each transform, the first rules to occur are counted by their names."""
+        counts = Counter[str]()
+        occurrences = Counter(zip(removals["removed_by"].tolist(), rules, strict=False))
+        for link in self._links:
+            its_rules = {
+                rule.decode(): count for (by, rule), count in occurrences.items() if rule and by == link.number
+            }
+            known = set(counts_by_rule(self._reader.counts(), link.name)) if its_rules else set()
+            for rule, count in its_rules.items():
+                if len(known) < _MOST_RULES:
+                    known.add(rule)
+                counts[rule_key(link.name, rule if rule in known else _OTHER_RULES)] += count
+        return dict(counts)
 
-def _without_keys(table: Array) -> Array:
-    """Drop dedup's keys from a table. They may be most of an entry, and a global shuffle sorts entries on disk."""
-    columns = [(name, *layout) for name, *layout in table.dtype.descr if not name.startswith(KEYS)]
+    def _count_scores(self, table: Array, verdicts: Array) -> Counts:
+        counts: Counts = {}
+        for link in self._links:
+            if link.score_column:
+                histogram = score_histogram(table[link.score_column][link.is_reached(verdicts["removed_by"])]).tolist()
+                counts |= {score_key(link.name, number): count for number, count in enumerate(histogram) if count}
+        return counts
+
+
+def _rules_of(removed: Array, removals: Array) -> list[bytes]:
+    """Return the rule of each removed document, or an empty list if none has one."""
+    if RULE.name not in (removed.dtype.names or ()):
+        return []
+    # A worker's rule does not hold for a document that an earlier transform has since found to be a duplicate.
+    rules = np.where(removed["removed_by"] == removals["removed_by"], removed[RULE.name], b"").tolist()
+    return rules if any(rules) else []
+
+
+def _without_spent_columns(table: Array) -> Array:
+    """Drop keys, rules and scores. They may be most of an entry, and a global shuffle sorts entries on disk."""
+    spent = (KEYS, RULE.name, SCORE)
+    columns = [(name, *layout) for name, *layout in table.dtype.descr if not name.startswith(spent)]
     return tables.convert(table, np.dtype(columns))

@@ -20,6 +20,11 @@ REMOVED = "removed by "
 CHANGED = "changed by "
 """Followed by a transform's name, each of these two is a key too."""
 
+SCORE_BINS = 50
+"""A transform's scores from 0 to 1 are counted in this many equal bins."""
+
+_RULE = "rule of "
+
 _REMEDIES = {
     "null": "Check source.text_key.",
     "empty": "Check source.text_key.",
@@ -51,6 +56,27 @@ def count_entries(table: Array) -> Counts:
     }
 
 
+def rule_key(transform: str, rule: str) -> str:
+    """Return the key that counts the documents which a transform has removed by one rule."""
+    return f"{_RULE}{transform}: {rule}"
+
+
+def counts_by_rule(counts: Mapping[str, int], transform: str) -> dict[str, int]:
+    """Return how many documents each rule of a transform has removed, the most first."""
+    prefix = rule_key(transform, "")
+    by_rule = [(key.removeprefix(prefix), count) for key, count in counts.items() if key.startswith(prefix)]
+    return dict(sorted(by_rule, key=lambda item: (-item[1], item[0])))
+
+
+def score_key(transform: str, number: int) -> str:
+    """Return the key that counts a transform's scores in the bin with this number."""
+    return f"scores of {transform}: {number}"
+
+
+def score_histogram(scores: Array, weights: Array | None = None) -> Array:
+    return np.bincount(np.minimum(scores * SCORE_BINS, SCORE_BINS - 1).astype(np.int64), weights, SCORE_BINS)
+
+
 def opens_record(table: Array) -> Array:
     """Return which entries count as a record. A blank line and a header do not, nor does a record's second text."""
     return table["opens_record"] & (table["status"] != Status.BLANK) & (table["status"] != Status.HEADER)
@@ -73,5 +99,7 @@ def explain_no_tokens(counts: Mapping[str, int]) -> str:
         return f"{summary}. Check source.path."
     main_cause = max(losses, key=losses.__getitem__)
     if main_cause.startswith(REMOVED):
-        return f"{summary}. Loosen transform.{main_cause.removeprefix(REMOVED)}, or leave it out."
+        transform = main_cause.removeprefix(REMOVED)
+        main_rule = "".join(f", which removed most by {rule}" for rule in list(counts_by_rule(counts, transform))[:1])
+        return f"{summary}. Loosen transform.{transform}{main_rule}, or leave it out."
     return f"{summary}. {_REMEDIES[main_cause]}"

@@ -36,8 +36,10 @@ class InputLog:
     def add_damage(self, entries: Array, causes: Sequence[tuple[str, str]], total: int) -> None:
         """List damaged records, each with its noun and cause. `total` is the source's count so far, with these."""
 
-    def add_removed(self, rows: Array, fields: Callable[[], Sequence[bytes]], total: int) -> None:
-        """List removed documents, with their kept `fields`. `total` is the source's count so far, with these."""
+    def add_removed(
+        self, rows: Array, fields: Callable[[], Sequence[bytes]], rules: Sequence[bytes], total: int
+    ) -> None:
+        """List removed documents, with their kept `fields` and any `rules`. `total` is the count so far, with these."""
 
     def add_note(self, entry: Array, noun: str, note: Note) -> None:
         """Keep a reader's note, with the record at which it was first met."""
@@ -78,11 +80,13 @@ class ListingInputLog(InputLog):
         self._state.damaged = total
         self._state.damage_bytes = self._damage.size
 
-    def add_removed(self, rows: Array, fields: Callable[[], Sequence[bytes]], total: int) -> None:
+    def add_removed(
+        self, rows: Array, fields: Callable[[], Sequence[bytes]], rules: Sequence[bytes], total: int
+    ) -> None:
         new = total - self._state.removed
         if new <= 0:
             return
-        logs.append_removals(self._removals, logs.Removals(rows[-new:], fields()[-new:]))
+        logs.append_removals(self._removals, logs.Removals(rows[-new:], fields()[-new:], rules[-new:]))
         self._state.removed = total
         self._state.removed_bytes = self._removals.size
 

@@ -175,6 +175,7 @@ def _formatter(job: ResolvedJob) -> Formatter:
     new_shard = partial(
         RawShard,
         layout=job.layout,
+        kept_names=job.kept_names,
         pads=job.packing.pads,
         inputs=job.plan.inputs,
         subsets=job.subsets(),

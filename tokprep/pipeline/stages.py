@@ -147,7 +147,13 @@ class Stages:
         source_stops = [source.stop for source in self.sources]
         budgets = [
             Budget(
-                split, plan.splits[split].max_tokens, cutter, self.packing, source_stops, partition.start.budgets[split]
+                split,
+                plan.splits[split].max_tokens,
+                cutter,
+                self.packing,
+                source_stops,
+                partition.start.budgets[split],
+                cuts_documents=self.layout.limits_cut_documents,
             )
             for split, cutter in partition.cutters.items()
         ]

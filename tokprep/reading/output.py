@@ -40,6 +40,8 @@ from tokprep.storage.store import Location, OutputStore, inside
 from tokprep.tables import ENTRY, PADDING, Array
 from tokprep.tokenization.resolved import Resolved
 
+NO_WAY_TO_READ = "No source can read its format. For text that a later job can read, build it with sink=documents"
+
 _BATCH_TOKENS = 1 << 18  # About a megabyte of ids, which is what a source yields at a time.
 _LOOK_AHEAD_TOKENS = 1 << 18  # How much of the index one step of the search for a document's start covers.
 _PACKERS_THAT_KEEP_ORDER = ("tokprep.packers.Concat", "tokprep.packers.Pad")
@@ -80,6 +82,16 @@ class Output:
     def has_ids(self) -> bool:
         """Whether the ids can be read back. `sink=text` does not store them, and a user's sink need not."""
         return self.sink.encodes_ids or all(shard.offset is not None for shard in self.manifest.shards)
+
+    @property
+    def has_texts(self) -> bool:
+        """Whether it stores text in place of ids, which `ShardReader.texts` reads."""
+        return self.manifest.format in ("text", "documents")
+
+    @property
+    def has_text_files(self) -> bool:
+        """Whether its shards are tables of text, which `source=files` can read."""
+        return self.has_texts and not self.manifest.shards[0].file.endswith(".pt")
 
     @property
     def scatters_documents(self) -> bool:

@@ -7,6 +7,7 @@ give them to a trainer. `base.py` has that interface, and `raw.py` the shard as 
 
 from tokprep.sinks.base import Request, Sink
 from tokprep.sinks.datatrove import Datatrove
+from tokprep.sinks.documents import Documents
 from tokprep.sinks.jsonl import Jsonl
 from tokprep.sinks.litdata import Litdata
 from tokprep.sinks.llmc import Llmc
@@ -21,6 +22,6 @@ from tokprep.sinks.text import Text
 from tokprep.sinks.torch import Torch
 
 __all__ = [
-    "Datatrove", "Jsonl", "Layout", "Litdata", "Llmc", "Mds", "Megatron", "NanoGpt", "Npy", "Olmo", "Parquet",
-    "RawShard", "Request", "Sink", "Text", "Torch",
+    "Datatrove", "Documents", "Jsonl", "Layout", "Litdata", "Llmc", "Mds", "Megatron", "NanoGpt", "Npy", "Olmo",
+    "Parquet", "RawShard", "Request", "Sink", "Text", "Torch",
 ]  # fmt: skip

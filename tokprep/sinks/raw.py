@@ -28,6 +28,7 @@ class Layout:
     row_tokens: int | None  # None if there are no rows.
     shard_tokens: int | None  # None if there is no limit.
     whole_documents: bool = False  # Whether a shard may end only between documents.
+    limits_cut_documents: bool = True  # If not, the document that reaches `max_tokens` is written in full.
     header_bytes: int = 0  # How much room to leave before the ids, for `RawShard.keep_ids` to fill.
     separator_first: bool = False  # Whether to move each EOS to the front of its document.
     stems: Mapping[str, str] | None = None  # Each split's file name, for a format that has one file for each.
@@ -87,6 +88,7 @@ class RawShard:
     segments: FileArray  # The index: an entry for each piece of a document, and for each run of padding.
     columns: Mapping[str, FileArray] = field(default_factory=dict)  # The sidecars, such as the loss mask, by name.
     kept: KeptFields | None = None
+    kept_names: Sequence[str] = ()  # The fields that any source of the job keeps.
     layout: Layout
     stem: str  # The shard's name without a suffix.
     pads: bool

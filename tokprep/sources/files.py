@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 from tokprep.errors import TokprepError
 from tokprep.inputs import Input, Listing, Records, Unit
+from tokprep.reading.output import NO_WAY_TO_READ, Output
 from tokprep.settings import PATHS, TEXT
+from tokprep.sources.keep import not_carried_on
 from tokprep.sources.options import FileSource, ReadOptions, TextSource
 from tokprep.sources.readers import FindRanges, may_split, ranges_of, read_unit
 from tokprep.sources.readers.detect import ALONE
@@ -71,7 +73,17 @@ class Files(FileSource):
             from tokprep.storage.remote.listing import pin  # Local jobs need no HTTP library.
 
             paths = pin(paths, self.revision)
-        listing = list_paths(paths, self._options.file_filter)
+        outputs: list[Output] = []
+
+        def files_of_output(path: str) -> list[str]:
+            outputs.append(Output.open(path))
+            return _text_files(outputs[-1], self.split)
+
+        listing = list_paths(paths, self._options.file_filter, files_of_output=files_of_output)
+        if not self.keep:
+            listing.warnings += [
+                warning for output in outputs for warning in not_carried_on((), str(output.path), output)
+            ]
         inputs = [replace(file, splittable=may_split(file, self._options)) for file in listing.inputs]
         listing.inputs = _mark_if_few(inputs)
         return listing
@@ -88,6 +100,15 @@ class Files(FileSource):
     def _ranges_of(self, unit: Unit) -> FindRanges:
         """Return the function that finds the bytes to prefetch for a unit."""
         return ranges_of(unit, self._options)
+
+
+def _text_files(output: Output, split: str | None) -> list[str]:
+    """Return the files of an output that a source of text reads. Refuse an output that has none."""
+    if not output.has_text_files:
+        remedy = "To read its tokens, set source=tokens" if output.has_ids else NO_WAY_TO_READ
+        raise TokprepError(f"source.path={output.path} is an output of tokprep. {remedy}.")
+    splits = [split] if split else output.manifest.splits
+    return [shard.entry.file for name in splits for shard in output.split(name).shards]
 
 
 def _mark_if_few(inputs: list[Input]) -> list[Input]:

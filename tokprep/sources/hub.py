@@ -288,7 +288,7 @@ def config_for(lang: str, configs: Collection[str], corpus: str) -> str:
     if len(configs_of_language) == 1:
         return configs_of_language[0]
     # If the corpus has this code in several scripts, the user has to choose.
-    likely_names = [] if configs_of_language else _likely_config_names(lang)
+    likely_names = [] if configs_of_language else likely_language_names(lang)
     for name in likely_names:
         if name.lower() in configs_by_lower_case:
             return configs_by_lower_case[name.lower()]
@@ -302,12 +302,12 @@ def config_for(lang: str, configs: Collection[str], corpus: str) -> str:
     raise TokprepError(message)
 
 
-def _likely_config_names(lang: str) -> list[str]:
+def likely_language_names(lang: str) -> list[str]:
     """Return the names that a corpus may have for a language tag, best first.
 
     A code that covers several languages stands for the standard written one.
 
-    >>> _likely_config_names("ar")
+    >>> likely_language_names("ar")
     ['arb_Arab', 'ara_Arab']
     """
     import langcodes

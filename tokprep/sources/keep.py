@@ -12,6 +12,7 @@ import msgspec
 
 from tokprep.errors import TokprepError
 from tokprep.inputs import Note
+from tokprep.reading.output import Output, source_configs
 from tokprep.storage.nesting import MAX_VALUE_DEPTH, nests_deeper_than
 
 LONGEST_FIELD_BYTES = 16 << 10
@@ -31,6 +32,18 @@ def field_names(setting: object) -> tuple[str, ...]:
     if not all(type(name) in (str, int) and name != "" for name in names):
         raise TokprepError(f"source.keep={setting} is not a list of fields. Write it like 'source.keep=[id,meta.url]'.")
     return tuple(dict.fromkeys(map(str, names)))
+
+
+def not_carried_on(names: Sequence[str], path: str, output: Output | None) -> list[str]:
+    """Warn if `names` has a field that an earlier output has not kept, or if it leaves all of its fields out."""
+    available: dict[str, None] = {}
+    for source in source_configs(output.manifest) if output else []:
+        if isinstance(source.get("keep"), list):
+            available |= dict.fromkeys(source["keep"])
+    if available and not names:
+        setting = f"'source.keep=[{','.join(available)}]'"
+        return [f"The kept fields of {path} are left behind. To carry them on, set {setting}."]
+    return [f"{path} has kept no field {name}. Check source.keep." for name in names if name not in available]
 
 
 class Keep:

@@ -23,7 +23,7 @@ from tokprep.inputs import NOT_TRAINED, Input, Listing, Note, Records, Unit
 from tokprep.output.index import exact_origin
 from tokprep.output.manifest import Shard
 from tokprep.output.sidecars import MASK
-from tokprep.reading.output import Output, SplitReader, source_configs
+from tokprep.reading.output import NO_WAY_TO_READ, Output, SplitReader
 from tokprep.reading.token_files import (
     SCAN_TOKENS,
     check_id_type,
@@ -35,7 +35,7 @@ from tokprep.reading.token_files import (
 from tokprep.settings import PATHS, TEXT, TEXTS, check_choice
 from tokprep.sinks.base import TokenFile
 from tokprep.sources.fields import Fields, Unreadable
-from tokprep.sources.keep import field_names
+from tokprep.sources.keep import field_names, not_carried_on
 from tokprep.sources.options import ReadOptions
 from tokprep.sources.readers import read_unit
 from tokprep.storage.discovery import FileFilter, Paths, clean_paths, list_paths
@@ -121,7 +121,7 @@ class Tokens:
         roots = []
         for path in self._paths:
             output = outputs.get(path)
-            combined.warnings += self._kept_field_warnings(path, output)
+            combined.warnings += not_carried_on(self.keep, path, output)
             if output:
                 combined.inputs += self._list_output(output)
                 roots.append(path + "/")
@@ -158,22 +158,10 @@ class Tokens:
         except FileNotFoundError:
             raise vanished(unit.input) from None
 
-    def _kept_field_warnings(self, path: str, output: Output | None) -> list[str]:
-        """Warn if `keep` names a field that the path does not have, or if it leaves all of an output's fields out."""
-        available: dict[str, None] = {}
-        for source in source_configs(output.manifest) if output else []:
-            if isinstance(source.get("keep"), list):
-                available |= dict.fromkeys(source["keep"])
-        if available and not self.keep:
-            names = ",".join(available)
-            return [f"The kept fields of {path} are left behind. To carry them on, set 'source.keep=[{names}]'."]
-        return [f"{path} has kept no field {name}. Check source.keep." for name in self.keep if name not in available]
-
     def _list_output(self, output: Output) -> list[Input]:
         if not output.has_ids:
-            raise TokprepError(
-                f"{output.path} is {output.manifest.format}, which has no ids to read. Tokenize it again."
-            )
+            remedy = "To read its text, set source=files" if output.has_text_files else NO_WAY_TO_READ
+            raise TokprepError(f"{output.path} is {output.manifest.format}, which has no ids to read. {remedy}.")
         if output.manifest.config["packer"]["_target_"] == "tokprep.packers.BestFit":
             log.warning(f"{output.path} was packed by best_fit. Its documents that fill over a row come in pieces.")
         return [input_of(output, shard.entry) for shard in output.split(self.split or "train").shards]

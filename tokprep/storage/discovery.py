@@ -37,7 +37,7 @@ from tokprep.storage.file_names import (
     splits_of,
     without_compression,
 )
-from tokprep.storage.input_files import PathMatches, is_output, local_input
+from tokprep.storage.input_files import OUTPUT_MARK, PathMatches, is_output, local_input
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -98,15 +98,28 @@ def _clean_path(path: str, taken: dict[str, str]) -> str:
     return credentials.mask(path, taken) if "://" in path else absolute(path)
 
 
-def list_paths(paths: Sequence[str], file_filter: FileFilter, *, into_outputs: bool = False) -> Listing:
+def list_paths(
+    paths: Sequence[str],
+    file_filter: FileFilter,
+    *,
+    into_outputs: bool = False,
+    files_of_output: Callable[[str], list[str]] | None = None,
+) -> Listing:
     """List the data files of cleaned paths. The entries keep their order, and the files of each are in natural order.
 
-    Outputs of tokprep are skipped. With `into_outputs`, a glob may match files inside one.
+    Outputs of tokprep are skipped. With `into_outputs`, a glob may match files inside one. For an entry that
+    is itself an output, `files_of_output` returns the names of the files to read.
     """
     credentials.use(paths)
     split = file_filter.split or "train"
     remote_matches = iter(_find_remotes([str(path) for path in paths if "://" in path]))
-    entries = [next(remote_matches) if "://" in path else _find_local(path, split, into_outputs) for path in paths]
+    entries = []
+    for path in paths:
+        remote = next(remote_matches) if "://" in path else None
+        if files_of_output and (_is_output_in_bucket(remote) if remote else is_output(path)):
+            entries.append(_find_in_output(path.rstrip("/") + "/", files_of_output(path), remote))
+        else:
+            entries.append(remote or _find_local(path, split, into_outputs))
 
     builder = _ListingBuilder(entries, file_filter)
     for path, entry in zip(paths, entries, strict=True):
@@ -221,6 +234,18 @@ def _find_local(path: str, split: str, into_outputs: bool) -> PathMatches:
     matches.inputs = [local_input(file) for file in dict.fromkeys(files)]
     matches.passed_over = sorted({*matches.passed_over, *outputs})
     return matches
+
+
+def _is_output_in_bucket(matches: PathMatches) -> bool:
+    is_bucket_folder = matches.is_folder and matches.root.startswith("s3://")
+    return is_bucket_folder and any(file.path == matches.root + OUTPUT_MARK for file in matches.inputs)
+
+
+def _find_in_output(root: str, names: list[str], remote: PathMatches | None) -> PathMatches:
+    """Describe some files of an output. `remote` has all of its files, if it is in a bucket."""
+    paths = {root + name for name in names}
+    inputs = [file for file in remote.inputs if file.path in paths] if remote else list(map(local_input, paths))
+    return PathMatches(root, inputs, [], named_outright=True, has_the_split=True)
 
 
 def _expand_glob(pattern: str) -> tuple[str, list[str]]:

@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from tokprep.errors import TokprepError
 from tokprep.inputs import Input
 
+OUTPUT_MARK = "tokenizer/tokprep.json"
+"""Every finished output of tokprep has this file."""
+
 
 @dataclass
 class PathMatches:
@@ -42,7 +45,7 @@ def check_unchanged(file: Input, status: os.stat_result) -> None:
 
 def is_output(folder: str) -> bool:
     """Tell whether tokprep wrote a folder, or is writing it."""
-    return any(os.path.exists(os.path.join(folder, mark)) for mark in (".tokprep", "tokenizer/tokprep.json"))
+    return any(os.path.exists(os.path.join(folder, mark)) for mark in (".tokprep", OUTPUT_MARK))
 
 
 def changed(file: Input) -> TokprepError:

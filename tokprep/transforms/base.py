@@ -24,6 +24,7 @@ class Context(NamedTuple):
     name: str  # What the job's config calls the transform.
     tokenizer: Resolved
     saved_settings: Mapping[str, Any] | None = None  # The transform's config, as the output has stored it.
+    lang: str | None = None  # The job's.
 
 
 @dataclass(kw_only=True)
@@ -35,11 +36,17 @@ class Transform:
 
     name: ClassVar[str]  # Its name, unless the config gives it another.
     given_name = ""  # What a job's config calls it. Messages use this to name its keys.
+    changes_texts: ClassVar[bool] = False
+    names_rules: ClassVar[bool] = False  # It says by which rule it removes each document, and those are counted.
+    is_slow: ClassVar[bool] = False  # `action=plan` then gives it a smaller sample.
 
     def __post_init__(self) -> None:
         if self.sources is not None:
             names = self.sources if isinstance(self.sources, list | tuple) else [self.sources]
             self.sources = [str(name) for name in names]
+
+    def check(self, lang: str | None) -> None:
+        """Refuse a job in which the transform cannot work. This runs before anything is downloaded."""
 
     def prepared(self, context: Context) -> Self:
         """Return the transform, or a copy of it, ready for one job. This runs before the workers are forked."""
@@ -49,6 +56,21 @@ class Transform:
     def columns(self) -> Sequence[Column]:
         """The columns that it adds to each chunk's table, and fills in `apply`."""
         return ()
+
+    @property
+    def needed_fields(self) -> Sequence[str]:
+        """The fields of a record without which it cannot work. They have to be in `source.keep`."""
+        return ()
+
+    @property
+    def threshold_score(self) -> float | None:
+        """If it gives each document a score from 0 to 1: the lowest with which a document stays."""
+        return None
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether it reads no file and runs no user's code, so that `verify` may run it on a manifest's word."""
+        return False
 
     @property
     def warnings(self) -> list[str]:
@@ -67,12 +89,20 @@ class Transform:
         """Remove or change some documents of a chunk."""
         raise NotImplementedError
 
-    def explain(self, match: int) -> tuple[str, RecordLocation | None]:
+    def explain(self, match: int, rule: str) -> tuple[str, RecordLocation | None]:
         """Return why a document was removed, and the record that it matched, if any.
 
-        `match` is the number that `apply` gave to `Documents.remove` for it.
+        `match` and `rule` are what `apply` gave to `Documents.remove` for it.
         """
         raise NotImplementedError
+
+    def advice(self, rule: str) -> str | None:
+        """Say what to do if this rule removes most of a source. Return None if that may well be meant."""
+        return None
+
+    def key(self, setting: str) -> str:
+        """Return the dotted key under which a user types one of its settings."""
+        return f"transform.{self.given_name or self.name}.{setting}"
 
     def invalid(self, key: str, problem: str) -> TokprepError:
         """Make the error for a bad setting. `problem` continues a sentence that starts with its key and value."""

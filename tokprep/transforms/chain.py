@@ -1,7 +1,7 @@
 """Names and checks a job's transforms, and runs them in order on each chunk."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,15 +9,15 @@ import numpy as np
 from tokprep.batch import MASK, Batch, Column, Schema
 from tokprep.errors import TokprepError, few
 from tokprep.output.describing import describe
-from tokprep.tables import Status
+from tokprep.tables import Array, Status
 from tokprep.transforms.base import ChunkOrigin, IdTransform, Transform
-from tokprep.transforms.documents import Codec, Documents, with_mask
+from tokprep.transforms.documents import RULE, SCORE, Documents, with_mask
 from tokprep.transforms.duplicates import ByKeys
 from tokprep.transforms.exclusions import Exclusions
-from tokprep.transforms.function import Function
+from tokprep.transforms.function import Function, Result
 from tokprep.transforms.infilling import Fim
 
-Given = Transform | Callable[[str], str | bool | None]
+Given = Transform | Callable[..., Result]
 """What a user may give as a transform."""
 
 _RESULT_COLUMNS = (
@@ -36,6 +36,24 @@ class NamedTransform(NamedTuple):
     transform: Transform
     sources: frozenset[int]  # The numbers of the sources to which it applies.
 
+    @property
+    def score_column(self) -> str | None:
+        """The name of the column that holds its scores, if it gives any."""
+        return None if self.transform.threshold_score is None else f"{SCORE}{self.number}"
+
+    def is_reached(self, removed_by: Array) -> Array:
+        """Tell which documents come to this transform, as no earlier one has removed them."""
+        return (removed_by == 0) | (removed_by >= self.number)
+
+    def warnings_about_rules(self, removed: Mapping[str, float], reaching: float, source_title: str) -> list[str]:
+        """Warn if one rule removes most of the documents that reach the transform, and that is probably not meant."""
+        return [
+            f"{source_title} loses {count / reaching:.0%} of the documents that reach {self.name} to one rule, {rule}. "
+            + advice
+            for rule, count in removed.items()
+            if count > reaching / 2 and (advice := self.transform.advice(rule))
+        ]
+
 
 @dataclass(frozen=True)
 class Transforms:
@@ -50,6 +68,7 @@ class Transforms:
     of_ids: Sequence[IdTransform] = ()
     has_mask: bool = False
     exclusions: Exclusions | None = None
+    counts_rules: bool = True
 
     @property
     def warnings(self) -> list[str]:
@@ -75,6 +94,9 @@ class Transforms:
         """Return the schema of a batch as `apply` returns it, and as the cache holds it."""
         columns = list(_RESULT_COLUMNS) if self.chosen else []
         columns += [column for link in self.chosen for column in link.transform.columns]
+        columns += [Column(link.score_column, "<f4") for link in self.chosen if link.score_column]
+        if self.counts_rules and any(link.transform.names_rules for link in self.chosen):
+            columns.append(RULE)
         if self.has_mask:
             columns.append(MASK)
         return Schema(id_type).plus(columns)
@@ -94,13 +116,12 @@ class Transforms:
                 link.transform.apply(documents)
         return with_mask(documents.batch()) if self.has_mask else documents.batch()
 
-    def on_texts(self, texts: list[bytes], codec: Codec, source: int, *, is_tokenized: bool = False) -> Batch:
-        """Do as `apply` does for a sample of texts that has no table, and without the exclusions."""
-        table = np.zeros(len(texts), self.chunk_schema(codec.encoder.id_type).table_type)
+    def sample_table(self, texts: list[bytes], id_type: np.dtype[Any]) -> Array:
+        """Make a table for texts that come without one."""
+        table = np.zeros(len(texts), self.chunk_schema(id_type).table_type)
         table["text_bytes"] = list(map(len, texts))
         table["hash"] = 1  # A hash of 0 would put every text into the audit's sample.
-        documents = Documents(texts, table, codec, is_tokenized=is_tokenized)
-        return replace(self, exclusions=None).apply(documents, source)
+        return table
 
     def on_ids(self, batch: Batch, origin: ChunkOrigin) -> Batch:
         """Run the steps that other settings ask for on an encoded chunk."""
@@ -140,7 +161,8 @@ def by_name(given: Mapping[str, Given] | Iterable[Given] | Given | None) -> dict
         transform = _as_transform(value, "transform")
         stem = transform.title if isinstance(transform, Function) else transform.name
         candidates = [stem, *(f"{stem}_{number}" for number in range(2, len(chain) + 2))]
-        chain[next(name for name in candidates if name not in chain)] = transform
+        transform.given_name = next(name for name in candidates if name not in chain)
+        chain[transform.given_name] = transform
     return chain
 
 
@@ -175,7 +197,7 @@ def check_chain(chain: Mapping[str, Transform], mix: Sequence[str] | None, parts
                 f"Parts know nothing of each other, so {name} would miss the copies between them. "
                 f"Set parts=1, and resources.tasks={parts} to spread the work."
             )
-        if isinstance(transform, Function | Fim) and sources & infilled_sources:
+        if transform.changes_texts and sources & infilled_sources:
             raise TokprepError(f"{name} comes after fim, and would undo it. Put it before, in transform=[...].")
         if isinstance(transform, Fim) and not sources.isdisjoint(chats):
             texts = [source for source in all_sources if source in sources and source not in chats]

@@ -122,7 +122,7 @@ class Decontaminate(Transform):
         matches = self._phrases.find(words_of(documents.texts))
         documents.remove(matches.documents, matches.items << _SIZE_BITS | matches.sizes)
 
-    def explain(self, match: int) -> tuple[str, RecordLocation]:
+    def explain(self, match: int, rule: str) -> tuple[str, RecordLocation]:
         assert self._items is not None
         item, size = divmod(match, 1 << _SIZE_BITS)
         return f"shares {size} words in a row with a benchmark item", self._items.location(item)

@@ -4,16 +4,17 @@ Some transforms need texts, and others need ids. Texts are encoded, and ids deco
 document that is removed for its text is never tokenized.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
+import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tokprep.batch import MASK, Batch, replace_entries
+from tokprep.batch import MASK, Batch, Column, replace_entries
 from tokprep.chat.encode import ChatEncoder
 from tokprep.chat.records import Conversation
 from tokprep.errors import TokprepError
@@ -24,6 +25,13 @@ from tokprep.tokenization.encoder import Encoder, EnginesDisagree
 
 AUDIT_ONE_IN = 2000
 """One in this many documents is encoded by both engines, to check the fast one."""
+
+_RULE_BYTES = 64
+RULE = Column("rule", f"S{_RULE_BYTES}")
+"""The rule by which a transform has removed the document, in UTF-8. A job has it if a transform `names_rules`."""
+
+SCORE = "score by "
+"""This prefix and a transform's number make the name of the column that holds its scores."""
 
 
 @dataclass
@@ -70,18 +78,42 @@ class Bodies(NamedTuple):
     stops: Array
 
 
+@dataclass(frozen=True)
+class RecordFields:
+    """What a chunk's records had beside their texts, by the entries' rows in its table."""
+
+    kept_lines: Sequence[bytes] = ()  # The fields of `source.keep`, as JSON. Rows past its end have none.
+    paths: Mapping[int, str] = field(default_factory=dict)  # Of each file that is one document, within its source.
+
+    def of(self, row: int) -> dict[str, Any]:
+        fields = (
+            msgspec.json.decode(self.kept_lines[row]) if row < len(self.kept_lines) and self.kept_lines[row] else {}
+        )
+        return {"path": self.paths[row]} | fields if row in self.paths else fields
+
+
 class Documents:
     """The documents of a chunk that no transform has removed so far.
 
     An *index* counts among these alone, so indexes shift when some are removed. The chunk's table keeps every entry.
     """
 
-    def __init__(self, contents: list[bytes], table: Array, codec: Codec, *, is_tokenized: bool = False) -> None:
+    def __init__(
+        self,
+        contents: list[bytes],
+        table: Array,
+        codec: Codec,
+        *,
+        is_tokenized: bool = False,
+        fields: RecordFields | None = None,
+    ) -> None:
         """`contents` has a text for each entry of `table`. With `is_tokenized`, it has its ids, as uint32."""
         self.codec = codec
         self.transform = 0  # The number of the transform that is running. It counts from 1.
         self.seed = 0  # For a transform that draws at random.
+        self.derived: dict[Hashable, Any] = {}  # What transforms have computed from the texts, until one changes.
         self._table = table
+        self._fields = fields or RecordFields()
         self._is_tokenized = is_tokenized
 
         is_kept = table["status"] == Status.KEPT
@@ -90,6 +122,7 @@ class Documents:
         # Each of these has an element for each document.
         self._entries = np.flatnonzero(is_kept)  # Its row in the table.
         self._texts = None if is_tokenized else contents
+        self._strings: list[str] | None = None
         self._needs_encoding = np.full(len(contents), not is_tokenized)
         self._ids = Batch(np.empty(0, codec.encoder.id_type), np.zeros(len(contents), ENTRY))
         if is_tokenized:
@@ -105,6 +138,11 @@ class Documents:
         return self._table.take(self._entries.take(indexes))
 
     @property
+    def rows(self) -> Array:
+        """The row of each document in the table. Unlike its index, that stays when others are removed."""
+        return self._entries
+
+    @property
     def hashes(self) -> Array:
         """The hash of each document as it was read, before any transform changed it."""
         return self._table["hash"][self._entries]
@@ -117,6 +155,17 @@ class Documents:
             bodies = [ids[start:stop].tolist() for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
             self._texts = [text.encode() for text in self.codec.decode(bodies)]
         return self._texts
+
+    @property
+    def strings(self) -> list[str]:
+        """The text of each document, decoded."""
+        if self._strings is None:
+            self._strings = [text.decode() for text in self.texts]
+        return self._strings
+
+    def fields(self) -> list[dict[str, Any]]:
+        """Return each document's kept fields, and its `path` if it is a whole file."""
+        return list(map(self._fields.of, self._entries.tolist()))
 
     def ids_of_each(self) -> list[Array]:
         """Return the ids of each document, with its BOS and EOS."""
@@ -143,11 +192,20 @@ class Documents:
         """Set a column of the table, with a value for each document."""
         self._table[column][self._entries] = values
 
-    def remove(self, indexes: Array, matches: ArrayLike = 0) -> None:
-        """Remove documents, and have them logged. `matches` are the numbers that `Transform.explain` will get."""
+    def set_scores(self, scores: Array) -> None:
+        """Record the score that the running transform gives each document, for histograms."""
+        self.fill(f"{SCORE}{self.transform}", scores)
+
+    def remove(self, indexes: Array, matches: ArrayLike = 0, rules: Sequence[str] | str = ()) -> None:
+        """Remove documents, and have them logged and counted.
+
+        `Transform.explain` will get a document's match and rule. Each may be given for all documents, or for each.
+        """
         entries = self._entries[indexes]
         self._table["removed_by"][entries] = self.transform
         self._table["match"][entries] = matches
+        if rules and RULE.name in (self._table.dtype.names or ()):
+            self._table[RULE.name][entries] = list(map(_stored_rule, [rules] if isinstance(rules, str) else rules))
         self._drop(indexes)
 
     def skip(self, is_skipped: Array, status: Status) -> None:
@@ -164,12 +222,21 @@ class Documents:
 
     def set_texts(self, indexes: Array, texts: Sequence[bytes]) -> None:
         """Replace the texts of some documents. A new text may not be empty."""
+        if not len(indexes):
+            return
         self._mark_changed(indexes)
+        self._strings = None
+        self.derived.clear()
         for index, text in zip(indexes.tolist(), texts, strict=True):
             self.texts[index] = text
         if not self._is_tokenized:
             self._table["text_bytes"][self._entries[indexes]] = list(map(len, texts))
         self._needs_encoding[indexes] = True
+
+    def update_texts(self, texts: Sequence[bytes]) -> None:
+        """Take a text for every document, and replace those that differ."""
+        changed = [index for index, (old, new) in enumerate(zip(self.texts, texts, strict=True)) if old != new]
+        self.set_texts(np.array(changed, np.int64), [texts[index] for index in changed])
 
     def set_ids(self, indexes: Array, batch: Batch) -> None:
         """Replace the ids of some documents, BOS and EOS included. Their texts stay as they are."""
@@ -194,6 +261,8 @@ class Documents:
         self._ids = self._ids.where(stays)
         if self._texts:
             self._texts = list(compress(self._texts, stays))
+        if self._strings:
+            self._strings = list(compress(self._strings, stays))
 
     def _encoded(self) -> Batch:
         """Encode the documents whose ids are missing or outdated, and return the ids of all."""
@@ -220,6 +289,11 @@ class Documents:
                 "and would lose its roles. Have it only keep or drop those, or limit it with its key `sources`."
             )
         self._table["changed_by"][self._entries[indexes]] |= 1 << (self.transform - 1)
+
+
+def _stored_rule(rule: str) -> bytes:
+    """Return a rule as its column holds it. A long one is cut between two characters."""
+    return rule.encode(errors="backslashreplace")[:_RULE_BYTES].decode(errors="ignore").encode()
 
 
 def _unpack_ids(content: bytes, table: Array, id_type: np.dtype[np.generic]) -> Batch:

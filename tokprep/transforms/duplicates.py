@@ -7,6 +7,7 @@ one of them, because only that process sees all documents in order (`pipeline/cl
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar, Self
 
 import numpy as np
@@ -57,7 +58,7 @@ class ByKeys(Transform):
     def apply(self, documents: Documents) -> None:
         documents.fill(self.column, self.keys(documents.texts).reshape(-1, *self.shape))
 
-    def explain(self, match: int) -> tuple[str, None]:
+    def explain(self, match: int, rule: str) -> tuple[str, None]:
         return self.reason, None
 
 
@@ -95,15 +96,17 @@ class NearDedup(ByKeys):
         ngram: How many words in a row make an n-gram.
         bands: How many keys a document gets. One key in common makes a copy, so more bands remove more.
         rows: How many MinHash values make one key. More rows remove less.
+        threshold: In place of `bands` and `rows`, the similarity from which texts should count as copies.
         sources: The entries of a mix to which this applies. By default, all.
 
     Example:
-        >>> only_close_copies = NearDedup(bands=9, rows=13)
+        >>> only_close_copies = NearDedup(threshold=0.9)
     """
 
     ngram: int = 5
     bands: int = 14
     rows: int = 8
+    threshold: float | None = None
 
     name = "near_dedup"
     reason = "shares a MinHash band with an earlier document"
@@ -117,6 +120,15 @@ class NearDedup(ByKeys):
             raise self.invalid("ngram", f"is too long. Choose up to {MAX_NGRAM} words")
         if self.bands * self.rows > _MAX_PERMUTATIONS:
             raise self.invalid("bands", f"times rows={self.rows} is over {_MAX_PERMUTATIONS} hashes. Lower either")
+        if self.threshold is not None:
+            if not isinstance(self.threshold, float) or not 0.1 <= self.threshold < 1:
+                raise self.invalid("threshold", "must be from 0.1 to below 1, as 0.8 is. For exact copies, use dedup")
+            if (self.bands, self.rows) != (NearDedup.bands, NearDedup.rows):
+                raise self.invalid("threshold", "chooses the bands and rows. Give either it or those")
+
+    @property
+    def _bands_and_rows(self) -> tuple[int, int]:
+        return (self.bands, self.rows) if self.threshold is None else bands_and_rows_for(self.threshold)
 
     def prepared(self, context: Context) -> Self:
         letters()  # The table is then built once, and not in each worker.
@@ -124,11 +136,32 @@ class NearDedup(ByKeys):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.bands, 1
+        return self._bands_and_rows[0], 1
 
     def keys(self, texts: list[bytes]) -> Array:
         said = [text.dialogue if isinstance(text, Conversation) else text for text in texts]
-        return band_keys(said, self.ngram, self.bands, self.rows)
+        return band_keys(said, self.ngram, *self._bands_and_rows)
+
+
+@cache
+def bands_and_rows_for(threshold: float) -> tuple[int, int]:
+    """Choose the bands and rows that best tell similarities over a threshold from those under it.
+
+    The error is the chance of the wrong verdict, averaged over all similarities. The choice takes no more hashes than
+    the defaults do. Outputs depend on it, so it may never change.
+
+    >>> bands_and_rows_for(0.7), bands_and_rows_for(0.9)
+    ((12, 9), (5, 22))
+    """
+    similarities = (np.arange(1000) + 0.5) / 1000
+
+    def error(choice: tuple[int, int]) -> float:
+        bands, rows = choice
+        chance_of_removal = 1 - (1 - similarities**rows) ** bands
+        return float(np.abs(chance_of_removal - (similarities >= threshold)).mean())
+
+    hashes = NearDedup.bands * NearDedup.rows
+    return min(((bands, rows) for rows in range(2, hashes + 1) for bands in range(1, hashes // rows + 1)), key=error)
 
 
 def band_keys(texts: Sequence[bytes], ngram: int, bands: int, rows: int) -> Array:

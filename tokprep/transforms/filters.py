@@ -64,7 +64,7 @@ class Length(Transform):
             indexes = np.flatnonzero(sizes < limit if is_minimum else sizes > limit)
             documents.remove(indexes, sizes[indexes] * len(_LIMITS) + _LIMITS.index(key))
 
-    def explain(self, match: int) -> tuple[str, None]:
+    def explain(self, match: int, rule: str) -> tuple[str, None]:
         size, key_index = divmod(match, len(_LIMITS))
         key = _LIMITS[key_index]
         unit = "characters" if key.endswith("chars") else "tokens"
@@ -121,7 +121,7 @@ class Repeats(Transform):
         removed = np.flatnonzero(matches)
         documents.remove(removed, matches[removed])
 
-    def explain(self, match: int) -> tuple[str, None]:
+    def explain(self, match: int, rule: str) -> tuple[str, None]:
         start, period = divmod(match, 1 << _PERIOD_BITS)
         return f"{period} token(s) come {self.count} times in a row, from token {start}", None
 

@@ -20,6 +20,36 @@ from tokprep.transforms.base import Context, Transform
 from tokprep.transforms.documents import Documents
 
 
+@dataclass(frozen=True)
+class Drop:
+    """What your function returns to remove a document for a reason. The documents are counted by their reasons.
+
+    Args:
+        reason: A short name for the rule that the document breaks. Up to 64 bytes of it are kept.
+
+    Example:
+        >>> def long_enough(text):
+        ...     return len(text) >= 500 or Drop("short")
+    """
+
+    reason: str
+
+
+Result = str | bool | Drop | tuple[bool, str | None] | None
+"""What a user's function may return."""
+
+
+def takes_fields(function: Callable[..., Any]) -> bool:
+    """Tell whether a user's function has a parameter `fields` to which no value is bound yet."""
+    if isinstance(function, partial) and "fields" in function.keywords:
+        return False
+    try:
+        parameter = inspect.signature(function).parameters.get("fields")
+    except (ValueError, TypeError):  # It is written in C.
+        return False
+    return parameter is not None and parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+
+
 @dataclass
 class Function(Transform):
     """Filter or change documents with a function of your own.
@@ -27,18 +57,23 @@ class Function(Transform):
     A plain function in `transform` is wrapped in this by itself, so you need it only for `sources`.
 
     Args:
-        function: It gets a document's text. It returns another text, True to keep this one, or False, None or "" to
-            remove it. The same text must always give the same result.
+        function: It gets a document's text. It returns another text, or True to keep this one. To remove the
+            document, it returns `Drop("reason")`, `(False, "reason")`, False, None or "". If it has a parameter
+            `fields`, that gets a dict of the fields of `source.keep`, and the `path` of a file that is one document.
+            The same document must always give the same result.
         sources: The entries of a mix to which this applies. By default, all.
 
     Example:
         >>> no_placeholders = Function(lambda text: "lorem ipsum" not in text, sources=["web"])
     """
 
-    function: Callable[[str], str | bool | None]
+    function: Callable[..., Result]
     _key: str = field(default="", init=False, repr=False, compare=False)
 
     name = "function"
+    changes_texts = True
+    names_rules = True
+    is_slow = True
     _stall_seconds = 60.0  # How long it may be on one document before a warning names that.
 
     @property
@@ -58,38 +93,52 @@ class Function(Transform):
         return ready
 
     def apply(self, documents: Documents) -> None:
-        removed: list[int] = []
+        reasons: dict[int, str] = {}
         changed: dict[int, bytes] = {}
         texts = documents.texts
+        all_fields = documents.fields() if takes_fields(self.function) else None
         reporter = _StallReporter(self._key, documents, self._stall_seconds)
         with reporter.watching():
             for index, content in enumerate(texts):
                 reporter.index = index
                 try:
                     text = content.decode()
-                    result = self.function(text)
-                    if not isinstance(result, str | bool | np.bool | None):
-                        raise TypeError(f"it gave {few([repr(result)])}, and not a text, True, False or None")
-                    if not result:
-                        removed.append(index)
+                    result = self.function(text, fields=all_fields[index]) if all_fields else self.function(text)
+                    if (reason := _reason_to_remove(result)) is not None:
+                        reasons[index] = reason
                     elif isinstance(result, str) and result != text:
                         changed[index] = result.encode()
                 except Exception as error:
-                    raise self._failure(error, documents.codec.locate(documents.entries(index))) from None
+                    origin = documents.codec.locate(documents.entries(index))
+                    raise self._failure(error, origin, all_fields[index] if all_fields else None) from None
         documents.set_texts(np.array(list(changed), np.int64), list(changed.values()))
-        documents.remove(np.array(removed, np.int64))
+        documents.remove(np.array(list(reasons), np.int64), rules=list(reasons.values()))
 
-    def explain(self, match: int) -> tuple[str, None]:
-        return f"{self.title} did not keep it", None
+    def explain(self, match: int, rule: str) -> tuple[str, None]:
+        return rule or f"{self.title} did not keep it", None
 
-    def _failure(self, error: Exception, origin: str) -> TokprepError:
+    def _failure(self, error: Exception, origin: str, fields: dict[str, Any] | None) -> TokprepError:
         frames = inspect.getinnerframes(error.__traceback__, 0) if error.__traceback__ else []
         # The first frame is `apply`, and the second is the user's function.
         line = f" ({frames[1].filename}, line {frames[1].lineno})" if len(frames) > 1 else ""
+        remedy = "Fix the transform, then run the same command to go on."
+        if fields is not None and isinstance(error, KeyError):
+            remedy = f"Its `fields` has only what source.keep names, here: {few(fields) or 'nothing'}. {remedy}"
         return TokprepError(
-            f"The transform {self._key} failed on {origin}: {type(error).__name__}: {first_line(error)}{line}. "
-            "Fix the transform, then run the same command to go on."
+            f"The transform {self._key} failed on {origin}: {type(error).__name__}: {first_line(error)}{line}. {remedy}"
         )
+
+
+def _reason_to_remove(result: object) -> str | None:
+    """Return None if a function's result keeps the document, or else its reason, which may be empty."""
+    match result:
+        case Drop(str(reason)):
+            return reason
+        case (bool() | np.bool() as keeps, str() | None as reason):
+            return None if keeps else reason or ""
+        case str() | bool() | np.bool() | None:
+            return None if result else ""
+    raise TypeError(f"it gave {few([repr(result)])}, and not a text, True, False, None or Drop('reason')")
 
 
 class _StallReporter:

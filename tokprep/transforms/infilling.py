@@ -69,6 +69,7 @@ class Fim(Transform):
     middle_token: str | None = field(default=None, metadata=TEXT)
 
     name = "fim"
+    changes_texts = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,6 +83,10 @@ class Fim(Transform):
             )
         self._sentinel_ids: dict[bytes, int] = {}  # Those of P, S and M, in that order. `prepared` sets them.
         self._lead_in: _LeadIn | None = None
+
+    @property
+    def is_self_contained(self) -> bool:
+        return True
 
     def prepared(self, context: Context) -> Self:
         vocabulary = _read_vocabulary(context.tokenizer)

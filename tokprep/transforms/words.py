@@ -30,10 +30,10 @@ _SCRIPTS_WITHOUT_SPACES = [
     (0xF900, 0xFB00),  # Han, as is the next
     (0x20000, 0x40000),
 ]
-_SYMBOL_BLOCKS = [(0x2000, 0x2C00), (0x2E00, 0x2E80), (0xFE00, 0xFE20), (0x1F000, 0x1FC00), (0xE0000, 0x110000)]
+SYMBOL_BLOCKS = [(0x2000, 0x2C00), (0x2E00, 0x2E80), (0xFE00, 0xFE20), (0x1F000, 0x1FC00), (0xE0000, 0x110000)]
 """A character that was added after Unicode 3.2 counts as a letter, unless it is in one of these ranges."""
 
-_RANGES_TO_LOOK_UP = [(0, 0x3400), (0xA490, 0xA4D0), (0xE000, 0x10500), (0x1D000, 0x1D800)]
+RANGES_TO_LOOK_UP = [(0, 0x3400), (0xA490, 0xA4D0), (0xE000, 0x10500), (0x1D000, 0x1D800)]
 """The ranges whose characters are looked up one by one. The others are set as a whole, which is much quicker."""
 
 _VARIATION_SELECTORS = range(0xFE00, 0xFE10)
@@ -119,11 +119,11 @@ def _word_edges(values: Array) -> tuple[Array, Array]:
 def letters() -> Array:
     """Return a table from each code point to the one that it counts as, or to 0 if it separates words."""
     table = np.arange(0x110000, dtype=np.uint32)
-    for start, stop in _SYMBOL_BLOCKS:
+    for start, stop in SYMBOL_BLOCKS:
         table[start:stop] = 0
     for start, stop in _SCRIPTS_WITHOUT_SPACES:
         table[start:stop] |= _WHOLE_WORD
-    for code_point in (code_point for start, stop in _RANGES_TO_LOOK_UP for code_point in range(start, stop)):
+    for code_point in (code_point for start, stop in RANGES_TO_LOOK_UP for code_point in range(start, stop)):
         category = ucd_3_2_0.category(chr(code_point))
         if category == "Cn":  # It is unassigned.
             continue

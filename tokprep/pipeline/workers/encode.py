@@ -12,9 +12,8 @@ from tokprep.output.index import locate
 from tokprep.pipeline.reads import Position, Read
 from tokprep.pipeline.workers.block_layout import Chunk
 from tokprep.pipeline.workers.cache import Cache
-from tokprep.pipeline.workers.read import read_texts
+from tokprep.pipeline.workers.read import TextChunk, read_texts
 from tokprep.sizes import Sizes
-from tokprep.tables import Array
 from tokprep.tokenization.encoder import Encoder
 from tokprep.transforms.base import ChunkOrigin
 from tokprep.transforms.chain import Transforms
@@ -42,10 +41,11 @@ class ChunkEncoder:
         for batch, info in self._cached_or_encoded(read, start, enough_tokens):
             yield Chunk(self.transforms.on_ids(self.schema.conform(batch), origin), info)
 
-    def encode(self, read: Read, texts: list[bytes], table: Array) -> Batch:
+    def encode(self, read: Read, chunk: TextChunk) -> Batch:
         """Run the user's transforms and the tokenizer on a chunk's texts. This is all the work that the cache saves."""
-        table = tables.convert(table, self.transforms.chunk_schema(self.schema.id_type).table_type)
-        documents = Documents(texts, table, self._codec, is_tokenized=self.sources[read.source].is_tokenized)
+        table = tables.convert(chunk.table, self.transforms.chunk_schema(self.schema.id_type).table_type)
+        is_tokenized = self.sources[read.source].is_tokenized
+        documents = Documents(chunk.texts, table, self._codec, is_tokenized=is_tokenized, fields=chunk.fields)
         return self.transforms.apply(documents, read.source, held_out_only=read.share.held_out_only)
 
     def _cached_or_encoded(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Chunk]:
@@ -59,7 +59,7 @@ class ChunkEncoder:
         source = self.sources[read.source]
         sizes = replace(self.sizes, chunk_bytes=self._chunk_bytes(source, enough_tokens))
         for texts in read_texts(source, self.inputs, read, start, sizes):
-            chunk = Chunk(self.encode(read, texts.texts, texts.table), texts.info)
+            chunk = Chunk(self.encode(read, texts), texts.info)
             if self.cache:
                 self.cache.put(read, start, chunk)
             start = chunk.info.end

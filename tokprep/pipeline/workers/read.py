@@ -15,6 +15,7 @@ from tokprep.jobspec.sources import ResolvedSource
 from tokprep.pipeline.reads import Position, Read
 from tokprep.sizes import Sizes
 from tokprep.tables import ENTRY, Array, Status, count_up
+from tokprep.transforms.documents import RecordFields
 
 EntryId = tuple[int, int, int]
 """An input, a piece of it, and an entry's ordinal in that unit."""
@@ -62,6 +63,7 @@ class TextChunk:
     texts: list[bytes]
     table: Array
     info: ChunkInfo
+    fields: RecordFields
 
 
 def read_texts(
@@ -120,6 +122,8 @@ class _ChunkBuilder:
         self._runs: list[_Run] = []
         self._runs_within_a_record: list[int] = []  # The first index of each run that continues the record before.
         self._kept: dict[EntryId, bytes] = {}
+        self._kept_lines: list[bytes] = []
+        self._paths: dict[int, str] = {}
 
     @property
     def is_full(self) -> bool:
@@ -140,6 +144,9 @@ class _ChunkBuilder:
         self._runs.append(_Run(*unit_id, after_byte, ordinal=ordinal + first, length=count))
         if records.kept:
             self._kept.update(((*unit_id, ordinal + index), records.kept[index]) for index in range(first, stop))
+            self._kept_lines += [b""] * (len(self._texts) - len(self._kept_lines)) + records.kept[first:stop]
+        if records.path:
+            self._paths[len(self._texts)] = records.path
         self._texts += records.texts[first:stop]
         self._record_numbers += numbers[first:stop]
         self._bytes += size
@@ -164,7 +171,8 @@ class _ChunkBuilder:
         table["text_bytes"] = np.fromiter(map(len, self._texts), np.int64, count)
         table["status"] = np.where(table["text_bytes"], Status.KEPT, Status.EMPTY)
         table["status"][list(self._statuses)] = list(self._statuses.values())
-        return TextChunk(self._texts, table, ChunkInfo(count, self.annotations, reached_bytes, end, self._kept))
+        info = ChunkInfo(count, self.annotations, reached_bytes, end, self._kept)
+        return TextChunk(self._texts, table, info, RecordFields(self._kept_lines, self._paths))
 
     def _fitting(self, records: Records, first: int) -> tuple[int, int]:
         """Return how many texts from `first` on fit, including the one that fills the chunk, and their size."""

@@ -7,6 +7,7 @@ first bytes, and `file_format` is None if neither the name nor the setting gives
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import IO, NamedTuple
 
 from tokprep.inputs import Damage, Note, Records, Unit
@@ -91,6 +92,9 @@ def _read(file: IO[bytes], unit: Unit, options: ReadOptions) -> Iterator[Records
         batches = _read_whole_file(file, head, file_format, options)
     else:
         return  # The file's first unit reads all of it.
+    is_one_document = file_format == "text" and options.document_per == "file" and not options.separator
+    if is_one_document:
+        batches = (replace(records, path=unit.input.name) for records in batches)
     yield from with_warnings(batches, _unused_key_warnings(file_format or "json", options))
 
 

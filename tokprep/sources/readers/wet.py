@@ -4,6 +4,7 @@ A WET file is a WARC file whose records have the type `conversion`. Each of thos
 id, url, date and language. Records of other types are skipped and counted.
 """
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,8 @@ IS_WARC = (
     "this is a WARC file, which holds raw pages with their HTTP headers and HTML; read the crawl's WET files "
     "(.warc.wet.gz) instead, or extract the text first"
 )
+
+logging.getLogger("warcio.recordloader").disabled = True  # It would print each URL that has a space, unescaped.
 
 _MAX_HEADER_BYTES = 4 * BLOCK_BYTES
 _HEADERS_BY_FIELD = {
