@@ -82,8 +82,8 @@ def test_tasks_write_neighbouring_shards_and_read_each_block_once_for_a_batch(wr
 
 
 def test_packing_validation_duplicates_and_kept_fields_read_little_more_than_the_store(write_counting, shrink):
-    shrink(batch_bytes=10**9, batch_ranges=1000)
-    settings = {"packer": BestFit(), "seq_len": 150, "shuffle_window": 50, "val_fraction": 0.1, "transform": [Dedup()]}
+    shrink(chunk_entries=200, batch_bytes=10**9, batch_ranges=1000)
+    settings = {"packer": BestFit(), "seq_len": 150, "shuffle_window": 200, "val_fraction": 0.1, "transform": [Dedup()]}
     settings |= {"source": Files(path="a.jsonl", keep=["id"]), **SHUFFLED}
     writing = write_counting(job(**settings), 2)
     assert sum(writing.read_sizes) <= 1.2 * sum(writing.block_sizes)

@@ -21,9 +21,9 @@ BLOCKS_IN_A_RUN = 9
 
 @pytest.fixture(autouse=True)
 def corpus(shrink, monkeypatch):
-    """Two sources with about 12 blocks each, which have some texts in common."""
+    """Two sources of 12 blocks each, and sizes with which every table is followed by a checkpoint."""
     write("a.jsonl", make_texts(240, words=(3, 6)))
-    write("b.jsonl", make_texts(200, 1, words=(3, 6)) + make_texts(40, words=(3, 6)))
+    write("b.jsonl", make_texts(240, 1, words=(3, 6)))
     shrink(chunk_entries=20, durable_block_bytes=1, sort_in_memory=70, sort_bucket_bits=2, checkpoint_seconds=0)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # A kill loses nothing that was written.
 
@@ -55,15 +55,14 @@ def test_an_ordering_that_never_has_time_to_read_a_whole_source_ends_after_some_
     # The second source, and the second epoch, are each read in the middle of a window of the packer.
     settings = {"shuffle": "global", "packer": BestFit(), "seq_len": 64, "shard_tokens": 8000, "workers": 1}
     settings |= {"source": mix(a={"max_epochs": 2}, b={"weight": 0.5}), "val_fraction": 0.1}
-    *encode, order, write_first, write_second, finish = tasks_of(job(**settings), 2)
+    *encode, order, _, _, finish = tasks_of(job(**settings), 2)
     for task in encode:
         task()
     restarts = 0
     while crashes(order, BLOCKS_IN_A_RUN, durable=BLOCK_IS_READ):
         restarts += 1
         assert restarts < 40
-    for task in (write_first, write_second, finish):
-        task()
+    finish()
     assert restarts >= 3
     assert contents("out") == contents(build(out="expected", **settings))
 
