@@ -293,7 +293,7 @@ class Template:
         if not prints_words(self._probe(parts), 2):
             return set()
         question = make_message("user", parts)
-        call: Message = probe_call({}) | {"content": []}
+        call: Message = probe_call({}) | {"content": [{"type": "text", "text": ""}]}
         conversations = {
             "system": [make_message("system", parts), question],
             "developer": [make_message("developer", parts), question],
