@@ -8,7 +8,9 @@ from multiprocessing import RawValue
 from pathlib import Path
 
 from tests import support
-from tokprep.building.schedule import PART_PHASE, run_task, schedule
+from tokprep.building.apply import open_output
+from tokprep.building.part import parts_with_work
+from tokprep.building.schedule import PART_PHASE, phases_of, run_task
 from tokprep.job import store_of
 from tokprep.pipeline.workers.encode import ChunkEncoder
 
@@ -57,7 +59,10 @@ def tasks_of(job, count):
     These are the encoding tasks, the ordering, the writing tasks, and last an ordinary build.
     """
     spread = replace(job, resources=replace(job.resources, tasks=count))
-    tasks = [task for phase in schedule(spread, store_of(spread)) for task in reversed(phase)]
+    resolved = open_output(spread, store_of(spread)).job
+    parts = parts_with_work(resolved, spread.part) if resolved else []
+    phases = phases_of(resolved, parts) if parts else []
+    tasks = [task for phase in phases for task in reversed(phase)]
     calls = [partial(run_task, spread, store_of(spread), task) for task in tasks if task.phase != PART_PHASE]
     return [*calls, replace(job, overwrite=False).run]
 

@@ -9,7 +9,8 @@ import pytest
 from tests.interrupting import tasks_of
 from tests.support import build, contents, job, make_texts, manifest_of, texts_in, write
 from tokprep import Job, TokprepError
-from tokprep.building.schedule import schedule
+from tokprep.building.launches import OwnLaunch, claim
+from tokprep.building.task_status import Task
 from tokprep.job import store_of
 from tokprep.sources import Files, Ingredient, Mix, Tokens
 from tokprep.transforms import Length
@@ -62,10 +63,16 @@ def test_a_command_that_meets_a_writing_task_leaves_its_job_unharmed(change, shr
 
 def test_an_output_is_not_changed_under_tasks_that_are_still_queued():
     build(write("a.jsonl", TEXTS), max_tokens=2000)
-    before = everything_in("out")
+    Path("out/train_000000.npy").unlink()
+    again = job("a.jsonl", max_tokens=2000)
     higher = job("a.jsonl", max_tokens=3000, grow=True)
-    with pytest.raises(TokprepError, match="Tasks are running or queued"):
-        schedule(higher, store_of(higher), queued_parts={0})
+    with OwnLaunch(Path("logs")) as first, OwnLaunch(Path("logs")) as second:
+        assert claim(again, store_of(again), first).parts == [0]
+        first.add([Task(output=str(again.folder), phase="build", part=0)])
+        first.end_preparing()
+        before = everything_in("out")
+        with pytest.raises(TokprepError, match="Tasks are running or queued"):
+            claim(higher, store_of(higher), second)
     assert everything_in("out") == before
 
 

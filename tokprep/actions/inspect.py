@@ -10,7 +10,10 @@ import msgspec
 import numpy as np
 
 from tokprep.actions.verify import read_input_records
+from tokprep.building.launches import statuses_under_way
+from tokprep.building.leases import running_parts
 from tokprep.building.progress import fraction_done
+from tokprep.building.task_status import PhaseCounts, count_states, current_phase, slurm_ids
 from tokprep.chat.showing import Stretch, stretches
 from tokprep.errors import TokprepError, explained, few
 from tokprep.output.journal import load_journals, published_shards, unfinished_parts
@@ -103,6 +106,9 @@ class Unfinished(msgspec.Struct, kw_only=True):
     damaged: int  # The records that were skipped as damaged.
     parts: int
     missing_parts: list[int]
+    running: bool  # Whether any process is building it, or any task is queued for it.
+    tasks: PhaseCounts | None  # Of the phase that is under way, with `resources=slurm` or `resources=parallel`.
+    slurm_jobs: list[str]  # The ids of its tasks, as `scancel` takes them.
 
 
 def inspect(
@@ -144,6 +150,7 @@ def _progress(store: OutputStore, plan: Plan) -> Unfinished:
     journals = load_journals(store, plan.partitions)
     checkpoints = [journal.checkpoint for journal in journals if journal.checkpoint]
     shards = [shard for shard in published_shards(store) if shard.split == "train"]
+    tasks = statuses_under_way(store)
     return Unfinished(
         folder=str(store),
         fraction=round(fraction_done(plan, journals), 4),
@@ -153,6 +160,9 @@ def _progress(store: OutputStore, plan: Plan) -> Unfinished:
         damaged=sum(consumed.damaged for checkpoint in checkpoints for consumed in checkpoint.consumed),
         parts=plan.config["parts"],
         missing_parts=unfinished_parts(store, plan),
+        running=bool(tasks or running_parts(store)),
+        tasks=count_states(current_phase(tasks)) if tasks else None,
+        slurm_jobs=slurm_ids(tasks),
     )
 
 

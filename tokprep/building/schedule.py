@@ -21,15 +21,13 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from tokprep.building import after, leases
-from tokprep.building.apply import open_output
 from tokprep.building.clearing import TASK_LISTS
-from tokprep.building.compare import Change, Kind
 from tokprep.building.forecast import Forecast, Rates
 from tokprep.building.part import announce, order_part, parts_with_work
 from tokprep.building.planning import resolve_for_task
 from tokprep.building.sampling import Sampler
 from tokprep.building.scale import may_be_large, scale_warnings
-from tokprep.errors import TokprepError, few, log
+from tokprep.errors import TokprepError, log
 from tokprep.jobspec.partitions import PartitionPlan
 from tokprep.jobspec.resolve import ResolvedJob
 from tokprep.jobspec.settings import Spec
@@ -42,7 +40,7 @@ from tokprep.pipeline.setup import block_folder, open_machine
 from tokprep.runtime.pool import Pool
 from tokprep.runtime.progress import Progress
 from tokprep.storage import fencing
-from tokprep.storage.lease import Busy, Lease, evict
+from tokprep.storage.lease import Lease, evict
 from tokprep.storage.store import OutputStore
 
 Item = TypeVar("Item")
@@ -78,32 +76,9 @@ class _ToWrite(msgspec.Struct, array_like=True):
     shard: Extent
 
 
-def schedule(spec: Spec, store: OutputStore, queued_parts: Collection[int | None] = ()) -> list[list[TaskId]]:
-    """Bring an output's plan up to date, and return the phases of the work that is neither finished nor under way.
-
-    Each phase may start when all tasks of the one before have succeeded. `queued_parts` are those for which an earlier
-    command's tasks are waiting in a queue. None among them stands for all parts.
-    """
-    busy_parts = {*queued_parts, *leases.running_parts(store)}
-
-    def refuse_while_busy(change: Change) -> None:
-        if busy_parts and change.kind is not Kind.RESUME:
-            verb = "overwrite" if change.kind is Kind.OVERWRITE else "change"
-            raise Busy(f"Tasks are running or queued for {store}. Wait for them or cancel them, then {verb} it.")
-
-    job = open_output(spec, store, refuse_while_busy).job
-    if job is None:
-        return []
-    tasks = spec.resources.tasks
-    parts = parts_with_work(job, spec.part)
-    if None in busy_parts or (busy_parts and tasks > 1):
-        busy_parts = set(parts)
-    if running := [part for part in parts if part in busy_parts]:
-        log.info(f"Still running or queued in {store.name}, and not started again: part {few(running, 20)}.")
-    parts = [part for part in parts if part not in busy_parts]
-    if not parts:
-        return []
-
+def phases_of(job: ResolvedJob, parts: Collection[int]) -> list[list[TaskId]]:
+    """Return the tasks that finish some parts of a job. A phase may start when all of the one before has succeeded."""
+    tasks = job.spec.resources.tasks
     announce(job)
     if may_be_large(job):
         for warning in scale_warnings(job, _sampled_rates(job)):

@@ -1,7 +1,8 @@
 """The command line.
 
 `main` prepares the process and starts Hydra, with the arguments that `flags` has rewritten. Hydra calls `task` for each
-job, by way of `sweep` if there are several. `summary` and `views` format what is printed.
+job, by way of `sweep` if there are several. `launch`, `slurm` and `waiting` run a sweep as tasks in other processes.
+`summary` and `views` format what is printed.
 """
 
 import argparse
@@ -53,7 +54,8 @@ def main() -> NoReturn:
     try:
         _run_hydra()
     except KeyboardInterrupt as interrupt:
-        print("\nStopped. Run the same command to go on.", file=sys.stderr)
+        notes = getattr(interrupt, "__notes__", ["Stopped. Run the same command to go on."])
+        print("", *notes, sep="\n", file=sys.stderr)
         signal_number = signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT
         sys.exit(128 + signal_number)  # A shell reports the same status for a process that the signal has killed.
     except TokprepError as error:
@@ -72,7 +74,7 @@ def _run_hydra() -> None:
     from omegaconf.errors import OmegaConfBaseException
 
     from tokprep.cli.flags import for_hydra
-    from tokprep.cli.task import run_task
+    from tokprep.cli.task import run_job
     from tokprep.config.mistakes import explain
 
     if sys.version_info >= (3, 14):  # Its argparse checks help texts, and Hydra 1.3 has one that is no string.
@@ -80,6 +82,6 @@ def _run_hydra() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and does not print them itself.
     try:
         sys.argv[1:] = for_hydra(sys.argv[1:])
-        hydra.main(str(CONF), "config", version_base="1.3")(run_task)()
+        hydra.main(str(CONF), "config", version_base="1.3")(run_job)()
     except (HydraException, OmegaConfBaseException, OSError) as error:
         raise explain(error) from error

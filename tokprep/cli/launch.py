@@ -1,124 +1,199 @@
-"""Running the tasks of a sweep's jobs under Hydra's launcher, and finding out how each ended."""
+"""Runs a sweep's builds as tasks under Hydra's launcher, and waits for them.
 
-from collections.abc import Sequence
-from contextlib import suppress
+SLURM gets all phases at once, chained by dependencies, so its tasks need this command no more. Any other launcher gets
+one phase at a time. Either way, a `Watch` shows the tasks, along with those that an earlier command has launched.
+"""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
+from tokprep.building.launches import Launched, OwnLaunch, claim
+from tokprep.building.schedule import PART_PHASE, TaskId, phases_of
+from tokprep.building.task_status import Outcome, Task, new_task_folders, read_outcome, write_outcome
 from tokprep.cli import slurm
-from tokprep.cli.task import Outcome, read_outcome
+from tokprep.cli.slurm import Call
+from tokprep.cli.task import LOG_NAME, WatchedTask
+from tokprep.cli.waiting import GO_ON, Watch
+from tokprep.config.composed import PHASE_KEY
 from tokprep.errors import TokprepError, first_line, log
-from tokprep.job import Job, location_of
-from tokprep.storage.store import WORK
+from tokprep.job import Job, store_of
+from tokprep.jobspec.resolve import ResolvedJob
+from tokprep.storage.store import PLAN
 
-_SUBMITTED = f"{WORK}/submitted.json"
-_GO_ON = "run the same command to go on"
-
-
-@dataclass(eq=False)
-class Task:
-    """One call of `run_task`."""
-
-    overrides: list[str] = field(default_factory=list)  # on top of its job's
-    name: str = ""
-    part: int | None = None  # None if it concerns all
-    number: int = 0  # of its folder of logs
-    trouble: str = f"it was killed or cancelled; {_GO_ON}"  # should it leave no outcome
+_PRIVATE_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm", "/run")  # Each machine usually has its own.
 
 
 @dataclass
-class SweepJob:
-    overrides: list[str]
-    name: str
-    action: str = "build"
-    job: Job | None = None
-    phases: list[list[Task]] = field(default_factory=list)  # each starts when all of the one before has succeeded
-    outcome: Outcome = field(default_factory=Outcome)
+class Build:
+    """The tasks that one job of a sweep waits for."""
+
+    phases: list[list[Call]] = field(default_factory=list)  # Each starts when all of the one before has succeeded.
+    joined: Launched = field(default_factory=dict)  # An earlier command has launched these.
+    launched: list[Task] = field(default_factory=list)  # This command has launched these.
+    error: str | None = None
+
+    @property
+    def has_tasks(self) -> bool:
+        return bool(self.phases or self.joined)
 
 
-def launch(launcher: Any, jobs: Sequence[SweepJob], logs: Path) -> None:
-    """Gives each job the outcome of its first task that failed, or else of its last."""
-    (_on_slurm if slurm.is_slurm(launcher) else _phase_by_phase)(launcher, [job for job in jobs if job.phases], logs)
+class TaskRunner:
+    """Prepares builds one by one, and then runs all of their tasks."""
 
+    def __init__(self, launcher: Any, launch: OwnLaunch, logs: Path) -> None:
+        self._launcher = launcher
+        self._launch = launch
+        self._logs = logs.absolute()
+        self._folders = new_task_folders(self._logs)
+        self._is_slurm = slurm.is_slurm(launcher)
 
-def queued_parts(launcher: Any, folder: Path) -> set[int | None]:
-    """The parts for which an earlier command's tasks are still in SLURM's queue."""
-    submitted = _submitted(folder) if slurm.is_slurm(launcher) else {}
-    return {submitted[job_id] for job_id in submitted.keys() & slurm.states().keys()} if submitted else set()
+    def prepare(self, job: Job, overrides: list[str]) -> Build:
+        """List a job's source and resolve its tokenizer, once for all of its tasks, and decide on those tasks."""
+        store = store_of(job)
+        with store.working():
+            resolved, parts, joined = claim(job, store, self._launch)
+            if resolved is None or not parts:
+                return Build(joined=joined)
+            phases = phases_of(resolved, parts)
+        shared_paths = _shared_paths(resolved) if self._is_slurm else {}
+        _warn_of_private_folders(shared_paths)
+        calls = [[self._call(resolved, task, overrides, shared_paths) for task in phase] for phase in phases]
+        return Build(calls, joined)
 
+    def run(self, builds: Sequence[Build]) -> None:
+        """Launch the builds' tasks and wait for them. Each build gets the error of its first task that has failed."""
+        if not any(build.has_tasks for build in builds):
+            return
+        self._set_launcher_up()
+        if self._is_slurm:
+            self._submit(builds)
+        else:
+            for build in builds:
+                self._record(build, [call.task for phase in build.phases for call in phase])
+        self._launch.end_preparing()
 
-def _phase_by_phase(launcher: Any, jobs: list[SweepJob], logs: Path) -> None:
-    launched = 0
-    for phases in zip_longest(*(job.phases for job in jobs), fillvalue=[]):
-        tasks = [
-            (job, task) for job, phase in zip(jobs, phases, strict=True) if not job.outcome.error for task in phase
-        ]
-        for number, (_, task) in enumerate(tasks, launched):
-            task.number = number
+        tasks = [build.joined | dict.fromkeys(build.launched, self._launch) for build in builds]
+        with Watch(tasks, self._launch, self._logs) as watch:
+            if not self._is_slurm:
+                self._run_phase_by_phase(builds)
+            errors = watch.wait()
+        for build, error in zip(builds, errors, strict=True):
+            build.error = build.error or error
+
+    def _call(self, job: ResolvedJob, task_id: TaskId, overrides: list[str], shared_paths: dict[str, str]) -> Call:
+        """Describe a task, and add the overrides that make the job's command run just that."""
+        phase, number = task_id
+        if phase != PART_PHASE:
+            own_overrides = [f"+{PHASE_KEY}={phase}/{number}"]
+            name = f"{phase} {number}"
+        else:
+            own_overrides = [f"part={number}"]
+            name = f"part {number}" if job.spec.parts > 1 else ""
+            phase = "build"
+            if job.spec.resources.tasks > 1:
+                own_overrides.append("resources.tasks=1")
+                phase = "finish"
+        folder = next(self._folders)
+        part = number if phase == "build" else None
+        log_path = str(folder / LOG_NAME)
+        task = Task(output=str(job.store), phase=phase, name=name, part=part, folder=str(folder), log=log_path)
+        own_overrides += ["overwrite=false", f"hydra.sweep.subdir={folder.name}"]
+        return Call(task, overrides + own_overrides, shared_paths)
+
+    def _set_launcher_up(self) -> None:
+        launcher = self._launcher
+        has_children = type(launcher).__name__ == "JoblibLauncher"
+        task_function = WatchedTask(has_own_log=self._is_slurm, parent_pid=os.getpid() if has_children else None)
+        launcher.setup(hydra_context=launcher.hydra_context, task_function=task_function, config=launcher.config)
+        if "mode" in launcher.config.hydra.sweep:
+            os.chmod(self._logs, int(str(launcher.config.hydra.sweep.mode), 8))
+
+    def _record(self, build: Build, tasks: list[Task]) -> None:
+        self._launch.add(tasks)
+        build.launched += tasks
+
+    def _submit(self, builds: Sequence[Build]) -> None:
+        """Submit all builds to SLURM. If it refuses the very first array, raise that error."""
+        build_of = {call.task.folder: build for build in builds for phase in build.phases for call in phase}
         try:
-            if tasks:
-                launcher.launch([job.overrides + task.overrides for job, task in tasks], initial_job_idx=launched)
-        except Exception as error:
-            for _, task in tasks:
-                task.trouble = f"the launcher stopped ({first_line(error)}); {_GO_ON}"
-        launched += len(tasks)
-        _take_outcomes(tasks, logs)
-
-
-def _on_slurm(launcher: Any, jobs: list[SweepJob], logs: Path) -> None:
-    if not (tasks := [(job, task) for job in jobs for phase in job.phases for task in phase]):
-        return
-    for number, (_, task) in enumerate(tasks):
-        task.number = number
-    log.info(f"Submitting {len(tasks)} task(s) to SLURM; their logs go to {logs / '.submitit'}.")
-    submitter, submitted = slurm.Submitter(launcher, logs), dict[int, Any]()
-    # Jobs of one phase share an array. Each of the others has a chain of its own, so that it fails alone.
-    chains = [[[task for job in jobs if len(job.phases) == 1 for task in job.phases[0]]]]
-    try:
-        for chain in chains + [job.phases for job in jobs if len(job.phases) > 1]:
-            after: list[str] = []
-            for phase in chain:
-                numbered = [(task.number, tasks[task.number][0].overrides + task.overrides) for task in phase]
-                for array in submitter.submit(numbered, after):
-                    submitted |= array
-                    _remember([(*tasks[number], job.job_id) for number, job in array.items()])
-                after = [submitted[task.number].job_id for task in phase]
-    except TokprepError as error:
-        if not submitted:
+            for chain in _chains(builds):
+                earlier_phase: list[Task] = []
+                for calls in chain:
+                    phase = []
+                    for array in slurm.submit(self._launcher, calls, after=earlier_phase):
+                        phase += array
+                        for task in array:
+                            self._record(build_of[task.folder], [task])
+                    earlier_phase = phase
+        except TokprepError as error:
+            if not any(build.launched for build in builds):
+                raise
+            log.warning(f"{error} The tasks that it has taken go on.")
+            for build in builds:
+                if len(build.launched) < sum(map(len, build.phases)):
+                    build.error = str(error)
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note("Stopped while submitting. The tasks that SLURM has taken go on; see squeue --me.")
             raise
-        for _, task in tasks:
-            task.trouble = str(error)
-    log.info("They go on if this command is stopped. Run it again later to see how they ended.")
-    ends = slurm.wait_for([job.job_id for job in submitted.values()])
-    for number, job in submitted.items():
-        state = f" as {ends[job.job_id]}" if job.job_id in ends else ""
-        tasks[number][1].trouble = f"SLURM job {job.job_id} ended{state} (see {job.paths.stderr}); {_GO_ON}"
-    _take_outcomes(tasks, logs)
+
+    def _run_phase_by_phase(self, builds: Sequence[Build]) -> None:
+        """Run the first phases of all builds together, then the second ones, and so on."""
+        failed: set[int] = set()
+        for phases in zip_longest(*(build.phases for build in builds), fillvalue=[]):
+            calls = [call for index, phase in enumerate(phases) if index not in failed for call in phase]
+            trouble = "it was killed"
+            try:
+                if calls:
+                    self._launcher.launch([call.overrides for call in calls], initial_job_idx=0)
+            except Exception as error:
+                trouble = f"the launcher stopped ({first_line(error)})"
+            for index, phase in enumerate(phases):
+                default_error = "an earlier phase has failed" if index in failed else f"{trouble}; {GO_ON}"
+                outcomes = [_settle(call.task, default_error) for call in phase]
+                if any(outcome.error for outcome in outcomes):
+                    failed.add(index)
 
 
-def _take_outcomes(tasks: list[tuple[SweepJob, Task]], logs: Path) -> None:
-    for job, task in tasks:
-        if not job.outcome.error:
-            job.outcome = read_outcome(logs, task.number) or Outcome(error=task.trouble)
-            if job.outcome.error and task.name:
-                job.outcome.error = f"{task.name}: {job.outcome.error}"
+def _settle(task: Task, default_error: str) -> Outcome:
+    """Return the outcome of a task that will run no more. If it has left none, write one for those who watch it."""
+    outcome = read_outcome(Path(task.folder))
+    if outcome is None:
+        outcome = Outcome(error=default_error)
+        write_outcome(Path(task.folder), outcome)
+    return outcome
 
 
-def _submitted(folder: Path) -> dict[str, int | None]:
-    with suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode((folder / _SUBMITTED).read_bytes(), type=dict[str, int | None])
-    return {}
+def _chains(builds: Sequence[Build]) -> Iterator[list[list[Call]]]:
+    """Yield chains of phases. The builds of one phase share an array. Each other has its own chain, and fails alone."""
+    if shared := [call for build in builds if len(build.phases) == 1 for call in build.phases[0]]:
+        yield [shared]
+    yield from (build.phases for build in builds if len(build.phases) > 1)
 
 
-def _remember(tasks: list[tuple[SweepJob, Task, str]]) -> None:
-    """A task that waits in the queue holds no lock, so its SLURM id is kept with its output."""
-    by_folder: dict[Path, dict[str, int | None]] = {}
-    for job, task, job_id in tasks:
-        if job.job and isinstance(location_of(job.job), Path):  # in a bucket, only leases tell of other tasks
-            by_folder.setdefault(job.job.folder, {})[job_id] = task.part
-    for folder, added in by_folder.items():
-        (folder / _SUBMITTED).write_bytes(msgspec.json.encode(_submitted(folder) | added))
+def _shared_paths(job: ResolvedJob) -> dict[str, str]:
+    """Return the paths that a job's nodes have to see, each with what it is."""
+    paths = {os.getcwd(): "the working folder"}
+    if isinstance(job.store.location, Path):
+        # The node may have a folder of its own at the same path, but hardly one with a plan.
+        paths |= dict.fromkeys([str(job.folder), str(job.folder / PLAN)], "the output")
+    # One input stands for all whose paths begin with the same two folders, as those are likely on one file system.
+    inputs = {tuple(file.path.split("/")[:3]): file.path for file in job.plan.inputs if os.path.isabs(file.path)}
+    return paths | {path: "the input" for path in inputs.values() if os.path.exists(path)}
+
+
+def _warn_of_private_folders(shared_paths: dict[str, str]) -> None:
+    private_folders = (*_PRIVATE_FOLDERS, tempfile.gettempdir())
+    warned_of = set()
+    for path, what in shared_paths.items():
+        private = [folder for folder in private_folders if Path(path).resolve().is_relative_to(folder)]
+        if private and what not in warned_of:
+            warned_of.add(what)
+            log.warning(
+                f"{what.capitalize()}, {path}, lies in {private[0]}, which the nodes probably cannot see. "
+                "It has to be on a shared file system."
+            )

@@ -1,130 +1,139 @@
-"""Submitting tasks to SLURM through submitit, and asking how they are.
+"""Submits tasks to SLURM through submitit.
 
-Hydra's submitit launcher supplies the settings and runs each task. Its own `launch` submits one array and waits for it
-through `sacct`, which not every cluster has, so the submitting and the waiting are done here.
+Hydra's submitit launcher supplies the settings, and runs each task on its node. Its own `launch` submits one array
+without dependencies, and waits for it through `sacct`, which not every cluster has. So the submitting is done here.
 """
 
 import os
-import re
-import subprocess
+import signal
+import socket
 import sys
 import time
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 from hydra.core.singleton import Singleton
 from omegaconf import OmegaConf
 
-from tokprep.cli.task import read_outcome
-from tokprep.errors import TokprepError, first_line
+from tokprep.building.task_status import Outcome, Task, write_outcome
+from tokprep.errors import TokprepError, few, first_line
+from tokprep.runtime import slurm_queue
 
-_DEFAULT_ARRAY_SIZE = 1001
-_LEAST_POLL_SECONDS, _MOST_POLL_SECONDS = 0.5, 30
-_FAILED_POLLS = 10
+_CACHE_SECONDS = 5  # How long a node gets to notice a file that was just made elsewhere.
+
+# SLURM warns of the time limit with USR2, and submitit then requeues the task. But until submitit has started up, that
+# signal kills the task. These lines end the batch script, and requeue it in that case.
+_REQUEUE_IF_WARNED_EARLY = """\
+status=$?
+if [ $status = {killed_by_warning} ] && [ ${{SLURM_RESTART_COUNT:-0}} -lt {requeues} ]; then
+  scontrol requeue ${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}}${{SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}}
+fi"""
+
+
+class Call(NamedTuple):
+    """A task, with what it takes to run it."""
+
+    task: Task
+    overrides: list[str]
+    shared_paths: dict[str, str]  # What its node has to see. Each path maps to what it is, such as "the input".
 
 
 def is_slurm(launcher: Any) -> bool:
     return type(launcher).__name__ == "SlurmLauncher"
 
 
-class Submitter:
-    def __init__(self, launcher: Any, logs: Path) -> None:
-        self._launcher, self._logs = launcher, logs.absolute()
-        logs.mkdir(parents=True, exist_ok=True)
-        if "mode" in launcher.config.hydra.sweep:
-            os.chmod(logs, int(str(launcher.config.hydra.sweep.mode), 8))
-
-    def submit(self, tasks: Sequence[tuple[int, list[str]]], after: Collection[str]) -> Iterator[dict[int, Any]]:
-        """Submit numbered overrides, to start once all jobs in `after` have succeeded. Gives each array's jobs."""
-        conditions, size = [f"afterok:{':'.join(sorted(set(map(_array_of, after))))}"] * bool(after), _largest_array()
-        previous: list[str] = []
-        for first in range(0, len(tasks), size):
-            numbers, overrides = zip(*tasks[first : first + size], strict=True)
-            try:
-                jobs = self._executor(conditions + previous).map_array(
-                    _Task(self._launcher, self._logs), numbers, overrides, [Singleton.get_state()] * len(numbers)
-                )
-            except Exception as error:
-                raise TokprepError(
-                    f"SLURM refused a job: {first_line(error)}. "
-                    "Check that sbatch works here, and resources.partition, resources.account and resources.cpus."
-                ) from error
-            previous = [f"afterany:{_array_of(jobs[0].job_id)}"]  # so that `array_width` holds for all of them together
-            yield dict(zip(numbers, jobs, strict=True))
-
-    def _executor(self, conditions: list[str]) -> Any:
-        import submitit
-        from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
-
-        settings, general = dict(self._launcher.params), OmegaConf.structured(BaseQueueConf).keys()
-        folder, requeues = settings.pop("submitit_folder"), settings.pop("max_num_timeout")
-        if conditions:
-            waits = {"dependency": ",".join(conditions), "kill_on_invalid_dep": "yes"}
-            settings["additional_parameters"] = (settings["additional_parameters"] or {}) | waits
-        if cpus := settings["cpus_per_task"]:  # from SLURM 22.05, srun does not inherit this from sbatch
-            settings["srun_args"] = [f"--cpus-per-task={cpus}"]
-        executor = submitit.AutoExecutor(folder, cluster="slurm", slurm_max_num_timeout=requeues)
-        executor.update_parameters(**{key if key in general else f"slurm_{key}": settings[key] for key in settings})
-        return executor
+def submit(launcher: Any, calls: Sequence[Call], after: Collection[Task]) -> Iterator[list[Task]]:
+    """Submit one phase, to start once all tasks in `after` have succeeded. Yield each array's tasks with their ids."""
+    earlier_arrays = sorted({slurm_queue.array_of(task.slurm_id) for task in after})
+    after_earlier_phase = [f"afterok:{':'.join(earlier_arrays)}"] if after else []
+    after_previous_array: list[str] = []  # This makes `array_width` hold for all arrays of the phase together.
+    size = slurm_queue.largest_array()
+    for first in range(0, len(calls), size):
+        array = calls[first : first + size]
+        try:
+            executor = _executor(launcher, _job_name(launcher, array), after_earlier_phase + after_previous_array)
+            jobs = executor.map_array(_OnNode(launcher), array, [Singleton.get_state()] * len(array))
+        except Exception as error:
+            raise TokprepError(
+                f"SLURM refused a job: {first_line(error)}. "
+                "Check that sbatch works here, and resources.partition, resources.account and resources.cpus."
+            ) from error
+        after_previous_array = [f"afterany:{slurm_queue.array_of(jobs[0].job_id)}"]
+        yield [
+            msgspec.structs.replace(call.task, slurm_id=job.job_id, array_size=len(array), log=_log_of(launcher, job))
+            for call, job in zip(array, jobs, strict=True)
+        ]
 
 
-class _Task:
-    """What a node runs. Hydra makes a success of every job that ends, and dependencies need the truth."""
+def _job_name(launcher: Any, array: Sequence[Call]) -> str:
+    """Return a name such as "web:encode", unless the user has chosen one with `hydra.launcher.name`."""
+    if launcher.params["name"] != launcher.config.hydra.job.name:
+        return launcher.params["name"]
+    outputs = dict.fromkeys(call.task.output.rpartition("/")[2] for call in array)
+    return f"{few(outputs, 2)}:{array[0].task.phase}".replace(", ", ",")
 
-    def __init__(self, launcher: Any, logs: Path) -> None:
-        self._launcher, self._logs = launcher, logs
 
-    def __call__(self, number: int, overrides: list[str], singletons: Any) -> None:
-        self._launcher(overrides, "hydra.sweep.dir", number, f"job_id_for_{number}", singletons)
-        if not (outcome := read_outcome(self._logs, number)) or outcome.error:
+def _log_of(launcher: Any, job: Any) -> str:
+    return str(job.paths.stdout if launcher.params["stderr_to_stdout"] else job.paths.stderr)
+
+
+def _executor(launcher: Any, name: str, dependencies: list[str]) -> Any:
+    """Return submitit's executor with the launcher's settings, and with those that tokprep's tasks need."""
+    import submitit
+    from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
+
+    settings = launcher.params | {"name": name}
+    folder = settings.pop("submitit_folder")
+    requeues = settings.pop("max_num_timeout")
+
+    sbatch_options = {"requeue": True} | (settings["additional_parameters"] or {})  # A cluster may default to no.
+    if dependencies:
+        sbatch_options |= {"dependency": ",".join(dependencies), "kill_on_invalid_dep": "yes"}
+    settings["additional_parameters"] = sbatch_options
+    if cpus := settings["cpus_per_task"]:  # From SLURM 22.05 on, srun does not inherit this from sbatch.
+        settings["srun_args"] = [f"--cpus-per-task={cpus}"]
+    requeue = _REQUEUE_IF_WARNED_EARLY.format(killed_by_warning=128 + signal.SIGUSR2, requeues=requeues)
+    settings["teardown"] = [requeue, "exit $status"]
+
+    executor = submitit.AutoExecutor(folder, cluster="slurm", slurm_max_num_timeout=requeues)
+    general_keys = OmegaConf.structured(BaseQueueConf).keys()
+    executor.update_parameters(**{key if key in general_keys else f"slurm_{key}": settings[key] for key in settings})
+    return executor
+
+
+class _OnNode:
+    """Runs a task on its node. Unlike Hydra, it exits with an error if the task fails, as dependencies go by that."""
+
+    def __init__(self, launcher: Any) -> None:
+        self._launcher = launcher
+
+    def __call__(self, call: Call, singletons: Any) -> None:
+        folder = Path(call.task.folder)
+        if error := _visibility_error(call.shared_paths):
+            write_outcome(folder, Outcome(error=error))
+            sys.exit(f"error: {error}")
+        number = int(folder.name)
+        returned = self._launcher(call.overrides, "hydra.sweep.dir", number, f"job_id_for_{number}", singletons)
+        if returned.return_value.error:
             sys.exit(1)
 
     def checkpoint(self, *arguments: Any) -> Any:
-        """submitit requeues a task that has this."""
+        """Return the same call again. submitit requeues a task only if it has this method."""
         import submitit
 
         return submitit.helpers.DelayedSubmission(self, *arguments)
 
 
-def states(*, with_ended: bool = False) -> dict[str, str]:
-    """This user's jobs. Those that have ended are known for some minutes."""
-    listing = _ask("squeue", "--me", "--noheader", "--array", "--format=%i %T", *["--states=all"] * with_ended)
-    return dict(line.split(None, 1) for line in listing.splitlines())
-
-
-def wait_for(job_ids: Collection[str]) -> dict[str, str]:
-    """Gives the state in which each job ended, as far as SLURM told."""
-    started, failures, waiting, ends = time.monotonic(), 0, set(job_ids), dict[str, str]()
-    while waiting:
-        time.sleep(min(max((time.monotonic() - started) / 50, _LEAST_POLL_SECONDS), _MOST_POLL_SECONDS))
-        try:
-            if ended := waiting - states().keys():
-                ends |= {job: state for job, state in states(with_ended=True).items() if job in ended}
-            waiting, failures = waiting - ended, 0
-        except TokprepError:
-            if (failures := failures + 1) == _FAILED_POLLS:
-                raise
-            time.sleep(failures)
-    return ends
-
-
-def _largest_array() -> int:
-    config = _ask("scontrol", "show", "config")
-    limits = re.findall(r"(?:MaxArraySize|max_array_tasks) *= *(\d+)", config)
-    return max(min(map(int, limits), default=_DEFAULT_ARRAY_SIZE), 1)
-
-
-def _array_of(job_id: str) -> str:
-    return job_id.partition("_")[0]
-
-
-def _ask(*command: str) -> str:
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    except (OSError, subprocess.CalledProcessError) as error:
-        cause = first_line(Exception(getattr(error, "stderr", None) or error))
-        raise TokprepError(
-            f"{command[0]} failed: {cause}. Run the command again where SLURM's commands work; "
-            "any tasks that were submitted go on."
-        ) from None
+def _visibility_error(shared_paths: dict[str, str]) -> str | None:
+    """Return a message if this node cannot see one of the paths that the command saw."""
+    if not all(map(os.path.exists, shared_paths)):
+        time.sleep(_CACHE_SECONDS)
+    for path, what in shared_paths.items():
+        if not os.path.exists(path):
+            return (
+                f"The node {socket.gethostname()} cannot see {what}, {path}. It has to be on a shared file system. "
+                "Move it there, or restore it if it was removed, and run the command again."
+            )
+    return None

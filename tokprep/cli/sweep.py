@@ -1,16 +1,18 @@
 """Runs a sweep (`-m`): checks its jobs, gives the unfinished work to Hydra's launcher, and ends with a table.
 
-Hydra's basic launcher runs whole jobs in turn, in this process. Any other launcher gets tasks. For those, this process
-first brings each output's plan up to date, and afterwards concludes each build.
+Hydra's basic launcher runs whole jobs in turn, in this process. Any other launcher gets tasks, by way of `launch`. For
+those, this process first brings each output's plan up to date, and afterwards concludes each build.
 """
 
 import os
 import re
 import shutil
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +23,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from tokprep.building import Result
 from tokprep.building.build import conclude
-from tokprep.building.schedule import PART_PHASE, TaskId, schedule
+from tokprep.building.launches import OwnLaunch
+from tokprep.building.task_status import Outcome, new_task_folders, read_outcome
 from tokprep.cli import summary
-from tokprep.cli.launch import SweepJob, Task, launch, queued_parts
-from tokprep.cli.task import describe_failure, make_job, show_messages
+from tokprep.cli.launch import Build, TaskRunner
+from tokprep.cli.task import describe_failure, make_job, run_job, show_messages
 from tokprep.config.arguments import quoted
-from tokprep.config.composed import PHASE_KEY
 from tokprep.errors import TokprepError, explained, few
 from tokprep.hashing import fingerprint
 from tokprep.job import Job, location_of, store_of
@@ -35,6 +37,18 @@ from tokprep.output.describing import describe
 from tokprep.output.manifest import Manifest
 from tokprep.pipeline.counts import REMOVED
 from tokprep.storage.locate import open_store
+
+
+@dataclass
+class SweepJob:
+    """One combination of a sweep's arguments."""
+
+    overrides: list[str]
+    name: str  # The arguments that vary, such as "lang=fr".
+    action: str = "build"
+    job: Job | None = None  # It is None if the settings were refused.
+    outcome: Outcome = field(default_factory=Outcome)
+
 
 _Build = tuple[SweepJob, Job]
 
@@ -53,9 +67,10 @@ def run_sweep(sweeper: Any, arguments: list[str]) -> None:
     _check_folders_differ(builds)
     if isinstance(sweeper.launcher, BasicLauncher):
         with _shared_cache(builds):
-            launch(sweeper.launcher, entries, logs)
+            _run_in_turn(sweeper, entries, logs)
     else:
-        _run_as_tasks(sweeper, entries, builds, logs)
+        _run_as_tasks(sweeper, builds, logs)
+        _run_in_turn(sweeper, [entry for entry in entries if entry.action != "build"], logs)  # These are quick.
     _print_table(entries, as_json=sweeper.config.json)
     if failed := sum(bool(entry.outcome.error) for entry in entries):
         raise TokprepError(f"{failed} of {summary.plural(len(entries), 'job')} failed.")
@@ -80,7 +95,6 @@ def _make_entries(sweeper: Any, arguments: list[str]) -> list[SweepJob]:
             entry.action = config.action
             entry.job = make_job(config, overrides)
             entry.overrides = overrides + _pinned_overrides(config)
-            entry.phases = [[Task()]]
     errors = {entry.outcome.error for entry in entries}
     if len(errors) == 1 and None not in errors:
         raise TokprepError(*errors)
@@ -100,13 +114,12 @@ def _pinned_overrides(config: DictConfig) -> list[str]:
 
 @contextmanager
 def _recording_failure(entry: SweepJob) -> Iterator[None]:
-    """Make an error the outcome of one job, which then gets no tasks."""
+    """Make an error the outcome of one job, which then goes no further."""
     try:
         with explained():
             yield
     except Exception as error:
         entry.outcome.error = describe_failure(error)
-        entry.phases = []
 
 
 def _check_folders_differ(builds: list[_Build]) -> None:
@@ -123,43 +136,45 @@ def _check_folders_differ(builds: list[_Build]) -> None:
             )
 
 
-def _run_as_tasks(sweeper: Any, entries: list[SweepJob], builds: list[_Build], logs: Path) -> None:
-    launcher = sweeper.launcher
-    for entry, job in builds:
-        with _recording_failure(entry):
-            entry.phases = _prepare(entry.name, job, launcher)
-    if any(entry.action != "build" for entry in entries):  # The other actions are quick, so they run here.
-        launcher = BasicLauncher()
-        task_function = sweeper.launcher.task_function
-        launcher.setup(hydra_context=sweeper.hydra_context, task_function=task_function, config=sweeper.config)
-    launch(launcher, entries, logs)
-    for entry, job in builds:
+def _run_in_turn(sweeper: Any, entries: list[SweepJob], logs: Path) -> None:
+    """Run jobs one after the other, in this process."""
+    launcher = BasicLauncher()
+    launcher.setup(hydra_context=sweeper.hydra_context, task_function=run_job, config=sweeper.config)
+    folders = new_task_folders(logs)
+    for entry in entries:
         if not entry.outcome.error:
             with _recording_failure(entry):
-                entry.outcome.findings = summary.findings(_conclude(job))
+                folder = next(folders)
+                overrides = [*entry.overrides, f"hydra.sweep.subdir={folder.name}"]
+                launcher.launch([overrides], initial_job_idx=int(folder.name))
+                entry.outcome = read_outcome(folder) or Outcome(error=f"It left no outcome in {folder}.")
 
 
-def _prepare(name: str, job: Job, launcher: Any) -> list[list[Task]]:
-    """List a job's source and resolve its tokenizer, once for all of its tasks, and return those phase by phase."""
-    try:
-        store = store_of(job)
-        with store.working():
-            phases = schedule(job, store, queued_parts(launcher, job.folder))
-    except TokprepError as error:
-        print(f"error: {name}: {error}", file=sys.stderr)  # The other jobs may queue for hours before the table comes.
-        raise
-    return [[_command_for(job, task) for task in phase] for phase in phases]
+def _run_as_tasks(sweeper: Any, builds: list[_Build], logs: Path) -> None:
+    """Prepare each build, run the tasks of all of them, and conclude each."""
+    started = time.monotonic()
+    prepared: dict[int, Build] = {}  # By index in `builds`.
+    with OwnLaunch(logs) as launch:
+        runner = TaskRunner(sweeper.launcher, launch, logs)
+        # All commands claim their outputs in the same order, so no two of them can wait for each other.
+        for index in sorted(range(len(builds)), key=lambda index: str(location_of(builds[index][1]))):
+            entry, job = builds[index]
+            with _recording_failure(entry):
+                prepared[index] = runner.prepare(job, entry.overrides)
+            if entry.outcome.error:  # The other jobs may queue for hours before the table comes.
+                print(f"error: {entry.name}: {entry.outcome.error}", file=sys.stderr)
+        prepared = dict(sorted(prepared.items()))
+        runner.run(list(prepared.values()))
 
-
-def _command_for(job: Job, task: TaskId) -> Task:
-    """Return the overrides that make the job's command run one of its tasks."""
-    if task.phase != PART_PHASE:
-        return Task([f"+{PHASE_KEY}={task.phase}/{task.number}", "overwrite=false"], f"{task.phase} {task.number}")
-    overrides = [f"part={task.number}", "overwrite=false"]
-    name = f"part {task.number}" if job.parts > 1 else ""
-    if job.resources.tasks > 1:
-        return Task([*overrides, "resources.tasks=1"], name)
-    return Task(overrides, name, part=task.number)
+    for index, build in prepared.items():
+        entry, job = builds[index]
+        entry.outcome.error = build.error
+        if not build.error:
+            with _recording_failure(entry):
+                result = _conclude(job)
+                entry.outcome.findings = summary.findings(result)
+                if build.has_tasks and not sweeper.config.json:
+                    print(summary.summarize(job, result, time.monotonic() - started), flush=True)
 
 
 def _conclude(job: Job) -> Result:
@@ -167,7 +182,7 @@ def _conclude(job: Job) -> Result:
     with store.working():
         result = conclude(job, store)
     if result.missing_parts and job.part is None:
-        state = "is still running or queued, or has new files to take" if job.grow else "is still running or queued"
+        state = "is still running, or has new files to take" if job.grow else "is still running"
         raise TokprepError(f"Part {few(result.missing_parts, 20)} {state}. Run the same command when it has ended.")
     return result
 
@@ -185,7 +200,7 @@ def _shared_cache(builds: list[_Build]) -> Iterator[None]:
         folder = _cache_folder([job for _, job in group])
         folders.append(folder)
         for entry, _ in group:
-            entry.phases = [[Task([f"cache_dir={quoted(str(folder))}"])]]
+            entry.overrides = [*entry.overrides, f"cache_dir={quoted(str(folder))}"]
     try:
         yield
     finally:

@@ -10,6 +10,7 @@ from typing import Any
 
 from tokprep.actions.inspect import field_lines, removed_heading, segment_heading
 from tokprep.actions.plan import rule_heading
+from tokprep.building.task_status import PhaseCounts
 from tokprep.chat.showing import Stretch, bracketed
 from tokprep.cli.summary import Line, aligned, contents, left_out, plural, shown, what_is_read
 from tokprep.errors import duration, few, short, visible
@@ -221,13 +222,18 @@ def inspect_lines(report: Findings) -> list[Line]:
 
 def _progress_lines(report: Findings) -> list[Line]:
     shards = plural(report["shards"], "shard")
+    advice = "it is being built" if report["running"] else "run the build command to continue"
     lines = [
-        ("unfinished", f"about {report['fraction']:.0%} done; run the build command to continue"),
+        ("unfinished", f"about {report['fraction']:.0%} done; {advice}"),
         ("so far", f"{report['tokens']:,} tokens of {report['documents']:,} documents in {shards}"),
         ("skipped", f"{report['damaged']:,} damaged"),
     ]
     if report["parts"] > 1:
         lines.append(("missing parts", few(report["missing_parts"], 20)))
+    if tasks := report["tasks"]:
+        lines.append(("tasks", f"{tasks['phase']}, {PhaseCounts(**tasks)}"))
+    if report["slurm_jobs"]:
+        lines.append(("to cancel them", f"scancel {' '.join(report['slurm_jobs'])}"))
     return lines
 
 

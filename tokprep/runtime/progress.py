@@ -1,9 +1,13 @@
 """Show a job's progress: as a bar on a terminal, and otherwise as a log line every few seconds."""
 
 import logging
+import math
 import shutil
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from tokprep.errors import duration, log, short
@@ -11,6 +15,19 @@ from tokprep.errors import duration, log, short
 LINE_EVERY_SECONDS = 10.0
 _BAR_AFTER_SECONDS = 0.3  # A job that is quicker than this shows no bar.
 _BAR_EVERY_SECONDS = 0.1
+_REPORT_EVERY_SECONDS = 1.0
+
+_report: ContextVar[Callable[[int, float], None] | None] = ContextVar("report", default=None)
+
+
+@contextmanager
+def reporting_to(report: Callable[[int, float], None]) -> Iterator[None]:
+    """Within this context, each `Progress` also passes its tokens and its fraction to `report`, once a second."""
+    token = _report.set(report)
+    try:
+        yield
+    finally:
+        _report.reset(token)
 
 
 class _Measurement(NamedTuple):
@@ -33,6 +50,8 @@ class Progress:
         self._bar: Any = None
         self._first: _Measurement | None = None  # Rates count from here, since a resumed job does not start at 0.
         self._due_at = time.monotonic() + (_BAR_AFTER_SECONDS if self._draws_bar else LINE_EVERY_SECONDS)
+        self._report = _report.get()
+        self._report_due_at = time.monotonic() if self._report else math.inf
 
     def __enter__(self) -> "Progress":
         return self
@@ -44,11 +63,14 @@ class Progress:
     @property
     def is_due(self) -> bool:
         """Whether `update` would use its arguments now. If not, the caller need not compute them."""
-        return self._first is None or time.monotonic() >= self._due_at
+        return self._first is None or time.monotonic() >= min(self._due_at, self._report_due_at)
 
     def update(self, tokens: int, fraction: float) -> None:
         """Report the tokens so far, and the fraction of the work that is done."""
         now = time.monotonic()
+        if self._report and (now >= self._report_due_at or fraction >= 1):
+            self._report_due_at = now + _REPORT_EVERY_SECONDS
+            self._report(tokens, fraction)
         if self._first is None:
             self._first = _Measurement(now, tokens, fraction)
         elapsed = now - self._first.time
