@@ -235,7 +235,8 @@ def _publish_shards(publisher: Publisher, shards: Sequence[tuple[PartitionWork, 
 def _take_shards_over(job: ResolvedJob, partition: PartitionPlan, task: TaskId, shards: list[Extent]) -> PartitionWork:
     """Open a task's own journal of a partition, and take over whatever an earlier run of the task has left."""
     raw = job.raw_shards(job.store.path(partition.stored.work_folder))
-    shard_files = (path for shard in shards for path in raw.folder.glob(raw.path(shard, "*").name))
+    stems = {raw.path(shard, "ids").stem for shard in shards}
+    shard_files = (path for path in raw.folder.glob("*.*") if path.name.partition(".")[0] in stems)
     job.store.take_files_over(chain([raw.folder / f"{JOURNAL}-{task.number}"], shard_files))
     work = PartitionWork(partition, Journal(raw.folder, task.number), raw)
     recover(job.store, work)
