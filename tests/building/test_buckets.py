@@ -47,6 +47,10 @@ TEXTS = make_texts(100)
 SMALL = {"shard_tokens": 4000}
 REQUESTS = [(BaseClient, "_make_api_call")]
 
+# A test runs on both services, unless it takes long or needs moto's faults.
+on_moto = pytest.mark.parametrize("endpoint", ["moto"], indirect=True)
+on_the_real_server = pytest.mark.parametrize("endpoint", ["SeaweedFS"], indirect=True)
+
 
 @pytest.fixture(scope="module")
 def service():
@@ -148,7 +152,7 @@ def test_the_objects_are_a_local_builds_files(remote, settings):
     assert job(source, remote.url, **settings).run().was_finished
 
 
-@pytest.mark.parametrize("endpoint", ["moto"], indirect=True)
+@on_moto
 def test_requests_that_fail_or_lose_their_reply_are_tried_again(remote, service, monkeypatch):
     monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
     service[1].value = 3
@@ -158,6 +162,7 @@ def test_requests_that_fail_or_lose_their_reply_are_tried_again(remote, service,
 
 
 @slow
+@on_moto
 def test_the_disk_holds_few_shards_and_the_manifest_comes_last(remote, monkeypatch):
     upload, log = S3Store.upload, Path("log").absolute()
 
@@ -179,6 +184,7 @@ def test_the_disk_holds_few_shards_and_the_manifest_comes_last(remote, monkeypat
 @slow
 @pytest.mark.parametrize("per_file", [False, pytest.param(True, marks=slow)])
 @pytest.mark.thinned
+@on_the_real_server
 def test_an_empty_machine_goes_on_after_a_kill_at_any_request(remote, short_leases, monkeypatch, per_file):
     monkeypatch.setattr("tokprep.ordering.stream.CLEANING_WINDOW", (9, 10_000))
     records = [{"id": number, "text": TEXTS[number * 7 % 70]} for number in range(110)]
@@ -289,6 +295,7 @@ def test_parts_on_machines_of_their_own(remote):
 
 
 @slow
+@on_the_real_server
 def test_verify_finds_bad_objects_and_the_build_makes_them_again(remote):
     settings = {"source": write("a.jsonl", [*TEXTS[:30], *TEXTS]), "transform": [Dedup()], **SMALL}
     build(out=remote.url, **settings)
@@ -319,6 +326,7 @@ def test_an_output_is_read_from_its_bucket(remote, settings):
 
 
 @slow
+@on_the_real_server
 def test_commands(remote):
     common = ["source.path=a.jsonl", "tokenizer=bytes", "shuffle=window", f"output_dir={remote.url}"]
     assert f"aws s3 sync {remote.url} " in cli(*common).stdout
@@ -331,6 +339,7 @@ def test_commands(remote):
 
 
 @pytest.mark.filterwarnings("ignore")
+@on_moto
 def test_litdata_streams_from_the_bucket(remote, tmp_path):
     litdata = needs("litdata")
     build("a.jsonl", remote.url, sink=Litdata(shard_tokens=6400), seq_len=64)
@@ -340,6 +349,7 @@ def test_litdata_streams_from_the_bucket(remote, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@on_moto
 def test_mds_streams_from_the_bucket(remote, tmp_path, monkeypatch):
     monkeypatch.setenv("S3_ENDPOINT_URL", os.environ["AWS_ENDPOINT_URL"])
     build("a.jsonl", remote.url, sink=Mds(shard_tokens=6400), seq_len=64)
@@ -388,6 +398,7 @@ def test_work_files_that_outlive_their_shard_are_not_taken_for_it(remote, monkey
 
 
 @slow
+@on_the_real_server
 def test_an_output_grows_in_a_bucket_whenever_the_machine_is_lost(remote, short_leases):
     settings = {"val_fraction": 0.1, "transform": [Dedup()], "workers": 1, **SMALL}
     expected = contents(build("a.jsonl", max_tokens=13_000, **settings))
