@@ -19,6 +19,7 @@ from tokprep.output.journal import Journal, load_journals, unfinished_parts
 from tokprep.output.manifest import CONFIG, MANIFEST, REMOVED, SKIPPED, TOKENIZER, File, Manifest
 from tokprep.output.sidecars import NO_FIELDS
 from tokprep.storage.store import OutputStore
+from tokprep.tokenization.portable import portable_contents
 from tokprep.tokenization.resolved import Resolved
 from tokprep.transforms.duplicates import ByKeys
 
@@ -70,7 +71,9 @@ def write_side_files(job: ResolvedJob) -> dict[str, File]:
     _write_unless_same(store, CONFIG, config)
     tokenizer = Resolved.open_if_intact(store.local_copy(TOKENIZER))
     if tokenizer is None:
-        for name, content in job.encoder.resolved.contents():
+        resolved = job.encoder.resolved
+        contents = portable_contents(resolved) if job.plan.compat.has_portable_tokenizer else resolved.contents()
+        for name, content in contents:
             store.write(f"{TOKENIZER}/{name}", content)
         tokenizer = Resolved.open(store.local_copy(TOKENIZER))
     files = {CONFIG: File(len(config), checksum_of_bytes(config))}

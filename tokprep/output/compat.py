@@ -22,6 +22,7 @@ class Compat:
     counts_rules: bool  # A user's function can name the rule by which it removes a document.
     reports_unused_sources: bool  # The manifest warns if a mix has ended with most of a source unused.
     has_checked_conversations: bool  # All its conversations were read, checked and masked by today's rules.
+    has_portable_tokenizer: bool  # The copy of the tokenizer loads in transformers 4.57 too.
 
     @classmethod
     def of(cls, format_version: int) -> "Compat":
@@ -41,6 +42,7 @@ class Compat:
             counts_rules=format_version >= 3,
             reports_unused_sources=format_version >= 3,
             has_checked_conversations=format_version >= 3,
+            has_portable_tokenizer=format_version >= 3,
         )
 
 
