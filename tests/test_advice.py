@@ -172,6 +172,7 @@ CASES = [
 ]
 
 TYPED_ELSEWHERE = {
+    "tests/reading/test_mix.py": ["reading/mix.py", "A TokenMix is shuffled already"],
     "tests/sources/test_advice.py": ["sources/readers/", "sources/fields.py"],
     "tests/building/test_refusals.py": ["allow repeats with max_epochs"],
     "tests/building/test_compare.py": ["Remove the surplus with grow=true"],

@@ -16,14 +16,16 @@ if TYPE_CHECKING:
     from tokprep.errors import TokprepError
     from tokprep.job import Job
     from tokprep.reading.dataset import TokenDataset
+    from tokprep.reading.mix import TokenMix
     from tokprep.reading.sampler import TokenSampler
 
 __version__ = VERSION
-__all__ = ["Job", "TokenDataset", "TokenSampler", "TokprepError", "inspect", "search", "verify"]
+__all__ = ["Job", "TokenDataset", "TokenMix", "TokenSampler", "TokprepError", "inspect", "search", "verify"]
 
 _MODULES = {
     "Job": "tokprep.job",
     "TokenDataset": "tokprep.reading.dataset",
+    "TokenMix": "tokprep.reading.mix",
     "TokenSampler": "tokprep.reading.sampler",
     "TokprepError": "tokprep.errors",
     "inspect": "tokprep.actions.inspect",

@@ -9,6 +9,7 @@ import chat
 import downloads
 import experiments
 import keep_and_search
+import mixing
 import nested
 import numpy as np
 from bench import GPT2, build_command, make_parser, run_cases
@@ -237,6 +238,8 @@ CASES = {
     "downloads": downloads.measure_all,
     "experiments": experiments.compare_with_scripts,
     "dataset": experiments.compare_dataset,
+    "mix": mixing.compare_with_dataset,
+    "mix_start": mixing.measure_start,
 }
 
 

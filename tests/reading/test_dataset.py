@@ -160,10 +160,10 @@ def test_a_trainer_needs_only_numpy_torch_msgspec_and_xxhash():
 import sys, msgspec, numpy, torch.utils.data, xxhash
 packages = lambda: {{name.partition(".")[0] for name in sys.modules}} - sys.stdlib_module_names
 before = packages()
-from tokprep import TokenDataset, TokenSampler
+from tokprep import TokenDataset, TokenMix, TokenSampler
 data = TokenDataset({str(folder)!r}, labels=True, position_ids=True)
 row = next(iter(TokenSampler(data)))
-data[row], data.origins(row)
+data[row], data.origins(row), data.token_bytes, TokenMix({{"a": data}}, [(1, {{"a": 1}})])[0]
 print(*packages() - before)
 """
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}

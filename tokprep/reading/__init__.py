@@ -1,1 +1,5 @@
-"""Read tokens back: `output` reads tokprep's outputs, `token_files` bare files, and `dataset` serves both to torch."""
+"""Read tokens back: `output` reads tokprep's outputs, and `token_files` bare files.
+
+`dataset`, `mix` and `sampler` serve both to torch. A trainer's environment has only numpy, torch, msgspec and xxhash,
+so this package may need no other library to read local files.
+"""

@@ -138,10 +138,14 @@ class Output:
                 )
 
 
+def _is_mix(manifest: Manifest) -> bool:
+    return manifest.config["source"]["_target_"] == "tokprep.sources.Mix"
+
+
 def source_configs(manifest: Manifest) -> list[dict[str, Any]]:
     """Return the settings of each of an output's sources, in the order of `manifest.sources`."""
     settings = manifest.config["source"]
-    if settings["_target_"] != "tokprep.sources.Mix":
+    if not _is_mix(manifest):
         return [settings]
     return [settings["sources"][source.name]["source"] for source in manifest.sources]
 
@@ -165,6 +169,7 @@ class Origin(NamedTuple):
     member: int  # Its number in an archive, or 0.
     after_byte: int  # The byte from which `record` counts. It is 0 unless the input is no longer there.
     kept: dict[str, Any]  # The fields of `source.keep`.
+    source: str | None = None  # Its source's name, if the output is a mix.
 
     def __str__(self) -> str:
         text = index.exact_origin(self.input, in_member(self.member, self.record), 0)
@@ -172,6 +177,8 @@ class Origin(NamedTuple):
 
     def flat(self) -> dict[str, Any]:
         """Return one dict with the origin and the kept fields. A field whose name is taken gets a prefix.
+
+        A kept field may itself be called `source`. It stays so, and the name of the mix's source is then `mix.source`.
 
         >>> Origin("a.zip", 7, 2, 0, {"id": "x", "input": "y"}).flat()
         {'input': 'a.zip', 'record': 7, 'member': 2, 'id': 'x', 'kept.input': 'y'}
@@ -181,6 +188,8 @@ class Origin(NamedTuple):
             fields["member"] = self.member
         if self.after_byte:
             fields["after_byte"] = self.after_byte
+        if self.source is not None:
+            fields["mix.source" if "source" in self.kept else "source"] = self.source
         for name, value in self.kept.items():
             is_taken = name in ("input", "record", "member", "after_byte")
             fields[f"kept.{name}" if is_taken else name] = value
@@ -400,7 +409,8 @@ class ShardReader:
             if records_are_lines:
                 record += index.lines_before(path, after_byte)
                 after_byte = 0
-        return Origin(path, record, member, after_byte, fields)
+        source_name = manifest.sources[source_number(manifest, input_number)].name if _is_mix(manifest) else None
+        return Origin(path, record, member, after_byte, fields, source_name)
 
     @contextmanager
     def _local_data_file(self) -> Iterator[Path]:
@@ -422,12 +432,20 @@ class SplitReader:
 
     def __init__(self, output: Output, shards: Sequence[Shard], maps: MappedFiles | None = None) -> None:
         self.output = output
-        maps = maps or MappedFiles()
-        self.shards = [ShardReader(output, shard, maps) for shard in shards]
         self.shard_edges = [0, *accumulate(shard.length for shard in shards)]
+        self._entries = shards
+        self._maps = maps or MappedFiles()
+
+    @cached_property
+    def shards(self) -> list[ShardReader]:
+        return [ShardReader(self.output, shard, self._maps) for shard in self._entries]
 
     def __len__(self) -> int:
         return self.shard_edges[-1]
+
+    def sharing(self, maps: MappedFiles) -> "SplitReader":
+        """Return a reader of the same shards that keeps its maps in another cache."""
+        return SplitReader(self.output, self._entries, maps)
 
     def shard_ranges(self, start: int, stop: int) -> Iterator[ShardRange]:
         """Divide a range among the shards that hold it."""

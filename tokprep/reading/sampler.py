@@ -17,10 +17,10 @@ from torch.utils.data import Sampler
 
 from tokprep.errors import TokprepError
 from tokprep.hashing import scramble
-from tokprep.tables import Array
+from tokprep.reading.mix import TokenMix
+from tokprep.reading.permutation import permute
 
 _BLOCK_ROWS = 4096  # How many positions are turned into rows at a time.
-_FEISTEL_ROUNDS = 6
 
 
 class TokenSampler(Sampler[int]):
@@ -29,9 +29,9 @@ class TokenSampler(Sampler[int]):
     All ranks get equally many rows, so an epoch's last rows, fewer than `world_size`, are left out.
 
     Args:
-        dataset: The data set. Only its length is used.
+        dataset: The data set. Of any but a `TokenMix`, only the length is used.
         seed: With the epoch, this decides the order. It has to be the same on all ranks.
-        shuffle: With False, the rows come in their stored order.
+        shuffle: With False, the rows come in their stored order. A `TokenMix` is shuffled already, and needs False.
         rank: This process's number. It defaults to that of `torch.distributed`, or else to 0.
         world_size: The number of ranks. It defaults to that of `torch.distributed`, or else to 1.
 
@@ -61,6 +61,11 @@ class TokenSampler(Sampler[int]):
             world_size = torch.distributed.get_world_size() if is_distributed else 1
         if not 0 <= rank < world_size:
             raise TokprepError(f"rank={rank} must be at least 0 and below world_size={world_size}.")
+        self._mix = dataset if isinstance(dataset, TokenMix) else None
+        if self._mix and shuffle:
+            raise TokprepError(
+                "A TokenMix is shuffled already, and a second shuffle would blur its stages. Set shuffle=False."
+            )
         self._rank = rank
         self._world_size = world_size
         self._rows = len(dataset)
@@ -86,7 +91,7 @@ class TokenSampler(Sampler[int]):
         for first in range(0, total, _BLOCK_ROWS):
             turns = np.arange(first, min(first + _BLOCK_ROWS, total))
             positions = self._start + self._rank + self._world_size * turns
-            rows = self._permute(positions) if self._shuffle else positions
+            rows = permute(positions, self._rows, scramble(self._seed, self._epoch)) if self._shuffle else positions
             for row in rows.tolist():
                 self._yielded += 1
                 yield row
@@ -100,43 +105,35 @@ class TokenSampler(Sampler[int]):
         if rows_done is None:
             rows_done = self._yielded
         position = self._start + self._world_size * rows_done
-        return {**self._order_settings(), "epoch": self._epoch, "position": position}
+        return {**self._order_settings(position), "epoch": self._epoch, "position": position}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Make the next iteration continue from a saved state. The number of ranks may have changed."""
-        for key, value in self._order_settings().items():
-            if state[key] != value:
+        """Make the next iteration continue from a saved state. The number of ranks may have changed.
+
+        So may the stages of a `TokenMix`, from the saved position on.
+        """
+        position = state["position"]
+        if self._mix and (position > self._rows or state.get("mix") != self._mix._fingerprint_before(position)):
+            raise TokprepError(
+                f"The sampler was saved after {position:,} rows, and this mix does not begin with the same rows. "
+                "Restore the seed, the data sets and the stages up to there. To change the weights from now on, "
+                "end the running stage there and add a new one."
+            )
+        for key, value in self._order_settings(position).items():
+            if state.get(key) != value:
                 raise TokprepError(
-                    f"The saved sampler had {key}={state[key]}, and this one has {value}. Make them equal."
+                    f"The saved sampler had {key}={state.get(key)}, and this one has {value}. Make them equal."
                 )
         self._epoch = state["epoch"]
-        self._move_to(state["position"], is_resuming=True)
+        self._move_to(position, is_resuming=True)
 
     def _move_to(self, position: int, *, is_resuming: bool) -> None:
         self._start = position
         self._yielded = 0
         self._is_resuming = is_resuming
 
-    def _order_settings(self) -> dict[str, int]:
-        """Return everything besides the epoch on which the order depends."""
+    def _order_settings(self, position: int) -> dict[str, int]:
+        """Return everything besides the epoch on which the order before a position depends."""
+        if self._mix:
+            return {"version": 1, "mix": self._mix._fingerprint_before(position)}
         return {"version": 1, "rows": self._rows, "seed": self._seed, "shuffle": self._shuffle}
-
-    def _permute(self, positions: Array) -> Array:
-        """Return the row at each position.
-
-        A Feistel network permutes all numbers that have a given, even number of bits. A result that is too large for
-        a row goes through the network again until it fits, which is known as cycle walking.
-        """
-        row_bits = (self._rows - 1).bit_length()
-        half_bits = np.uint64(max((row_bits + 1) // 2, 2))
-        half_mask = (np.uint64(1) << half_bits) - np.uint64(1)
-        rows = positions.astype(np.uint64)
-        pending = np.arange(len(rows))
-        while len(pending):
-            left = rows[pending] >> half_bits
-            right = rows[pending] & half_mask
-            for round_number in range(_FEISTEL_ROUNDS):
-                left, right = right, left ^ (scramble(self._seed, self._epoch, round_number, right) & half_mask)
-            rows[pending] = left << half_bits | right
-            pending = pending[rows[pending] >= self._rows]
-        return rows
