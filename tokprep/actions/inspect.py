@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
+from tokprep.actions.overview import Overview, overview
 from tokprep.actions.verify import read_input_records
 from tokprep.building.launches import statuses_under_way
 from tokprep.building.leases import running_parts
@@ -118,11 +119,11 @@ def inspect(
     row: int | None = None,
     seq_len: int | None = None,
     trust_remote_code: bool = False,
-) -> Contents | Unfinished:
+) -> Contents | Unfinished | Overview:
     """Report an output's totals, and decode its first, middle and last rows. An output without rows shows documents.
 
     Args:
-        folder: The output's path, or its `s3://` URL.
+        folder: The output's path, or its `s3://` URL. It may also be a folder that holds outputs.
         split: `"train"`, `"val"`, or `"val_SOURCE"` for one source's validation set.
         row: Decode only this row, counted from 0.
         seq_len: Cut rows of this length, in place of the stored ones.
@@ -130,6 +131,7 @@ def inspect(
 
     Returns:
         The `Contents`. If the output is not finished, its `finished` is false, and it tells how far the build has come.
+        For a folder of outputs, an `Overview` lists them.
 
     Example::
 
@@ -143,6 +145,12 @@ def inspect(
         store = open_store(folder)
         if plan := Plan.read_if_unfinished(store):
             return _progress(store, plan)
+        if listing := overview(store):
+            if row is not None:
+                raise TokprepError(
+                    f"row={row} is for one output, and {store} is a folder of outputs. Name one of them."
+                )
+            return listing
         return _contents(Output.open(store), str(split), row, seq_len, trust_remote_code)
 
 

@@ -9,10 +9,20 @@ from omegaconf import DictConfig
 
 from tokprep.actions.html import write_page, write_plan_page
 from tokprep.actions.inspect import inspect
+from tokprep.actions.overview import Overview
 from tokprep.actions.search import search
 from tokprep.actions.verify import verify
 from tokprep.cli.summary import print_json, shown
-from tokprep.cli.views import Findings, inspect_lines, inspect_text, plan_lines, plan_text, search_text, verify_text
+from tokprep.cli.views import (
+    Findings,
+    inspect_lines,
+    inspect_text,
+    overview_text,
+    plan_lines,
+    plan_text,
+    search_text,
+    verify_text,
+)
 from tokprep.errors import TokprepError, few, log, visible
 from tokprep.job import Job, location_of
 from tokprep.output.manifest import MANIFEST
@@ -66,6 +76,12 @@ def _inspect(job: Job, config: DictConfig) -> _Outcome:
         trust_remote_code=job.tokenizer.trust_remote_code,
     )
     findings = msgspec.to_builtins(contents)
+    if isinstance(contents, Overview):
+        if config.report:
+            raise TokprepError(
+                f"report is for one output, and {contents.folder} is a folder of outputs. Name one of them."
+            )
+        return _Outcome(findings, overview_text(findings))
     if config.report:
         write_page(Path(absolute(config.report, "report")), findings, inspect_lines(findings))
         log.info(f"Wrote {config.report}.")

@@ -4,7 +4,9 @@ File names, kept fields and decoded text may hold characters that a terminal wou
 module through `aligned` or `_safe_text`, which escape those.
 """
 
+import json
 from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
 from itertools import groupby
 from typing import Any
 
@@ -21,6 +23,7 @@ Findings = dict[str, Any]
 """An action's result, or a part of it, in the form that `json=true` prints."""
 
 _BAR_WIDTH = 40
+_SETTINGS_WIDTH = 110
 _PREVIEW_SEGMENTS = 4
 _PREVIEW_SPANS = 5
 _PREVIEW_EXAMPLES = 2
@@ -276,6 +279,53 @@ def _removed_lines(examples: list[Findings]) -> Iterator[str]:
                 yield f"    · {_preview(field)}"
             if example["text"]:
                 yield f"    {_preview(example['text'])}"
+
+
+def overview_text(overview: Findings) -> str:
+    """Show a table of a folder's outputs. Under each are its values of the settings that differ."""
+    outputs = overview["outputs"]
+    header, *rows = aligned([("output", "state", "date", "tokens", "size"), *map(_overview_cells, outputs)]).split("\n")
+    lines = [f"{plural(len(outputs), 'output')} in {shown(overview['folder'])}", header]
+    for row, output in zip(rows, outputs, strict=True):
+        details = _setting_lines(output["settings"])
+        if output["problem"]:
+            details.append(output["problem"])
+        lines += [row, *(f"      {detail}" for detail in details)]
+    if len(outputs) > 1 and not any(output["settings"] or output["problem"] for output in outputs):
+        lines.append("They have the same settings.")
+    return _safe_text(lines)
+
+
+def _overview_cells(output: Findings) -> list[str]:
+    date, tokens, size = output["date"], output["tokens"], output["size"]
+    return [
+        output["name"],
+        output["state"],
+        f"{datetime.fromisoformat(date).astimezone():%Y-%m-%d %H:%M}" if date else "",
+        "" if tokens is None else f"{tokens:,}",
+        "" if size is None else _size(size),
+    ]
+
+
+def _setting_lines(settings: Findings) -> list[str]:
+    """Write the settings that are not null as KEY=VALUE, with as many to a line as fit."""
+    lines: list[str] = []
+    for key, value in settings.items():
+        if value is None:
+            continue
+        setting = f"{key}={_setting_value(value)}"
+        if lines and len(lines[-1]) + len(setting) < _SETTINGS_WIDTH:
+            lines[-1] += f" {setting}"
+        else:
+            lines.append(setting)
+    return lines
+
+
+def _setting_value(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_setting_value, value))}]"
+    is_one_word = isinstance(value, str) and value.split() == [value]
+    return value if is_one_word else json.dumps(value, ensure_ascii=False)
 
 
 # action=search and action=verify

@@ -50,6 +50,7 @@ class Stat(NamedTuple):
 
     size: int
     version: str  # It changes with the content, like an ETag. It is empty if this process has just written the object.
+    modified: float | None = None  # In seconds since 1970.
 
 
 class Versioned(NamedTuple):
@@ -137,6 +138,10 @@ class BucketStore(OutputStore):
     def size(self, name: str) -> int | None:
         stat = self._listed().objects.get(name)
         return stat.size if stat else None
+
+    def modified(self, name: str) -> float | None:
+        stat = self._listed().objects.get(name)
+        return stat.modified if stat else None
 
     def children(self, folder: str = "") -> list[str]:
         return sorted(self._listed().children(folder))

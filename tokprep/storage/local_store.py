@@ -65,6 +65,10 @@ class LocalStore(OutputStore):
         path = inside(self.folder, name)
         return path.stat().st_size if path.exists() else None
 
+    def modified(self, name: str) -> float | None:
+        path = inside(self.folder, name)
+        return path.stat().st_mtime if path.exists() else None
+
     def children(self, folder: str = "") -> list[str]:
         with suppress(FileNotFoundError, NotADirectoryError):
             return sorted(os.listdir(self.folder / folder))

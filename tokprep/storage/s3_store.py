@@ -36,7 +36,11 @@ class S3Store(BucketStore):
 
     def list_objects(self, prefix: str) -> dict[str, Stat]:
         listed = self._paginate("list_objects_v2", "Contents", prefix)
-        return {name: Stat(item["Size"], item["ETag"]) for name, item in listed if name and not name.endswith("/")}
+        return {
+            name: Stat(item["Size"], item["ETag"], item["LastModified"].timestamp())
+            for name, item in listed
+            if name and not name.endswith("/")
+        }
 
     def get_object(self, name: str, span: range | None = None) -> Versioned | None:
         from tokprep.storage.remote import http

@@ -86,6 +86,10 @@ class OutputStore(ABC):
         """Return a file's size in bytes, or None if it is missing."""
 
     @abstractmethod
+    def modified(self, name: str) -> float | None:
+        """Return when a file was written, in seconds since 1970, or None if it is missing or that is not known."""
+
+    @abstractmethod
     def children(self, folder: str = "") -> list[str]:
         """Return the sorted base names of the files and folders that lie directly in a folder."""
 

@@ -1,0 +1,150 @@
+"""`action=inspect` on a folder of outputs: list them, each with the settings in which it differs from the others."""
+
+import re
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from tokprep.building import leases
+from tokprep.building.stored import lost_files
+from tokprep.errors import TokprepError, explained, few
+from tokprep.output.journal import published_shards
+from tokprep.output.manifest import MANIFEST, TOKENIZER, Manifest
+from tokprep.output.plan import Plan
+from tokprep.settings import flatten
+from tokprep.storage.file_names import is_hidden
+from tokprep.storage.lease import running
+from tokprep.storage.locate import open_store
+from tokprep.storage.store import PLAN, WORK, OutputStore
+from tokprep.tokenization.resolved import FACTS
+
+_TARGET = "_target_"  # The key of a stage's class.
+
+
+class ListedOutput(msgspec.Struct, kw_only=True):
+    """One output in a folder."""
+
+    name: str
+    state: Literal["finished", "running", "unfinished", "damaged"]
+    problem: str | None = None  # Why it counts as damaged.
+    date: str | None = None  # When it was finished, or else when its plan was written. It is in ISO 8601, in UTC.
+    tokens: int | None = None  # Those of the training shards that it has so far.
+    size: int | None = None  # In bytes, with its work files.
+    settings: dict[str, Any] = {}  # Its values of the settings that are not the same in all outputs.
+
+
+class Overview(msgspec.Struct, kw_only=True):
+    """The outputs that lie directly in a folder, the oldest first."""
+
+    folder: str
+    outputs: list[ListedOutput]
+
+
+class _Settings(NamedTuple):
+    """An output's settings, by their full keys."""
+
+    values: dict[str, Any]
+    chosen: set[str]  # The keys that decide its bytes, and do not have their defaults.
+
+
+def overview(store: OutputStore) -> Overview | None:
+    """List the outputs in a folder. Return None if it has none, or is an output itself."""
+    if _is_output(store) or store.size(MANIFEST) is not None:
+        return None
+    children = [open_store(f"{store}/{name}") for name in store.children() if not is_hidden(name)]
+    stores = {child.name: child for child in children if _is_output(child)}
+    if not stores:
+        return None
+
+    outputs = {}
+    settings = {}
+    for name, child in stores.items():
+        outputs[name] = ListedOutput(name=name, state="unfinished")
+        try:
+            with explained():
+                stored = Manifest.read(child) or Plan.read(child)
+                if stored is None:
+                    raise TokprepError(f"{child} has no {MANIFEST}. Copy it again, or build it again.")
+                settings[name] = _Settings(flatten(stored.config) | stored.identity, set(stored.identity))
+                _fill_in(outputs[name], child, stored)
+        except TokprepError as error:
+            outputs[name].state = "damaged"
+            outputs[name].problem = str(error)
+
+    unfinished = [name for name, output in outputs.items() if output.state == "unfinished"]
+    owners = {lease: name for name in unfinished for lease in leases.of_all_work(stores[name])}
+    for lease in running(owners):  # This may wait for a few heartbeats, so it watches all outputs at once.
+        outputs[owners[lease]].state = "running"
+
+    keys = _differing_keys(list(settings.values()))
+    for name, (values, _) in settings.items():
+        outputs[name].settings = _as_typed({key: values[key] for key in keys if key in values})
+    return Overview(folder=str(store), outputs=sorted(outputs.values(), key=lambda output: output.date or ""))
+
+
+def _is_output(store: OutputStore) -> bool:
+    with suppress(PermissionError, TokprepError):  # A folder may be another user's.
+        return any(store.size(name) is not None for name in (PLAN, f"{TOKENIZER}/{FACTS}"))
+    return False
+
+
+def _fill_in(output: ListedOutput, store: OutputStore, stored: Manifest | Plan) -> None:
+    """Find an output's date, size, tokens and state. It is an error if a finished one has lost files."""
+    is_finished = isinstance(stored, Manifest)
+    if modified := store.modified(MANIFEST if is_finished else PLAN):
+        output.date = datetime.fromtimestamp(modified, UTC).isoformat(timespec="milliseconds")
+    output.size = 0
+    for name in [*store.names(), *store.names(WORK)]:
+        # A running job may remove a file at any moment, and a link that leads out of the folder takes no room in it.
+        with suppress(FileNotFoundError, TokprepError):
+            output.size += store.size(name) or 0
+    if isinstance(stored, Plan):
+        output.tokens = sum(shard.length - shard.padding for shard in published_shards(store) if shard.split == "train")
+        return
+    output.tokens = stored.tokens
+    if lost := lost_files(store, stored):
+        raise TokprepError(f"{store} has lost all or part of {few(lost, 3)}. Run the command that builds it again.")
+    output.state = "finished"
+
+
+def _differing_keys(outputs: list[_Settings]) -> list[str]:
+    """Return the keys on which the outputs disagree.
+
+    A default does not count merely because another output has another kind of stage, or is of another release.
+    """
+    keys = []
+    for key in sorted({key for output in outputs for key in output.values}):
+        having_it = [output.values for output in outputs if key in output.values]
+        if any(key in output.chosen for output in outputs):
+            differs = len(having_it) < len(outputs) or any(values[key] != having_it[0][key] for values in having_it)
+        else:
+            class_key = f"{key.rpartition('.')[0]}.{_TARGET}"
+            by_class = {values.get(class_key): values[key] for values in having_it}
+            differs = any(values[key] != by_class[values.get(class_key)] for values in having_it)
+        if differs:
+            keys.append(key)
+    return keys
+
+
+def _as_typed(settings: dict[str, Any]) -> dict[str, Any]:
+    """Turn stored settings into those of a command line, which chooses tokprep's own stages by their options.
+
+    >>> _as_typed({"packer._target_": "tokprep.packers.BestFit", "source.sources.web.source.path": ["web"]})
+    {'packer': 'best_fit', 'source.sources.web.path': ['web']}
+    """
+    typed = {}
+    for stored_key, value in settings.items():
+        key = re.sub(r"^(source\.sources\.[^.]+)\.source\.", r"\1.", stored_key)
+        stage, _, last = key.rpartition(".")
+        if last != _TARGET or not str(value).startswith("tokprep."):
+            typed[key] = value
+            continue
+        class_name = value.rpartition(".")[2]
+        option = class_name.lower() if stage == "sink" else re.sub(r"(?<=.)([A-Z])", r"_\1", class_name).lower()
+        if stage in ("source", "packer", "sink"):
+            typed[stage] = option
+        elif stage.startswith("transform.") and stage != f"transform.{option}":  # `transform` lists the others.
+            typed[key] = value
+    return typed
