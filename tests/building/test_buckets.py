@@ -413,3 +413,14 @@ def test_an_output_grows_in_a_bucket_whenever_the_machine_is_lost(remote, short_
     for out in (remote.url, "out"):
         build(paths, out, grow=True, **settings)
     assert remote.contents() == contents("out")
+
+
+def test_a_refused_job_leaves_no_object_and_a_folder_of_outputs_is_listed(remote):
+    with pytest.raises(TokprepError, match="no field named body"):
+        build(Files(path="a.jsonl", text_key="body"), f"{remote.url}/refused")
+    assert not remote.names()
+    for seed in (1, 2):
+        build("a.jsonl", f"{remote.url}/{seed}", seed=seed)
+    listed = inspect(remote.url)["outputs"]
+    assert [(output["state"], output["settings"]) for output in listed] == [("finished", {"seed": n}) for n in (1, 2)]
+    assert all(output["date"] and output["size"] > output["tokens"] > 0 for output in listed)

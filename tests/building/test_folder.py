@@ -126,6 +126,7 @@ def test_a_folder_begun_in_format_1_keeps_its_tokenizers_ids_and_says_so(monkeyp
     path, tokenizer = write("a.jsonl", b"broken\n"), Tokenizer(name=name)
     with monkeypatch.context() as patch, pytest.raises(TokprepError, match="broken JSON"):
         patch.setattr("tokprep.output.compat.FORMAT_VERSION", 1)
+        patch.setattr("tokprep.building.apply.Attempt.withdraw", lambda attempt: None)  # That release left its folder.
         build(path, tokenizer=tokenizer)
     build(write(path, texts), tokenizer=tokenizer)
     as_released = Backend.from_file("out/tokenizer/tokenizer.json").encode(texts[0]).ids

@@ -127,7 +127,9 @@ def test_either_advice_for_a_source_that_runs_out_works_as_typed(shard_tokens):
     epochs, limit = (
         int(str(refusal.value).split(key)[1].split()[0].rstrip(".")) for key in ("max_epochs:", "max_tokens=")
     )
-    shutil.copytree("out", "lower")
+    assert Path("out").exists() == (shard_tokens == 1000)  # Without a shard, nothing is left.
+    if shard_tokens == 1000:
+        shutil.copytree("out", "lower")
     for out, advised in [("out", (epochs, 20_000)), ("lower", (1, limit))]:
         advised_settings = {"source": two_sources(advised[0]), "max_tokens": advised[1], **settings}
         assert contents(build(out=out, **advised_settings)) == contents(build(out=f"fresh_{out}", **advised_settings))

@@ -2,10 +2,13 @@
 
 It holds the folder's lease, and first checks that the plan is still the one that was compared and that no job which
 the change would disturb is running. So a command that is refused has written nothing.
+Some refusals come only when the input is read. `Attempt` then takes the new output back.
 """
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
 
 import msgspec
 
@@ -16,18 +19,71 @@ from tokprep.building.compare import Change, Kind, compare
 from tokprep.building.finish import has_side_files, write_side_files
 from tokprep.building.replay import plan_rewinds, rewind
 from tokprep.building.stored import Stored, read_if_intact
-from tokprep.errors import log
+from tokprep.errors import TokprepError, log
 from tokprep.jobspec.resolve import ResolvedJob
 from tokprep.jobspec.settings import Spec
 from tokprep.output.journal import load_journals
 from tokprep.output.manifest import MANIFEST
 from tokprep.output.plan import Plan
 from tokprep.storage.lease import Busy, check_none_runs, evict
-from tokprep.storage.store import PLAN, OutputStore
+from tokprep.storage.store import PLAN, WORK, OutputStore
 
 
 class PlanChanged(Exception):
     """Another process has changed the plan since it was compared, as when several parts start together."""
+
+
+class Attempt:
+    """One command's attempt at an output. If it begins the output and fails before making anything, nothing is left.
+
+    Pass `note` to `open_output`. As a context manager, it calls `withdraw` on an error.
+    """
+
+    def __init__(self, store: OutputStore) -> None:
+        self.store = store
+        self._plan: Plan | None = None  # The plan with which this command has begun the output, if it has.
+        self._own_folders = [folder for folder in (store.folder, *store.folder.parents) if not os.path.lexists(folder)]
+
+    def note(self, change: Change) -> None:
+        """Take note of the change that is about to be applied."""
+        job = change.job
+        # One part alone leaves the plan for the other parts, which may be about to start.
+        if job and change.kind in (Kind.NEW, Kind.OVERWRITE) and job.spec.part is None:
+            self._plan = job.plan
+            if change.old_plan:  # The folder is an earlier output's, and not one that the user has prepared.
+                self._own_folders = [self.store.folder]
+        else:
+            self._plan = None
+
+    def withdraw(self) -> None:
+        """Remove the output, if this command has begun it, it holds no work, and no other job has taken it up."""
+        store = self.store
+        with suppress(OSError, TokprepError):  # The user needs to see the first error, and not one from here.
+            if not self._is_abandoned():
+                return
+            with leases.holding_folder(store):
+                if not self._is_abandoned():
+                    return
+                check_none_runs(leases.of_all_work(store))
+                clear(store)
+                store.shut_others_out()
+            store.delete_folder(WORK)  # Only now, as NFS cannot remove the folder of a file that is still open.
+            for folder in self._own_folders:
+                folder.rmdir()
+
+    def _is_abandoned(self) -> bool:
+        if self._plan is None:
+            return False
+        stored = Stored(self.store)
+        is_ours = stored.plan and (stored.plan.identity, stored.plan.inputs) == (self._plan.identity, self._plan.inputs)
+        return bool(is_ours) and not stored.has_made_something
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, Busy):
+            self.withdraw()
 
 
 def open_output(spec: Spec, store: OutputStore, check: Callable[[Change], None] = lambda change: None) -> Change:

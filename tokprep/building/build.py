@@ -1,12 +1,13 @@
 """The course of a build on one machine: bring the plan up to date, run the parts that have work, and finish."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from tokprep.building import Result
-from tokprep.building.apply import open_output
+from tokprep.building.apply import Attempt, open_output
 from tokprep.building.collect import collect
+from tokprep.building.compare import Change
 from tokprep.building.finish import finish, is_complete, parts_left_to_others
 from tokprep.building.part import announce, parts_with_work, run_part
 from tokprep.building.reproduce import check_reproduced
@@ -20,15 +21,16 @@ from tokprep.storage.store import OutputStore
 def build(spec: Spec, store: OutputStore) -> Result:
     """Make an output, go on with it, or find that it is finished."""
     was_finished = True
-    for job in _jobs_with_work(spec, store):
-        was_finished = False
-        if parts := parts_with_work(job, spec.part):
-            announce(job)
-        for part in parts:
-            run_part(job, part)
-        if missing_parts := parts_left_to_others(job):
-            return _unfinished(store, missing_parts)
-        finish(job)
+    with Attempt(store) as attempt:
+        for job in _jobs_with_work(spec, store, attempt.note):
+            was_finished = False
+            if parts := parts_with_work(job, spec.part):
+                announce(job)
+            for part in parts:
+                run_part(job, part)
+            if missing_parts := parts_left_to_others(job):
+                return _unfinished(store, missing_parts)
+            finish(job)
     return replace(_deliver(spec, store), was_finished=was_finished)
 
 
@@ -44,13 +46,16 @@ def conclude(spec: Spec, store: OutputStore) -> Result:
     return _deliver(spec, store)
 
 
-def _jobs_with_work(spec: Spec, store: OutputStore) -> Iterator[ResolvedJob]:
+def _jobs_with_work(
+    spec: Spec, store: OutputStore, note: Callable[[Change], None] = lambda change: None
+) -> Iterator[ResolvedJob]:
     """Yield the job, unless its output is complete. The caller runs it before it asks for the next.
 
     New inputs can be added only after the old ones are finished. So if some are waiting, a further job follows.
+    `note` sees each change before it is applied.
     """
     while True:
-        change = open_output(spec, store)
+        change = open_output(spec, store, note)
         if change.job is None or is_complete(store):
             return
         yield change.job

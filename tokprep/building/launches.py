@@ -21,11 +21,11 @@ from typing import NamedTuple, Self
 import msgspec
 
 from tokprep.building import leases
-from tokprep.building.apply import open_output
+from tokprep.building.apply import Attempt, open_output
 from tokprep.building.compare import Change, Kind
 from tokprep.building.part import parts_with_work
 from tokprep.building.task_status import Status, Task, local_status, slurm_status
-from tokprep.errors import few, log
+from tokprep.errors import TokprepError, few, log
 from tokprep.jobspec.resolve import ResolvedJob
 from tokprep.jobspec.settings import Spec
 from tokprep.runtime import slurm_queue
@@ -117,13 +117,18 @@ class Claim(NamedTuple):
     joined: Launched  # The tasks of earlier commands that it has to wait for.
 
 
-def claim(spec: Spec, store: OutputStore, launch: OwnLaunch) -> Claim:
-    """Bring an output's plan up to date, and claim the parts that are neither finished nor under way."""
+def claim(spec: Spec, store: OutputStore, launch: OwnLaunch, attempt: Attempt | None = None) -> Claim:
+    """Bring an output's plan up to date, and claim the parts that are neither finished nor under way.
+
+    If the claimed parts then fail, the caller can pass its `attempt` to `withdraw_if_idle`.
+    """
 
     def refuse_while_busy(change: Change) -> None:
         if change.kind is not Kind.RESUME and _is_busy(store, launch):
             verb = "overwrite" if change.kind is Kind.OVERWRITE else "change"
             raise Busy(f"Tasks are running or queued for {store}. Wait for them or cancel them, then {verb} it.")
+        if attempt:
+            attempt.note(change)
 
     job = open_output(spec, store, refuse_while_busy).job
     parts = parts_with_work(job, spec.part) if job else []
@@ -138,6 +143,13 @@ def claim(spec: Spec, store: OutputStore, launch: OwnLaunch) -> Claim:
     if not joined and (elsewhere := [part for part in parts if part in busy_parts]):
         log.info(f"Still running in {store.name}, and not started again: part {few(elsewhere, 20)}.")
     return Claim(job, [part for part in parts if part not in busy_parts], joined)
+
+
+def withdraw_if_idle(attempt: Attempt) -> None:
+    """Withdraw a failed attempt, unless tasks that need its plan are still queued or running."""
+    with suppress(OSError, TokprepError), attempt.store.working():
+        if not statuses_under_way(attempt.store):
+            attempt.withdraw()
 
 
 def statuses(tasks: Launched) -> dict[Task, Status]:

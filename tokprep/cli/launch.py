@@ -12,6 +12,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from tokprep.building.apply import Attempt
 from tokprep.building.launches import Launched, OwnLaunch, claim
 from tokprep.building.schedule import PART_PHASE, TaskId, phases_of
 from tokprep.building.task_status import Outcome, Task, new_task_folders, read_outcome, write_outcome
@@ -52,11 +53,11 @@ class TaskRunner:
         self._folders = new_task_folders(self._logs)
         self._is_slurm = slurm.is_slurm(launcher)
 
-    def prepare(self, job: Job, overrides: list[str]) -> Build:
+    def prepare(self, job: Job, overrides: list[str], attempt: Attempt) -> Build:
         """List a job's source and resolve its tokenizer, once for all of its tasks, and decide on those tasks."""
         store = store_of(job)
         with store.working():
-            resolved, parts, joined = claim(job, store, self._launch)
+            resolved, parts, joined = claim(job, store, self._launch, attempt)
             if resolved is None or not parts:
                 return Build(joined=joined)
             phases = phases_of(resolved, parts)

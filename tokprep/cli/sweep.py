@@ -22,8 +22,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
 from tokprep.building import Result
+from tokprep.building.apply import Attempt
 from tokprep.building.build import conclude
-from tokprep.building.launches import OwnLaunch
+from tokprep.building.launches import OwnLaunch, withdraw_if_idle
 from tokprep.building.task_status import Outcome, new_task_folders, read_outcome
 from tokprep.cli import summary
 from tokprep.cli.launch import Build, TaskRunner
@@ -154,13 +155,14 @@ def _run_as_tasks(sweeper: Any, builds: list[_Build], logs: Path) -> None:
     """Prepare each build, run the tasks of all of them, and conclude each."""
     started = time.monotonic()
     prepared: dict[int, Build] = {}  # By index in `builds`.
+    attempts = [Attempt(store_of(job)) for _, job in builds]
     with OwnLaunch(logs) as launch:
         runner = TaskRunner(sweeper.launcher, launch, logs)
         # All commands claim their outputs in the same order, so no two of them can wait for each other.
         for index in sorted(range(len(builds)), key=lambda index: str(location_of(builds[index][1]))):
             entry, job = builds[index]
             with _recording_failure(entry):
-                prepared[index] = runner.prepare(job, entry.overrides)
+                prepared[index] = runner.prepare(job, entry.overrides, attempts[index])
             if entry.outcome.error:  # The other jobs may queue for hours before the table comes.
                 print(f"error: {entry.name}: {entry.outcome.error}", file=sys.stderr)
         prepared = dict(sorted(prepared.items()))
@@ -175,6 +177,9 @@ def _run_as_tasks(sweeper: Any, builds: list[_Build], logs: Path) -> None:
                 entry.outcome.findings = summary.findings(result)
                 if build.has_tasks and not sweeper.config.json:
                     print(summary.summarize(job, result, time.monotonic() - started), flush=True)
+    for (entry, _), attempt in zip(builds, attempts, strict=True):
+        if entry.outcome.error:
+            withdraw_if_idle(attempt)
 
 
 def _conclude(job: Job) -> Result:
