@@ -1,6 +1,7 @@
 """Measure `TokenMix`: its rows a second against one `TokenDataset`'s, and its start with very many rows."""
 
 import json
+import shutil
 import statistics
 import tempfile
 import time
@@ -90,10 +91,14 @@ def _english(bench):
 
 
 def _pieces(bench, whole, outputs):
-    """Return outputs of one shard each, which together have as many tokens as the whole one."""
+    """Return copies of an output of one shard, which together have as many tokens as the whole one."""
     tokens = json.loads((whole / "manifest.json").read_bytes())["tokens"] // outputs
     folders = [bench.work / f"mix/{outputs}/{number}" for number in range(outputs)]
-    return [Job(source=Tokens(path=whole), max_tokens=tokens, output_dir=folder).run().folder for folder in folders]
+    Job(source=Tokens(path=whole), max_tokens=tokens, output_dir=folders[0]).run()
+    for folder in folders[1:]:
+        if not folder.exists():
+            shutil.copytree(folders[0], folder, ignore=shutil.ignore_patterns("tokenizer", ".tokprep"))
+    return folders
 
 
 def _sparse_output(scratch, tokens, shards):
