@@ -194,6 +194,7 @@ def test_the_fineweb_recipe_takes_wet_files_to_clean_documents(models):
     settings = ["source.path=crawl", "source.keep=[url]", "transform.domains.path=blocked.txt", "output_dir=out"]
     settings += [f"transform.language.model={models}/short.bin", "sink=documents", "sink.container=jsonl"]
     Job.from_overrides(["experiment=fineweb_recipe", *settings]).run()
+    assert "c4" not in Job.from_overrides(["experiment=fineweb_recipe", *settings, "~transform.c4"]).transform
     order = ["domains", "language", "gopher_repetition", "gopher_quality", "c4", "fineweb_lines", "near_dedup"]
     assert [line["transform"] for line in removed_in("out")] == order
     expected = {"text": f"{good}\nWrite to email@example.com for more.", "url": "https://a.example/"}

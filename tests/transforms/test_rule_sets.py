@@ -157,7 +157,10 @@ def test_a_value_at_a_limit_passes():
     ]
     assert results(texts, GopherQuality()) == [fifty, "min_words", texts[2], "min_words_with_letter", "min_stop_words"]
     assert removed_in("out")[0]["reason"] == "words: 49, against min_words=50"
-    assert results(texts, GopherQuality(min_words=None, min_words_with_letter=0, stop_words=NOUNS[:2])) == texts
+    assert (
+        results(texts, GopherQuality(min_words=None, max_words="1k", min_words_with_letter=0, stop_words=NOUNS[:2]))
+        == texts
+    )
 
 
 @pytest.mark.parametrize(

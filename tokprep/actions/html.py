@@ -21,8 +21,9 @@ td, small { overflow-wrap: anywhere } small { color: #567 } svg { max-width: 100
 .segment { border-left: 3px solid #3b6ea5; padding-left: .7rem; margin: .6rem 0 }
 .segment:nth-of-type(even) { border-color: #c8862b }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; max-height: 14rem; overflow: auto; margin: 0; font-size: 13px }
-.funnel { width: 100% } .funnel td { white-space: nowrap; text-align: right; padding-right: 1rem }
-.funnel td:last-child { width: 45%; padding: 0 } .funnel div { height: .9rem; background: #3b6ea5 }
+.funnel { width: 100% } .funnel th { width: 42% }
+.funnel td { white-space: nowrap; text-align: right; padding-right: 1rem }
+.funnel td:nth-child(4) { width: 38%; padding: 0 } .funnel div { height: .9rem; background: #3b6ea5 }
 .funnel .rule { font-size: 13px; color: #567 } .rule th { padding-left: 1.5rem; font-weight: 400; white-space: normal }
 .funnel .rule div { height: .5rem; background: #c8862b }
 """

@@ -72,8 +72,9 @@ def _from_hub(key: str, url: re.Match[str]) -> Path:
             log.info(f"Downloading {url[0]}. This happens once.")
             path = hf_hub_download(repository, file, revision=revision)
     except Exception as error:  # The client raises its own errors, and those of its HTTP library.
+        cause = first_line(error.__cause__ or error)
         raise TokprepError(
-            f"Cannot download {url[0]}: {first_line(error)}. Check the name and your access (`hf auth login`), "
+            f"Cannot download {url[0]}: {cause}. Check the name and your access (`hf auth login`), "
             f"or download the file elsewhere and set {key}=PATH."
         ) from None
     return Path(path)

@@ -98,7 +98,7 @@ class C4(RuleSet):
         return super().advice("min_line_words" if rule == "no_lines" else rule)
 
     def _remedy_for_language(self, lang: str) -> str:
-        return f"Leave {self.given_name} out, as FineWeb-2 does."
+        return f"Leave {self.given_name} out, as FineWeb-2 does: add '~transform.{self.given_name}'."
 
     def _clean(self, text: str) -> list[str] | str:
         """Return the lines that stay, or the rule by which the whole document goes."""

@@ -11,6 +11,7 @@ from tokprep.transforms.scoring import Scoring, bare
 
 _GLOTLID = "hf://cis-lmu/glotlid/model_v3.bin"
 _OTHER_NAMES = {"zho_Hani": "cmn_Hani"}  # GlotLID has no label for Chinese as a whole.
+_OTHER_CODES = {"nb": "no", "fil": "tl"}  # As lid.176 has them.
 
 
 @dataclass(kw_only=True)
@@ -70,7 +71,7 @@ def _spellings(code: str) -> list[str]:
         return [code]
     shortest = str(langcodes.get(code).prefer_macrolanguage().language)
     without_script = [name.partition("_")[0] for name in with_script]
-    return list(dict.fromkeys([code, *with_script, shortest, *without_script]))
+    return list(dict.fromkeys([code, *with_script, shortest, _OTHER_CODES.get(shortest, shortest), *without_script]))
 
 
 def _matching_labels(spellings: Sequence[str], labels: Sequence[str]) -> list[str]:

@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 
 from tokprep.errors import TokprepError, first_line
-from tokprep.settings import PATH, check_flags
+from tokprep.settings import PATH, check_flags, count
 from tokprep.sources.hub import likely_language_names
 from tokprep.transforms import assets
 from tokprep.transforms.base import Context, Transform
@@ -84,6 +84,9 @@ class RuleSet(Transform):
             self.limits = assets.clean_location(f"transform.{self.name}.limits", self.limits)
         for key, rule in self.rules.items():
             value = getattr(self, key)
+            if isinstance(value, str) and value[:1].isdigit() and not rule.is_share:
+                value = count(f"transform.{self.name}.{key}", value, minimum=0)
+                setattr(self, key, value)
             is_valid = type(value) in (int, float) and 0 <= value <= (1 if rule.is_share else math.inf)
             if not is_valid and value not in ("auto", None):
                 kind = "a share from 0 to 1" if rule.is_share else "a number"
