@@ -41,6 +41,7 @@ FILES = {
     "pages/d.txt": b"Fog.",
     "titled.jsonl": [{"title": "Tides", "text": "Ebb."}],
     "a.csv": b"1,Ebb.\n2,Flood.\n",
+    "blocked.txt": b"spam.example\n",
     "pipes.csv": b"id|text\n1|Ebb.\n",
     "nul.txt": "Low".encode("utf-16-le"),
     "page.jsonl": b"<!DOCTYPE html><html>Ebb.</html>",
@@ -108,6 +109,19 @@ CASES = [
         "source.path=a.csv source.header=false source.text_key=body", "columns have numbers from 1", "source.text_key"
     ),
     Case("source.path=pipes.csv source.delimiter=ab", "is not one character", "source.delimiter"),
+    Case(
+        "source=tokens source.path=first sink=documents", "To decode tokens", "sink sink.container", "output_dir=first"
+    ),
+    Case("source=tokens source.path=first", "To read its text", "source", "output_dir=first sink=documents"),
+    Case("sink=documents tokenizer=olmo2", "takes no tokenizer", "tokenizer"),
+    Case("sink=documents seq_len=8", "keeps documents whole", "sink"),
+    Case("transform=[domains] transform.domains.path=blocked.txt", "sees only those that are kept", "source.keep"),
+    Case(
+        "transform=[gopher_quality] transform.gopher_quality.min_stop_words=0 "
+        "transform.gopher_quality.min_words_with_letter=0 transform.gopher_quality.min_words=45",
+        "These rules are made for web prose",
+        "transform.gopher_quality.min_words",
+    ),
     Case("source=tokens source.path=a.parquet", "if this is text, set source=files", "source"),
     Case("source.path=first", "To read its tokens, set source=tokens", "source", built="output_dir=first"),
     Case(
@@ -202,6 +216,8 @@ NOT_TYPED = {
         "_target_=MODULE.FUNCTION",
         "a folder from save_pretrained",
         "names no outputs",
+        "download the file elsewhere",
+        "needs a language to keep",
         "is not a list of fields",
         "which is no transform",
         "export X=FOLDER",
@@ -218,7 +234,12 @@ NOT_TYPED = {
         "source.sources is not set",
         "use tokenizer=bytes, which needs no download",
     ],
-    "it is about the next build, or about a call from Python": ["reading/dataset.py", "reading/token_files.py", ": # "],
+    "it is about the next build, or about a call from Python": [
+        "build it with sink=documents",
+        "reading/dataset.py",
+        "reading/token_files.py",
+        ": # ",
+    ],
     "it takes a tokenizer, a stage or an older output that no command here can make": [
         "tokenization/engines.py",
         "tokenization/native.py",
