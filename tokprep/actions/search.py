@@ -267,7 +267,8 @@ def _describe(split: SplitReader, match: _Match, row_length: int | None) -> Hit:
     )
     if origin is None:
         return hit
-    return msgspec.structs.replace(hit, origin=str(origin), **origin._asdict())
+    fields = {name: value for name, value in origin._asdict().items() if name in Hit.__struct_fields__}
+    return msgspec.structs.replace(hit, origin=str(origin), **fields)
 
 
 class _PieceJoiner:
