@@ -22,6 +22,7 @@ from tokprep import Job, TokprepError
 from tokprep.cli.summary import summarize
 
 TEXTS = make_texts(60)
+EXCHANGE = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "The moon."}]
 FILES = {
     "a.jsonl": [{"id": number, "text": text} for number, text in enumerate(TEXTS)],
     "b.jsonl": make_texts(5, 1),
@@ -31,6 +32,11 @@ FILES = {
     "a.parquet": parquet_of(TEXTS),
     "chat.jsonl": records(conversations(20)),
     "questions.jsonl": [{"messages": [{"role": "user", "content": "Why?"}]}],
+    "nested.jsonl": [{"body": {"messages": EXCHANGE}}],
+    "flagged.jsonl": [{"messages": [EXCHANGE[0] | {"weight": 1}, EXCHANGE[1]]}],
+    "shifted.jsonl": [{"input_ids": [1, 2, 256], "labels": [2, 256, -100]}],
+    "short_mask.jsonl": [{"input_ids": [1, 2, 256], "completion_mask": [0, 1]}],
+    "open.jinja": PLAIN.replace("{{ eos_token }}", "{% if not loop.last %}{{ eos_token }}{% endif %}").encode(),
     "plain.jinja": PLAIN.encode(),
     "marked.jinja": PLAIN.replace("[{{ m.role }}]", "<|im_start|>{{ m.role }} ").encode(),
     "items.txt": b"what is the sum of seven and five\nname the longest river of the old world\n",
@@ -139,7 +145,12 @@ CASES = [
     ),
     # Conversations
     Case("source.path=chat.jsonl tokenizer.chat_template=plain.jinja", "for conversations, set", "source.chat"),
-    Case(f"{CHAT} source.path=a.jsonl", "or source.chat=false", "source.chat"),
+    Case(f"{CHAT} source.path=a.jsonl", "or set source.chat=false", "source.chat"),
+    Case(f"{CHAT} source.path=nested.jsonl", "its messages are not at the top", "source.text_key"),
+    Case(f"{CHAT} source.path=flagged.jsonl", "To train on every message", "source.train_on"),
+    Case(f"{CHAT} tokenizer.chat_template=open.jinja", "set source.close_last_reply=true", "source.close_last_reply"),
+    Case("source=tokens source.path=shifted.jsonl", "as if it were shifted", "source.train_on"),
+    Case("source=tokens source.path=short_mask.jsonl", "does not have a number for each id", "source.train_on"),
     Case(f"{CHAT} seq_len=512", "To keep them whole, set packer=best_fit", "packer"),
     Case(f"{CHAT} sink=megatron", "takes no loss mask", "source.train_on"),
     Case(f"{CHAT} source.path=questions.jsonl", "that the conversations have replies", "source.train_on"),
@@ -221,6 +232,8 @@ NOT_TYPED = {
         "is not a list of fields",
         "which is no transform",
         "export X=FOLDER",
+        "'source.chat_fields={prompt:",
+        "'transform.X.sources=[X]'",
         "source.path=FOLDER",
     ],
     "it leads to a closer look, and not to a build": [
@@ -254,9 +267,12 @@ NOT_TYPED = {
         "the packer left out",
         "holds other splits too",
         "was begun by a release",
+        "was begun by an earlier release",
+        "this output was begun without one",
         "their fields combine into over",
         "for ids, set source=tokens",
     ],
+    "only a job of hundreds of gigabytes gives it": ["shuffle=global will open and read"],
     "only the command line, or a bucket, gives it": [
         "describes an output. To build that again",
         "would share the folder",

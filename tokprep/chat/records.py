@@ -35,6 +35,8 @@ _PLAIN_ROLES = ("user", "assistant", "system")
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value")
 
+TRAIN_ON_ALL = "To train on every message, set source.train_on=all"
+
 # The keys that say whether to train on a message, each with the value that means no. They are those of OpenAI, axolotl,
 # ms-swift, LLaMA-Factory and torchtune.
 _LOSS_FLAGS = {"weight": 0, "training": False, "train": False, "loss": False, "loss_weight": 0, "masked": True}
@@ -256,8 +258,7 @@ def _take_loss_flags(message: Message, warnings: list[str]) -> bool:
             is_trained = False
         elif not is_reply:
             warnings.append(
-                f"The key {key} asks to train on a message that is not a reply, which is not done. "
-                "To train on every message, set source.train_on=all"
+                f"The key {key} asks to train on a message that is not a reply, which is not done. {TRAIN_ON_ALL}"
             )
     return is_trained
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from tokprep.chat.records import (
     LOOKS_LIKE_A_LOSS_FLAG,
+    TRAIN_ON_ALL,
     Conversation,
     UndecodedText,
     Unusable,
@@ -170,6 +171,8 @@ class ConversationFields(Fields):
                 conversation = read_conversation(repaired, warnings, last_reply_only=last_reply_only)
         except Unusable as error:
             raise Unreadable(str(error)) from None
+        if self._train_on == "all":
+            warnings = [warning for warning in warnings if not warning.endswith(TRAIN_ON_ALL)]
         notes += [Note("warning", warning) for warning in dict.fromkeys(warnings)]
         return conversation
 
