@@ -47,7 +47,7 @@ class Input(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def is_cut_as_remote(self) -> bool:
-        """Whether it gets the larger units of remote files. A copy follows its original."""
+        """Whether the file gets the larger units of remote files. A copy follows its original."""
         return "://" in (self.copy_of or self.path)
 
     def cut_like(self, original: str) -> "Input":

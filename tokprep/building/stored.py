@@ -52,7 +52,7 @@ class Stored:
 
     @property
     def has_made_something(self) -> bool:
-        """Whether it holds work that the user would miss. An attempt that failed early may just be replaced."""
+        """Whether the output holds work that the user would miss. An attempt that failed early may just be replaced."""
         if self.is_finished or self.store.children("index"):
             return True
         if any(journal.has_progress for journal in self.journals):

@@ -103,7 +103,7 @@ class ResolvedJob:
 
     @property
     def may_stop_early(self) -> bool:
-        """Whether it may end before it has read all of its inputs, or has to read some of them twice."""
+        """Whether the job may end before it has read all of its inputs, or has to read some of them twice."""
         spec = self.spec
         return len(self.sources) > 1 or bool(spec.max_tokens or spec.max_rows or spec.max_docs or spec.val_per_source)
 

@@ -92,7 +92,7 @@ class Journal:
 
     @property
     def has_progress(self) -> bool:
-        """Whether it records work that is worth keeping. A partition that ended without a shard has none."""
+        """Whether the journal records work that is worth keeping. A partition that ended without a shard has none."""
         return bool(self.closed or (self.checkpoint and not self.is_ordered))
 
     def first_unformatted(self, split: str) -> int:

@@ -76,7 +76,7 @@ class Cleaner(stream.Windowed):
             return None
 
     def _spent_upstream(self) -> list[int]:
-        """Of the blocks that the reader is done with, free those that hold no kept document, and return the rest.
+        """Free the blocks that the reader is done with if they hold no kept document, and return the others.
 
         Blocks are usually freed when a step ends. If nearly all documents are removed, that may take very long.
         """
