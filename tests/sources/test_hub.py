@@ -133,7 +133,7 @@ def test_resuming_and_reproducing_keep_the_first_commit_and_the_token_is_saved_n
     hub.gated.add("a/b")
     hub.faults.append(Fault("/resolve/.*train-1", 400))
     env, arguments = online | {"HF_TOKEN": TOKEN}, ("source=hub", "source.name=a/b", "sink.shard_tokens=1k", *BYTES)
-    said = cli(*arguments, ok=False, env=env).stderr
+    said = cli(*arguments, "part=0", ok=False, env=env).stderr  # A part keeps the plan, even if it has made nothing.
     hub.commit("a/b", {"train-0.parquet": parquet_of(["rewritten"])})
     said += cli(*arguments, env=env).stderr
     assert texts_in("out") == old

@@ -142,7 +142,7 @@ def local_status(task: Task, *, launcher_is_alive: bool) -> Status:
 
 
 def current_phase(statuses: Mapping[Task, Status]) -> dict[Task, Status]:
-    """Of one output's tasks, keep those of the first phase that has not succeeded, or else of the last phase."""
+    """Return an output's tasks of the first phase that has not succeeded, or else those of the last phase."""
     phases = [task.phase for task, status in statuses.items() if status.state is not State.DONE]
     phase = phases[0] if phases else list(statuses)[-1].phase
     return {task: status for task, status in statuses.items() if task.phase == phase}

@@ -85,7 +85,7 @@ class Output:
 
     @property
     def has_texts(self) -> bool:
-        """Whether it stores text in place of ids, which `ShardReader.texts` reads."""
+        """Whether the output stores text in place of ids, which `ShardReader.texts` reads."""
         return self.manifest.format in ("text", "documents")
 
     @property

@@ -140,7 +140,7 @@ class BareFileReader:
     """Stands in for a `SplitReader` for one bare file. Its documents are its segments, and it has no columns."""
 
     def __init__(self, ids: FileArray, maps: MappedFiles, *, reads_index: bool) -> None:
-        """Without `reads_index`, the whole file counts as one document."""
+        """Open a bare file. Without `reads_index`, all of it counts as one document."""
         self.path = ids.path
         self._ids = ids
         self._maps = maps
