@@ -90,14 +90,17 @@ def _missing_parts(finder: ReplyFinder, run: list[int], spans: Sequence[Span]) -
         is_located = finder.positions is None or index in finder.positions
         if words and not (is_located and _count(words, printed)):
             yield index, "words"
-        reasonings = [inline_reasoning, *(message[key] for key in REASONING_KEYS if key in message)][:2]
+        # The keys are different names for one field, and a template prints only one. So only the first is checked.
+        reasoning_fields = [message[key] for key in REASONING_KEYS if key in message]
+        reasonings = [inline_reasoning, *reasoning_fields[:1]]
         if not all(_count(reasoning, printed) for reasoning in reasonings):
             yield index, "reasoning"
         if "tool_calls" in message:
             # A reply may mention its call in words. That must not pass for the call.
             rest = printed
             for text in sorted([words, *reasonings], key=len, reverse=True):
-                rest = rest.replace(text.strip(), "", 1) if " " in text.strip() else rest
+                if " " in text.strip():  # A single word may be the call's own name or argument, and has to stay.
+                    rest = rest.replace(text.strip(), "", 1)
             needed = Counter(_texts_of_calls(message))
             if any(_count(text, rest) < times for text, times in needed.items()):
                 yield index, "tool calls"

@@ -44,7 +44,8 @@ class ChatEncoder:
         That is what `apply_chat_template` does with `sanitize_control_tokens`.
         """
         pieces = []
-        for index, (start, stop) in enumerate(pairwise([0, *conversation.literal, len(conversation.text)])):
+        edges = [0, *conversation.literal, len(conversation.text)]  # `literal` has each quote's start and stop in turn.
+        for index, (start, stop) in enumerate(pairwise(edges)):
             if start >= stop:
                 continue
             is_literal = index % 2 == 1
@@ -55,7 +56,7 @@ class ChatEncoder:
             else:
                 pieces.append(self._encode_continuation(encoder, piece))
         joined = Batch.join(pieces)
-        table = Batch.of([[]]).table
+        table = Batch.of([[]]).table  # A table with one entry.
         table["length"] = len(joined.ids)
         return Batch(joined.ids, table, joined.columns)
 

@@ -156,9 +156,12 @@ class ReplyFinder:
         earliest, latest = self._between_neighbours(run)
         spans = []
         for index in run:
-            if index in self._located and not earliest <= self._located[index][1] <= latest:
-                stop = self._located[index][1]
-                spans.append((stop - len(split_off_reasoning(self.messages[index])[1]), stop))
+            if index not in self._located:
+                continue
+            _, stop = self._located[index]
+            if not earliest <= stop <= latest:
+                _, words = split_off_reasoning(self.messages[index])
+                spans.append((stop - len(words), stop))
         return spans
 
     def _start_of_reply(self, index: int, earliest: int, latest: int) -> int:

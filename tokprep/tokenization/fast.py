@@ -106,8 +106,9 @@ class FastEngine:
             # gigatoken has no switch for this, but an engine cannot match a token that it does not know.
             added_tokens = [token for token in added_tokens if not token["special"]]
         if self._is_byte_level:
+            # Texts are encoded as one string, and this token marks where each ends.
             added_tokens.append({"id": facts.size, "content": DOCUMENT_END, **_NO_FLAGS})
-            model["byte_fallback"] = False  # Only a missing byte would fall back.
+            model["byte_fallback"] = False  # A byte that the vocabulary lacks has to get its failure id, below.
         if facts.missing_bytes:
             # The engines refuse a vocabulary that lacks a byte, so each such byte gets an id that signals failure.
             failure_ids = {char: facts.size + number for number, char in enumerate(facts.missing_bytes, 1)}
