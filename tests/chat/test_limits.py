@@ -40,4 +40,4 @@ def test_a_template_that_never_ends_is_refused(template, setting, problem):
     done = subprocess.run(arguments, capture_output=True, text=True, preexec_fn=with_limits)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert f"error: The chat template of {path} has" in done.stderr and problem in done.stderr
-    assert Path("out").exists() == (template == ON_ONE_RECORD)
+    assert not Path("out").exists()
