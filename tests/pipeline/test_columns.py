@@ -36,7 +36,7 @@ class Shouting(Transform):
         documents.fill("words", [text.count(b" ") for text in documents.texts])
         documents.set_texts(np.arange(len(documents)), [text.upper() for text in documents.texts])
 
-    def explain(self, match):
+    def explain(self, match, rule):
         return "a river", None
 
 
