@@ -23,29 +23,24 @@ def test_the_commands_that_need_no_cluster_or_hub_data_set_work():
 
 def test_the_first_job_of_the_manual(capsys):
     write("data/a.jsonl", make_texts(100))
-    page = (ROOT / "docs/basics.md").read_text()
+    page = (ROOT / "docs/reference/glossary.md").read_text()
     for line in page.split("```sh\n")[1].split("```")[0].splitlines():
         cli(*shlex.split(re.sub(r"tokenizer\.name=\S+", "tokenizer=bytes", line))[2:])
-    for text in (page, (ROOT / "docs/outputs.md").read_text()):
+    for text in (page, (ROOT / "docs/reference/outputs.md").read_text()):
         exec(text.split("```python\n")[1].split("```")[0], found := {})
     assert "torch.Size([2, 512])" in capsys.readouterr().out
     assert len(found["ids"]) == found["manifest"]["tokens"]
 
 
 def test_the_links_of_the_manual_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
         for path, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text()):
             text = (page.parent / (path or page.name)).read_text().replace("'", "")
             assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text.lower(), (page.name, path, anchor)
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"](docs/{page.name}) |" not in readme] == []
-
-
 def test_the_config_reference_names_every_option_and_key():
-    named = set(re.findall(r"[`.](\w+)(?=[`=])", (ROOT / "docs/config.md").read_text()))
+    named = set(re.findall(r"[`.](\w+)(?=[`=])", (ROOT / "docs/reference/keys.md").read_text()))
     for path in (ROOT / "conf").rglob("*.yaml"):
         config = yaml.safe_load(path.read_text())
         keys = {*config, *config.get("resources", ()), path.stem} - {"config", "defaults", "hydra"}

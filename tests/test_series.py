@@ -1,4 +1,4 @@
-"""Runs docs/series.md and docs/python.md."""
+"""Runs docs/guides/series.md and docs/reference/api.md."""
 
 import re
 import subprocess
@@ -23,8 +23,8 @@ def documents(name, split="train"):
 def test_the_ablation_series():
     for seed, (name, count) in enumerate({"web": 16_000, "code": 5000, "books": 5000}.items()):
         write(f"data/{name}/a.jsonl", make_texts(count, seed))
-    write("series/ablation.yaml", blocks("series.md", "yaml")[0].encode())
-    script = blocks("series.md", "sh")[0].replace("python run.py", f"{sys.executable} {ROOT}/run.py")
+    write("series/ablation.yaml", blocks("guides/series.md", "yaml")[0].encode())
+    script = blocks("guides/series.md", "sh")[0].replace("python run.py", f"{sys.executable} {ROOT}/run.py")
     done = subprocess.run(["bash", "-ec", script], capture_output=True, text=True)
     assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
     assert re.search(r"left of web +\d\d%, about", done.stdout)
@@ -38,11 +38,11 @@ def test_the_ablation_series():
     assert not documents("anneal") & documents("code_3") and documents("anneal") & documents("baseline")
     fresh = Job.from_overrides(["reproduce=outputs/baseline", "output_dir=fresh"]).run()
     assert contents(fresh.folder) == contents("outputs/baseline") and fresh.tokens == 800_000 // 1024 * 1024
-    exec(blocks("series.md", "python")[0], found := {})
+    exec(blocks("guides/series.md", "python")[0], found := {})
     assert [len(one) for one in found["validation"].values()] == [9, 9, 9]
 
 
 def test_the_page_on_python(capsys):
-    exec(blocks("python.md", "python")[0], found := {})
+    exec(blocks("reference/api.md", "python")[0], found := {})
     assert capsys.readouterr().out.splitlines()[-1].startswith("And a second one.")
     assert found["job"].run().tokens == 500

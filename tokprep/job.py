@@ -56,7 +56,7 @@ class Job(Spec):
         resources: A `Resources`, with the number of workers.
         output_dir: A folder or s3://BUCKET/FOLDER. By default, a folder in outputs/ that is named after the settings.
 
-    docs/config.md has the other keys.
+    docs/reference/keys.md has the other keys.
 
     Example:
         job = Job(source="data/", tokenizer="gpt2", seq_len=2048, output_dir="out")

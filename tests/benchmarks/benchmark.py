@@ -1,4 +1,4 @@
-"""Measure tokprep against its peers, in turn on the same cores. docs/benchmarks.md has the method."""
+"""Measure tokprep against its peers, in turn on the same cores. docs/design/benchmarks.md has the method."""
 
 import glob
 import statistics

@@ -1,4 +1,4 @@
-"""Measure what the transforms cost, and compare deduplication with datatrove's. docs/benchmarks.md has the method."""
+"""Measure what the transforms cost, and compare deduplication with datatrove's. See docs/design/benchmarks.md."""
 
 from itertools import chain, islice
 

@@ -1,4 +1,4 @@
-"""Compare the quality rules with datatrove's, and measure a model's memory. docs/benchmarks.md has the method."""
+"""Compare the quality rules with datatrove's, and measure a model's memory. See docs/design/benchmarks.md."""
 
 import json
 import statistics

@@ -1,4 +1,4 @@
-"""Print the figures under Sizing in docs/clusters.md: `python -m tests.benchmarks.sizing`.
+"""Print the figures under Sizing in docs/reference/clusters.md: `python -m tests.benchmarks.sizing`.
 
 Nothing runs at these sizes. The counts come from tokprep's own model and sizes, and from small Bloom filters.
 """

@@ -10,9 +10,10 @@ import torch
 import transformers
 
 from tests.chat.talk import SMOL, chat, conversations, expected, masked_in, plain_tokenizer, records
+from tests.manual import example
 from tests.sinks.test_packed_rows import QUIET
 from tests.sinks.test_trainers import recipe_of
-from tests.support import ROOT, auto, build, cli, ids_in, mosaic_streaming, needs, slow, verify, write
+from tests.support import auto, build, cli, ids_in, mosaic_streaming, needs, slow, verify, write
 from tokprep import TokenDataset, TokprepError, sinks
 from tokprep.packers import BestFit
 from tokprep.sources import Tokens
@@ -45,7 +46,7 @@ def tiny_model(vocabulary_size):
 def test_trl_takes_steps_on_the_command_of_the_docs():
     trl, _ = needs("trl"), needs("accelerate")
     write("chats.jsonl", records(TALKS))
-    line = (ROOT / "docs/chat.md").read_text().split("```sh\n")[1].split("```")[0].replace("\\\n", "")
+    line = example("conversations.md", "sh")
     assert "of those tokens" in cli(*shlex.split(line)[2:], "output_dir=out").stdout
     data = datasets.load_dataset("out", split="train", cache_dir="cache")
     config = trl.SFTConfig(

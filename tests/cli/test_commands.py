@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.manual import example
 from tests.support import (
     GPT2,
     ROOT,
@@ -223,9 +224,8 @@ def test_a_saved_config_runs_no_code_and_looks_nothing_up():
 
 
 def test_the_stages_of_the_docs_plug_in_by_target():
-    page = (ROOT / "docs/extending.md").read_text()
-    write("my_stages.py", page.split("```python\n")[1].split("```")[0].encode())
-    line = page.split("```sh\n")[1].split("```")[0].replace("\\\n", "")
+    write("my_stages.py", example("extending.md", "python").encode())
+    line = example("extending.md", "sh")
     line = line.replace("python run.py", f"{sys.executable} {ROOT / 'run.py'}")
     subprocess.run(line, shell=True, check=True)
     assert Path("outputs/counting/train_000000.txt").read_text() == "49 256\n50 256\n51 256\n"

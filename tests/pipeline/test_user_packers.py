@@ -1,23 +1,17 @@
 """A packer of the user's own gets real ids, and can lose none uncounted."""
 
-import re
-
 import numpy as np
 import pytest
 
-from tests.support import ROOT, build, byte_ids, ids_in, job, make_texts, manifest_of, origins_in, write
+from tests.manual import example
+from tests.support import build, byte_ids, ids_in, job, make_texts, manifest_of, origins_in, write
 from tokprep import TokenDataset, TokprepError
 from tokprep.batch import Batch
 from tokprep.cli.summary import summarize
 from tokprep.packers import BestFit, fill_rows
 from tokprep.sinks import Npy
 
-(EXAMPLE,) = (
-    block
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)
-    if "NextFit" in block
-)
-exec(EXAMPLE)
+exec(example("extending.md", "python", "A packer that pads"))
 NextFit = globals()["NextFit"]
 
 

@@ -7,7 +7,8 @@ import datasets
 import pytest
 
 import tokprep
-from tests.support import ROOT, auto_ids, build, flat, ids_in, job, make_texts, manifest_of, slow, texts_in, write
+from tests.manual import example
+from tests.support import auto_ids, build, flat, ids_in, job, make_texts, manifest_of, slow, texts_in, write
 from tests.transforms.planting import SENTINELS
 from tokprep import Job, TokprepError
 from tokprep.reading.output import Output
@@ -98,9 +99,8 @@ def test_what_cannot_work_is_refused_with_advice_that_does():
 def test_the_manual_cleans_a_corpus_and_trains_a_tokenizer_on_it():
     texts = make_texts(50, words=(80, 90))
     write("data/a.jsonl", [{"text": text, "id": number} for number, text in enumerate([*texts, "short", texts[0]])])
-    page = (ROOT / "docs/documents.md").read_text()
-    clean, tokenize = (shlex.split(line)[2:] for line in page.split("```sh\n")[1].split("```")[0].splitlines())
+    clean, tokenize = (shlex.split(line)[2:] for line in example("formats.md", "sh", "Keeping the text").splitlines())
     Job.from_overrides(clean).run()
-    exec(page.split("```python\n")[1].split("```")[0], {})
+    exec(example("formats.md", "python", "Training a tokenizer"), {})
     Job.from_overrides([*tokenize, "tokenizer.name=my_tokenizer"]).run()
     assert ids_in("tokens") == flat(auto_ids(str(Path("my_tokenizer").absolute()), texts))

@@ -12,7 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import ROOT, build, cli, make_texts, manifest_of, texts_in, write
+from tests.manual import example
+from tests.support import build, cli, make_texts, manifest_of, texts_in, write
 from tests.transforms.planting import CHINESE, ENGLISH, FRENCH, SAMPLE, matches_in, removed_in, restyled
 from tokprep import TokprepError
 from tokprep.sources import Files
@@ -223,8 +224,7 @@ def test_the_command_of_the_docs_for_several_layouts():
     write("arc/test.jsonl", [{"question": {"stem": QUESTION, "choices": [{"text": "green", "label": "A"}]}}])
     with write("mmlu/ships_test.csv", b"").open("w") as file:
         csv.writer(file).writerow([OTHER_QUESTION, "ten, or so", "forty", "six", "two", "B"])
-    section = (ROOT / "docs/cleaning.md").read_text().partition("### Benchmarks of several layouts")[2]
-    line = section.split("```sh\n")[1].split("```")[0].replace("\\\n", "")
+    line = example("transforms.md", "sh", "Benchmarks of several layouts")
     cli(*shlex.split(line)[2:], "tokenizer=bytes", "output_dir=out")
     assert texts_in("out") == PAGES[1:]
     assert [line["transform"] for line in removed_in("out")] == ["arc", "mmlu"]

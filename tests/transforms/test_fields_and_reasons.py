@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, build, ids_in, job, manifest_of, needs, plan, texts_in, write
+from tests.manual import example
+from tests.support import build, ids_in, job, manifest_of, needs, plan, texts_in, write
 from tests.transforms.planting import removed_in
 from tokprep import Job, TokprepError
 from tokprep.cli.views import plan_text
@@ -16,17 +17,16 @@ from tokprep.transforms import Drop
 
 def run_recipe(heading, module, monkeypatch):
     """Save the Python code under a heading of the manual, and run the command that follows it."""
-    section = (ROOT / "docs/cleaning.md").read_text().partition(heading)[2]
-    write(f"{module}.py", section.split("```python\n")[1].split("```")[0].encode())
+    write(f"{module}.py", example("transforms.md", "python", heading).encode())
     monkeypatch.syspath_prepend(Path.cwd())
-    arguments = shlex.split(section.split("```sh\n")[1].split("```")[0].replace("\\\n", ""))[3:]
+    arguments = shlex.split(example("transforms.md", "sh", heading))[3:]
     return Job.from_overrides([*arguments, "tokenizer=bytes", "output_dir=out"]).run().folder
 
 
 def test_the_recipe_for_code_puts_each_path_in_front(monkeypatch):
     write("repos/a/main.py", b"print(1)\n")
     write("repos/b/data.py", b"x" * 1001)
-    folder = run_recipe("### Fields and reasons", "my_code", monkeypatch)
+    folder = run_recipe("Fields and reasons", "my_code", monkeypatch)
     assert ids_in(folder) == [257, *b"a/main.py\nprint(1)\n", 256]
     assert manifest_of(folder)["sources"][0]["rules"] == {"code": {"long lines": 1}}
 
@@ -35,7 +35,7 @@ def test_the_recipe_for_a_filter_of_datatrove_counts_its_reason(monkeypatch):
     needs("datatrove.pipeline.filters")
     long = "\n".join(["word " * 50] * 3)
     write("data/a.jsonl", ["short", long])
-    folder = run_recipe("### A filter of datatrove", "my_datatrove", monkeypatch)
+    folder = run_recipe("A filter of datatrove", "my_datatrove", monkeypatch)
     assert texts_in(folder) == [long]
     assert [(line["rule"], line["reason"]) for line in removed_in(folder)] == [("< 3 paragraphs", "< 3 paragraphs")]
 

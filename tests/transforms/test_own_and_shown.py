@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.manual import example
 from tests.support import (
     ROOT,
     build,
@@ -36,10 +37,9 @@ def shortened(text, to=5):
 
 
 def test_the_filter_of_the_docs_plugs_in_by_target():
-    section = (ROOT / "docs/cleaning.md").read_text().partition("## Your own")[2]
-    write("my_filters.py", section.split("```python\n")[1].split("```")[0].encode())
+    write("my_filters.py", example("transforms.md", "python", "Your own").encode())
     write("data/a.jsonl", ["letters 123", "12345 x", "letters 123", "words"])
-    line = section.split("```sh\n")[1].split("```")[0].replace("\\\n", "").strip()
+    line = example("transforms.md", "sh", "Your own").strip()
     line = line.replace("python run.py", f"{sys.executable} {ROOT / 'run.py'}") + " tokenizer=bytes output_dir=out"
     assert "1 by letters (25.0%), 1 by dedup (25.0%)" in subprocess.check_output(line, shell=True, text=True)
     assert texts_in("out") == ["letters 123", "words"]
@@ -113,7 +113,7 @@ def test_the_plan_estimates_what_a_sample_can_tell():
 def test_the_command_of_the_docs_and_reproducing_it():
     write("data/a.jsonl", [SAMPLE[0] * 2, "short", SAMPLE[1] * 2, SAMPLE[0] * 2])
     write("benchmarks/test.jsonl", [SAMPLE[1]])
-    line = (ROOT / "docs/cleaning.md").read_text().split("```sh\n")[1].split("\n")[0]
+    line = example("transforms.md", "sh")
     cli(*line.replace("'", "").split()[2:], "tokenizer=bytes", "output_dir=out")
     assert texts_in("out") == [SAMPLE[0] * 2]
     assert [line["transform"] for line in removed_in("out")] == ["length", "decontaminate", "dedup"]

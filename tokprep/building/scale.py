@@ -1,6 +1,6 @@
 """A model of the two things that more machines do not speed up: the one ordering process, and the file system.
 
-It gives the warnings for very large jobs, and the figures under Sizing in docs/clusters.md.
+It gives the warnings for very large jobs, and the figures under Sizing in docs/reference/clusters.md.
 """
 
 import math
@@ -14,7 +14,7 @@ from tokprep.pipeline.reads import durable_read_bytes
 from tokprep.sizes import Sizes
 from tokprep.transforms.duplicates import ByKeys
 
-_SEE_DOCS = "See Sizing in docs/clusters.md."
+_SEE_DOCS = "See Sizing in docs/reference/clusters.md."
 _DENSE_RATES = Rates(tokens=1, records=0.03)  # Single sentences, compressed.
 
 

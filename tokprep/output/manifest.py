@@ -164,7 +164,7 @@ class Generation(msgspec.Struct):
 
 
 class Manifest(msgspec.Struct, kw_only=True):
-    """The content of manifest.json. docs/outputs.md describes each field."""
+    """The content of manifest.json. docs/reference/outputs.md describes each field."""
 
     format_version: int
     format: str
