@@ -159,6 +159,7 @@ def test_disagreement_with_the_published_file_is_warned_of_and_the_file_can_be_f
     path = write("a.jsonl", ["a ½"])
     assert ids_in(build(path, tokenizer=Tokenizer(name=SMOL))) == flat(auto_ids(SMOL, ["a ½"]))
     assert "disagree" in caplog.text and "path of tokenizer.json" in caplog.text
+    assert "you need not act" in caplog.text
     assert "disagree" in manifest_of("out")["warnings"][0]
     file = hf_hub_download(SMOL, "tokenizer.json")
     followed = ids_in(build(path, "followed", tokenizer=Tokenizer(name=file)))

@@ -20,7 +20,7 @@ from tokprep.settings import cache_root
 
 CANNOT_WRITE = (*FULL, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
 FACTS = "tokprep.json"
-RESOLVER_VERSION = 5
+RESOLVER_VERSION = 6
 """Raise this when the resolver would find other facts, so that cached ones are not used."""
 
 

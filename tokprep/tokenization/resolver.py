@@ -237,11 +237,11 @@ def _warning_if_published_differs(path: Path, resolved: Resolved, probe_ids: lis
     published.no_truncation()
     published.no_padding()
     for text, ids in zip(PLAIN_PROBES, probe_ids, strict=True):
-        published_ids = published.encode(text, add_special_tokens=False).ids
-        if ids != published_ids:
+        if ids != published.encode(text, add_special_tokens=False).ids:
             return (
-                f"AutoTokenizer and the tokenizer.json of {name} disagree: {text!a} is {ids} against {published_ids}. "
-                "tokprep follows AutoTokenizer. To follow the file, set tokenizer.name to the path of tokenizer.json."
+                f"AutoTokenizer and the tokenizer.json of {name} disagree on some texts, such as {text!a}. "
+                "tokprep follows AutoTokenizer, so you need not act if you use the model through transformers. "
+                "If your code loads that file by itself, set tokenizer.name to the path of tokenizer.json."
             )
     return None
 

@@ -95,7 +95,7 @@ class Tokenizer:
         resolved = Resolved.open_if_intact(entry) if entry else None
         if not resolved:
             purpose = " for conversations" if for_chat else ""
-            log.info(f"Preparing the tokenizer {self.name}{purpose}. This happens once.")
+            log.info(f"Preparing the tokenizer {self.name}{purpose}. Later jobs with the same settings skip this.")
             started = time.monotonic()
             with writing_to_cache():
                 resolved = Resolved.open(self._fill_cache(options))
