@@ -117,12 +117,14 @@ class Forecast:
 def rates_so_far(partition: PartitionPlan, reached: Reached) -> dict[int, Rates]:
     """Return the rates that a running partition has met. A source that has given nothing yet gets the average."""
     bytes_read = {source: reached.passes[source] * partition.input_bytes[source] for source in partition.read_sources}
-    average = sum(reached.tokens) / max(sum(bytes_read.values()), 1)
+    average_token_rate = sum(reached.tokens) / max(sum(bytes_read.values()), 1)
+    all_records = sum(counts.get("records", 0) for counts in reached.counts)
+    average_records_per_token = all_records / max(sum(counts["tokens"] for counts in reached.counts), 1)
     rates = {}
     for source, size in bytes_read.items():
-        token_rate = reached.tokens[source] / size if size and reached.tokens[source] else average
+        token_rate = reached.tokens[source] / size if size and reached.tokens[source] else average_token_rate
         counts = reached.counts[source]
-        records_per_token = counts.get("records", 0) / max(counts["tokens"], 1)
+        records_per_token = counts.get("records", 0) / max(counts["tokens"], 1) or average_records_per_token
         record_rate = (token_rate * records_per_token) or GUESSED_RATES.records
         rates[source] = Rates(token_rate / partition.encoded_fraction, record_rate)
     return rates
