@@ -1,6 +1,7 @@
-"""Gives tests the examples of the manual, so that they run what a reader would type."""
+"""Gives tests the examples of the reference, so that they run what a reader would type."""
 
 import re
+import shlex
 
 from tests.support import ROOT
 
@@ -11,3 +12,9 @@ def example(page, language, heading=None):
     if heading:
         text = text[text.index(f"# {heading}\n") :]
     return re.search(rf"```{language}\n(.*?)```", text, re.DOTALL)[1].replace("\\\n", "")
+
+
+def arguments_of(command):
+    """Return the arguments that a line of shell passes to tokprep."""
+    words = shlex.split(command)
+    return words[words.index("tokprep") + 1 :]

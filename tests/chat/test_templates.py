@@ -130,8 +130,7 @@ def test_all_stock_templates_and_the_counts_in_the_docs():
     outcomes = Counter(outcome for path in paths[:: 1 if FULL else 9] for outcome in compare(path))
     assert outcomes["same"] > outcomes.total() / 2
     if FULL:
-        stated = re.findall(
-            r"^\| [^|]+ \| (\d+) \|$", (ROOT / "docs/reference/conversations.md").read_text(), re.MULTILINE
-        )
+        page = (ROOT / "docs/design/exactness.md").read_text()
+        stated = re.findall(r"^\| [^|]+ \| (\d+) \|$", page, re.MULTILINE)
         assert [*map(int, stated)] == [outcomes[key] for key in ("same", "differs", "no twin", "refused")]
-        assert f"{len(paths)} stock templates" in (ROOT / "docs/reference/conversations.md").read_text()
+        assert f"{len(paths)} stock templates" in page

@@ -1,6 +1,5 @@
 """Trainers' own readers get the mask."""
 
-import shlex
 from pathlib import Path
 
 import datasets
@@ -10,7 +9,7 @@ import torch
 import transformers
 
 from tests.chat.talk import SMOL, chat, conversations, expected, masked_in, plain_tokenizer, records
-from tests.manual import example
+from tests.manual import arguments_of, example
 from tests.sinks.test_packed_rows import QUIET
 from tests.sinks.test_trainers import recipe_of
 from tests.support import auto, build, cli, ids_in, mosaic_streaming, needs, slow, verify, write
@@ -47,7 +46,7 @@ def test_trl_takes_steps_on_the_command_of_the_docs():
     trl, _ = needs("trl"), needs("accelerate")
     write("chats.jsonl", records(TALKS))
     line = example("conversations.md", "sh")
-    assert "of those tokens" in cli(*shlex.split(line)[2:], "output_dir=out").stdout
+    assert "of those tokens" in cli(*arguments_of(line), "output_dir=out").stdout
     data = datasets.load_dataset("out", split="train", cache_dir="cache")
     config = trl.SFTConfig(
         max_length=None, max_steps=2, learning_rate=0.1, logging_steps=1, save_strategy="no", **QUIET

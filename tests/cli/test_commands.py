@@ -224,9 +224,10 @@ def test_a_saved_config_runs_no_code_and_looks_nothing_up():
 
 
 def test_the_stages_of_the_docs_plug_in_by_target():
-    write("my_stages.py", example("extending.md", "python").encode())
-    line = example("extending.md", "sh")
-    line = line.replace("python run.py", f"{sys.executable} {ROOT / 'run.py'}")
+    write("my_source.py", example("extending.md", "python", "Sources").encode())
+    write("my_sink.py", example("extending.md", "python", "Sinks").encode())
+    line = example("extending.md", "sh", "Sinks")
+    line = line.replace("tokprep", f"{sys.executable} {ROOT / 'run.py'}")
     subprocess.run(line, shell=True, check=True)
     assert Path("outputs/counting/train_000000.txt").read_text() == "49 256\n50 256\n51 256\n"
     assert "is intact" in cli("action=verify", "output_dir=outputs/counting").stdout

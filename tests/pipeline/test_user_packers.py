@@ -11,7 +11,7 @@ from tokprep.cli.summary import summarize
 from tokprep.packers import BestFit, fill_rows
 from tokprep.sinks import Npy
 
-exec(example("extending.md", "python", "A packer that pads"))
+exec(example("extending.md", "python", "Packers"))
 NextFit = globals()["NextFit"]
 
 

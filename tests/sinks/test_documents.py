@@ -1,13 +1,12 @@
 """`sink=documents`, as `datasets` and a later job read it."""
 
-import shlex
 from pathlib import Path
 
 import datasets
 import pytest
 
 import tokprep
-from tests.manual import example
+from tests.manual import arguments_of, example
 from tests.support import auto_ids, build, flat, ids_in, job, make_texts, manifest_of, slow, texts_in, write
 from tests.transforms.planting import SENTINELS
 from tokprep import Job, TokprepError
@@ -99,7 +98,7 @@ def test_what_cannot_work_is_refused_with_advice_that_does():
 def test_the_manual_cleans_a_corpus_and_trains_a_tokenizer_on_it():
     texts = make_texts(50, words=(80, 90))
     write("data/a.jsonl", [{"text": text, "id": number} for number, text in enumerate([*texts, "short", texts[0]])])
-    clean, tokenize = (shlex.split(line)[2:] for line in example("formats.md", "sh", "Keeping the text").splitlines())
+    clean, tokenize = map(arguments_of, example("formats.md", "sh", "Documents").splitlines())
     Job.from_overrides(clean).run()
     exec(example("formats.md", "python", "Training a tokenizer"), {})
     Job.from_overrides([*tokenize, "tokenizer.name=my_tokenizer"]).run()

@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import shlex
 from dataclasses import fields
 from itertools import chain, combinations, pairwise
 from pathlib import Path
@@ -12,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.manual import example
+from tests.manual import arguments_of, example
 from tests.support import build, cli, make_texts, manifest_of, texts_in, write
 from tests.transforms.planting import CHINESE, ENGLISH, FRENCH, SAMPLE, matches_in, removed_in, restyled
 from tokprep import TokprepError
@@ -225,7 +224,7 @@ def test_the_command_of_the_docs_for_several_layouts():
     with write("mmlu/ships_test.csv", b"").open("w") as file:
         csv.writer(file).writerow([OTHER_QUESTION, "ten, or so", "forty", "six", "two", "B"])
     line = example("transforms.md", "sh", "Benchmarks of several layouts")
-    cli(*shlex.split(line)[2:], "tokenizer=bytes", "output_dir=out")
+    cli(*arguments_of(line), "tokenizer=bytes", "output_dir=out")
     assert texts_in("out") == PAGES[1:]
     assert [line["transform"] for line in removed_in("out")] == ["arc", "mmlu"]
 

@@ -1,12 +1,11 @@
 """A user's function that reads a document's fields or gives reasons, and what a plan shows of it."""
 
-import shlex
 import zipfile
 from pathlib import Path
 
 import pytest
 
-from tests.manual import example
+from tests.manual import arguments_of, example
 from tests.support import build, ids_in, job, manifest_of, needs, plan, texts_in, write
 from tests.transforms.planting import removed_in
 from tokprep import Job, TokprepError
@@ -17,9 +16,9 @@ from tokprep.transforms import Drop
 
 def run_recipe(heading, module, monkeypatch):
     """Save the Python code under a heading of the manual, and run the command that follows it."""
-    write(f"{module}.py", example("transforms.md", "python", heading).encode())
+    write(f"{module}.py", example("extending.md", "python", heading).encode())
     monkeypatch.syspath_prepend(Path.cwd())
-    arguments = shlex.split(example("transforms.md", "sh", heading))[3:]
+    arguments = arguments_of(example("extending.md", "sh", heading))
     return Job.from_overrides([*arguments, "tokenizer=bytes", "output_dir=out"]).run().folder
 
 

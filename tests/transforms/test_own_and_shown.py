@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.manual import example
+from tests.manual import arguments_of, example
 from tests.support import (
     ROOT,
     build,
@@ -37,10 +37,10 @@ def shortened(text, to=5):
 
 
 def test_the_filter_of_the_docs_plugs_in_by_target():
-    write("my_filters.py", example("transforms.md", "python", "Your own").encode())
+    write("my_filters.py", example("extending.md", "python", "Transforms").encode())
     write("data/a.jsonl", ["letters 123", "12345 x", "letters 123", "words"])
-    line = example("transforms.md", "sh", "Your own").strip()
-    line = line.replace("python run.py", f"{sys.executable} {ROOT / 'run.py'}") + " tokenizer=bytes output_dir=out"
+    line = example("extending.md", "sh", "Transforms").strip()
+    line = line.replace("tokprep", f"{sys.executable} {ROOT / 'run.py'}") + " tokenizer=bytes output_dir=out"
     assert "1 by letters (25.0%), 1 by dedup (25.0%)" in subprocess.check_output(line, shell=True, text=True)
     assert texts_in("out") == ["letters 123", "words"]
     assert "is intact" in cli("action=verify", "output_dir=out").stdout
@@ -114,7 +114,7 @@ def test_the_command_of_the_docs_and_reproducing_it():
     write("data/a.jsonl", [SAMPLE[0] * 2, "short", SAMPLE[1] * 2, SAMPLE[0] * 2])
     write("benchmarks/test.jsonl", [SAMPLE[1]])
     line = example("transforms.md", "sh")
-    cli(*line.replace("'", "").split()[2:], "tokenizer=bytes", "output_dir=out")
+    cli(*arguments_of(line), "tokenizer=bytes", "output_dir=out")
     assert texts_in("out") == [SAMPLE[0] * 2]
     assert [line["transform"] for line in removed_in("out")] == ["length", "decontaminate", "dedup"]
     assert "the ids match" in cli("reproduce=out", "output_dir=again").stdout
