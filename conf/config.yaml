@@ -1,3 +1,4 @@
+# tokprep/cli/keys.toml describes each key, and `--help` prints that.
 defaults:
   - _self_
   - source: sample
@@ -10,21 +11,21 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-action: build  # or plan, inspect, verify, search
+action: build
 transform: {}  # filled by the group, as in 'transform=[length,dedup]'
 lang: null
 seq_len: null
 max_tokens: ${oc.select:source.suggests.max_tokens,null}
 max_docs: null
 max_rows: null
-shuffle: none  # or window, global
+shuffle: none
 shuffle_window: 10000
 seed: 42
 val_fraction: 0
 val_tokens: null
-val_seed: null  # by default, seed
+val_seed: null
 val_per_source: false
-after: null  # outputs whose documents to leave out
+after: null
 per_file: false
 parts: 1
 part: null
@@ -40,7 +41,7 @@ reproduce: null
 
 # For plan, inspect, verify and search
 text: null
-hits: 20  # how many to show
+hits: 20
 row: null
 split: train
 report: null
@@ -57,21 +58,3 @@ hydra:
   job:
     name: tokprep
     num: 0  # for ${hydra:job.num} outside a sweep
-  help:
-    template: |
-      tokprep turns text corpora into the token files that language models train on.
-
-      == Examples (in a checkout, `python run.py` in place of `tokprep`) ==
-      tokprep
-      tokprep source=oscar lang=fr,zh -m
-      tokprep source=files source.path=data/ tokenizer.name=EleutherAI/pythia-70m sink=megatron max_tokens=10B
-      tokprep source=files source.path=data/ seq_len=512,1024,2048 packer=best_fit -m
-      tokprep source=fineweb_edu shuffle=global packer=best_fit seq_len=4096 resources=slurm resources.tasks=32
-      tokprep source.path=data/ 'transform=[length,dedup,decontaminate]' transform.decontaminate.path=benchmarks/
-      tokprep action=plan tokenizer=gpt2,olmo2 lang=fr,zh -m
-      tokprep action=verify output_dir=outputs/NAME
-
-      == Groups (GROUP=OPTION) ==
-      $APP_CONFIG_GROUPS
-      == Keys (KEY=VALUE; a group's keys depend on its option, so try `sink=parquet --help`) ==
-      $CONFIG

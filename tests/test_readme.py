@@ -2,8 +2,6 @@ import re
 import shlex
 from pathlib import Path
 
-import yaml
-
 from tests.chat.talk import conversations, records
 from tests.support import ROOT, cli, make_texts, slow, write
 
@@ -37,11 +35,3 @@ def test_the_links_of_the_manual_lead_somewhere():
         for path, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text()):
             text = (page.parent / (path or page.name)).read_text().replace("'", "")
             assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text.lower(), (page.name, path, anchor)
-
-
-def test_the_config_reference_names_every_option_and_key():
-    named = set(re.findall(r"[`.](\w+)(?=[`=])", (ROOT / "docs/reference/keys.md").read_text()))
-    for path in (ROOT / "conf").rglob("*.yaml"):
-        config = yaml.safe_load(path.read_text())
-        keys = {*config, *config.get("resources", ()), path.stem} - {"config", "defaults", "hydra"}
-        assert keys <= named, path.name

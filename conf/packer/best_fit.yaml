@@ -1,2 +1,2 @@
 _target_: tokprep.packers.BestFit
-overflow: auto  # for a document longer than a row: split, truncate or drop
+overflow: auto

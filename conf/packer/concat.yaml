@@ -1,2 +1,2 @@
 _target_: tokprep.packers.Concat
-overflow: auto  # for a document longer than a row: split, truncate or drop
+overflow: auto

@@ -4,10 +4,10 @@ defaults:
 
 resources:
   _target_: tokprep.runtime.Resources
-  jobs: 2  # or tasks, at once
-  tasks: 1  # over which one job is spread
-  workers: auto  # for each job
-  connections: auto  # likewise
+  jobs: 2
+  tasks: 1
+  workers: auto
+  connections: auto
   scratch: null
 
 hydra:

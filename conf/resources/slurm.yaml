@@ -4,11 +4,11 @@ defaults:
 
 resources:
   _target_: tokprep.runtime.Slurm
-  tasks: 1  # over which one job is spread
+  tasks: 1
   partition: null
   account: null
   time_min: 240
-  cpus: 4  # for each task
+  cpus: 4
   mem_gb: 8
   array_width: 64
   requeues: 20

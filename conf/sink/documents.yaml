@@ -1,4 +1,4 @@
 _target_: tokprep.sinks.Documents
-shard_tokens: 256M  # this sink counts each byte of text as a token
+shard_tokens: 256M
 dtype: auto
-container: parquet  # or jsonl
+container: parquet

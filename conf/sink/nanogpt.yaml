@@ -1,3 +1,3 @@
 _target_: tokprep.sinks.NanoGpt
-shard_tokens: null  # always one file
+shard_tokens: null
 dtype: auto

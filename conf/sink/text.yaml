@@ -1,4 +1,4 @@
 _target_: tokprep.sinks.Text
 shard_tokens: 100M
 dtype: auto
-container: pt  # or jsonl
+container: pt

@@ -1,3 +1,3 @@
 _target_: tokprep.sinks.Torch
-shard_tokens: null  # one tensor
+shard_tokens: null
 dtype: auto

@@ -1,5 +1,5 @@
 _target_: tokprep.sources.Mix
-sources: null  # by name: preset (default: files), its keys, lang, weight, max_epochs
+sources: null
 
 # For each source that does not set them itself
 text_key: null

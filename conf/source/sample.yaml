@@ -3,6 +3,6 @@ lang: ${lang}
 text_key: auto
 join: "\n"
 where: null
-keep: []  # fields to store with each document
-on_error: fail  # or skip, replace
+keep: []
+on_error: fail
 max_document_bytes: 64Mi

@@ -1,14 +1,14 @@
 # @package transform.decontaminate
 _target_: tokprep.transforms.Decontaminate
-path: ???  # the benchmarks: a file, folder, glob or URL, or a list of them
+path: ???
 text_key: auto
-ngram: 13  # in words
-sources: null  # in a mix, the entries to which it applies
+ngram: 13
+sources: null
 # The rest say how to read the benchmarks, as for source=files.
-join: "\n"  # null makes each field and each list element an item of its own
+join: "\n"
 where: null
 chat: false
-on_error: fail  # or skip, replace
+on_error: fail
 max_document_bytes: 64Mi
 format: auto
 encoding: null
@@ -19,5 +19,5 @@ header: true
 delimiter: auto
 quoted: true
 escape: null
-split: null  # all splits
+split: null
 revision: null

@@ -1,7 +1,7 @@
 # @package transform.length
 _target_: tokprep.transforms.Length
-min_chars: null  # 200, if none of the four is set
+min_chars: null
 max_chars: null
-min_tokens: null  # BOS and EOS aside
+min_tokens: null
 max_tokens: null
-sources: null  # in a mix, the entries to which it applies
+sources: null

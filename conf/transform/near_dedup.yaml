@@ -1,7 +1,7 @@
 # @package transform.near_dedup
 _target_: tokprep.transforms.NearDedup
-ngram: 5  # in words
+ngram: 5
 bands: 14
 rows: 8
-threshold: null  # a Jaccard similarity such as 0.8, in place of bands and rows
-sources: null  # in a mix, the entries to which it applies
+threshold: null
+sources: null

@@ -165,11 +165,6 @@ def test_settings_that_cannot_work_are_refused_at_once(arguments, message):
         typed(*arguments)
 
 
-def test_help_has_the_groups_and_examples():
-    text = cli("--help").stdout
-    assert "source=oscar lang=fr,zh -m" in text and "packer: best_fit, concat, pad" in text
-
-
 @slow
 def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(monkeypatch, caplog):
     path = write("a.jsonl", make_texts(3000))

@@ -2,10 +2,9 @@
 
 `main` prepares the process and starts Hydra, with the arguments that `flags` has rewritten. Hydra calls `task` for each
 job, by way of `sweep` if there are several. `launch`, `slurm` and `waiting` run a sweep as tasks in other processes.
-`summary` and `views` format what is printed.
+`summary` and `views` format what is printed. `help` answers `--help` from keys.toml, without Hydra.
 """
 
-import argparse
 import gc
 import logging
 import os
@@ -16,7 +15,7 @@ from typing import NoReturn
 from tokprep.cli.pipes import ignore_closed_pipes
 from tokprep.config.location import CONF, IS_INSTALLED
 from tokprep.errors import TokprepError, log
-from tokprep.runtime.worker import tune_memory
+from tokprep.settings import VERSION
 
 _QUIET_SECONDS = 60
 
@@ -43,12 +42,28 @@ class _RepeatedWarningFilter(logging.Filter):
 
 def main() -> NoReturn:
     """Run the command in `sys.argv`, and exit with its status."""
+    ignore_closed_pipes()
+    if "--help" in sys.argv or "-h" in sys.argv:
+        from tokprep.cli.help import help_text
+
+        print(help_text())
+    elif "--version" in sys.argv:
+        print(f"tokprep {VERSION}")
+    else:
+        _run_jobs()
+    gc.freeze()  # This spares the interpreter a last garbage collection.
+    sys.exit(0)
+
+
+def _run_jobs() -> None:
+    """Prepare this process and run Hydra. If that fails or is interrupted, exit with a message."""
+    from tokprep.runtime.worker import tune_memory
+
     # tokprep does no linear algebra, and OpenBLAS would start a thread for each core in each process.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if not IS_INSTALLED:  # A cluster's tasks have to find this checkout too.
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CONF.parent), os.environ.get("PYTHONPATH")]))
     tune_memory()
-    ignore_closed_pipes()
     log.addFilter(_RepeatedWarningFilter())
     signal.signal(signal.SIGTERM, _raise_terminated)
     try:
@@ -60,8 +75,6 @@ def main() -> NoReturn:
         sys.exit(128 + signal_number)  # A shell reports the same status for a process that the signal has killed.
     except TokprepError as error:
         sys.exit(f"error: {error}")
-    gc.freeze()  # This spares the interpreter a last garbage collection.
-    sys.exit(0)
 
 
 def _raise_terminated(*_: object) -> NoReturn:
@@ -69,6 +82,8 @@ def _raise_terminated(*_: object) -> NoReturn:
 
 
 def _run_hydra() -> None:
+    import argparse
+
     import hydra
     from hydra.errors import HydraException
     from omegaconf.errors import OmegaConfBaseException

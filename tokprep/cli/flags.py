@@ -21,7 +21,7 @@ _OWN_CONFIG_ADVICE = (
 
 def for_hydra(typed: list[str]) -> list[str]:
     """Return the arguments that Hydra gets in place of those that were typed."""
-    flags, _ = get_args_parser().parse_known_args([argument for argument in typed if argument != "--help"])
+    flags, _ = get_args_parser().parse_known_args(typed)
     composer = Composer(flags.config_name, flags.config_path, flags.config_dir)
     if flags.config_name or flags.config_path:
         _check_own_config(composer, Path(flags.config_path or flags.config_dir or "."), flags.config_name or "config")

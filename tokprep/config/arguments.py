@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from tokprep.config.keys import syntax_of
-from tokprep.errors import TokprepError
+from tokprep.config.mistakes import not_a_setting
 from tokprep.settings import Syntax
 from tokprep.storage import credentials
 
@@ -42,6 +42,7 @@ class _Command:
     flags: list[str] = field(default_factory=list)  # With their values.
     overrides: list[tuple[str, str]] = field(default_factory=list)  # The key and the value of each `KEY=VALUE`.
     deletions: list[str] = field(default_factory=list)  # Each `~KEY`.
+    words: list[str] = field(default_factory=list)  # All else, which is a mistake.
 
     @property
     def keys(self) -> set[str]:
@@ -103,9 +104,9 @@ def _parse(arguments: list[str]) -> _Command:
         elif argument.startswith("~"):
             command.deletions.append(argument)
         else:
-            raise TokprepError(
-                f"{credentials.mask(argument)} is no setting. Write KEY=VALUE, as in source.path=data/; quote a glob."
-            )
+            command.words.append(credentials.mask(argument))
+    if command.words:
+        raise not_a_setting(command.words, command.keys)
     return command
 
 

@@ -1,11 +1,38 @@
-"""Reword Hydra's errors as one line that gives the cause and what to type."""
+"""Explain a mistake in a command, or an error of Hydra, in one line that gives the cause and what to type."""
 
 import re
+import shlex
 from collections import defaultdict
+from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 
 from tokprep.config.location import CONF
 from tokprep.errors import TokprepError, first_line, from_os_error
+
+_KEYS_OF_ACTIONS = {
+    "build": ["source.path"],
+    "plan": ["source.path"],
+    "inspect": ["output_dir"],
+    "verify": ["output_dir"],
+    "search": ["output_dir", "text"],
+}
+"""The keys that the words after an action are taken for, as in `tokprep inspect outputs/a`."""
+
+_PLACEHOLDERS = {"output_dir": "FOLDER", "text": "TEXT"}
+
+
+def not_a_setting(words: Sequence[str], typed_keys: Collection[str]) -> TokprepError:
+    """Explain arguments that lack the form KEY=VALUE. If the first is an action, give the keys that were meant."""
+    first, *values = words
+    if first in ("help", "version"):
+        return TokprepError(f"{first} is a flag. Write: --{first}")
+    if first not in _KEYS_OF_ACTIONS:
+        return TokprepError(f"{first} is no setting. Write KEY=VALUE, as in source.path=data/; quote a glob.")
+    missing_keys = [key for key in _KEYS_OF_ACTIONS[first] if key not in typed_keys]
+    settings = {key: _PLACEHOLDERS[key] for key in missing_keys if key in _PLACEHOLDERS}
+    settings |= zip(missing_keys, values, strict=False)
+    overrides = [f"action={first}", *(f"{key}={value}" for key, value in settings.items())]
+    return TokprepError(f"tokprep takes KEY=VALUE and has no subcommands. Write: {shlex.join(overrides)}")
 
 
 def explain(error: BaseException) -> TokprepError:
