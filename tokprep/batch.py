@@ -22,16 +22,17 @@ PADDING = tables.PADDING
 
 @dataclass(frozen=True)
 class Batch:
-    """A list of *entries*, which are documents, or after packing the pieces of documents and the padding of rows.
+    """A list of *entries* with their ids. An entry is a document, a piece of one, or a run of padding.
 
-    Make new batches with the methods here, which carry each entry's origin and loss mask along.
+    Make new batches with the methods here, which carry each entry's origin and loss mask along. `len(batch)`
+    counts the entries, and `batch[start:stop]` selects some.
 
     Args:
         ids: The ids of all entries, back to back.
         table: A structured array with a record for each entry. `table["length"]` is the number of its ids.
         columns: Further arrays with a value for each id, such as the loss mask, by name.
 
-    Example:
+    Examples:
         >>> batch = Batch.of([[1, 2], [3], [4, 5, 6]])
         >>> batch.ids.tolist(), batch.table["length"].tolist()
         ([1, 2, 3, 4, 5, 6], [2, 1, 3])

@@ -17,18 +17,19 @@ from tokprep.tables import Array, Status, count_up
 
 
 class Input(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One file of a source, or anything else that it reads as a sequence of records.
+    """One file of a source, or anything else that it reads as a sequence of records. Construct it with keywords.
 
-    Args:
-        path: A name that no other input has. It need not be a file.
-        size: The size in bytes. Progress, estimates and units go by it.
+    Attributes:
+        path: A name that no other input has. It need not be a file. Only this and `size` are required.
+        size: The size in bytes, from which progress, estimates and units are computed.
         name: The relative path within the source, which `per_file` needs to name the output.
-        stamp: A string that changes whenever the content may have.
+        stamp: A string that changes whenever the content may have changed. A job that resumes notices changes only
+            by `size` and `stamp`. `cache_dir` needs a stamp on every input, or a `Listing.commit`.
         splittable: Whether it may be read in several units, in parallel.
         detail: A string for the source's own use.
         copy_of: Set by `reproduce=`. It is the original's path, if one of the two is remote and the other is not.
 
-    Example:
+    Examples:
         >>> Input(path="s3://corpus/a.jsonl", size=1000).is_remote
         True
     """
@@ -57,14 +58,15 @@ class Input(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Listing(msgspec.Struct, kw_only=True):
-    """The inputs that a source has found.
+    """The inputs that a source has found. Construct it with keywords, of which only `inputs` is required.
 
-    Args:
+    Attributes:
         inputs: At least one input, in an order that depends on the data and the settings alone.
         passed_over: The files that were found, but ignored as they are not data.
         other_splits: The files that were left out as they belong to another split.
         warnings: Messages for the summary and the manifest.
-        commit: A version which promises that the inputs never change, so that they are not listed again.
+        commit: A version which promises that the inputs never change, so that they are not listed again. If the
+            source has a setting named `revision`, `reproduce` sets that to the commit.
     """
 
     inputs: list[Input]
@@ -79,6 +81,11 @@ class Unit(NamedTuple):
 
     It consists of the records whose first byte is in `range(start, end)`. `end` may lie past the input's end. An input
     that is not `splittable` is one unit.
+
+    Attributes:
+        input: The input to read.
+        start: The first byte of the range.
+        end: The byte after the range.
     """
 
     input: Input
@@ -127,13 +134,14 @@ class Records:
         numbers: Each text's record number, from 1. By default, the unit's texts are counted.
         skips: The status and the cause for each record that is skipped, by its index in `texts`.
         position: The byte of the input that reading has reached, for progress and estimates.
-        from_unit_start: Whether `numbers` count from the unit's start, and not from the input's.
+        from_unit_start: Whether `numbers` count from the unit's start, and not from the input's. Set it for a
+            splittable input, unless you give numbers that count from the input's start.
         noun: What `numbers` count, such as "line", for messages.
         notes: The reader's notes, each with an index in `texts`.
         kept: For `source.keep`, a line of JSON for each text. A skipped record's line is empty.
         path: If the only text is a whole file, that file's path within the source.
 
-    Example:
+    Examples:
         >>> records = Records([b"The first document.", "Le deuxième.".encode()])
     """
 
@@ -151,7 +159,9 @@ class Records:
 class Source(Protocol):
     """What a job needs of a source. Any object with these two methods will do.
 
-    Example:
+    Keys such as `source.where` and `source.on_error` belong to the built-in sources, and do not apply to yours.
+
+    Examples:
         >>> class Greetings:
         ...     def listing(self):
         ...         return Listing(inputs=[Input(path="greetings", size=12)])
@@ -161,10 +171,13 @@ class Source(Protocol):
     """
 
     def listing(self) -> Listing:
-        """List the inputs, in an order that depends on the data and the settings alone."""
+        """List the inputs, in an order that depends on the data and the settings alone.
+
+        A job that resumes calls this again.
+        """
 
     def read(self, unit: Unit) -> Iterator[Records]:
-        """Yield a unit's documents. This runs in a worker, perhaps more than once, and must always give the same."""
+        """Yield a unit's documents. This runs in a worker, and must give the same records each time it is called."""
 
 
 class Damage(Exception):

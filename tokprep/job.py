@@ -43,6 +43,8 @@ _WHAT_TO_GIVE = {
 class Job(Spec):
     """A job turns a corpus into token files. Its arguments are named like the keys of the command line.
 
+    The main ones are below. docs/reference/keys.md has the others. A job does not take the keys of the actions.
+
     Args:
         source: A path, a list of texts, a `datasets.Dataset`, or an object from `tokprep.sources`.
         tokenizer: A name on the Hub, a folder, or a `Tokenizer`.
@@ -56,11 +58,11 @@ class Job(Spec):
         resources: A `Resources`, with the number of workers.
         output_dir: A folder or s3://BUCKET/FOLDER. By default, a folder in outputs/ that is named after the settings.
 
-    docs/reference/keys.md has the other keys.
-
-    Example:
+    Examples:
+        ```python
         job = Job(source="data/", tokenizer="gpt2", seq_len=2048, output_dir="out")
         print(job.run().tokens)
+        ```
     """
 
     def __post_init__(self) -> None:
@@ -86,7 +88,7 @@ class Job(Spec):
             return plan(self, open_store(location_of(self)))
 
     def run(self) -> Result:
-        """Build the output on this machine, go on with it, or find that it is finished."""
+        """Build the output on this machine. An unfinished output is resumed, and a finished one is left as it is."""
         with explained():
             store = store_of(self)
             with store.working():

@@ -24,7 +24,7 @@ _BATCH_TOKENS = 1 << 20  # `fill_rows` yields about this many at a time.
 class Packer(Protocol):
     """What a job needs of a packer. Any object with these two members will do.
 
-    Example:
+    Examples:
         >>> class OneToARow:
         ...     pads = True
         ...
@@ -39,12 +39,13 @@ class Packer(Protocol):
     """If true, `pack` must yield whole rows, with their padding. If false, the job cuts its ids into rows."""
 
     def pack(self, documents: Batch, row_tokens: int, pad_id: int) -> Iterator[Batch]:
-        """Yield up to `shuffle_window` documents in the order and the shape in which they are to be written.
+        """Arrange up to `shuffle_window` documents, and yield them in the order in which they are to be written.
 
         This runs in a worker. It must give the same result for the same documents, and keep nothing between calls.
+        It is called only if the job has rows. The manifest counts any tokens that it leaves out or adds.
 
         Args:
-            documents: The documents, each with its separator.
+            documents: The documents, each with its EOS.
             row_tokens: The length of a row.
             pad_id: The id with which to fill up a row.
         """
@@ -67,7 +68,7 @@ class Concat(_BuiltIn):
         overflow: What to do with a document that is longer than a row: "split", "truncate" or "drop". The default,
             "auto", splits text and drops conversations.
 
-    Example:
+    Examples:
         >>> next(Concat().pack(Batch.of([[1, 1], [2, 2, 2, 2]]), row_tokens=3, pad_id=0)).ids.reshape(-1, 3).tolist()
         [[1, 1, 2], [2, 2, 2]]
     """
@@ -109,7 +110,7 @@ class Pad(ByLength):
         overflow: What to do with a document that is longer than a row: "split", "truncate" or "drop". The default,
             "auto", splits text and drops conversations.
 
-    Example:
+    Examples:
         >>> next(Pad().pack(Batch.of([[1, 1, 1, 1], [2]]), row_tokens=3, pad_id=0)).ids.reshape(-1, 3).tolist()
         [[1, 1, 1], [1, 0, 0], [2, 0, 0]]
     """
@@ -129,7 +130,7 @@ class BestFit(ByLength):
         overflow: What to do with a document that is longer than a row: "split", "truncate" or "drop". The default,
             "auto", splits text and drops conversations.
 
-    Example:
+    Examples:
         >>> documents = Batch.of([[1, 1], [2, 2, 2], [3], [4]])
         >>> next(BestFit().pack(documents, row_tokens=4, pad_id=0)).ids.reshape(-1, 4).tolist()
         [[1, 1, 4, 0], [2, 2, 2, 3]]
@@ -195,7 +196,7 @@ def cut(documents: Batch, row_tokens: int) -> Batch:
         documents: The documents to cut. The ids are not copied.
         row_tokens: The length of a row.
 
-    Example:
+    Examples:
         >>> cut(Batch.of([[1, 2, 3], [4]]), row_tokens=2).tolist()
         [[1, 2], [3], [4]]
     """
@@ -212,7 +213,7 @@ def fill_rows(pieces: Batch, rows: Sequence[int] | Array, row_tokens: int, pad_i
         row_tokens: The length of a row.
         pad_id: The id with which to fill up a row.
 
-    Example:
+    Examples:
         >>> next(fill_rows(Batch.of([[1], [2], [3]]), [9, 5, 9], row_tokens=3, pad_id=0)).ids.reshape(-1, 3).tolist()
         [[2, 0, 0], [1, 3, 0]]
     """

@@ -1,6 +1,14 @@
 """Print the figures under Sizing in docs/reference/clusters.md: `python -m tests.benchmarks.sizing`.
 
 Nothing runs at these sizes. The counts come from tokprep's own model and sizes, and from small Bloom filters.
+
+The times in the manual are these counts divided by the following rates. Put in your own for another cluster.
+
+- A core encodes and writes 20M tokens a second, on a fast engine. This was measured on two cores.
+- The one process orders 0.5B tokens a second with a global shuffle and best fit, and 1B without. This was measured too.
+- The shared file system moves 10 GB and opens 50,000 files a second, for all tasks together. This is assumed. Its
+  traffic is the input, plus one write and one read of both the temporary tokens and the shards.
+- A small read from a local SSD takes 100 microseconds. This is assumed, and so is that the page cache serves none.
 """
 
 import tempfile

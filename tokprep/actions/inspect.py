@@ -37,24 +37,41 @@ _MOST_REMOVED_LINES = 1_000_000  # How far into removed.log to look for examples
 
 
 class Segment(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """A piece of one document in a row, or padding."""
+    """A piece of one document in a row, or padding.
+
+    Attributes:
+        tokens: Its length in tokens.
+        origin: Its file and record, or "padding".
+        kept: Its document's fields, as `source.keep` names them.
+        position: The position of its first token in its document.
+        text: Its decoded text.
+        ids: Its ids.
+        stretches: If there is a loss mask, its text in trained and untrained parts.
+    """
 
     tokens: int
-    origin: str  # Its file and record, or "padding".
-    kept: dict[str, Any]  # The fields of `source.keep`.
-    position: int  # Of its first token in its document.
+    origin: str
+    kept: dict[str, Any]
+    position: int
     text: str | None
     ids: list[int] | None
-    stretches: list[Stretch] | None = None  # With a loss mask: its text, cut into what is trained and what is not.
+    stretches: list[Stretch] | None = None
 
 
 class Row(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """A decoded row, or a document if the output has no rows."""
+    """A decoded row, or a document if the output has no rows.
+
+    Attributes:
+        row: Its number in the split, from 0.
+        file: The shard that holds it.
+        segments: Its pieces of documents, and any padding.
+        text: Its text, only if the format stores text instead of ids.
+    """
 
     row: int
     file: str
     segments: list[Segment]
-    text: str | None = None  # Only if the format stores text and no ids.
+    text: str | None = None
 
 
 class Removed(msgspec.Struct, kw_only=True):
@@ -70,7 +87,18 @@ class Removed(msgspec.Struct, kw_only=True):
 
 
 class Contents(msgspec.Struct, kw_only=True):
-    """What a finished output holds. The fields up to `sources` are the manifest's, and the rest describe one split."""
+    """What `inspect` returns for a finished output.
+
+    It has the manifest's totals, such as `tokens`, `documents` and `skipped`, and these attributes.
+
+    Attributes:
+        split: The split that the next four attributes describe.
+        tokens_by_source: The tokens that each source has in it.
+        histogram: The documents' lengths. Each bin has a range of tokens (`from`, `to`) and its number of `documents`.
+        row_noun: "row", or "document" if the output has no rows.
+        rows: The decoded rows.
+        removed: A few documents that each transform has removed.
+    """
 
     folder: str
     finished: Literal[True] = True
@@ -89,27 +117,39 @@ class Contents(msgspec.Struct, kw_only=True):
     sources: list[SourceReport]
     split: str
     tokens_by_source: dict[str, int]
-    histogram: list[dict[str, int]]  # Each bin says how many `documents` have `from` so many tokens `to` so many.
-    row_noun: str  # "row", or "document" if the output has no rows.
+    histogram: list[dict[str, int]]
+    row_noun: str
     rows: list[Row]
-    removed: list[Removed]  # A few examples for each transform.
+    removed: list[Removed]
 
 
 class Unfinished(msgspec.Struct, kw_only=True):
-    """How far the build of an output has come. `inspect` returns this if there is no manifest yet."""
+    """What `inspect` returns for an output that is not finished.
+
+    Attributes:
+        fraction: An estimate of how much of the input has been read.
+        shards: The number of finished training shards.
+        tokens: The tokens in those shards.
+        documents: The documents in those shards.
+        damaged: The number of records that were skipped as damaged.
+        missing_parts: The parts that are not finished.
+        running: Whether any process is building the output, or any task is queued for it.
+        tasks: The state of the current phase's tasks, with `resources=slurm` or `resources=parallel`.
+        slurm_jobs: The ids of its tasks, as `scancel` takes them.
+    """
 
     folder: str
     finished: Literal[False] = False
-    fraction: float  # Of the reading, as an estimate.
-    shards: int  # This and the next two are of the training shards that are published.
+    fraction: float
+    shards: int
     tokens: int
     documents: int
-    damaged: int  # The records that were skipped as damaged.
+    damaged: int
     parts: int
     missing_parts: list[int]
-    running: bool  # Whether any process is building it, or any task is queued for it.
-    tasks: PhaseCounts | None  # Of the phase that is under way, with `resources=slurm` or `resources=parallel`.
-    slurm_jobs: list[str]  # The ids of its tasks, as `scancel` takes them.
+    running: bool
+    tasks: PhaseCounts | None
+    slurm_jobs: list[str]
 
 
 def inspect(
@@ -133,11 +173,12 @@ def inspect(
         The `Contents`. If the output is not finished, its `finished` is false, and it tells how far the build has come.
         For a folder of outputs, an `Overview` lists them.
 
-    Example::
-
+    Examples:
+        ```python
         contents = tokprep.inspect("outputs/web", row=1234)
         for segment in contents.rows[0].segments:
             print(segment.origin, segment.text)
+        ```
     """
     row = optional_count("row", row, minimum=0)
     seq_len = optional_count("seq_len", seq_len)

@@ -57,20 +57,37 @@ class SourceEstimate(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class Estimate(msgspec.Struct, kw_only=True):
-    """What `Job.plan` returns. A figure is None where the sample cannot tell it."""
+    """What `Job.plan` returns. A figure is None if the sample cannot tell it.
+
+    Attributes:
+        folder: The output that the job would write.
+        folder_state: "new", "unfinished" or "finished".
+        files: The number of input files.
+        input_bytes: Their total size.
+        engine: The engine that would tokenize. `engine_reason` says why it was chosen.
+        warning: A warning about the tokenizer, if there is one.
+        tokens: The tokens in the training split.
+        trained: The fraction of those tokens that the loss mask trains on, if there is a mask.
+        shards: The number of shards.
+        disk_bytes: The size of the finished output.
+        peak_disk_bytes: The most disk space in use during the job, including temporary files.
+        seconds: The time to build, without downloads and start-up.
+        budget_met: Whether the sources have enough text for `max_tokens`.
+        sources: What the sample has shown of each source, such as its files, an example and the removed fractions.
+    """
 
     folder: str
-    folder_state: str  # new, unfinished or finished
+    folder_state: str
     files: int
     input_bytes: int
     tokenizer: str
     engine: str
     engine_reason: str
-    warning: str | None  # About the tokenizer.
+    warning: str | None
     max_tokens: int | None
     workers: int
-    tokens: int | None = None  # In the training split.
-    trained: float | None = None  # The fraction of those that are trained, if there is a loss mask.
+    tokens: int | None = None
+    trained: float | None = None
     bytes_per_token: float | None = None
     shards: int | None = None
     disk_bytes: int | None = None

@@ -54,30 +54,53 @@ _TEXT_ROWS_WARNING = (
 
 
 class Hit(msgspec.Struct, frozen=True, kw_only=True):
-    """One occurrence of the text."""
+    """One occurrence of the text.
+
+    Attributes:
+        split: The split that has it.
+        row: The row in which it begins, from 0. If the output has no rows, this is the document's number.
+        token: The token in which it begins, counted from the start of the split.
+        file: The shard that holds it.
+        origin: Where its document came from, in words. The next four attributes say the same as data.
+        input: The document's input file.
+        record: The document's line or table row, from 1.
+        member: If the input is an archive, the number of the member that has the record.
+        after_byte: The byte from which `record` counts. It is 0 unless the input is no longer there.
+        kept: The document's fields, as `source.keep` names them.
+        before: Up to 120 bytes of the document before the occurrence.
+        after: Up to 120 bytes of the document after it.
+    """
 
     split: str
-    row: int  # The row in which it begins, as `inspect` counts. If there are no rows, the document's number.
-    token: int  # The token in which it begins, counted from the start of the split.
+    row: int
+    token: int
     file: str
-    origin: str | None = None  # The next four fields, in words.
+    origin: str | None = None
     input: str | None = None
     record: int | None = None
-    member: int = 0  # If the input is an archive, the number of the member that has the record.
-    after_byte: int = 0  # The byte from which `record` counts. It is 0 unless the input is no longer there.
+    member: int = 0
+    after_byte: int = 0
     kept: dict[str, Any] = {}
-    before: str  # This and `after` are some of the text around it, from the same document.
+    before: str
     after: str
 
 
 class SearchResult(msgspec.Struct, frozen=True, kw_only=True):
-    """What `search` has found."""
+    """What `search` returns.
+
+    Attributes:
+        text: The text that was searched for, after any change by the tokenizer.
+        count: The number of all occurrences.
+        hits: The first few occurrences.
+        row_noun: "row", or "document" if the output has no rows.
+        warnings: Reasons why the result may not be what you expect.
+    """
 
     folder: str
-    text: str  # The text that was searched for, as the tokenizer stores it.
-    count: int  # The number of all occurrences.
-    hits: list[Hit]  # The first few occurrences.
-    row_noun: str  # "row", or "document" if the output has no rows.
+    text: str
+    count: int
+    hits: list[Hit]
+    row_noun: str
     warnings: list[str]
 
 
@@ -102,10 +125,11 @@ def search(
         workers: The number of processes. By default, there is one for each core.
         trust_remote_code: Allow a tokenizer that comes with its own code to run.
 
-    Example::
-
+    Examples:
+        ```python
         for hit in tokprep.search("outputs/web", "low tide").hits:
             print(hit.row, hit.origin, hit.before, hit.after)
+        ```
     """
     _check_text(text)
     max_hits = count("hits", hits, minimum=0)

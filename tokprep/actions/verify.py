@@ -61,12 +61,19 @@ class Problem(msgspec.Struct, frozen=True):
 
 
 class Verdict(msgspec.Struct, frozen=True, kw_only=True):
-    """The result of `verify`. It is true if the output is intact."""
+    """What `verify` returns. As a condition, it is true if the output is intact.
+
+    Attributes:
+        sound: Whether the output is intact, which means that there are no problems.
+        files: How many files were checked.
+        sample: What was tokenized again, or why nothing was.
+        problems: For each bad file, its name in `file` and what is wrong in `problem`.
+    """
 
     folder: str
-    sound: bool  # Whether the output is intact, which means that there are no problems.
-    files: int  # How many files were checked.
-    sample: str  # What was encoded again, or why nothing was.
+    sound: bool
+    files: int
+    sample: str
     problems: list[Problem]
 
     def __bool__(self) -> bool:
@@ -74,17 +81,18 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def verify(folder: Location, *, workers: int | str = "auto", trust_remote_code: bool = False) -> Verdict:
-    """Check every file of an output, and encode a sample of its documents again. A bad file raises no exception.
+    """Check every file of an output, and encode a sample of its documents again. The result lists any bad files.
 
     Args:
         folder: The output's path, or its `s3://` URL.
         workers: The number of processes. By default, there is one for each core.
         trust_remote_code: Allow a tokenizer that comes with its own code to run, for the sample.
 
-    Example::
-
+    Examples:
+        ```python
         for problem in tokprep.verify("outputs/web").problems:
             print(problem.file, problem.problem)
+        ```
     """
     with explained():
         store = open_store(folder)

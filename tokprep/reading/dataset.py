@@ -28,10 +28,15 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
     """Rows of tokens for training, memory-mapped from an output folder or from bare token files.
 
     An item is a dict of int64 tensors of the length `seq_len`. It always has `input_ids`. Rows run across the edges of
-    files, and only a last short row is left out.
+    files, and only a last short row is left out. A `collate_fn` gets the items as mappings that are not of the type
+    `dict`. The data set pickles without its data, and keeps at most 64 files open.
+
+    `vocab_size`, `eos_id`, `pad_id` and `token_bytes` describe the output's tokenizer. They raise an error for bare
+    token files, and for several outputs that disagree on them.
 
     Args:
-        path: An output folder, a token file, a folder or glob of token files, or a list of these.
+        path: An output folder, a token file, a folder or glob of token files, or a list of these. A list is
+            joined end to end.
         seq_len: The tokens in a row. It defaults to the output's own row length, and bare files need it.
         split: `"train"` or `"val"`.
         source: With `split="val"`, the source of a mix whose own validation set to read.
@@ -39,13 +44,11 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
         labels: Add `labels`: the ids, with -100 for padding and for all of a conversation except its replies.
         position_ids: Add `position_ids`, which restart at each document. Each document's first label is then -100.
 
-    Attributes:
-        vocab_size, eos_id, pad_id, token_bytes: What a model and its evaluation need to know of an output's tokenizer.
-
-    Example::
-
+    Examples:
+        ```python
         dataset = TokenDataset("outputs/web", seq_len=1024, labels=True)
         loader = DataLoader(dataset, batch_size=32, sampler=TokenSampler(dataset))
+        ```
     """
 
     def __init__(
@@ -119,7 +122,10 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
 
     @cached_property
     def token_bytes(self) -> Array:
-        """A NumPy array with each id's length in bytes, for a loss in bits per byte. Special tokens have 0."""
+        """A NumPy array with each id's length in bytes, for a loss in bits per byte. Special tokens have 0.
+
+        It is not available for a tokenizer that is written in Python and has no tokenizer.json.
+        """
         self._tokenizer_field("vocabulary_hash")  # All outputs must have the first one's vocabulary.
         with explained():
             return token_lengths(self._outputs[0].tokenizer())
@@ -129,7 +135,10 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
 
         For example, `[{"input": "/data/a.jsonl", "record": 72, "id": "x"}]`. Padding has None for `input` and
         `record`, and a bare file has None for `record`. In an output of `source=mix`, a document also has the name of
-        its `source`.
+        its `source`. A document from an archive has its `member`. `after_byte` is there if `record` counts from it.
+
+        A kept field named `input`, `record`, `member` or `after_byte` gets the prefix `kept.`. If one is named
+        `source`, the mix's source is under `mix.source`.
         """
         (row_start,) = self._row_starts([row])
         described: list[dict[str, Any]] = []

@@ -57,22 +57,27 @@ class _Located(NamedTuple):
 class TokenMix(Dataset[dict[str, torch.Tensor]]):
     """The rows of several `TokenDataset`s, mixed by weight and shuffled. `mix[p]` is the row at position p.
 
-    No row is repeated before all of its data set's rows have been used. A further stage changes nothing before it.
+    No row is repeated before all of its data set's rows have been used. Adding a stage changes no earlier row.
+    Any run of positions within a stage has each data set's share, to within a few rows.
+
+    A process maps at most a quarter as many files as `ulimit -n` allows, and never more than 4,096. With more shards
+    than that, reading is slower, so raise the limit or build larger shards.
 
     Args:
         datasets: The data sets, by name. They must have the same tokenizer, `seq_len` and `position_ids`. If one of
-            them has `labels`, every row of the mix has.
+            them has `labels`, every row of the mix gets labels.
         stages: A list of `(rows, weights)`. `weights` maps names to their relative shares of those rows, and a data set
             that it does not name gets none.
         seed: With the stages, this decides the order. It has to be the same on all ranks.
-        max_epochs: How often the stages may go through a data set. It is one number for all, or a dict by name, where
-            the default is 1.
+        max_epochs: How many times the stages may go through a data set. It is one number for all, or a dict by name,
+            where the default is 1. Stages that need more are refused at the start.
 
-    Example::
-
+    Examples:
+        ```python
         datasets = {"web": TokenDataset("outputs/web"), "code": TokenDataset("outputs/code")}
         mix = TokenMix(datasets, [(900_000, {"web": 9, "code": 1}), (100_000, {"web": 1, "code": 1})])
         loader = DataLoader(mix, batch_size=32, sampler=TokenSampler(mix, shuffle=False))
+        ```
     """
 
     def __init__(

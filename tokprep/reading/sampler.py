@@ -24,25 +24,26 @@ _BLOCK_ROWS = 4096  # How many positions are turned into rows at a time.
 
 
 class TokenSampler(Sampler[int]):
-    """A seeded order of a data set's rows, which is shared out among the ranks and can be resumed.
+    """Shuffle a data set's rows, and divide them among the ranks. The sampler's position can be saved and restored.
 
-    All ranks get equally many rows, so an epoch's last rows, fewer than `world_size`, are left out.
+    All ranks get equally many rows, so up to `world_size - 1` rows are left out of each epoch.
 
     Args:
-        dataset: The data set. Of any but a `TokenMix`, only the length is used.
+        dataset: The data set. It may be any object with a length.
         seed: With the epoch, this decides the order. It has to be the same on all ranks.
         shuffle: With False, the rows come in their stored order. A `TokenMix` is shuffled already, and needs False.
         rank: This process's number. It defaults to that of `torch.distributed`, or else to 0.
         world_size: The number of ranks. It defaults to that of `torch.distributed`, or else to 1.
 
-    Example::
-
+    Examples:
+        ```python
         sampler = TokenSampler(dataset, seed=42)
         loader = DataLoader(dataset, batch_size=32, sampler=sampler)
         for epoch in range(3):
             sampler.set_epoch(epoch)
             for batch in loader:
                 ...
+        ```
     """
 
     def __init__(
@@ -77,7 +78,7 @@ class TokenSampler(Sampler[int]):
         self._is_resuming = False  # Whether the next iteration begins at a loaded position, and not at 0.
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch's order. Naming the epoch that was just loaded keeps the loaded position."""
+        """Choose the epoch's order. After `load_state_dict`, setting the same epoch keeps the restored position."""
         if epoch != self._epoch:
             self._epoch = epoch
             self._move_to(0, is_resuming=False)
@@ -99,8 +100,8 @@ class TokenSampler(Sampler[int]):
     def state_dict(self, rows_done: int | None = None) -> dict[str, int]:
         """Return the state to save with a checkpoint. It is the same on every rank, if taken after the same step.
 
-        A DataLoader with workers asks for rows ahead of their use. There, pass as `rows_done` how many this rank has
-        trained on since it began iterating.
+        A DataLoader with workers asks for rows ahead of their use. With such a loader, set `rows_done` to the number
+        of rows that this rank has trained on since it began iterating.
         """
         if rows_done is None:
             rows_done = self._yielded
@@ -110,7 +111,7 @@ class TokenSampler(Sampler[int]):
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Make the next iteration continue from a saved state. The number of ranks may have changed.
 
-        So may the stages of a `TokenMix`, from the saved position on.
+        The stages of a `TokenMix` may also have changed, but only after the saved position.
         """
         position = state["position"]
         if self._mix and (position > self._rows or state.get("mix") != self._mix._fingerprint_before(position)):

@@ -27,7 +27,7 @@ class Resources:
         connections: How many downloads all workers together may have in flight. "auto" is 8 for each worker, and at
             most 512.
 
-    Example:
+    Examples:
         >>> from tokprep import Job
         >>> from tokprep.sources import Files
         >>> job = Job(source=Files(path="data/"), resources=Resources(workers=4, scratch="$TMPDIR"))
@@ -94,10 +94,12 @@ class Slurm(Resources):
         cpus: The CPUs of a task.
         mem_gb: The memory of a task, in gigabytes. Allow 0.5 for each worker, and 1 more.
         array_width: How many tasks may run at once.
-        requeues: How often a task that runs out of time is queued again. It resumes where it stopped.
+        requeues: How many times a task that runs out of time is queued again. It resumes where it stopped.
 
-    Example:
+    Examples:
+        ```sh
         tokprep source=fineweb resources=slurm resources.tasks=16 resources.cpus=8 resources.partition=cpu
+        ```
     """
 
     partition: str | None = field(default=None, metadata=TEXT)

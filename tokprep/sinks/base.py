@@ -19,18 +19,29 @@ from tokprep.tables import Array
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """What `Sink.layout` is told of the job. A field that has no comment is the config key of the same name."""
+    """The settings of a job that `Sink.layout` may need.
+
+    It has the config keys `seq_len`, `per_file`, `label` and `lang`, and these attributes.
+
+    Attributes:
+        vocabulary_size: One more than the largest id.
+        pads: Whether the packer fills rows up with padding.
+        add_bos: Whether each document starts with a BOS.
+        add_eos: Whether each document ends with an EOS.
+        model_id: The tokenizer's name, for use in file names.
+        has_mask: Whether the ids come with a loss mask.
+    """
 
     seq_len: int | None
-    vocabulary_size: int  # One more than the largest id.
-    pads: bool  # Whether the packer fills rows up with padding.
-    add_bos: bool  # Whether each document starts with a BOS.
-    add_eos: bool  # Whether each document ends with an EOS.
+    vocabulary_size: int
+    pads: bool
+    add_bos: bool
+    add_eos: bool
     per_file: bool
     label: str
     lang: str | None
-    model_id: str  # The tokenizer's name, for use in file names.
-    has_mask: bool = False  # Whether the ids come with a loss mask.
+    model_id: str
+    has_mask: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,29 +58,40 @@ class TokenFile:
 class Sink:
     """The base class of output formats. A subclass implements `write`, and sets the class variables that differ.
 
+    To add settings, make your subclass a `@dataclass(kw_only=True)`.
+
     Args:
         shard_tokens: The most tokens in a shard, as in `100_000_000` or `"100M"`. With None, there is no limit.
         dtype: The id type, out of `id_types`. `"auto"` takes the first of those that holds the vocabulary.
 
-    Example::
+    Attributes:
+        format: The format's name in the manifest. It must not be a built-in sink's.
+        id_types: The id types that the format can store. By default, these are uint16, uint32, int32 and int64.
+        keeps_documents_whole: Set it to True if, without rows, a shard may end only between documents.
+        trainer_cuts_rows: Set it to True to make no rows even with `seq_len`, and to refuse packers that pad.
+        extra_row_tokens: A row has `seq_len` plus this many tokens. The default is 0.
+        takes_mask: Set it to True if the trainer can use a loss mask.
 
+    Examples:
+        ```python
         class Bare(Sink):
             format = "bare"
 
             def write(self, shard):
                 shard.keep_ids(".ids")
+        ```
     """
 
     shard_tokens: int | None = 100_000_000
     dtype: str = "auto"
 
-    format: ClassVar[str] = "custom"  # The format's name in the manifest.
+    format: ClassVar[str] = "custom"
     suffixes: ClassVar[tuple[str, ...]] = ()  # The suffixes of a shard's files.
     id_types: ClassVar[tuple[str, ...]] = ("uint16", "uint32", "int32", "int64")
-    keeps_documents_whole: ClassVar[bool] = False  # If there are no rows, a shard ends only between documents.
-    trainer_cuts_rows: ClassVar[bool] = False  # No rows are made, even with `seq_len`.
-    extra_row_tokens: ClassVar[int] = 0  # A row has `seq_len` plus this many tokens.
-    takes_mask: ClassVar[bool] = False  # The trainer can use a loss mask.
+    keeps_documents_whole: ClassVar[bool] = False
+    trainer_cuts_rows: ClassVar[bool] = False
+    extra_row_tokens: ClassVar[int] = 0
+    takes_mask: ClassVar[bool] = False
     describes_itself: ClassVar[bool] = False  # `open_file` can open a data file without the manifest.
     encodes_ids: ClassVar[bool] = False  # The ids may not be a plain array, and `decode_ids` reads them back.
     stores_exact_text: ClassVar[bool] = False  # It takes the bytes of the texts as its ids, and so no tokenizer.
@@ -109,7 +131,7 @@ class Sink:
         )
 
     def write(self, shard: RawShard) -> None:
-        """Make the shard's files. This runs in a worker, and again after a crash."""
+        """Make the shard's files. This runs in a worker, and must write the same bytes if it runs again."""
         raise NotImplementedError
 
     def index_files(self, manifest: Manifest) -> dict[str, bytes]:
@@ -117,7 +139,10 @@ class Sink:
         return {}
 
     def recipe(self, manifest: Manifest, folder: Path) -> list[str]:
-        """Return the arguments or code with which the trainer reads the output. The summary prints these lines."""
+        """Return the arguments or code with which the trainer reads the output. The summary prints these lines.
+
+        `manifest` has the keys of manifest.json as attributes.
+        """
         return []
 
     def recipe_at(self, manifest: Manifest, location: Path | str) -> list[str]:

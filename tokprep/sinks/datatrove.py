@@ -24,9 +24,10 @@ class Datatrove(Sink):
         shard_tokens: The most tokens in a shard, as in `"100M"`.
         dtype: `"uint16"` or `"uint32"`. `"auto"` takes the first that fits.
 
-    Example::
-
+    Examples:
+        ```python
         Job(source="data/", sink=Datatrove(), seq_len=2048, output_dir="outputs/web").run()
+        ```
     """
 
     format = "datatrove"

@@ -33,14 +33,19 @@ class Documents(Sink):
 
     It takes no tokenizer, and so counts each byte of text as a token. A limit on tokens never cuts a document.
 
+    A kept field that is itself named `text` gets the column `kept.text`. In Parquet, a field whose values are all
+    integers, all numbers or all booleans gets that type. Any other becomes a string, with lists and objects as JSON.
+    Each shard chooses its own types. If they differ, the printed `load_dataset` call has `features` that fit them all.
+
     Args:
         shard_tokens: The most bytes of text in a shard, as in `"256M"`.
         dtype: It does not change the files, as they have no ids.
         container: `"parquet"` or `"jsonl"`.
 
-    Example::
-
+    Examples:
+        ```python
         Job(source=Files(path="crawl/", keep=["url"]), transform=["c4"], sink=Documents(), output_dir="clean").run()
+        ```
     """
 
     shard_tokens: int | None = 256_000_000

@@ -19,14 +19,17 @@ from tokprep.tables import Array
 class Jsonl(Tabular):
     """A line like `{"token_ids": [1, 2], "source": "wiki"}` for each row, or for each document if there are no rows.
 
+    `source` is the source's name in a mix, or else the top folder of the input.
+
     Args:
         shard_tokens: The most tokens in a shard, as in `"100M"`.
         dtype: It does not change the files, as the ids are written in decimal.
         boundaries: Whether to add `position_ids`, `labels` and `seq_lengths`. `"auto"` does if the packer pads.
 
-    Example::
-
+    Examples:
+        ```python
         Job(source="data/", sink=Jsonl(shard_tokens="10M"), output_dir="outputs/web").run()
+        ```
     """
 
     format = "jsonl"

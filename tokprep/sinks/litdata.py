@@ -26,9 +26,10 @@ class Litdata(Streamed):
         shard_tokens: The most tokens in a shard. A shard holds at most 3 GiB.
         dtype: `"int32"` or `"uint16"`. `"auto"` takes the first that fits.
 
-    Example::
-
+    Examples:
+        ```python
         Job(source="data/", sink=Litdata(), seq_len=2048, output_dir="outputs/web").run()
+        ```
     """
 
     format = "litdata"

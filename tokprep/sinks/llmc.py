@@ -26,9 +26,10 @@ class Llmc(Sink):
         shard_tokens: The most tokens in a shard, as in `"100M"`. A shard holds less than 2 GiB.
         dtype: `"uint16"` or `"uint32"`. `"auto"` takes the first that fits.
 
-    Example::
-
+    Examples:
+        ```python
         Job(source="data/", sink=Llmc(), val_tokens="11M", output_dir="outputs/web").run()
+        ```
     """
 
     format = "llmc"

@@ -33,9 +33,10 @@ class Megatron(Sink):
         shard_tokens: The most tokens in a shard, as in `"1B"`.
         dtype: `"uint16"` or `"int32"`. `"auto"` takes the first that fits.
 
-    Example::
-
+    Examples:
+        ```python
         Job(source="data/", sink=Megatron(shard_tokens="1B"), output_dir="outputs/web").run()
+        ```
     """
 
     shard_tokens: int | None = 10_000_000_000

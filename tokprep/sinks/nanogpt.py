@@ -17,9 +17,10 @@ class NanoGpt(Sink):
         shard_tokens: It has no effect, as nanoGPT reads one file for each split.
         dtype: nanoGPT reads only `"uint16"`.
 
-    Example::
-
+    Examples:
+        ```python
         Job(source="data/", sink=NanoGpt(), val_fraction=0.0005, output_dir="outputs/web").run()
+        ```
     """
 
     shard_tokens: int | None = None

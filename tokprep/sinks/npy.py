@@ -21,9 +21,10 @@ class Npy(Sink):
         shard_tokens: The most tokens in a shard, as in `"100M"`.
         dtype: `"uint16"`, `"uint32"`, `"int32"` or `"int64"`. `"auto"` takes the first that fits.
 
-    Example::
-
+    Examples:
+        ```python
         Job(source="data/", sink=Npy(shard_tokens="1B"), output_dir="outputs/web").run()
+        ```
     """
 
     format = "npy"

@@ -34,9 +34,10 @@ class Olmo(Sink):
         shard_tokens: The most tokens in a shard, as in `"100M"`.
         dtype: `"uint16"` or `"uint32"`. `"auto"` takes the first that fits.
 
-    Example::
-
+    Examples:
+        ```python
         Job(source="data/", sink=Olmo(), seq_len=2048, output_dir="outputs/web").run()
+        ```
     """
 
     format = "olmo"

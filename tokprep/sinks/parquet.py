@@ -20,9 +20,10 @@ class Parquet(Tabular):
         dtype: `"int32"`, `"uint16"`, `"uint32"` or `"int64"`. `"auto"` takes the first that fits.
         boundaries: Whether to add `position_ids`, `labels` and `seq_lengths`. `"auto"` does if the packer pads.
 
-    Example::
-
+    Examples:
+        ```python
         Job(source="data/", sink=Parquet(), packer="best_fit", seq_len=2048, output_dir="outputs/web").run()
+        ```
     """
 
     format = "parquet"

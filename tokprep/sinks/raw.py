@@ -22,18 +22,33 @@ if TYPE_CHECKING:  # `TokenDataset` imports the sinks, and must work without a t
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """How a sink wants the ids cut, and its shards named. Change the default one with `dataclasses.replace`."""
+    """How a sink wants the ids cut, and its shards named.
+
+    In `Sink.layout`, change the result of `super().layout(request)` with `dataclasses.replace`.
+
+    Attributes:
+        dtype: The type of the ids.
+        row_tokens: The length of a row, or None if there are no rows.
+        shard_tokens: The most tokens in a shard, or None if there is no limit.
+        whole_documents: Whether a shard may end only between documents.
+        limits_cut_documents: If false, the document that reaches `max_tokens` is written in full.
+        header_bytes: How much room to leave before the ids, for `RawShard.keep_ids` to fill.
+        separator_first: Whether to move each EOS to the front of its document.
+        stems: Each split's file name without a suffix, for a format that has one file for each split.
+        split_folders: Whether each split's shards are in a folder of its name.
+        per_file_suffix: With `per_file`, this is added to the name of each shard.
+    """
 
     dtype: np.dtype[Any]
-    row_tokens: int | None  # None if there are no rows.
-    shard_tokens: int | None  # None if there is no limit.
-    whole_documents: bool = False  # Whether a shard may end only between documents.
-    limits_cut_documents: bool = True  # If not, the document that reaches `max_tokens` is written in full.
-    header_bytes: int = 0  # How much room to leave before the ids, for `RawShard.keep_ids` to fill.
-    separator_first: bool = False  # Whether to move each EOS to the front of its document.
-    stems: Mapping[str, str] | None = None  # Each split's file name, for a format that has one file for each.
-    split_folders: bool = False  # Whether each split's shards are in a folder of its name.
-    per_file_suffix: str = ""  # With `per_file`, this is added to the name of each shard.
+    row_tokens: int | None
+    shard_tokens: int | None
+    whole_documents: bool = False
+    limits_cut_documents: bool = True
+    header_bytes: int = 0
+    separator_first: bool = False
+    stems: Mapping[str, str] | None = None
+    split_folders: bool = False
+    per_file_suffix: str = ""
 
 
 @dataclass(frozen=True)
@@ -74,18 +89,24 @@ class SegmentBlock(NamedTuple):
 
 @dataclass(kw_only=True)
 class RawShard:
-    """A full shard, as `Sink.write` gets it. A user's sink may use `ids`, `segments`, `rows`, `create` and `keep_ids`.
+    """A full shard, as `Sink.write` gets it. A user's sink may use `rows`, `create`, `keep_ids` and the following.
 
-    Example::
+    Attributes:
+        ids: The shard's ids. `len(shard.ids)` counts them, and a slice is a NumPy array.
+        segments: The shard's index, which is read in the same way. It has an entry for each piece of a document, and
+            for each run of padding.
 
+    Examples:
+        ```python
         with shard.create(".txt").open("w") as file:
             for rows in shard.rows():
                 for ids in rows.lists(rows.ids):
                     print(*ids, file=file)
+        ```
     """
 
     ids: FileArray
-    segments: FileArray  # The index: an entry for each piece of a document, and for each run of padding.
+    segments: FileArray
     columns: Mapping[str, FileArray] = field(default_factory=dict)  # The sidecars, such as the loss mask, by name.
     kept: KeptFields | None = None
     kept_names: Sequence[str] = ()  # The fields that any source of the job keeps.
@@ -105,11 +126,18 @@ class RawShard:
     counts: Counter[str] = field(default_factory=Counter)  # These are added to the manifest's counts.
 
     def create(self, suffix: str) -> Path:
-        """Return a path to write to. The file is later renamed to the shard's name plus `suffix`."""
+        """Return a path to write to. The file is later renamed to the shard's name plus `suffix`.
+
+        The first file that a sink creates is the shard's data file. A sink must write to no other paths.
+        """
         return self.drafts.setdefault(self.stem + suffix, self.ids.path.with_suffix(f".draft{len(self.drafts)}"))
 
     def keep_ids(self, suffix: str, header: bytes = b"") -> None:
-        """Use the file of raw ids as the data file, without a copy. `header` must have `Layout.header_bytes`."""
+        """Use the file of raw ids as the data file, without a copy. `header` must have `Layout.header_bytes`.
+
+        tokprep can read a user's format back only if it is written in this way. `TokenDataset`, `source=tokens`,
+        `search` and the decoded rows of `inspect` depend on that.
+        """
         if len(header) != self.ids.offset:
             raise ValueError(f"The layout left {self.ids.offset} bytes for a header, not {len(header)}.")
         with self.ids.path.open("r+b") as file:
@@ -118,7 +146,11 @@ class RawShard:
         self.offset = len(header)
 
     def rows(self) -> Iterator[Rows]:
-        """Yield all rows, about a million tokens at a time."""
+        """Yield all rows, about a million tokens at a time. Without `seq_len`, each document counts as a row.
+
+        Each item has the flat arrays `ids` and `mask`. The mask is None if the job has none. The item's method
+        `lists(array)` cuts either array into a list for each row.
+        """
         all_segments = self.segments.map()
         mask = self.columns.get(MASK.name)
         row_tokens = self.layout.row_tokens

@@ -27,9 +27,10 @@ class Text(Sink):
         dtype: It does not change the files, as they have no ids.
         container: `"pt"` for a list of strings that `torch.load` reads, or `"jsonl"` for lines like `{"text": "..."}`.
 
-    Example::
-
+    Examples:
+        ```python
         Job(source="data/", sink=Text(container="jsonl"), seq_len=512, output_dir="outputs/web").run()
+        ```
     """
 
     container: str = "pt"

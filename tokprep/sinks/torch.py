@@ -24,9 +24,10 @@ class Torch(Sink):
             `<label>.<lang>.<split>.<model_id>`.
         dtype: `"int64"` or `"int32"`. `"auto"` takes the first that fits.
 
-    Example::
-
+    Examples:
+        ```python
         Job(source="data/", sink=Torch(dtype="int32"), output_dir="outputs/web").run()
+        ```
     """
 
     shard_tokens: int | None = None

@@ -52,7 +52,7 @@ class Files(FileSource):
         quoted: Whether quotes enclose a table's cells.
         escape: The character that escapes a quote in a table.
 
-    Example:
+    Examples:
         >>> from tokprep import Job
         >>> source = Files(path="data/*.jsonl.gz", text_key=["title", "body"], where="score >= 3")
         >>> job = Job(source=source, output_dir="outputs/web")
@@ -133,7 +133,7 @@ class Sample(TextSource):
     Args:
         lang: "en", "fr" or "zh". None takes all three.
 
-    Example:
+    Examples:
         >>> from tokprep import Job
         >>> job = Job(source=Sample(lang="fr"), output_dir="outputs/sample")
     """

@@ -51,7 +51,7 @@ class Hub(FileSource):
         data_dir: A folder of the data set, to read only the files in it.
         revision: A branch, tag or commit. An output records the commit, and keeps to it when it resumes.
 
-    Example:
+    Examples:
         >>> from tokprep import Job
         >>> source = Hub(name="HuggingFaceFW/fineweb-edu", config="sample-10BT")
         >>> job = Job(source=source, max_tokens=100_000_000)

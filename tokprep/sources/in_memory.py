@@ -32,7 +32,7 @@ class InMemory(TextSource):
     Args:
         data: A list of strings or of dicts, or a `datasets.Dataset`. Its hash is part of the output's identity.
 
-    Example:
+    Examples:
         >>> from tokprep import Job
         >>> source = InMemory(data=[{"id": 1, "body": "Low tide is at noon."}], text_key="body", keep=["id"])
         >>> job = Job(source=source, output_dir="outputs/tides")

@@ -24,7 +24,7 @@ class Ingredient:
         weight: Its share of the mix's tokens, relative to the other weights. 0 leaves the source out.
         max_epochs: How many times the source may be read. It need not be a whole number.
 
-    Example:
+    Examples:
         >>> books = Ingredient(source=Files(path="books/"), weight=1, max_epochs=2.5)
     """
 
@@ -43,7 +43,7 @@ class Mix:
     Args:
         sources: An `Ingredient` for each name. A bare source has the weight 1.
 
-    Example:
+    Examples:
         >>> from tokprep import Job
         >>> web = Ingredient(source=Files(path="web/"), weight=3)
         >>> books = Ingredient(source=Files(path="books/"), weight=1, max_epochs=2)

@@ -71,9 +71,10 @@ class Tokens:
         keep: Which of an output's kept fields to keep again.
         train_on: `"assistant"` keeps the loss mask of an output or a table, and `"all"` drops it.
 
-    Example::
-
+    Examples:
+        ```python
         Job(source=Tokens(path="outputs/first"), sink="megatron", output_dir="outputs/second").run()
+        ```
     """
 
     path: Paths = field(metadata=PATHS)

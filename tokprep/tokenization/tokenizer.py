@@ -35,7 +35,7 @@ def seconds_preparing() -> float:
 
 @dataclass(kw_only=True)
 class Tokenizer:
-    """Which tokenizer a job uses, and how.
+    """The tokenizer of a job, with its settings.
 
     Args:
         name: A Hub id, a folder, or "bytes". It may also be a file: a tokenizer.json, a SentencePiece model, a tiktoken
@@ -46,13 +46,13 @@ class Tokenizer:
         add_bos: Whether each document starts with the BOS.
         eos_token: The token to use as the EOS, in place of the tokenizer's own.
         extra_tokens: Tokens to add to the vocabulary. Their text in a document always becomes their id.
-        special_text: What the text of a special token in a document becomes: plain "text", or that "token".
+        special_text: How to encode a special token's text in a document: as plain "text", or as that "token".
         chat_template: A Jinja file, a JSON file or another tokenizer, from which to take the chat template.
         engine: "auto" takes the fastest engine that gives exact ids. "fastokens" prefers that one, and "reference" uses
             no fast engine.
         trust_remote_code: Whether Python code that comes with the tokenizer may run.
 
-    Example:
+    Examples:
         >>> tokenizer = Tokenizer(name="allenai/OLMo-2-1124-7B", extra_tokens=["<tool>"])
     """
 

@@ -31,7 +31,7 @@ class C4(RuleSet):
 
     Args:
         max_word_chars: A line with a longer word is cut out. None allows any.
-        cut_citations: Whether to cut out "[edit]", "[citation needed]" and such as "[12]".
+        cut_citations: Whether to cut out "[edit]", "[citation needed]" and marks such as "[12]".
         cut_unfinished_lines: Whether to cut out each line that does not end a sentence. C4 did, and FineWeb does not.
         min_line_words: A line with fewer words is cut out. None allows any.
         drop_lorem_ipsum: Whether "lorem ipsum" gets the document removed.
@@ -40,9 +40,9 @@ class C4(RuleSet):
         cut_policy_lines: Whether to cut out the lines about cookies, terms of use or a privacy policy.
         min_sentences: The fewest sentences that have to be left. "auto" is 5, and None allows any.
         limits: FineWeb-2's file for another language. As FineWeb-2 does not use these rules, it turns them all off.
-        sources: The entries of a mix to which this applies. By default, all.
+        sources: In a mix, the names of the sources to which this applies. By default, it applies to all.
 
-    Example:
+    Examples:
         >>> as_in_c4_itself = C4(cut_unfinished_lines=True)
     """
 

@@ -11,15 +11,18 @@ from tokprep.transforms.scoring import Scoring, bare
 
 @dataclass(kw_only=True)
 class Classifier(Scoring):
-    """Remove the documents for which a fastText classifier finds a label unlikely.
+    """Keep the documents that a fastText classifier rates highly, and remove the others.
+
+    The model sees the whole text, with spaces in place of line breaks. A classifier for English web pages gives low
+    scores to code and to other languages, so in a mix, limit it with `sources`.
 
     Args:
-        model: The classifier: a path, hf://OWNER/NAME/FILE or a URL.
+        model: The classifier: a path, a URL, `hf://OWNER/NAME/FILE` or `hf://OWNER/NAME@REVISION/FILE`.
         label: The label of the documents to keep, with or without `__label__`.
-        min_score: The probability that it has to reach. `Job.plan` shows which share a value would keep.
-        sources: The entries of a mix to which this applies. By default, all.
+        min_score: The lowest probability of that label to keep. `Job.plan` shows which share a value would keep.
+        sources: In a mix, the names of the sources to which this applies. By default, it applies to all.
 
-    Example:
+    Examples:
         >>> best_tenth = Classifier(model="quality.bin", label="hq", min_score=0.018112)
     """
 

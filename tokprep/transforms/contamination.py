@@ -27,17 +27,19 @@ class Decontaminate(Transform):
     Each record under `path` is an item. A document is removed if it shares `ngram` words in a row with an item. A
     shorter field or list element is matched whole, down to 8 words. Case, punctuation and spacing do not count.
 
+    Besides the arguments below, it takes those of `tokprep.sources.Files` that say how to read files. With
+    `on_error="skip"`, a warning counts the damaged items. The files' content is part of the output's identity, so every
+    task of a cluster must be able to read them.
+
     Args:
         path: The benchmarks: a file, folder, glob or URL, or a list of them.
         text_key: The field that holds an item's text, or a list of fields.
         ngram: How many words in a row make a match.
         join: None makes each field and each list element an item of its own.
         split: The split to take from a folder or an archive. By default, all are taken.
-        sources: The entries of a mix to which this applies. By default, all.
+        sources: In a mix, the names of the sources to which this applies. By default, it applies to all.
 
-    The other arguments say how to read the files, and are those of `tokprep.sources.Files`.
-
-    Example:
+    Examples:
         >>> mmlu = Decontaminate(path="mmlu/test", header=False, text_key=["1", "2", "3", "4", "5"])
     """
 

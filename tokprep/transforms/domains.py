@@ -32,9 +32,9 @@ class Domains(Transform):
     Args:
         path: A text file or a URL of one, or a list of those, with a domain on each line. "#" starts a comment.
         field: The field that holds a document's URL. It has to be in `source.keep`.
-        sources: The entries of a mix to which this applies. By default, all.
+        sources: In a mix, the names of the sources to which this applies. By default, it applies to all.
 
-    Example:
+    Examples:
         >>> opted_out = Domains(path="opted_out.txt", field="meta.url")
     """
 

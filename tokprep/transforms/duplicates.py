@@ -67,9 +67,9 @@ class Dedup(ByKeys):
     """Remove each document that is an exact copy of an earlier one, by a 128-bit hash of its text.
 
     Args:
-        sources: The entries of a mix to which this applies. By default, all.
+        sources: In a mix, the names of the sources to which this applies. By default, it applies to all.
 
-    Example:
+    Examples:
         >>> only_the_web = Dedup(sources=["web"])
     """
 
@@ -89,17 +89,18 @@ class NearDedup(ByKeys):
     """Remove each document that closely resembles an earlier one, by MinHash over its runs of words.
 
     If two texts' sets of n-grams have the Jaccard similarity s, the later one is removed with the probability
-    1 - (1 - s**rows)**bands. With the defaults, that is 56% at 0.7, and 92% at 0.8. Conversations are compared
+    `1 - (1 - s**rows)**bands`. With the defaults, that is 56% at 0.7, and 92% at 0.8. Conversations are compared
     without their system prompt and tools.
 
     Args:
         ngram: How many words in a row make an n-gram.
         bands: How many keys a document gets. One key in common makes a copy, so more bands remove more.
         rows: How many MinHash values make one key. More rows remove less.
-        threshold: In place of `bands` and `rows`, the similarity from which texts should count as copies.
-        sources: The entries of a mix to which this applies. By default, all.
+        threshold: The similarity from which texts should count as copies. It chooses `bands` and `rows`, with at most
+            112 hashes in all. A pair that is exactly this similar is caught a little less than half of the time.
+        sources: In a mix, the names of the sources to which this applies. By default, it applies to all.
 
-    Example:
+    Examples:
         >>> only_close_copies = NearDedup(threshold=0.9)
     """
 

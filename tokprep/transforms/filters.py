@@ -24,9 +24,9 @@ class Length(Transform):
         max_chars: The most characters.
         min_tokens: The fewest tokens, not counting BOS and EOS.
         max_tokens: The most tokens.
-        sources: The entries of a mix to which this applies. By default, all.
+        sources: In a mix, the names of the sources to which this applies. By default, it applies to all.
 
-    Example:
+    Examples:
         >>> neither_stubs_nor_books = Length(min_chars=500, max_tokens=100_000)
     """
 
@@ -89,9 +89,9 @@ class Repeats(Transform):
     Args:
         max_period: The most tokens that the repeated sequence may have.
         count: How many times in a row it has to come.
-        sources: The entries of a mix to which this applies. By default, all.
+        sources: In a mix, the names of the sources to which this applies. By default, it applies to all.
 
-    Example:
+    Examples:
         >>> stricter = Repeats(max_period=20, count=16)
     """
 

@@ -17,18 +17,19 @@ _BLANK = "blank"  # The rule for a text of white space alone. It has no limit to
 class FinewebLines(RuleSet):
     """Remove the documents that look like lists or menus, by FineWeb's own rules as datatrove 0.10.1 has them.
 
-    Blank lines do not count. For each limit, "auto" takes FineWeb's, or that of `limits`. None turns a rule off.
+    Blank lines do not count. A limit of "auto" takes the value in the file `limits`, or else FineWeb's. None turns a
+    rule off.
 
     Args:
-        min_sentence_lines: The share of lines whose last character ends a sentence.
-        max_short_lines: The share of lines that have up to `short_line_chars` characters.
+        min_sentence_lines: The lowest share of lines whose last character ends a sentence.
+        max_short_lines: The highest share of lines that have up to `short_line_chars` characters.
         short_line_chars: The length of a short line.
-        max_duplicate_line_chars: The share of characters that are in copies of earlier lines.
-        max_breaks_per_word: The count of line breaks, divided by that of words.
-        limits: The path or URL of FineWeb-2's file for another language than English, such as fra_Latn.yml.
-        sources: The entries of a mix to which this applies. By default, all.
+        max_duplicate_line_chars: The highest share of characters that are in copies of earlier lines.
+        max_breaks_per_word: The highest ratio of line breaks to words.
+        limits: The path or URL of FineWeb-2's file for a language other than English, such as fra_Latn.yml.
+        sources: In a mix, the names of the sources to which this applies. By default, it applies to all.
 
-    Example:
+    Examples:
         >>> as_in_the_paper = FinewebLines(max_duplicate_line_chars=0.1)
     """
 

@@ -25,9 +25,10 @@ class Drop:
     """What your function returns to remove a document for a reason. The documents are counted by their reasons.
 
     Args:
-        reason: A short name for the rule that the document breaks. Up to 64 bytes of it are kept.
+        reason: A short name for the rule that the document breaks. Up to 64 bytes of it are kept. After 50
+            different reasons, the rest are counted together.
 
-    Example:
+    Examples:
         >>> def long_enough(text):
         ...     return len(text) >= 500 or Drop("short")
     """
@@ -54,16 +55,21 @@ def takes_fields(function: Callable[..., Any]) -> bool:
 class Function(Transform):
     """Filter or change documents with a function of your own.
 
-    A plain function in `transform` is wrapped in this by itself, so you need it only for `sources`.
+    A job wraps a plain function in this class for you, so you need the class only to set `sources`. To bind arguments,
+    use `functools.partial`. On the command line, `_target_` may also name a class whose objects can be called. The
+    other keys then go to its constructor.
+
+    An exception, or a result of another type, stops the job and names the record. If the function takes over a minute
+    for one document, a warning names that record. A function cannot come after `fim`, and is never cached.
 
     Args:
         function: It gets a document's text. It returns another text, or True to keep this one. To remove the
             document, it returns `Drop("reason")`, `(False, "reason")`, False, None or "". If it has a parameter
             `fields`, that gets a dict of the fields of `source.keep`, and the `path` of a file that is one document.
             The same document must always give the same result.
-        sources: The entries of a mix to which this applies. By default, all.
+        sources: In a mix, the names of the sources to which this applies. By default, it applies to all.
 
-    Example:
+    Examples:
         >>> no_placeholders = Function(lambda text: "lorem ipsum" not in text, sources=["web"])
     """
 

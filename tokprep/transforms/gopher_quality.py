@@ -31,24 +31,24 @@ class _Counts(NamedTuple):
 class GopherQuality(RuleSet):
     """Remove the documents that do not look like prose, by Gopher's rules as datatrove 0.10.1 has them.
 
-    For each limit, "auto" takes FineWeb's, or that of `limits`. None or 0 turns a rule off.
+    A limit of "auto" takes the value in the file `limits`, or else FineWeb's. None or 0 turns a rule off.
 
     Args:
-        min_words: The fewest words, without those that are only punctuation.
-        max_words: The most such words.
-        min_mean_word_chars: Their lowest mean length.
-        max_mean_word_chars: Their highest mean length.
-        max_hashes_per_word: The count of "#", divided by that of all words.
-        max_ellipses_per_word: Likewise for "..." and "…".
-        max_bullet_lines: The share of lines that begin with "•" or "-".
-        max_ellipsis_lines: The share of lines that end in an ellipsis.
-        min_words_with_letter: The share of all words, signs included, that have a letter.
-        min_stop_words: How many different ones of `stop_words` a document needs.
-        stop_words: By default those of `limits`, or eight English ones. Case counts.
-        limits: The path or URL of FineWeb-2's file for another language than English, such as fra_Latn.yml.
-        sources: The entries of a mix to which this applies. By default, all.
+        min_words: The fewest words that a document may have. Punctuation does not count.
+        max_words: The most words, counted in the same way.
+        min_mean_word_chars: The lowest mean length of those words.
+        max_mean_word_chars: The highest mean length of those words.
+        max_hashes_per_word: The highest ratio of "#" signs to words.
+        max_ellipses_per_word: The highest ratio of "..." and "…" to words.
+        max_bullet_lines: The highest share of lines that begin with "•" or "-".
+        max_ellipsis_lines: The highest share of lines that end in an ellipsis.
+        min_words_with_letter: The lowest share of words that contain a letter. Here, signs count as words.
+        min_stop_words: How many different stop words a document needs.
+        stop_words: The stop words, which are case-sensitive. By default, those in `limits`, or eight English ones.
+        limits: The path or URL of FineWeb-2's file for a language other than English, such as fra_Latn.yml.
+        sources: In a mix, the names of the sources to which this applies. By default, it applies to all.
 
-    Example:
+    Examples:
         >>> for_technical_text = GopherQuality(min_words_with_letter=0.6)
     """
 

@@ -30,19 +30,22 @@ _MULTIPLIERS = [np.uint64(odd) for odd in (0xD1342543DE82EF95, 0x9E3779B97F4A7C1
 class GopherRepetition(RuleSet):
     """Remove the documents that repeat themselves, by Gopher's rules as datatrove 0.10.1 has them.
 
-    Each limit is a share. "auto" takes FineWeb's, or that of `limits`. None or 0 turns a rule off.
+    Each limit is the highest share that is allowed. A limit of "auto" takes the value in the file `limits`, or else
+    FineWeb's. None or 0 turns a rule off.
 
     Args:
-        max_duplicate_paragraphs: Of the paragraphs, those that equal an earlier one.
-        max_duplicate_paragraph_chars: Of the characters, those in such paragraphs.
-        max_duplicate_lines: Of the lines, those that equal an earlier one.
-        max_duplicate_line_chars: Of the characters, those in such lines.
-        max_top_2_gram_chars: Of the characters, those in the commonest run of 2 words. Likewise for 3 and 4.
-        max_duplicate_5_gram_chars: Of the characters, those in runs of 5 words that came before. Likewise up to 10.
-        limits: The path or URL of FineWeb-2's file for another language than English, such as fra_Latn.yml.
-        sources: The entries of a mix to which this applies. By default, all.
+        max_duplicate_paragraphs: The share of paragraphs that equal an earlier one.
+        max_duplicate_paragraph_chars: The share of characters in such paragraphs.
+        max_duplicate_lines: The share of lines that equal an earlier one.
+        max_duplicate_line_chars: The share of characters in such lines.
+        max_top_2_gram_chars: The share of characters in the commonest run of 2 words. Runs of 3 and 4 words have
+            arguments like this one.
+        max_duplicate_5_gram_chars: The share of characters in repeated runs of 5 words. Runs of 6 to 10 words have
+            arguments like this one.
+        limits: The path or URL of FineWeb-2's file for a language other than English, such as fra_Latn.yml.
+        sources: In a mix, the names of the sources to which this applies. By default, it applies to all.
 
-    Example:
+    Examples:
         >>> lenient = GopherRepetition(max_duplicate_lines=0.5, max_top_2_gram_chars=None)
     """
 

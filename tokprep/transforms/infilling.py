@@ -48,7 +48,9 @@ class Fim(Transform):
     """Cut some documents into a prefix, a middle and a suffix, and move the middle to the end.
 
     Three special tokens, the *sentinels* P, S and M, mark the parts. A document becomes `P prefix S suffix M middle`,
-    or in the order called SPM, `P S suffix M prefix middle`.
+    or in the order called SPM, `P S suffix M prefix middle`. A text that already contains a sentinel is left alone.
+
+    The packer may later cut the document at the end of a row. `BestFit` cuts only documents longer than a row.
 
     Args:
         rate: The fraction of the documents that are rearranged.
@@ -56,9 +58,9 @@ class Fim(Transform):
         prefix_token: The sentinel P. By default, the sentinels of well-known models are looked for in the vocabulary.
         suffix_token: The sentinel S.
         middle_token: The sentinel M.
-        sources: The entries of a mix to which this applies. By default, all.
+        sources: In a mix, the names of the sources to which this applies. By default, it applies to all.
 
-    Example:
+    Examples:
         >>> most_of_the_code = Fim(rate=0.9, sources=["code"])
     """
 

@@ -16,15 +16,15 @@ _OTHER_CODES = {"nb": "no", "fil": "tl"}  # As lid.176 has them.
 
 @dataclass(kw_only=True)
 class Language(Scoring):
-    """Remove the documents that are not in one of some languages.
+    """Keep the documents that are in the chosen languages, and remove the others.
 
     Args:
         model: A fastText model that identifies languages: a path, hf://OWNER/NAME/FILE or a URL. By default, GlotLID.
         keep: The languages, each as a label of the model or as a code such as "fr". By default, the job's `lang`.
-        min_score: The probability that one of them has to reach.
-        sources: The entries of a mix to which this applies. By default, all.
+        min_score: The probability that at least one of those languages has to reach.
+        sources: In a mix, the names of the sources to which this applies. By default, it applies to all.
 
-    Example:
+    Examples:
         >>> french_or_occitan = Language(keep=["fr", "oci_Latn"], min_score=0.8)
     """
 

@@ -40,12 +40,14 @@ _NOT_PUBLIC = [
 class Pii(Transform):
     """Replace e-mail addresses and public IPv4 addresses by fixed ones. Nothing else is masked.
 
+    As in FineWeb, two e-mail addresses at example.com and example.org are used in turn, and so are six IP addresses.
+
     Args:
         emails: Whether to mask e-mail addresses.
         ips: Whether to mask public IPv4 addresses. A version number such as 2.6.32.27 looks like one.
-        sources: The entries of a mix to which this applies. By default, all.
+        sources: In a mix, the names of the sources to which this applies. By default, it applies to all.
 
-    Example:
+    Examples:
         >>> keeps_version_numbers = Pii(ips=False)
     """
 
