@@ -1,5 +1,8 @@
 """`Mixer` and `Epochs` on literal tables."""
 
+import random
+from itertools import takewhile
+
 import pytest
 
 from tests.ordering.literal import names, source, table
@@ -25,6 +28,24 @@ def test_the_source_furthest_behind_its_weight_is_next_wherever_its_tables_end(a
     assert drain(mixer) == "a0 b0 a1 a2 b1 a3 a4"
     assert mixer.due == 1
     assert (b.state().size, a.state().size) == (12, None)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_many_sources_come_in_the_order_of_their_due_times(seed):
+    generator = random.Random(seed)
+    weights = {index: generator.choice([1, 2, 4]) for index in range(30)}
+    lengths = {index: generator.choices([1, 2, 8], k=20) for index in weights}
+    due = sorted((sum(lengths[index][:n]) / weights[index], index, n) for index in weights for n in range(21))
+    expected = list(takewhile(lambda document: document[1] < 20, (document[1:] for document in due)))
+
+    sources = [source(table(*lengths[index], source=index), at_a_time=generator.randint(1, 9)) for index in weights]
+    mixer = Mixer(sources, weights)
+    mixed = []
+    while (entries := mixer.peek()) is not None:
+        entries = entries[: generator.randint(1, 9)]
+        mixed += entries[["input", "ordinal"]].tolist()
+        mixer.advance(len(entries))
+    assert mixed == expected
 
 
 def test_shares_are_of_tokens_and_not_of_documents():

@@ -1,6 +1,7 @@
 """Validation sets that stay put, weights of 0, and epochs."""
 
 import glob
+import json
 import re
 from pathlib import Path
 
@@ -83,6 +84,22 @@ def test_a_sources_validation_set_depends_on_nothing_but_the_source():
         TokenDataset(others[0], 100, "val", source="math")
     with pytest.raises(TokprepError, match="val_per_source=true"):
         TokenDataset("plain", 100, "val", source="code")
+
+
+def test_the_work_files_of_a_validation_set_do_not_grow_with_the_other_sources():
+    def journal_bytes(out, **weights):
+        folder = build(mix(**weights), out, val_per_source=True, val_fraction=0.1)
+        return (folder / ".tokprep/0/journal").stat().st_size
+
+    assert journal_bytes("three", web=1, code=1, code_fr=1) == journal_bytes("one", web=1)
+
+
+def test_the_removals_from_a_validation_set_are_listed_under_its_source():
+    write("code.jsonl", TEXTS["code"][:100] * 2)
+    folder = build(mix(web=1, code=0), transform=[Dedup()], val_per_source=True, val_fraction=0.2)
+    removed = [json.loads(line) for line in (folder / "removed.log").read_text().splitlines()]
+    assert [line["source"] for line in removed] == ["code"] * len(texts_in(folder, "val_code")) != []
+    assert [source["removed"]["dedup"] for source in manifest_of(folder)["sources"]] == [0, len(removed)]
 
 
 def test_it_encodes_no_training_document_to_find_validation(monkeypatch):

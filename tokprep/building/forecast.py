@@ -116,14 +116,17 @@ class Forecast:
 
 def rates_so_far(partition: PartitionPlan, reached: Reached) -> dict[int, Rates]:
     """Return the rates that a running partition has met. A source that has given nothing yet gets the average."""
-    bytes_read = {source: reached.passes[source] * partition.input_bytes[source] for source in partition.read_sources}
+    bytes_read = {
+        source: reached.passes[partition.position_of(source)] * size for source, size in partition.input_bytes.items()
+    }
     average_token_rate = sum(reached.tokens) / max(sum(bytes_read.values()), 1)
     all_records = sum(counts.get("records", 0) for counts in reached.counts)
     average_records_per_token = all_records / max(sum(counts["tokens"] for counts in reached.counts), 1)
     rates = {}
     for source, size in bytes_read.items():
-        token_rate = reached.tokens[source] / size if size and reached.tokens[source] else average_token_rate
-        counts = reached.counts[source]
+        position = partition.position_of(source)
+        token_rate = reached.tokens[position] / size if size and reached.tokens[position] else average_token_rate
+        counts = reached.counts[position]
         records_per_token = counts.get("records", 0) / max(counts["tokens"], 1) or average_records_per_token
         record_rate = (token_rate * records_per_token) or GUESSED_RATES.records
         rates[source] = Rates(token_rate / partition.encoded_fraction, record_rate)
@@ -132,9 +135,10 @@ def rates_so_far(partition: PartitionPlan, reached: Reached) -> dict[int, Rates]
 
 def rates_at(partition: PartitionPlan, checkpoint: Checkpoint, source: int) -> Rates:
     """Return a source's rates up to a checkpoint, in its first epoch."""
-    state = checkpoint.sources[source]
-    consumed = checkpoint.consumed[source]
-    counts = checkpoint.report.counts[source] if checkpoint.report else state.stream.reader.counts
+    position = partition.position_of(source)
+    state = checkpoint.sources[position]
+    consumed = checkpoint.consumed[position]
+    counts = checkpoint.report.counts[position] if checkpoint.report else state.stream.reader.counts
     if state.size is not None:
         all_bytes = max(partition.input_bytes[source], 1)
         return Rates(state.size / all_bytes, (state.earlier_epochs or counts).get("records", 0) / all_bytes)

@@ -220,7 +220,7 @@ def _consumed_units(
             continue
         partition = dataclasses.replace(partition, inputs=inputs)
         histories = zip(*(checkpoint.consumed for checkpoint in journal.checkpoints()), strict=True)
-        for source, history in enumerate(histories):
+        for source, history in zip(partition.sources, histories, strict=False):  # It may have no checkpoint.
             for unit in _units_in_history(partition, source, history):
                 input_number, _ = unit.id
                 if input_number in consumed:

@@ -48,7 +48,7 @@ def fraction_done(plan: Plan, journals: Sequence[Journal]) -> float:
             tokens = [source.tokens for source in checkpoint.sources]
             partition = resolve_roughly(plan, stored, tokens)
             rates = {source: rates_at(partition, checkpoint, source) for source in partition.read_sources}
-            total += Forecast(partition, rates).fraction_read(dict(enumerate(tokens)))
+            total += Forecast(partition, rates).fraction_read(dict(zip(partition.sources, tokens, strict=True)))
     return total / len(journals)
 
 
@@ -65,11 +65,12 @@ def _fraction(partition: PartitionPlan, reached: Reached) -> float:
         return 0 if partition.stored.max_tokens else max(reached.passes)
     forecast = Forecast(partition, rates_so_far(partition, reached))
     scale = 1 / partition.encoded_fraction
-    read = forecast.fraction_read({source: tokens * scale for source, tokens in enumerate(reached.tokens)})
+    tokens_by_source = zip(partition.sources, reached.tokens, strict=True)
+    read = forecast.fraction_read({source: tokens * scale for source, tokens in tokens_by_source})
 
     leading_split = next(iter(partition.splits))
     written = max(reached.taken * scale / max(forecast.mix_tokens, 1), reached.fractions.get(leading_split, 0))
     if "val" in reached.fractions:  # Validation goes on until it is full, or the sources end.
-        passes = min(reached.passes[source] for source in partition.read_sources)
+        passes = min(reached.passes[partition.position_of(source)] for source in partition.read_sources)
         written = min(written, max(reached.fractions["val"], passes))
     return _READING_SHARE * read + (1 - _READING_SHARE) * min(written, 1)

@@ -209,13 +209,14 @@ class _LimitChange:
 
     def _has_ended_a_source(self, checkpoint: Checkpoint, last: Checkpoint) -> bool:
         """Return whether the old `max_epochs` or `max_docs` may have ended a source by the time of a checkpoint."""
-        if any(checkpoint.sources[source].ran_out for source in self.sources_with_more_epochs):
+        position_of = self.new.position_of
+        if any(checkpoint.sources[position_of(source)].ran_out for source in self.sources_with_more_epochs):
             return True
         if self.old.max_docs == self.new.max_docs:
             return False
-        for source in self.new.read_sources:
-            may_be_cut = last.report is None or last.report.counts[source].get("hit_max_docs")
-            if may_be_cut and checkpoint.consumed[source].front == last.consumed[source].front:
+        for position in map(position_of, self.new.read_sources):
+            may_be_cut = last.report is None or last.report.counts[position].get("hit_max_docs")
+            if may_be_cut and checkpoint.consumed[position].front == last.consumed[position].front:
                 return True
         return False
 

@@ -18,7 +18,7 @@ from tokprep.inputs import LEFT_OUT, UNUSED, Note
 from tokprep.jobspec.partitions import Goal, PartitionPlan
 from tokprep.jobspec.resolve import ResolvedJob
 from tokprep.jobspec.settings import overflow_of, reads_text
-from tokprep.output.checkpoint import Checkpoint, Report
+from tokprep.output.checkpoint import Checkpoint, Consumed, Counts, Report
 from tokprep.output.journal import Journal
 from tokprep.output.manifest import InputFile, Manifest, Scores, Shard, SourceReport, Split
 from tokprep.pipeline.counts import (
@@ -45,6 +45,20 @@ class _End(NamedTuple):
         """Return the tokens that a split has taken of each source."""
         return self.checkpoint.budgets[split].taken
 
+    def trained(self, source: int) -> int:
+        """Return the tokens that training has taken of one source."""
+        return self.taken("train")[self.partition.position_of(source)]
+
+    def counts(self, source: int) -> Counts:
+        return self.report.counts[self.partition.position_of(source)]
+
+    def consumed(self, source: int) -> Consumed:
+        return self.checkpoint.consumed[self.partition.position_of(source)]
+
+
+_EndsBySource = Sequence[Sequence[_End]]
+"""For each source, the ends of the partitions that cover it."""
+
 
 def make_manifest(job: ResolvedJob, journals: Sequence[Journal]) -> Manifest:
     """Return the manifest, still without `other_files`. Raise an error if the job has written no training tokens."""
@@ -58,8 +72,10 @@ def make_manifest(job: ResolvedJob, journals: Sequence[Journal]) -> Manifest:
     shards.sort(key=lambda shard: (shard.split, shard.set_name))
 
     splits = {split: _total_of_split(job, shards, split) for split in dict.fromkeys(shard.split for shard in shards)}
-    sources = [_source_report(job, ends, number) for number in range(len(job.sources))]
-    totals = sum((_counts_of(ends, number) for number in range(len(job.sources))), Counter[str]())
+    by_source = _by_source(ends, len(job.sources))
+    all_tokens = sum(sum(end.taken("train")) for end in _training(ends))
+    sources = [_source_report(job, its_ends, number, all_tokens) for number, its_ends in enumerate(by_source)]
+    totals = sum((_counts_of(its_ends, number) for number, its_ends in enumerate(by_source)), Counter[str]())
     dropped = _dropped_tokens(ends, totals)
     if "train" not in splits:
         raise _nothing_written(job, totals, dropped)
@@ -95,16 +111,24 @@ def make_manifest(job: ResolvedJob, journals: Sequence[Journal]) -> Manifest:
 # Totals
 
 
+def _by_source(ends: Sequence[_End], source_count: int) -> _EndsBySource:
+    by_source: list[list[_End]] = [[] for _ in range(source_count)]
+    for end in ends:
+        for source in end.partition.sources:
+            by_source[source].append(end)
+    return by_source
+
+
 def _training(ends: Sequence[_End]) -> list[_End]:
     """Leave out the partitions that make only a validation set."""
     return [end for end in ends if "train" in end.partition.splits]
 
 
 def _counts_of(ends: Sequence[_End], source: int) -> Counter[str]:
-    """Add up a source's counts over the partitions."""
+    """Add up a source's counts over the partitions that cover it."""
     counts = Counter[str]()
     for end in ends:
-        counts.update(end.report.counts[source])
+        counts.update(end.counts(source))
     return counts
 
 
@@ -148,11 +172,11 @@ def _other_counts(ends: Sequence[_End], totals: Counter[str], shards: Sequence[S
     return dict(counts)
 
 
-def _source_report(job: ResolvedJob, ends: Sequence[_End], number: int) -> SourceReport:
+def _source_report(job: ResolvedJob, ends: Sequence[_End], number: int, all_tokens: int) -> SourceReport:
+    """Report on a source, from the partitions that cover it. `all_tokens` is what training took of all sources."""
     planned = job.plan.sources[number]
     counts = _counts_of(ends, number)
-    tokens = sum(end.taken("train")[number] for end in _training(ends))
-    all_tokens = sum(sum(end.taken("train")) for end in _training(ends))
+    tokens = sum(end.trained(number) for end in _training(ends))
     sizes = [_epoch_size(end, number) for end in _training(ends)]
     tokens_in_an_epoch = sum(size or 0 for size in sizes)
     skip_reasons = [*SKIPS.values(), *(reason for reason in RARE_SKIPS.values() if counts[reason])]
@@ -195,18 +219,19 @@ def _epoch_size(end: _End, source: int) -> int | None:
     """Return the training tokens in one epoch of a partition's share of a source, or None if that is not known."""
     if source not in end.partition.read_sources:
         return 0
-    if end.report.sizes[source] is None and end.checkpoint.consumed[source].ended:
+    size = end.report.sizes[end.partition.position_of(source)]
+    if size is None and end.consumed(source).ended:
         # A shuffle has read to the end, but has not yielded all of it.
-        counts = end.report.counts[source]
+        counts = end.counts(source)
         return counts["tokens"] - counts.get("held_out_tokens", 0)
-    return end.report.sizes[source]
+    return size
 
 
 def _notes(ends: Sequence[_End], source: int) -> dict[str, dict[str, str]]:
     """Merge the notes of a source's readers. For each kind, map a note's text to the record where it was first met."""
     merged = defaultdict[str, dict[str, str]](dict)
     for end in ends:
-        for kind, notes in end.checkpoint.consumed[source].notes.items():
+        for kind, notes in end.consumed(source).notes.items():
             for text, origin in notes.items():
                 merged[kind].setdefault(text, origin)
     return merged
@@ -235,9 +260,10 @@ def _nothing_written(job: ResolvedJob, totals: Counter[str], dropped: dict[str, 
 
 
 def _warnings(job: ResolvedJob, ends: Sequence[_End], shards: Sequence[Shard], totals: Counter[str]) -> Iterator[str]:
+    by_source = _by_source(ends, len(job.sources))
     if job.plan.compat.reports_inputs:
-        yield from map(visible, _warnings_about_inputs(job, ends))
-    yield from _warnings_about_rules(job, ends)
+        yield from map(visible, _warnings_about_inputs(job, by_source))
+    yield from _warnings_about_rules(job, by_source)
     yield from _warnings_about_goals(ends, {shard.set_name for shard in shards})
     if job.spec.val_fraction and all(shard.split == "train" for shard in shards):
         yield "Too little was held out for a validation shard. Raise val_fraction."
@@ -248,27 +274,27 @@ def _warnings(job: ResolvedJob, ends: Sequence[_End], shards: Sequence[Shard], t
             "split."
         )
     if job.plan.compat.reports_unused_sources:
-        yield from _warnings_about_the_mix(job, ends)
+        yield from _warnings_about_the_mix(job, _training(ends))
 
 
-def _warnings_about_inputs(job: ResolvedJob, ends: Sequence[_End]) -> Iterator[str]:
+def _warnings_about_inputs(job: ResolvedJob, by_source: _EndsBySource) -> Iterator[str]:
     if reads_text(job.spec) and job.encoder.resolved.facts.warning:
         yield job.encoder.resolved.facts.warning
     yield from job.transforms.warnings
     yield from job.warnings
     for number, source in enumerate(job.plan.sources):
         yield from source.warnings
-        notes = _notes(ends, number)
+        notes = _notes(by_source[number], number)
         yield from (f"{warning}." for warning in _with_origins(notes["warning"]))
-        counts = _counts_of(ends, number)
+        counts = _counts_of(by_source[number], number)
         for part, origin in notes[LEFT_OUT].items():
             affected = counts[Note(LEFT_OUT, part).counted_as or ""]
             yield f"{origin}: {left_out_warning(part, f'{affected:,} of the conversations read')}"
 
 
-def _warnings_about_rules(job: ResolvedJob, ends: Sequence[_End]) -> Iterator[str]:
+def _warnings_about_rules(job: ResolvedJob, by_source: _EndsBySource) -> Iterator[str]:
     for number, source in enumerate(job.sources):
-        counts = _counts_of(ends, number)
+        counts = _counts_of(by_source[number], number)
         links = job.transforms.of_source(number)
         reaching = counts["documents"] + sum(counts[REMOVED + link.name] for link in links)
         for link in links:
@@ -309,20 +335,23 @@ def _shortfall(split: str, goal: Goal, ends: Sequence[_End]) -> Iterator[str]:
 
 
 def _warnings_about_the_mix(job: ResolvedJob, ends: Sequence[_End]) -> Iterator[str]:
-    """Warn if one source has ended the mix while it had no tokens at all, or while most of another was unused."""
-    ended_by_a_source = [end for end in _training(ends) if end.report.stopped_by is None]
+    """Warn if one source has ended the mix while it had no tokens at all, or while most of another was unused.
+
+    `ends` has only the training partitions.
+    """
+    ended_by_a_source = [end for end in ends if end.report.stopped_by is None]
     if not job.partitioning.is_mix or not ended_by_a_source:
         return
     numbers = ended_by_a_source[0].partition.read_sources
     exhausted = [number for number in numbers if any(_has_run_out(end, number) for end in ended_by_a_source)]
     for number in exhausted:
-        if not any(end.taken("train")[number] for end in ends if "train" in end.partition.splits):
+        if not any(end.trained(number) for end in ends):
             yield (
                 f"{job.sources[number].title} gave no tokens, which ended the mix at once: "
-                f"{explain_no_tokens(_counts_of(_training(ends), number))} To build without it, set its weight to 0."
+                f"{explain_no_tokens(_counts_of(ends, number))} To build without it, set its weight to 0."
             )
             return
-    mostly_unused = [job.sources[number].name for number in numbers if _used_fraction(_training(ends), number) < 0.5]
+    mostly_unused = [job.sources[number].name for number in numbers if _used_fraction(ends, number) < 0.5]
     if exhausted and mostly_unused:
         yield (
             f"The mix ended when {job.sources[exhausted[0]].title} ran out, with most of {few(mostly_unused)} unused. "
@@ -333,7 +362,7 @@ def _warnings_about_the_mix(job: ResolvedJob, ends: Sequence[_End]) -> Iterator[
 def _has_run_out(end: _End, source: int) -> bool:
     """Return whether a partition has taken all that a source's `max_epochs` allow."""
     size = _epoch_size(end, source)
-    return size is not None and end.taken("train")[source] >= int(size * end.partition.sources[source].max_epochs)
+    return size is not None and end.trained(source) >= int(size * end.partition.sources[source].max_epochs)
 
 
 def _used_fraction(ends: Sequence[_End], source: int) -> float:
@@ -345,4 +374,4 @@ def _used_fraction(ends: Sequence[_End], source: int) -> float:
             size += rates_at(end.partition, end.checkpoint, source).tokens * end.partition.input_bytes[source]
         else:
             size += known_size
-    return sum(end.taken("train")[source] for end in ends) / size if size else 1
+    return sum(end.trained(source) for end in ends) / size if size else 1

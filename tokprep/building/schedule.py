@@ -132,7 +132,7 @@ def _reads_to_encode(forecast: Forecast, start: Checkpoint, source: int) -> Iter
     """Yield the reads of a source from a checkpoint up to where the forecast ends, each after its size in bytes."""
     partition = forecast.partition
     plan = partition.sources[source]
-    state = start.sources[source]
+    state = start.sources[partition.position_of(source)]
     epoch_bytes = min(forecast.epoch_bytes(source) * _MARGIN, partition.input_bytes[source])
     needed_bytes = forecast.bytes_read(source) * (1 if partition.shuffle.reads_everything else _MARGIN)
     cursor = state.stream.reader.cursor

@@ -36,6 +36,36 @@ _SHARED_SOURCE_KEYS = (
 """An experiment or a mix may set these for whichever source there is. A source that lacks one of them ignores it."""
 
 
+class _Presets:
+    """The options of the group `source`, for the entries of a mix. Each is loaded once, as Hydra is slow at that."""
+
+    def __init__(self, loader: ConfigLoader) -> None:
+        self._loader = loader
+        self._loaded: dict[str, DictConfig] = {}
+
+    def of_entry(self, name: str, entry: Settings, job_lang: str | None) -> Settings:
+        """Return the settings of the preset that an entry names, for that entry's language."""
+        option = str(entry.get("preset", "files"))
+        if option not in self._loaded:
+            self._loaded[option] = self._load(name, option)
+        config = self._loaded[option]
+        has_fixed_language = config.source.get("languages") not in (None, "many")
+        config.lang = entry.get("lang", None if has_fixed_language else job_lang)
+        settings: Any = OmegaConf.to_container(config.source, resolve=True)
+        return settings
+
+    def _load(self, name: str, option: str) -> DictConfig:
+        """Return a config with the keys `source` and `lang`, as a preset may refer to `${lang}`."""
+        try:
+            preset = self._loader.load_configuration(f"source/{option}", [], RunMode.RUN).source
+        except MissingConfigException:
+            options = [other for other in self._loader.get_group_options("source") if not other.startswith("_")]
+            raise TokprepError(
+                f"source.sources.{name}: there is no preset {option}. Choose from: {few(options, 20)}."
+            ) from None
+        return OmegaConf.create({"lang": None, "source": preset})
+
+
 def job_settings(config: DictConfig, overrides: Sequence[str], loader: ConfigLoader) -> Settings:
     """Return the settings of the `Job` that a config describes.
 
@@ -52,7 +82,7 @@ def job_settings(config: DictConfig, overrides: Sequence[str], loader: ConfigLoa
             if "_target_" in typed_keys:  # The default option's keys may not apply to the user's class.
                 settings[group] = _without_unknown_keys(settings[group], settings[group].keys() - typed_keys)
         settings["source"] = _source_settings(
-            settings["source"], _typed_keys(overrides, "source."), settings["lang"], loader
+            settings["source"], _typed_keys(overrides, "source."), settings["lang"], _Presets(loader)
         )
     missing = [key for key, value in flatten(settings).items() if value == "???"]
     if missing:
@@ -84,7 +114,7 @@ def _without_unknown_keys(stage: Settings, optional_keys: set[str]) -> Settings:
     return {key: value for key, value in stage.items() if key in parameters or key not in optional_keys}
 
 
-def _source_settings(source: Settings, typed_keys: set[str], lang: str | None, loader: ConfigLoader) -> Settings:
+def _source_settings(source: Settings, typed_keys: set[str], lang: str | None, presets: _Presets) -> Settings:
     """Return the arguments of a source's class. A key that was typed stays, so that the class can refuse it."""
     source = {key: value for key, value in source.items() if key != "suggests"}
     if source["_target_"] != "tokprep.sources.Mix":
@@ -96,34 +126,17 @@ def _source_settings(source: Settings, typed_keys: set[str], lang: str | None, l
     entries = source["sources"] or {}
     if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
         raise TokprepError("source.sources must name each source, like '{a:{path:a.jsonl,weight:3},b:{path:b.jsonl}}'.")
-    ingredients = {str(name): _ingredient(name, entry, shared, lang, loader) for name, entry in entries.items()}
+    ingredients = {str(name): _ingredient(name, entry, shared, lang, presets) for name, entry in entries.items()}
     return source | {"sources": ingredients}
 
 
-def _ingredient(name: str, entry: Settings, shared: Settings, job_lang: str | None, loader: ConfigLoader) -> Settings:
+def _ingredient(name: str, entry: Settings, shared: Settings, job_lang: str | None, presets: _Presets) -> Settings:
     """Expand an entry of a mix. Its own keys override the mix's `shared` keys, which override the preset's keys."""
     own = {key: value for key, value in entry.items() if key not in ("preset", "weight", "max_epochs", "lang")}
-    preset = {} if "_target_" in own else _preset_of(name, entry, job_lang, loader)
-    source = _source_settings(preset | shared | own, set(own), entry.get("lang", job_lang), loader)
+    preset = {} if "_target_" in own else presets.of_entry(name, entry, job_lang)
+    source = _source_settings(preset | shared | own, set(own), entry.get("lang", job_lang), presets)
     amounts: Settings = {key: entry[key] for key in ("weight", "max_epochs") if key in entry}
     return {"_target_": "tokprep.sources.Ingredient", "source": source, **amounts}
-
-
-def _preset_of(name: str, entry: Settings, job_lang: str | None, loader: ConfigLoader) -> Settings:
-    """Load the option of the group `source` that an entry of a mix names as its preset."""
-    option = entry.get("preset", "files")
-    try:
-        preset = loader.load_configuration(f"source/{option}", [], RunMode.RUN).source
-    except MissingConfigException:
-        options = [other for other in loader.get_group_options("source") if not other.startswith("_")]
-        raise TokprepError(
-            f"source.sources.{name}: there is no preset {option}. Choose from: {few(options, 20)}."
-        ) from None
-    has_fixed_language = preset.get("languages") not in (None, "many")
-    lang = entry.get("lang", None if has_fixed_language else job_lang)
-    with_lang = OmegaConf.create({"lang": lang, "source": preset})  # A preset may refer to `${lang}`.
-    settings: Any = OmegaConf.to_container(with_lang.source, resolve=True)
-    return settings
 
 
 def _reproduced_settings(composed: Settings, overrides: Sequence[str], loader: ConfigLoader) -> Settings:
@@ -140,7 +153,7 @@ def _reproduced_settings(composed: Settings, overrides: Sequence[str], loader: C
         *parents, name = key.split(".")
         saved_stage, typed_stage = _stages_at(parents, name, settings, composed)
         if key == "source":
-            saved_stage[name] = _source_settings(typed_stage[name], set(), settings["lang"], loader)
+            saved_stage[name] = _source_settings(typed_stage[name], set(), settings["lang"], _Presets(loader))
         else:
             saved_stage[name] = typed_stage[name]
         is_moved_off_the_hub = name == "path" and "hf://" not in str(saved_stage["path"])

@@ -85,7 +85,7 @@ class PartitionPlan:
     stored: Partition
     name: str  # For messages, such as "part 3".
     inputs: Sequence[Input]  # All inputs of the job, even those that this partition does not read.
-    sources: list[SourcePlan]  # One for each of the job's sources.
+    sources: dict[int, SourcePlan]  # The sources that it covers, by their numbers in the job.
     shuffle: Shuffle
     splits: dict[str, SplitPlan]  # When the first one is full, the others end too, unless they have their own limit.
     is_alone_with_its_goal: bool  # Whether no other partition contributes to the same max_tokens or val_tokens.
@@ -108,17 +108,21 @@ class PartitionPlan:
     @cached_property
     def read_sources(self) -> dict[int, SourcePlan]:
         """The sources that it reads, by their numbers."""
-        return {number: source for number, source in enumerate(self.sources) if source.weight}
+        return {number: source for number, source in self.sources.items() if source.weight}
 
     @property
     def input_numbers(self) -> list[int]:
         """The inputs of which it reads any part."""
-        return [number for source in self.sources for number in source.share.input_numbers]
+        return [number for source in self.sources.values() for number in source.share.input_numbers]
 
     @cached_property
     def input_bytes(self) -> dict[int, int]:
         """The size of its share of each source that it reads."""
         return {source: int(self.units(source).starts[-1]) for source in self.read_sources}
+
+    def position_of(self, source: int) -> int:
+        """Return the index of a source in the lists of this partition's checkpoints and of its mixer."""
+        return self.stored.source_numbers.index(source)
 
     def units(self, source: int, epoch: int = 0) -> Units:
         """Return the units that it reads of a source, in that epoch's order."""
@@ -131,7 +135,7 @@ class PartitionPlan:
     def first_checkpoint(self) -> Checkpoint:
         """Return the checkpoint from which it starts when it has done nothing yet."""
         checkpoint = Checkpoint.first(len(self.sources), list(self.splits))
-        for source, state in zip(self.sources, checkpoint.sources, strict=True):
+        for source, state in zip(self.sources.values(), checkpoint.sources, strict=True):
             state.ran_out = not source.weight
         return checkpoint
 
@@ -174,7 +178,8 @@ class Partitioning:
     def with_limits(self, plan: Plan) -> Plan:
         """Return the plan with this job's limits. The shares stay, although a corrected file may have another size."""
         pairs = zip(plan.partitions, self.cut(plan), strict=True)
-        return replace(plan, partitions=[replace(new, shares=old.shares) for old, new in pairs])
+        partitions = [replace(new, shares=old.shares, first_source=old.first_source) for old, new in pairs]
+        return replace(plan, partitions=partitions)
 
     def with_inputs(self, plan: Plan, added: list[Input], ends: Sequence[Checkpoint]) -> Plan | None:
         """Return the plan with further inputs, or None if a limit leaves no room for them.
@@ -207,7 +212,7 @@ class Partitioning:
             stored=partition,
             name=plan.inputs[partition.number].name if is_for_a_file else f"part {partition.part}",
             inputs=plan.inputs,
-            sources=[self._training_source(partition, number, shuffle) for number in range(len(self.sources))],
+            sources={number: self._training_source(partition, number, shuffle) for number in partition.source_numbers},
             shuffle=shuffle,
             splits={split: self._split(plan, partition, split) for split in splits},
             is_alone_with_its_goal=len(plan.partitions) == 1 if is_for_a_file else spec.parts == 1,
@@ -220,9 +225,10 @@ class Partitioning:
         That set is the source's first held-out documents, whatever the mix and the shuffle are.
         """
         source = self.sources[number]
-        sources = [SourcePlan(share=share) for share in partition.shares]
+        shares = dict(zip(partition.source_numbers, partition.shares, strict=True))
+        sources = {covered: SourcePlan(share=share) for covered, share in shares.items()}
         sources[number] = SourcePlan(
-            share=partition.shares[number],
+            share=shares[number],
             weight=1,
             fraction=1,
             tokens_wanted=math.inf if partition.val_tokens is None else partition.val_tokens,
@@ -309,14 +315,15 @@ def resolve_roughly(plan: Plan, partition: Partition, tokens_so_far: Sequence[in
     config = plan.config
     entries = config["source"].get("sources", {})
     limit = partition.max_tokens if partition.validates is None else partition.val_tokens
-    sources = []
-    for planned, share, tokens in zip(plan.sources, partition.shares, tokens_so_far, strict=True):
+    all_tokens = sum(tokens_so_far)
+    sources = {}
+    for number, share, tokens in zip(partition.source_numbers, partition.shares, tokens_so_far, strict=True):
         weight = 0 if share.first == share.stop else tokens + 1
-        fraction = weight / (sum(tokens_so_far) + 1)
-        max_epochs = entries.get(planned.name, {}).get("max_epochs", 1)
+        fraction = weight / (all_tokens + 1)
+        max_epochs = entries.get(plan.sources[number].name, {}).get("max_epochs", 1)
         wanted = math.inf if limit is None else limit * fraction
-        sources.append(
-            SourcePlan(share=share, weight=weight, fraction=fraction, max_epochs=max_epochs, tokens_wanted=wanted)
+        sources[number] = SourcePlan(
+            share=share, weight=weight, fraction=fraction, max_epochs=max_epochs, tokens_wanted=wanted
         )
     shuffle = SHUFFLES[config["shuffle"]](config["seed"], config["shuffle_window"])
     return PartitionPlan(
@@ -407,13 +414,13 @@ def _validation_sets(
     job: Partitioning, plan: Plan, sources: list[PlannedSource], val_tokens: int | None
 ) -> list[Partition]:
     """Make a partition for each source's own validation set."""
-    nothing = [_nothing_of(source) for source in sources]
     partitions = []
     for number, source in enumerate(sources):
-        shares = list(nothing)
-        shares[number] = replace(share_of_inputs(plan.inputs, source.first, source.stop), held_out_only=True)
+        share = replace(share_of_inputs(plan.inputs, source.first, source.stop), held_out_only=True)
         part = number % job.spec.parts
-        partitions.append(Partition(number=0, part=part, shares=shares, validates=number, val_tokens=val_tokens))
+        partitions.append(
+            Partition(number=0, part=part, shares=[share], first_source=number, validates=number, val_tokens=val_tokens)
+        )
     return partitions
 
 

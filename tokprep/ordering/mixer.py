@@ -1,5 +1,7 @@
 """Repeat each source for its epochs, and interleave the sources so that each has its share of tokens at every point."""
 
+import heapq
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -104,44 +106,67 @@ class Mixer:
         self.due = 0  # The index of the source whose turn it is. After `peek` returned None, that one has run out.
         self._merged = tables.EMPTY
         self._source_indices = np.empty(0, np.int64)  # The source of each document in `_merged`.
+        self._queue: list[tuple[float, int]] = []  # A heap of each source's next due time and its index.
+        self._unqueued = list(weights)  # The sources that are out of the queue while `_merged` is consumed.
 
     def peek(self) -> Array | None:
         """Return some of the next documents, an empty table for "not yet", or None if the due source has run out."""
         if len(self._merged):
             return self._merged
-        active = [index for index, source in enumerate(self.sources) if not source.current.ran_out]
-        if not active:
+        self._update_queue()
+        if not self._queue:
             return None
         # Only the source that is due is made to read, so that no error is raised before its turn.
-        self.due = min(active, key=lambda index: self.sources[index].current.tokens / self._weights[index])
+        _, self.due = self._queue[0]
         source = self.sources[self.due]
         if not len(source.peeked):
             table = source.peek()
             if table is None or not len(table):
                 return table
-        if len(active) == 1:
+        if len(self._queue) == 1:
+            self._queue.clear()
+            self._unqueued = [self.due]
             self._merged = source.peeked
             self._source_indices = np.full(len(source.peeked), self.due)
         else:
-            self._merge(active)
+            self._merge()
         return self._merged
 
     def advance(self, count: int) -> None:
         """Consume the first `count` documents of the last `peek`."""
-        for index, taken in enumerate(np.bincount(self._source_indices[:count]).tolist()):
-            if taken:
-                self.sources[index].advance(taken)
+        taken = np.bincount(self._source_indices[:count])
+        for index in np.flatnonzero(taken).tolist():
+            self.sources[index].advance(int(taken[index]))
         self._merged = self._merged[count:]
         self._source_indices = self._source_indices[count:]
 
-    def _merge(self, active: list[int]) -> None:
+    def _update_queue(self) -> None:
+        """Queue the sources of the last merge again, and drop those at the front that have run out."""
+        for index in self._unqueued:
+            heapq.heappush(self._queue, (self.sources[index].current.tokens / self._weights[index], index))
+        self._unqueued = []
+        while self._queue:
+            _, first = self._queue[0]
+            if not self.sources[first].current.ran_out:
+                return
+            heapq.heappop(self._queue)
+
+    def _merge(self) -> None:
         """Interleave the peeked documents, up to the first due time at which a source would have to read more."""
-        due_times = {index: self._due_times(index) for index in active}
-        horizon, first_to_read = min((times[-1], index) for index, times in due_times.items())
+        due_times = {}
+        horizon, first_to_read = math.inf, len(self.sources)
+        # Of a thousand sources, only a few may be due before the horizon. The others stay in the queue.
+        while self._queue and self._queue[0] < (horizon, first_to_read):
+            _, index = heapq.heappop(self._queue)
+            if self.sources[index].current.ran_out:
+                continue
+            due_times[index] = self._due_times(index)
+            horizon, first_to_read = min((horizon, first_to_read), (due_times[index][-1], index))
+        self._unqueued = sorted(due_times)
         # A document that is due exactly at the horizon is included if its source wins the tie.
         counts = {
-            index: int(times[:-1].searchsorted(horizon, "right" if index <= first_to_read else "left"))
-            for index, times in due_times.items()
+            index: int(due_times[index][:-1].searchsorted(horizon, "right" if index <= first_to_read else "left"))
+            for index in self._unqueued
         }
         times = np.concatenate([due_times[index][:count] for index, count in counts.items()])
         documents = tables.join([self.sources[index].peeked[:count] for index, count in counts.items()])

@@ -54,7 +54,7 @@ class Budget:
         self._packing = packing
         self._max_tokens = UNLIMITED if max_tokens is None else max_tokens
         self._source_stops = np.array(source_stops)
-        self._taken_by_source = list(state.taken)
+        self._taken_by_source = np.array(state.taken, np.int64)
         self._window_tables: list[Array] = []
         self._uncut_tokens = 0  # Taken in this step, so `shards` has not seen them yet.
 
@@ -77,7 +77,7 @@ class Budget:
     @property
     def taken(self) -> int:
         """The tokens that it has taken from all sources."""
-        return sum(self._taken_by_source)
+        return int(self._taken_by_source.sum())
 
     @property
     def fraction(self) -> float:
@@ -107,9 +107,9 @@ class Budget:
         if self._cuts_documents:
             table, _ = tables.split(table, room)
         sources = self._source_stops.searchsorted(table["input"], "right")
-        for source, tokens in enumerate(np.bincount(sources, table["length"]).tolist()):
-            self._taken_by_source[source] += int(tokens)
-            self._uncut_tokens += int(tokens)
+        tokens = np.bincount(sources, table["length"]).astype(np.int64)
+        self._taken_by_source[: len(tokens)] += tokens
+        self._uncut_tokens += int(tokens.sum())
         self._window_tables.append(table)
 
     def end_window(self) -> Array:
@@ -123,7 +123,7 @@ class Budget:
         return self.state()
 
     def state(self) -> BudgetState:
-        return BudgetState(list(self._taken_by_source), self.closed)
+        return BudgetState(self._taken_by_source.tolist(), self.closed)
 
     @property
     def _room(self) -> int:

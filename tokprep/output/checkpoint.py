@@ -115,7 +115,10 @@ class Report(msgspec.Struct, kw_only=True):
 
 
 class Checkpoint(msgspec.Struct, tag="checkpoint", kw_only=True):
-    """A line of the journal with the state of every stage of a partition, from which a job can resume."""
+    """A line of the journal with the state of every stage of a partition, from which a job can resume.
+
+    Each list by source has an item for each of the partition's `source_numbers`.
+    """
 
     sources: list[SourceState]
     consumed: list[Consumed]  # By source.

@@ -30,7 +30,8 @@ class Partition(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     number: int
     part: int
-    shares: list[Share]  # One for each source.
+    shares: list[Share]  # One for each of `source_numbers`.
+    first_source: int = 0
     input: int | None = None  # The one input that it reads, with `per_file`.
     validates: int | None = None  # The source whose validation set it makes, with `val_per_source`.
     generation: int = 0  # How often `grow=true` had added files before it.
@@ -38,6 +39,14 @@ class Partition(msgspec.Struct, kw_only=True, omit_defaults=True):
     max_docs: int | None = None
     max_rows: int | None = None
     val_tokens: int | None = None
+
+    @property
+    def source_numbers(self) -> range:
+        """The sources that it covers: all of the job's, or just the one whose validation set it makes.
+
+        In a plan of format 2, a validation set covers all sources too, with empty shares of the others.
+        """
+        return range(self.first_source, self.first_source + len(self.shares))
 
     @property
     def work_folder(self) -> str:

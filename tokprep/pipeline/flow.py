@@ -32,7 +32,7 @@ def run(
         return stages.shuffle(stages.clean(reader, partition, source, state), partition, source, epoch, state)
 
     def selector(partition: OpenPartition) -> Selector:
-        numbers = range(len(partition.plan.sources))
+        numbers = partition.plan.sources.keys()
         sources = [stages.repeat(partial(documents, partition, source), partition, source) for source in numbers]
         return stages.budget(stages.mix(sources, partition), partition)
 

@@ -113,10 +113,11 @@ class Stages:
             sees_every_entry = not plan.sources[source].share.key_range
             return sees_every_entry and (piece_distance == 1 or not plan.shuffle.moves_units)
 
+        log = partition.logs[plan.position_of(source)]
         return Reader(
             chunks,
             state.reader,
-            InputLog(Consumed()) if epoch else partition.logs[source],  # A later epoch reads nothing new.
+            InputLog(Consumed()) if epoch else log,  # A later epoch reads nothing new.
             self.kinds,
             max_docs=plan.max_docs,
             explain_damage=None if self.sources[source].skips_damage else partial(_explain_damage, plan),
@@ -135,16 +136,18 @@ class Stages:
 
     def repeat(self, documents: Callable[[int, StreamState], Stream], partition: OpenPartition, source: int) -> Epochs:
         """Make the stage that reads a source once for each epoch. `documents` opens an epoch at a given state."""
-        return Epochs(documents, partition.plan.sources[source].max_epochs, partition.start.sources[source])
+        plan = partition.plan
+        return Epochs(documents, plan.sources[source].max_epochs, partition.start.sources[plan.position_of(source)])
 
     def mix(self, sources: list[Epochs], partition: OpenPartition) -> Mixer:
         """Make the stage that interleaves the sources by their weights."""
-        return Mixer(sources, {number: source.weight for number, source in partition.plan.read_sources.items()})
+        plan = partition.plan
+        return Mixer(sources, {plan.position_of(number): source.weight for number, source in plan.read_sources.items()})
 
     def budget(self, mixer: Mixer, partition: OpenPartition) -> Selector:
         """Make the stage that assigns the mix's documents to the splits, up to their limits."""
         plan = partition.plan
-        source_stops = [source.stop for source in self.sources]
+        source_stops = [self.sources[number].stop for number in plan.sources]
         budgets = [
             Budget(
                 split,
@@ -216,19 +219,20 @@ class Stages:
             return min(tokens, self.layout.shard_tokens)
         return tokens
 
-    def _refuse_shortage(self, plan: PartitionPlan, mixer: Mixer, budget: Budget, number: int, size: int) -> None:
+    def _refuse_shortage(self, plan: PartitionPlan, mixer: Mixer, budget: Budget, position: int, size: int) -> None:
         """Raise the error for a source that has run out, unless the job is no mix or has no `max_tokens` to meet.
 
-        The selector calls this with the source's `number`, and with its `size` in tokens for one epoch.
+        The selector calls this with the source's `position` in the mixer, and with its `size` in tokens for one epoch.
         """
         max_tokens = plan.stored.max_tokens
         if not (max_tokens and self.is_mix):
             return
+        number = plan.stored.source_numbers[position]
         title = self.sources[number].title
         where = "" if plan.is_alone_with_its_goal else f" in {plan.name}"
         if not size:
             raise TokprepError(
-                f"{title} gives no tokens{where}: {explain_no_tokens(mixer.sources[number].counts())} "
+                f"{title} gives no tokens{where}: {explain_no_tokens(mixer.sources[position].counts())} "
                 "To build without this source, set its weight to 0."
             )
         needed = max_tokens * plan.sources[number].fraction
