@@ -8,6 +8,8 @@ theme:
   font: false  # The theme would load its fonts from Google.
   features: [navigation.sections, content.code.copy]
 
+extra_css: [style.css]
+
 validation:
   omitted_files: warn
   absolute_links: warn

@@ -92,8 +92,9 @@ class Batch:
     def take(self, order: Array) -> "Batch":
         """Return a copy of the entries whose indices are in `order`.
 
-        >>> Batch.of([[1], [2, 2], [3]]).take(np.array([1, 2, 0])).tolist()
-        [[2, 2], [3], [1]]
+        Examples:
+            >>> Batch.of([[1], [2, 2], [3]]).take(np.array([1, 2, 0])).tolist()
+            [[2, 2], [3], [1]]
         """
         if not len(order):
             return self[:0]

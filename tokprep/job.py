@@ -43,7 +43,7 @@ _WHAT_TO_GIVE = {
 class Job(Spec):
     """A job turns a corpus into token files. Its arguments are named like the keys of the command line.
 
-    The main ones are below. docs/reference/keys.md has the others. A job does not take the keys of the actions.
+    The main ones are below, and docs/reference/keys.md describes the others.
 
     Args:
         source: A path, a list of texts, a `datasets.Dataset`, or an object from `tokprep.sources`.

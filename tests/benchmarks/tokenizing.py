@@ -1,4 +1,4 @@
-"""Measure each tokenizer's speed and its time to prepare, in CPU time. docs/reference/tokenizers.md has the figures.
+"""Measure each tokenizer's speed and its time to prepare, in CPU time. docs/design/benchmarks.md has the figures.
 
     python tests/benchmarks/tokenizing.py CORPUS TOKENIZER... [--baseline CHECKOUT]
 

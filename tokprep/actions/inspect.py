@@ -170,8 +170,8 @@ def inspect(
         trust_remote_code: Allow a tokenizer that comes with its own code to run.
 
     Returns:
-        The `Contents`. If the output is not finished, its `finished` is false, and it tells how far the build has come.
-        For a folder of outputs, an `Overview` lists them.
+        `Contents` for a finished output, and `Unfinished` for another. Their attribute `finished` tells them apart.
+            For a folder of outputs, the result is an `Overview`, which lists them in `outputs`.
 
     Examples:
         ```python

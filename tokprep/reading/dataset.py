@@ -41,7 +41,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
         split: `"train"` or `"val"`.
         source: With `split="val"`, the source of a mix whose own validation set to read.
         dtype: The id type of bare files that have no header or index, such as `"uint16"`.
-        labels: Add `labels`: the ids, with -100 for padding and for all of a conversation except its replies.
+        labels: Add `labels`: the ids, unshifted, with -100 for padding and for tokens outside the loss mask.
         position_ids: Add `position_ids`, which restart at each document. Each document's first label is then -100.
 
     Examples:
@@ -107,7 +107,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
 
     @property
     def vocab_size(self) -> int:
-        """The largest id of the tokenizer, plus one. A model needs at least so many embeddings."""
+        """The largest id of the tokenizer, plus one. A model needs at least this many embeddings."""
         return self._tokenizer_field("size")
 
     @property
@@ -137,7 +137,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
         `record`, and a bare file has None for `record`. In an output of `source=mix`, a document also has the name of
         its `source`. A document from an archive has its `member`. `after_byte` is there if `record` counts from it.
 
-        A kept field named `input`, `record`, `member` or `after_byte` gets the prefix `kept.`. If one is named
+        A kept field named `input`, `record`, `member` or `after_byte` is renamed, as in `kept.input`. If one is named
         `source`, the mix's source is under `mix.source`.
         """
         (row_start,) = self._row_starts([row])
