@@ -18,6 +18,7 @@ class Sizes:
     least_tokens_per_call: int = 10_000  # A worker is asked for at least these, however few are still needed.
     temporary_block_bytes: int = (8 << 20) // 3  # A block ends with the chunk that brings it to this size.
     durable_block_bytes: int = 64 << 20
+    durable_portion_bytes: int = 32 << 20  # The most input in a durable block of a unit that workers share.
     slots_per_worker: int = 12  # The temporary blocks that a worker can keep in memory.
     block_sync_seconds: float = 60  # How long a worker leaves its durable blocks unsynced.
 

@@ -36,6 +36,7 @@ SIZES = {
     "read_ahead_bytes": [1, 1 << 20],
     "checkpoint_seconds": [0, 60, 60],
     "slots_per_worker": [0, 2],
+    "small_file_bytes": [0, 1 << 20],
 }
 
 

@@ -7,15 +7,18 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+from functools import partial
 from itertools import count
 from urllib.error import HTTPError
 
 import pytest
 
-from tests.support import build, slow
+from tests.support import build, slow, wait_for
 from tokprep import TokprepError
 from tokprep.inputs import Input, Listing
 from tokprep.runtime.pool import Backlog, Group, Pool
+from tokprep.runtime.worker import Handover
 
 
 def forever():
@@ -206,3 +209,40 @@ def test_a_signal_is_not_lost_while_workers_are_forked(name, hook, printed):
     program = SIGNAL_DURING_FORK.format(name=name, hook=hook)
     done = subprocess.run([sys.executable, "-W", "ignore", "-c", program], capture_output=True, text=True, timeout=60)
     assert (done.stdout.strip(), done.stderr) == (printed, "")
+
+
+def slow_square(number):
+    time.sleep(0.02 * (number % 3))
+    return number * number
+
+
+def hand_over(items):
+    for item in items:
+        yield Handover(slow_square, item)
+
+
+def test_the_results_of_handovers_come_in_order_even_if_no_bytes_may_wait():
+    with Pool(3) as pool:
+        call = pool.iterate(Group(max_waiting_bytes=0), hand_over, range(1, 20))
+        assert list(iter(lambda: pool.next(call), None)) == [number * number for number in range(1, 20)]
+
+
+def test_an_error_in_a_handover_comes_at_its_turn():
+    with Pool(2) as pool:
+        call = pool.iterate(Group(), hand_over, [2, None, 3])
+        assert pool.next(call) == 4
+        with pytest.raises(RuntimeError, match="TypeError"):
+            pool.next(call)
+
+
+def test_cancelling_a_generator_discards_each_handover_or_its_result():
+    discarded = []
+    listen, tell = os.pipe()
+    with Pool(2) as pool:
+        items = [Handover(partial(os.read, listen), size) for size in range(1, 9)]
+        call = pool.iterate(Group(discard=discarded.append), iter, items)
+        wait_for(lambda: len(call.results) == 3)  # Each worker now waits in a handover, and a third is queued.
+        pool.cancel(call)
+        os.write(tell, b"...")
+        wait_for(lambda: len(discarded) == 3)
+    assert set(discarded) == {3, b".", b".."}

@@ -358,8 +358,8 @@ def _compare_with_input(
     texts = read_input_records(manifest, unit.input, unit.after_byte, {segment.record for segment in segments})
     if manifest.tokenizer.chat_template:
         renderer = Renderer(ChatSettings.of(encoder.resolved), manifest.tokenizer.chat_date or None)
-        rendered = renderer.render_all(map(Records, texts.values()), trains_all=True)
-        texts = {record: records.texts for record, records in zip(texts, rendered, strict=True)}
+        for conversations in texts.values():
+            renderer.render_batch(Records(conversations), trains_all=True)
     links = []  # The transforms to run again, set up as for a job with a single source.
     for name, settings in (_text_transforms(manifest, unit.input) or {}).items():
         transform = build_stage(settings).prepared(Context(name, encoder.resolved))

@@ -37,7 +37,7 @@ from tokprep.pipeline.machine import Machine
 from tokprep.pipeline.publish import PartitionWork, Publisher, recover
 from tokprep.pipeline.reads import Position, Read, reads_from
 from tokprep.pipeline.setup import block_folder, open_machine
-from tokprep.runtime.pool import Pool
+from tokprep.runtime.pool import Call, Group, Pool
 from tokprep.runtime.progress import Progress
 from tokprep.storage import fencing
 from tokprep.storage.lease import Lease, evict
@@ -166,11 +166,12 @@ def _fill_store(job: ResolvedJob, machine: Machine, work: list[_ToEncode], progr
     Damage ends a source here, but fails no task, as it may lie past the budget. The ordering finds that out.
     """
     pool = machine.pool
-    calls = [pool.call(machine.block_writer.fill, item.read, item.start, item.enough_tokens) for item in work]
+    group = Group(discard=lambda block: machine.store.release(block.number))
+    calls = [pool.iterate(group, machine.block_writer.fill, item.read, item.start, item.enough_tokens) for item in work]
     total_tokens = 0
     for index, (item, call) in enumerate(zip(work, calls, strict=True)):
         try:
-            tokens, can_go_on = pool.next(call) or (0, True)  # A call that was cancelled gives None.
+            tokens, can_go_on = _wait_for_blocks(pool, call, item.enough_tokens)
         except TokprepError as error:
             if not job.may_stop_early or error is not call.error:
                 raise
@@ -182,6 +183,19 @@ def _fill_store(job: ResolvedJob, machine: Machine, work: list[_ToEncode], progr
                     pool.cancel(later_call)
         total_tokens += tokens
         progress.update(total_tokens, (index + 1) / len(work))
+
+
+def _wait_for_blocks(pool: Pool, call: Call, enough_tokens: float) -> tuple[int, bool]:
+    """Wait until a read has ended or has given enough. Return its tokens, and False if damage stops the job."""
+    tokens = 0
+    has_damage = False
+    while block := pool.next(call):  # A call that was cancelled has no blocks.
+        tokens += block.tokens
+        has_damage = block.ends_in_error
+        if has_damage or tokens >= enough_tokens:
+            break
+    pool.cancel(call)
+    return tokens, not has_damage
 
 
 # Ordering and writing

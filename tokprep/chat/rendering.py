@@ -7,7 +7,6 @@ damaged record. `encode.py` tokenizes the result later, after the transforms.
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
@@ -72,12 +71,10 @@ class Renderer:
             warnings.append(warning)
         return warnings
 
-    def render_all(self, blocks: Iterator[Records], *, trains_all: bool) -> Iterator[Records]:
-        """Render the conversations in each block. One that is unusable, or lacks a reply to train on, is skipped."""
-        for records in blocks:
-            with self._watchdog.watching():
-                self._render_block(records, trains_all=trains_all)
-            yield records
+    def render_batch(self, records: Records, *, trains_all: bool) -> None:
+        """Render the conversations of a batch. One that is unusable, or lacks a reply to train on, is skipped."""
+        with self._watchdog.watching():
+            self._render_block(records, trains_all=trains_all)
 
     def _render_block(self, records: Records, *, trains_all: bool) -> None:
         for index, conversation in enumerate(records.texts):

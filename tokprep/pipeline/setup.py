@@ -73,7 +73,9 @@ def open_machine(job: ResolvedJob, part: int, lease_name: str) -> Iterator[Machi
     formatter = _formatter(job)
     worker_methods = (
         writer.blocks,
+        writer.encode_portion,
         writer.fill,
+        writer.fill_portion,
         writer.sync,
         packer.pack,
         gatherer.write,

@@ -115,7 +115,7 @@ class BlockStore:
         with self.spill.named_in_errors():
             fencing.make_folder(self.spill.folder)
         self._slots = _shared_memory(self._slot_count * SLOT_BYTES).reshape(-1, SLOT_BYTES)
-        # Only a slot's worker sets its flag, and only the job's own process clears it. So it needs no lock.
+        # Only a slot's worker sets its flag, and only the block's last reader clears it. So it needs no lock.
         self._in_use = _shared_memory(self._slot_count)
         return self
 

@@ -9,10 +9,19 @@ one huge compressed file delays neither another source of a mix nor the writing 
 ...     pool.next(total), pool.next(letters), pool.next(letters), pool.next(letters)
 (6, 'a', 'b', None)
 
+A generator can share its work: for each `Handover` that it yields, any worker calls a function. The results reach the
+consumer in the generator's order.
+
+>>> with Pool(2) as pool:
+...     lengths = pool.iterate(Group(), iter, [Handover(len, "abc"), 7, Handover(len, "de")])
+...     pool.next(lengths), pool.next(lengths), pool.next(lengths)
+(3, 7, 2)
+
 One thread uses a pool. A second thread, the receiver, takes in the workers' replies and gives them their next calls.
 """
 
 import math
+import mmap
 import os
 import pickle
 import selectors
@@ -28,7 +37,17 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, Generic, TypeVar
 
 from tokprep.errors import TokprepError
-from tokprep.runtime.worker import STOP_SIGNALS, Function, Invocation, Reply, Request, network_environment, serve
+from tokprep.runtime.worker import (
+    STOP_SIGNALS,
+    Function,
+    Handover,
+    Invocation,
+    Reply,
+    Request,
+    network_environment,
+    portable,
+    serve,
+)
 
 Item = TypeVar("Item")
 
@@ -40,7 +59,7 @@ class Group:
     Attributes:
         max_waiting_bytes: Once this much is waiting, a call runs only if the consumer is blocked on it.
         size_of: Returns the size of a result in bytes.
-        discard: Frees a result of a cancelled call.
+        discard: Frees a result of a cancelled call, or the item of a handover that no worker has started.
         waiting_bytes: The size of the results that have arrived and were not taken yet.
     """
 
@@ -59,31 +78,52 @@ class Call:
     group: Group | None  # None for a plain function.
     early_bytes: int = 0  # See `Pool.iterate`.
     worker: "_Worker | None" = None
-    results: deque[Any] = field(default_factory=deque)
+    results: deque[Any] = field(default_factory=deque)  # For a handover, this has the `Call` that makes the result.
     is_awaited: bool = False
     ended: bool = False
     error: BaseException | None = None
+    parent: "Call | None" = None  # For a handover, the generator that has yielded it.
+    hands_over: bool = False  # Whether this generator has yielded a handover.
+    unsent_handovers: int = 0
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether its next result, or its end, has arrived."""
+        has_ended = self.ended  # This is read first, as the receiver stores the last result before it sets this.
+        if not self.results:
+            return has_ended
+        first = self.results[0]
+        return not isinstance(first, Call) or first.ended
 
     @property
     def needs_early_start(self) -> bool:
         """Whether its next step is only to create the generator, so that its downloads start."""
         return self.early_bytes > 0 and self.invocation is not None
 
-    @property
-    def may_run(self) -> bool:
+    def may_run(self, worker_count: int) -> bool:
+        """Tell whether its next result is wanted now.
+
+        A generator stays one handover ahead for each worker. Its own worker then has the time to run one of them.
+        """
+        if self.parent:
+            return True
+        if self.unsent_handovers >= worker_count:
+            return False
         has_room = not self.group or self.group.waiting_bytes < self.group.max_waiting_bytes
-        blocks_consumer = self.is_awaited and not self.results
+        results_wanted = 2 * worker_count if self.hands_over else 1
+        blocks_consumer = self.is_awaited and len(self.results) < results_wanted
         return has_room or blocks_consumer or self.needs_early_start
 
     @property
-    def priority(self) -> tuple[bool, int, bool, int]:
+    def priority(self) -> tuple[bool, int, bool, int, int]:
         """A sort key that puts the most urgent call first.
 
         Early starts come first, then plain functions, then the group with the fewest bytes waiting. Among equals, a
-        call that is awaited comes first, and then the oldest.
+        call that is awaited comes first, and then the oldest. A handover comes right after its generator.
         """
         waiting_bytes = self.group.waiting_bytes if self.group else -1
-        return not self.needs_early_start, waiting_bytes, not self.is_awaited, self.number
+        origin = self.parent or self
+        return not self.needs_early_start, waiting_bytes, not origin.is_awaited, origin.number, self.number
 
 
 @dataclass(eq=False)
@@ -121,6 +161,7 @@ class Pool:
         self._inherited = inherited
         self._workers: list[_Worker] = []
         self._idle: list[_Worker] = []
+        self._idle_flag = mmap.mmap(-1, 1)  # Through this byte, the workers see whether any of them is idle.
         self._paused: list[Call] = []  # The calls that have not ended, and that no worker is running.
         self._call_numbers = count()
         # These two locks replace a `threading.Condition`. That class is written in Python, so Ctrl-C inside it can
@@ -151,6 +192,7 @@ class Pool:
         for worker in self._workers:
             worker.join()
             worker.pipe.close()
+        self._idle_flag.close()
 
     def call(self, function: Function, *arguments: Any) -> Call:
         """Have a worker call a plain function, ahead of the generators. An error is raised only by `next`."""
@@ -175,8 +217,8 @@ class Pool:
         if not self._workers:
             with _signals_deferred():
                 self._start_workers()
-        function_or_index = self._inherited.index(function) if function in self._inherited else function
-        call = Call(next(self._call_numbers), Invocation(function_or_index, arguments), group, early_bytes)
+        invocation = Invocation(portable(function, self._inherited), arguments)
+        call = Call(next(self._call_numbers), invocation, group, early_bytes)
         with self._lock:
             if early_bytes:
                 call.worker = self._least_loaded_worker()
@@ -194,12 +236,16 @@ class Pool:
                 raise _explain_death(self._dead_worker)
             if self._receiver_error:
                 raise self._receiver_error
-            if call.results:
-                result = self._take_result(call)
+            maker = call
+            if call.results and isinstance(call.results[0], Call):
+                maker = call.results.popleft()
+            if maker.results:
+                result = self._take_result(maker)
                 self._dispatch()
                 return result
-        if call.error:
-            raise call.error
+        if maker.error:
+            call.error = maker.error
+            raise maker.error
         return None
 
     def wait(self, call: Call) -> bool:
@@ -224,15 +270,20 @@ class Pool:
                     self._paused.remove(call)
                 if call.worker:
                     call.worker.cancelled.append(call.number)
+                if call.parent and call.group and call.invocation:
+                    call.group.discard(*call.invocation.arguments)
             while call.results and call.group:
-                call.group.discard(self._take_result(call))
+                if isinstance(call.results[0], Call):
+                    self.cancel(call.results.popleft())
+                else:
+                    call.group.discard(self._take_result(call))
 
     @property
     def _is_broken(self) -> bool:
         return self._dead_worker is not None or self._receiver_error is not None
 
     def _is_ready(self, call: Call) -> bool:
-        return bool(call.results) or call.ended or self._is_broken
+        return call.is_ready or self._is_broken
 
     def _mark_awaited(self, call: Call) -> None:
         if not call.is_awaited:
@@ -266,7 +317,7 @@ class Pool:
                 for earlier_worker in self._workers:
                     earlier_worker.pipe.close()
                 os.environ.update(environment)
-                serve(workers_end, self._inherited, parent_pid, index)
+                serve(workers_end, self._inherited, parent_pid, index, self._idle_flag)
             self._workers.append(_Worker(pid, our_end))
             workers_end.close()
         self._idle = self._workers[::-1]  # Workers are taken from the end of this list.
@@ -276,19 +327,24 @@ class Pool:
         """Give the most urgent paused calls to idle workers. The caller holds the lock."""
         if not self._idle:
             return
-        runnable = [call for call in self._paused if not (call.worker and call.worker.running) and call.may_run]
+        can_start = (call for call in self._paused if not (call.worker and call.worker.running))
+        runnable = [call for call in can_start if call.may_run(self._size)]
         for call in sorted(runnable, key=lambda call: call.priority):
             if not self._idle:
                 return
             worker = call.worker or self._idle[-1]
             if not worker.running:
                 self._send(call, worker)
+        self._idle_flag[0] = bool(self._idle)
 
     def _send(self, call: Call, worker: _Worker) -> None:
         """Ask an idle worker for the next result of a paused call."""
         request = Request(call.number, call.invocation, call.needs_early_start, worker.cancelled)
         self._idle.remove(worker)
+        self._idle_flag[0] = bool(self._idle)
         self._paused.remove(call)
+        if call.parent:
+            call.parent.unsent_handovers -= 1
         call.worker = worker
         call.invocation = None
         worker.running = call
@@ -325,11 +381,13 @@ class Pool:
             if not call.ended:
                 self._store_reply(call, reply)
             elif call.group and reply.result is not None:  # The call was cancelled while it ran.
-                call.group.discard(reply.result)
+                call.group.discard(reply.result.item if isinstance(reply.result, Handover) else reply.result)
             self._dispatch()
 
     def _store_reply(self, call: Call, reply: Reply) -> None:
-        if reply.result is not None:
+        if isinstance(reply.result, Handover):
+            self._queue_handover(call, reply.result)
+        elif reply.result is not None:
             call.results.append(reply.result)
             if call.group:
                 call.group.waiting_bytes += call.group.size_of(reply.result)
@@ -340,6 +398,14 @@ class Pool:
             self._a_function_ended = True
         if not call.ended:
             self._paused.append(call)
+
+    def _queue_handover(self, generator: Call, handover: Handover) -> None:
+        invocation = Invocation(handover.function, (handover.item,))
+        call = Call(next(self._call_numbers), invocation, generator.group, parent=generator)
+        generator.hands_over = True
+        generator.unsent_handovers += 1
+        generator.results.append(call)
+        self._paused.append(call)
 
 
 class Backlog(Generic[Item]):

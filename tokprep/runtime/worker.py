@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import os
 import pickle
 import signal
@@ -29,6 +30,26 @@ _M_ARENA_MAX = -8
 
 number = 0
 """The index of this process among its pool's workers."""
+
+_idle_flag: mmap.mmap | None = None  # A byte of shared memory, which the pool keeps up to date.
+
+
+def has_idle_peer() -> bool:
+    """Tell whether this process is a worker, and another worker of its pool has nothing to do."""
+    return bool(_idle_flag and _idle_flag[0])
+
+
+class Handover(NamedTuple):
+    """Work that a generator leaves to any worker. The generator yields this, and its consumer gets `function(item)`."""
+
+    function: Function | int  # The worker replaces an inherited function with its index.
+    item: Any
+    is_last: bool = False  # Whether the generator ends with this.
+
+
+def portable(function: Function | int, inherited: Sequence[Function]) -> Function | int:
+    """Return what to send in place of a function: its index if the workers have inherited it, and otherwise itself."""
+    return inherited.index(function) if function in inherited else function
 
 
 # Messages between the pool and a worker
@@ -100,11 +121,14 @@ def _summary(error: BaseException) -> str:
 # The worker's life
 
 
-def serve(pipe: Connection, inherited: Sequence[Function], parent_pid: int, index: int) -> NoReturn:
+def serve(
+    pipe: Connection, inherited: Sequence[Function], parent_pid: int, index: int, idle_flag: mmap.mmap
+) -> NoReturn:
     """Answer requests until the pool kills this process. Call it right after the fork."""
-    global number
+    global number, _idle_flag
     try:
         number = index
+        _idle_flag = idle_flag
         _set_up_process(parent_pid)
         generators: dict[int, Iterator[Any]] = {}
         while True:
@@ -136,6 +160,8 @@ def _answer(request: Request, generators: dict[int, Iterator[Any]], inherited: S
     ended = result is None or getattr(result, "is_last", False)
     if not ended:
         generators[request.call_number] = generator
+    if isinstance(result, Handover):
+        result = result._replace(function=portable(result.function, inherited))
     return Reply(result, ended)
 
 

@@ -18,7 +18,7 @@ from tokprep import tables
 from tokprep.batch import Batch, Column, Schema
 from tokprep.pipeline.reads import Position
 from tokprep.pipeline.workers.kept import lay_out
-from tokprep.pipeline.workers.read import ChunkInfo
+from tokprep.pipeline.workers.read import ChunkInfo, Portion
 from tokprep.tables import Array, as_bytes
 
 REFERENCE = (Column("block", "<u8"), Column("start", "<i8"))
@@ -30,6 +30,7 @@ class Chunk(NamedTuple):
 
     batch: Batch
     info: ChunkInfo
+    unread: Portion | None = None  # As in `TextChunk`.
 
 
 class Block(msgspec.Struct):
@@ -105,8 +106,8 @@ def _merged_infos(chunks: Sequence[Chunk]) -> list[ChunkInfo]:
     They are merged because the job's own process spends as long on a small table as on a large one.
     """
     infos: list[ChunkInfo] = []
-    for batch, info in chunks:
-        info = replace(info, entries=len(batch), kept={})  # The kept fields have their own part of the block.
+    for chunk in chunks:
+        info = replace(chunk.info, entries=len(chunk.batch), kept={})  # Kept fields have their own part of the block.
         continues_a_unit = infos and infos[-1].end.ordinal > 0
         if continues_a_unit:
             before = infos.pop()

@@ -20,7 +20,10 @@ from tokprep.jobspec.sources import ResolvedSource
 from tokprep.pipeline.reads import BEGINNING, Position, Read
 from tokprep.pipeline.workers.block_layout import Block, Chunk, lay_out_block
 from tokprep.pipeline.workers.encode import ChunkEncoder
+from tokprep.pipeline.workers.portions import StoredPortion, cut_into_portions
+from tokprep.pipeline.workers.read import Portion
 from tokprep.runtime.block_store import BlockStore
+from tokprep.runtime.worker import Handover
 from tokprep.sizes import Sizes
 
 
@@ -39,22 +42,43 @@ class BlockWriter:
     _unsynced: list[Block] = field(default_factory=list)  # The blocks that this worker has made since it last synced.
     _sync_at: float = 0
 
-    def blocks(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block]:
-        """Yield a read's blocks until it ends or has given enough tokens. The first may begin before `start`."""
+    def blocks(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block | Handover]:
+        """Yield a read's blocks until it ends or has given enough tokens. The first may begin before `start`.
+
+        This worker does not learn the tokens of what it hands over. So the consumer has to cancel the call once it has
+        enough.
+        """
         for block in self._find_or_make(read, start, enough_tokens):
-            enough_tokens -= block.tokens
-            block.is_last = enough_tokens <= 0 or block.end == read.end or block.ends_in_error
+            if isinstance(block, Block):
+                enough_tokens -= block.tokens
+                block.is_last = enough_tokens <= 0 or block.end == read.end or block.ends_in_error
             yield block
             if block.is_last:
                 return
 
-    def fill(self, read: Read, start: Position, enough_tokens: float) -> tuple[int, bool]:
-        """Put a read's blocks on disk for other machines. Return their tokens, and False if damage stops the job."""
-        tokens = 0
+    def encode_portion(self, stored: StoredPortion) -> Block:
+        """Make the block for a portion that a worker has handed over."""
+        portion = stored.take(self.store)
+        chunks = []
+        for chunk in self.encoder.chunks_of_portion(stored.read, portion):
+            chunks.append(chunk)
+            if self._ends_job(stored.read, chunk):
+                break
+        return self._store_block(stored.read, portion.start, chunks)
+
+    def fill(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block | Handover]:
+        """Yield the same as `blocks`, but put each block on disk first, for other machines."""
         for block in self.blocks(read, start, enough_tokens):
-            self.sync([block])
-            tokens += block.tokens
-        return tokens, not block.ends_in_error
+            if isinstance(block, Block):
+                self.sync([block])
+                yield block
+            else:
+                yield block._replace(function=self.fill_portion)
+
+    def fill_portion(self, stored: StoredPortion) -> Block:
+        block = self.encode_portion(stored)
+        self.sync([block])
+        return block
 
     def sync(self, blocks: list[Block]) -> None:
         """Make blocks valid for other machines too, and for this one after a restart."""
@@ -63,7 +87,7 @@ class BlockWriter:
         for block in unsynced:
             self._write_receipt(replace(block, unsynced_on=None))
 
-    def _find_or_make(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block]:
+    def _find_or_make(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block | Handover]:
         if self.is_durable:
             for block in self._stored_blocks(read, start):
                 start = block.end
@@ -88,21 +112,35 @@ class BlockWriter:
             else:
                 return
 
-    def _new_blocks(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block]:
+    def _new_blocks(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block | Handover]:
         block_bytes = self.sizes.durable_block_bytes if self.is_durable else self.sizes.temporary_block_bytes
         chunks: list[Chunk] = []
         size = 0
-        for chunk in self.encoder.chunks(read, start, enough_tokens):
-            chunks.append(chunk)
-            size += len(chunk.batch.ids) * self.schema.token_type.itemsize + chunk.batch.table.nbytes
-            size += sum(map(len, chunk.info.kept.values()))
-            enough_tokens -= len(chunk.batch.ids)
-            if size >= block_bytes or enough_tokens <= 0 or chunk.info.end == read.end or self._ends_job(read, chunk):
-                block = self._store_block(read, start, chunks)
-                start = block.end
-                chunks = []
-                size = 0
-                yield block
+        while start < read.end:  # The chunks break off at each unit that is shared, and begin again after it.
+            for chunk in self.encoder.chunks(read, start, enough_tokens):
+                chunks.append(chunk)
+                size += len(chunk.batch.ids) * self.schema.token_type.itemsize + chunk.batch.table.nbytes
+                size += sum(map(len, chunk.info.kept.values()))
+                enough_tokens -= len(chunk.batch.ids)
+                is_last_chunk = chunk.unread or chunk.info.end == read.end or self._ends_job(read, chunk)
+                if size >= block_bytes or enough_tokens <= 0 or is_last_chunk:
+                    block = self._store_block(read, start, chunks)
+                    start = block.end
+                    chunks = []
+                    size = 0
+                    yield block
+                if chunk.unread:
+                    yield from self._hand_over(read, chunk.unread)
+                    start = Position(start.unit + 1, 0)
+
+    def _hand_over(self, read: Read, unread: Portion) -> Iterator[Handover]:
+        """Cut the rest of a unit into portions, each of which any worker will make into a block."""
+        least_bytes = self.encoder.chunk_bytes(read)
+        most_bytes = self.sizes.durable_portion_bytes if self.is_durable else least_bytes
+        is_last_unit = unread.start.unit == len(read.units) - 1
+        for portion in cut_into_portions(self.sources[read.source], unread, least_bytes, most_bytes):
+            stored = StoredPortion.put(self.store, read, portion)
+            yield Handover(self.encode_portion, stored, is_last=portion.ends_unit and is_last_unit)
 
     def _ends_job(self, read: Read, chunk: Chunk) -> bool:
         """Return whether a chunk has a damaged record that its source does not skip."""

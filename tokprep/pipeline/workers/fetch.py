@@ -9,6 +9,7 @@ from functools import cached_property
 from tokprep.pipeline.reads import BEGINNING, Position, Read
 from tokprep.pipeline.workers.block_layout import Block
 from tokprep.pipeline.workers.blocks import BlockWriter
+from tokprep.runtime.worker import Handover
 from tokprep.storage.remote.prefetch import DownloadPool, Prefetcher, current_prefetcher
 
 _GUESSED_BYTES_PER_TOKEN = 1  # It is on the low side even for compressed text, so that little is fetched in vain.
@@ -20,7 +21,7 @@ class FetchingBlockWriter(BlockWriter):
 
     connections: int  # For each worker.
 
-    def blocks(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block]:
+    def blocks(self, read: Read, start: Position, enough_tokens: float) -> Iterator[Block | Handover]:
         """Start the downloads now. They end when the returned generator is dropped, even if it has never run."""
         prefetcher = self._plan_downloads(read, start, enough_tokens)
         blocks = super().blocks(read, start, enough_tokens)
@@ -35,7 +36,7 @@ class FetchingBlockWriter(BlockWriter):
         weakref.finalize(blocks, prefetcher.close)
         return blocks
 
-    def _after_loading_the_engine(self, blocks: Iterator[Block]) -> Iterator[Block]:
+    def _after_loading_the_engine(self, blocks: Iterator[Block | Handover]) -> Iterator[Block | Handover]:
         """Load the tokenizer while the first bytes are on their way."""
         self.encoder.encoder.load()
         yield from blocks
@@ -61,7 +62,7 @@ class FetchingBlockWriter(BlockWriter):
         return is_stored or bool(self.encoder.cache and self.encoder.cache.get(read, start))
 
 
-def _in_context(context: Context, blocks: Iterator[Block]) -> Iterator[Block]:
+def _in_context(context: Context, blocks: Iterator[Block | Handover]) -> Iterator[Block | Handover]:
     """Run each step of a generator in a context, through which the readers find their prefetcher."""
     while block := context.run(next, blocks, None):
         yield block

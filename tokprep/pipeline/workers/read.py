@@ -1,8 +1,8 @@
 """Reads units, and collects their records into *chunks*: the few megabytes that go to the tokenizer together."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate, zip_longest
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import xxhash
 
 from tokprep.inputs import REPLACED, Input, Note, Records, UnitId
 from tokprep.jobspec.sources import ResolvedSource
-from tokprep.pipeline.reads import Position, Read
+from tokprep.pipeline.reads import BEGINNING, Position, Read
 from tokprep.sizes import Sizes
 from tokprep.tables import ENTRY, Array, Status, count_up
 from tokprep.transforms.documents import RecordFields
@@ -56,6 +56,14 @@ class ChunkInfo(msgspec.Struct, rename={"annotations": "remarks"}):
     kept: dict[EntryId, bytes] = {}  # The kept fields as lines of JSON, until the chunk is put into a block.
 
 
+class Portion(NamedTuple):
+    """Consecutive batches of one unit, as they come from `ResolvedSource.cut`."""
+
+    start: Position
+    batches: Iterable[Records]
+    ends_unit: bool = True
+
+
 @dataclass
 class TextChunk:
     """A chunk before the tokenizer. It has a text and an entry for each record, even for one that is skipped."""
@@ -64,38 +72,108 @@ class TextChunk:
     table: Array
     info: ChunkInfo
     fields: RecordFields
+    unread: Portion | None = None  # The rest of the unit, if the reading has stopped here to leave that to others.
 
 
 def read_texts(
-    source: ResolvedSource, inputs: Sequence[Input], read: Read, start: Position, sizes: Sizes
+    source: ResolvedSource,
+    inputs: Sequence[Input],
+    read: Read,
+    start: Position,
+    sizes: Sizes,
+    should_share: Callable[[], bool] = lambda: False,
 ) -> Iterator[TextChunk]:
     """Yield the chunks of a read from `start` on. The last one ends at the read's end, and may be empty.
 
-    Only small files share a chunk. So a large file has the same chunks in any read, which the cache relies on.
+    Within a large unit, the reading stops as soon as `should_share` says so. The last chunk then has `unread`.
+    Only small files share a chunk. So a large file's chunks can serve any read, which the cache relies on.
     """
-    units = [read.share.unit(inputs, unit_id) for unit_id in read.units]
-    is_small = [unit.input.size <= min(read.share.stride, sizes.small_file_bytes) for unit in units]
-    first_unit, first_ordinal = start
-    bytes_before_unit = sum(unit.size for unit in units[:first_unit])
-    builder = _ChunkBuilder(sizes)
-    for index, unit in enumerate(units[first_unit:], first_unit):
-        ordinal = 0  # The ordinal of `records.texts[0]` in its unit.
-        for records in source.read(unit):
-            # The index of the next text to take. The texts before `start` are skipped.
-            taken = max(first_ordinal - ordinal, 0) if index == first_unit else 0
+    chunker = _Chunker(source, inputs, read, sizes)
+    for index in range(start.unit, len(read.units)):
+        whole_unit = Portion(Position(index, 0), source.cut(chunker.units[index]))
+        first_ordinal = start.ordinal if index == start.unit else 0
+        for chunk in chunker.add(whole_unit, first_ordinal, should_share):
+            yield chunk
+            if chunk.unread:
+                return
+        if not (chunker.is_small(index) and chunker.is_small(index + 1)):
+            yield chunker.finish_unit(index)
+
+
+def read_portion(
+    source: ResolvedSource, inputs: Sequence[Input], read: Read, portion: Portion, sizes: Sizes
+) -> Iterator[TextChunk]:
+    """Yield the chunks of a portion that another worker has cut."""
+    chunker = _Chunker(source, inputs, read, sizes)
+    yield from chunker.add(portion, portion.start.ordinal, should_share=lambda: False)
+    if portion.ends_unit:
+        yield chunker.finish_unit(portion.start.unit)
+    elif not chunker.is_empty:
+        yield chunker.finish()
+
+
+class _Chunker:
+    """Parses the batches of a read's units, and divides their records into chunks."""
+
+    def __init__(self, source: ResolvedSource, inputs: Sequence[Input], read: Read, sizes: Sizes) -> None:
+        self.units = [read.share.unit(inputs, unit_id) for unit_id in read.units]
+        self._source = source
+        self._unit_ids = read.units
+        self._sizes = sizes
+        self._small_bytes = min(read.share.stride, sizes.small_file_bytes)
+        self._bytes_before = [0, *accumulate(unit.size for unit in self.units)]
+        self._builder = _ChunkBuilder(sizes)
+        self._end = BEGINNING  # These two say how far the records in the builder reach.
+        self._reached_bytes = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return self._builder.is_empty
+
+    def is_small(self, index: int) -> bool:
+        """Tell whether the read has a unit with this index, and that is a small file."""
+        return index < len(self.units) and self.units[index].input.size <= self._small_bytes
+
+    def add(self, portion: Portion, first_ordinal: int, should_share: Callable[[], bool]) -> Iterator[TextChunk]:
+        """Take a portion's records from `first_ordinal` on, and yield the chunks that they fill."""
+        index, ordinal = portion.start  # `ordinal` is that of the current batch's first text.
+        unit = self.units[index]
+        batches = iter(portion.batches)
+        for records in map(self._source.parse, batches):
+            taken = max(first_ordinal - ordinal, 0)  # The index of the next text to take.
             while taken < len(records.texts):
-                taken = builder.add(records, taken, read.units[index], unit.start, ordinal)
+                taken = self._builder.add(records, taken, self._unit_ids[index], unit.start, ordinal)
+                self._end = Position(index, ordinal + taken)
+                self._reached_bytes = self._bytes_before[index] + min(max(records.position - unit.start, 0), unit.size)
+                if taken == len(records.texts) and self._is_long(index, records.position) and should_share():
+                    yield replace(self.finish(), unread=Portion(self._end, batches))
+                    return
                 # Damage that ends the job is reported at once, as what follows it may take long to read.
-                if builder.is_full or (builder.annotations.causes and not source.skips_damage):
-                    bytes_in_unit = min(max(records.position - unit.start, 0), unit.size)
-                    yield builder.finish(bytes_before_unit + bytes_in_unit, Position(index, ordinal + taken))
-                    builder = _ChunkBuilder(sizes)
+                if self._builder.is_full or (self._builder.annotations.causes and not self._source.skips_damage):
+                    yield self.finish()
             ordinal += len(records.texts)
-        bytes_before_unit += unit.size
-        shares_chunk_with_next = index + 1 < len(units) and is_small[index] and is_small[index + 1]
-        if not shares_chunk_with_next:
-            yield builder.finish(bytes_before_unit, Position(index + 1, 0))
-            builder = _ChunkBuilder(sizes)
+
+    def finish(self) -> TextChunk:
+        """Return a chunk of the records that were taken since the last one."""
+        chunk = self._builder.finish(self._reached_bytes, self._end)
+        self._builder = _ChunkBuilder(self._sizes)
+        return chunk
+
+    def finish_unit(self, index: int) -> TextChunk:
+        """Return the chunk with which a unit ends. It may be empty."""
+        self._end = Position(index + 1, 0)
+        self._reached_bytes = self._bytes_before[index + 1]
+        return self.finish()
+
+    def _is_long(self, index: int, position: int) -> bool:
+        """Tell whether a unit may be worth sharing, given the byte that its reader has reached.
+
+        A file that is `splittable` by its name may still turn out to be one unit, such as a JSON array. Its reader then
+        goes far past the unit's end.
+        """
+        unit = self.units[index]
+        is_whole_file = not unit.input.splittable or position > unit.end + unit.size
+        return is_whole_file and not self.is_small(index)
 
 
 class _Run(NamedTuple):
@@ -124,6 +202,10 @@ class _ChunkBuilder:
         self._kept: dict[EntryId, bytes] = {}
         self._kept_lines: list[bytes] = []
         self._paths: dict[int, str] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._texts
 
     @property
     def is_full(self) -> bool:

@@ -1,12 +1,15 @@
 """The reader for JSON Lines, and the parsing of records that it shares with `json_arrays.py`.
 
+The reader only cuts a file into `RawLines`, so that another process can parse them.
+
 A batch of lines is first tried in bulk, by `read_in_bulk`, which builds only the text of each record. If any record
 needs more than that, all of the batch's records go through `parse_and_add`, one at a time.
 """
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypedDict
 
@@ -29,31 +32,74 @@ _WHITESPACE = re.compile(r"[ \t\r\n\ufeff]*")
 _MAX_LIST_DEPTH = 3  # How deep in a record to look for a list of records, for advice.
 
 
+@dataclass
+class RawLines(Records):
+    """Lines that have yet to be parsed. They are in `texts`, each with its `line_end`."""
+
+    line_end: bytes = b"\n"
+
+    def parse(self, fields: Fields) -> Records:
+        """Return the lines' documents, with the notes and the position that the lines had."""
+        assert self.numbers
+        records = read_in_bulk(self.texts, self.numbers, fields, self.noun)
+        if records is None:
+            collector = Collector(fields, self.noun, explain_layout)
+            with room_to_recurse():
+                for number, line in zip(self.numbers, self.texts, strict=True):
+                    parse_and_add(collector, number, line.removesuffix(self.line_end))
+            records = collector.take()
+        notes = records.notes + self.notes
+        return replace(records, notes=notes, position=self.position, from_unit_start=self.from_unit_start)
+
+    def have_one_entry_each(self, fields: Fields) -> bool:
+        """Tell, without building any record, whether `parse` is sure to give exactly one entry for each line."""
+        return fields.join is not None and not any(map(_may_have_several_objects, self.texts))
+
+
+def parsed(records: Records, fields: Fields) -> Records:
+    """Parse a batch if it is `RawLines`, and otherwise return it as it is."""
+    return records.parse(fields) if isinstance(records, RawLines) else records
+
+
 def read(stream: ByteStream, fields: Fields, line_end: bytes) -> Iterator[Records]:
-    """Yield the records of a stream that has one JSON value on each line."""
+    """Yield the records of a stream that has one JSON value on each line.
+
+    The first batch is parsed, as warnings about the whole file depend on it. Later ones are `RawLines`.
+    """
     lines_read = 0
     for lines in streams.lines(stream, fields.max_bytes, line_end):
         if lines is None:
             lines_read += 1
             advice = RECORDS_ADVICE if lines_read == 1 else ""
             yield damaged_records([lines_read], fields.too_long + advice, "line")
-            continue
-        numbers = range(lines_read + 1, lines_read + 1 + len(lines))
-        lines_read += len(lines)
-        records = read_in_bulk(lines, numbers, fields, "line")
-        if records is None:
-            collector = Collector(fields, "line", explain_layout)
-            with room_to_recurse():
-                for number, line in zip(numbers, lines, strict=True):
-                    parse_and_add(collector, number, line.removesuffix(line_end))
-            records = collector.take()
-        yield records
+        elif lines:
+            raw = RawLines(lines, range(lines_read + 1, lines_read + 1 + len(lines)), noun="line", line_end=line_end)
+            yield raw if lines_read else raw.parse(fields)
+            lines_read += len(lines)
+
+
+_check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
+
+
+def _may_have_several_objects(line: bytes) -> bool:
+    """Tell whether a line may be several records. Most lines are ruled out by where their braces are.
+
+    >>> [_may_have_several_objects(line) for line in (b'{"a": {}}', b'{"a": "}{"}', b'{"a": 1}{"a": 2}')]
+    [False, False, True]
+    """
+    if line.rfind(b"{") < line.find(b"}"):
+        return False
+    try:
+        _check_syntax(line)
+    except (ValueError, RecursionError):
+        return not line.isspace()
+    return False
 
 
 # In bulk
 
 
-def read_in_bulk(raw_records: list[bytes], numbers: range, fields: Fields, noun: str) -> Records | None:
+def read_in_bulk(raw_records: list[bytes], numbers: Sequence[int], fields: Fields, noun: str) -> Records | None:
     """Return the texts if all records have a plain string under the same key, and otherwise None.
 
     Arrow's parser would be faster on text beyond ASCII, but it accepts some broken JSON, such as `nul`.
