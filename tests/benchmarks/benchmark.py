@@ -54,6 +54,36 @@ def small_documents_and_files(bench):
     _compare_with_bare_script(bench, "20,000 files", bench.corpus.small_files())
 
 
+def one_file(bench):
+    """Compare one compressed file with the same text in 80 files."""
+    bench.prepare_tokenizer()
+    for suffix in ("jsonl.zst", "jsonl.gz"):
+        inputs = {"one": bench.corpus.one_file(suffix, 10), "many": bench.corpus.files("en", suffix, 10)}
+        commands = {name: build_command(path) for name, path in inputs.items()}
+        bench.compare(f"English x 10, {suffix}", commands, ("one", "many"))
+        assert bench.checksums("one") == bench.checksums("many"), "the ids differ"
+
+
+def against_baseline(bench):
+    """Compare the main jobs with those of another checkout, and both with the bare script."""
+    if not bench.options.baseline:
+        return
+    facts = bench.prepare_tokenizer()
+    corpus = bench.corpus
+    inputs = {
+        "English": corpus.files("en", "jsonl"),
+        "French x 8": corpus.files("fr", "jsonl", 8),
+        "English x 10": corpus.files("en", "jsonl", 10),
+        "2 million documents of 100 characters": corpus.tiny_documents(),
+        "20,000 files": corpus.small_files(),
+    }
+    for label, pattern in inputs.items():
+        commands = {name: build_command(pattern, checkout=checkout) for name, checkout in _checkouts(bench).items()}
+        commands["bare"] = call("peers.py", "bare", bench.tokenizer_json, facts.eos_id, _id_type(facts), pattern)
+        bench.compare(label, commands, ("tokprep", "baseline"), ("tokprep", "bare"))
+        assert bench.checksums("tokprep") == bench.checksums("baseline"), "the ids differ"
+
+
 def memory(bench):
     """Measure the peak memory on inputs that might make it grow."""
     bench.prepare_tokenizer()
@@ -64,6 +94,7 @@ def memory(bench):
     jobs = {
         "English": [f"source.path={corpus.files('en', 'jsonl')}"],
         "English x 10": [f"source.path={english_x10}"],
+        "English x 10 in one zstd file": [f"source.path={corpus.one_file('jsonl.zst', 10)}"],
         "English x 10, global shuffle and best fit": [f"source.path={english_x10}", *SHAPED],
         "4,096 copies of 250 kB in Parquet": [f"source.path={corpus.copies_in_parquet()}"],
         "A mix of 100 sources, 2M tokens": ["source=mix", f"source.sources={{{sources}}}", "max_tokens=2M"],
@@ -223,6 +254,8 @@ CASES = {
     "large": large_inputs,
     "languages": other_languages,
     "shapes": small_documents_and_files,
+    "one_file": one_file,
+    "baseline": against_baseline,
     "nested": nested.compare_with_flat,
     "keep": keep_and_search.compare_keeping,
     "search": keep_and_search.compare_search,

@@ -1,10 +1,13 @@
 """Convert the corpus into the shapes that the cases need. Each shape is made once, and kept in the work folder."""
 
+import glob
+import gzip
 import json
 import os
 import sys
 from functools import cache
 from itertools import islice
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -51,7 +54,7 @@ class Corpus:
         return folder
 
     def files(self, lang, suffix, times=1):
-        """Return a glob for a language's files as `jsonl`, `jsonl.zst` or `parquet`, each `times` over."""
+        """Return a glob for a language's files as `jsonl`, `jsonl.zst`, `jsonl.gz` or `parquet`, `times` over."""
 
         def write_files(folder):
             for number, name in enumerate(self.file_names(lang)):
@@ -59,11 +62,20 @@ class Corpus:
                 if suffix == "parquet":
                     pq.write_table(pa.table({"text": self.texts(name)}), path, row_group_size=1000)
                 else:
-                    compressed = (self.folder / name).read_bytes()
-                    path.write_bytes(zstd.decompress(compressed) if suffix == "jsonl" else compressed)
+                    path.write_bytes(_convert((self.folder / name).read_bytes(), suffix))
                 repeat_file(path, times)
 
         return f"{self.derived(f'{lang}-{suffix}-{times}', write_files)}/*.{suffix}"
+
+    def one_file(self, suffix, times):
+        """Return a single file that has all of `files("en", suffix, times)`."""
+
+        def write_files(folder):
+            with (folder / f"a.{suffix}").open("wb") as file:
+                for path in sorted(glob.glob(self.files("en", suffix, times))):
+                    file.write(Path(path).read_bytes())
+
+        return self.derived(f"one-{suffix}-{times}", write_files) / f"a.{suffix}"
 
     def tiny_documents(self):
         """Return a glob for eight files of English, cut into documents of 100 characters."""
@@ -117,6 +129,14 @@ def write_jsonl(path, records):
     """Write records as JSON lines. A string becomes a record with the field `text`."""
     objects = ({"text": record} if isinstance(record, str) else record for record in records)
     path.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in objects))
+
+
+def _convert(compressed, suffix):
+    """Turn the content of a `jsonl.zst` file into that of a file with the given suffix."""
+    if suffix == "jsonl.zst":
+        return compressed
+    plain = zstd.decompress(compressed)
+    return gzip.compress(plain, 6) if suffix == "jsonl.gz" else plain
 
 
 @cache
