@@ -1,8 +1,6 @@
 """What a person types, and what they see."""
 
 import json
-import os
-import pty
 import re
 import shutil
 import subprocess
@@ -18,7 +16,6 @@ from tests.support import (
     auto_ids,
     build,
     cli,
-    command,
     contents,
     flat,
     ids_in,
@@ -163,29 +160,6 @@ def test_a_mistake_is_a_line_with_what_to_type(arguments, message):
 def test_settings_that_cannot_work_are_refused_at_once(arguments, message):
     with pytest.raises(TokprepError, match=message):
         typed(*arguments)
-
-
-@slow
-def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(monkeypatch, caplog):
-    path = write("a.jsonl", make_texts(3000))
-    monkeypatch.setattr("tokprep.runtime.progress.LINE_EVERY_SECONDS", 0)
-    caplog.set_level("INFO", "tokprep")
-    build(path, "lines")
-    assert "tokens/s, ETA 0:" in caplog.text
-    ours, theirs = pty.openpty()
-    arguments = command("source.path=a.jsonl", "tokenizer=bytes", "sink.shard_tokens=2k")
-    with subprocess.Popen(arguments, stderr=theirs, stdout=subprocess.DEVNULL):
-        os.close(theirs)
-        with open(ours, "rb", buffering=0) as terminal:
-            shown = b"".join(iter(lambda: _read(terminal), b""))
-    assert b"\r" in shown and b"% |" in shown and b"ETA" in shown
-
-
-def _read(terminal):
-    try:
-        return terminal.read(4096)
-    except OSError:  # the other end was closed
-        return b""
 
 
 @slow

@@ -61,7 +61,7 @@ def test_the_same_command_joins_the_wait_and_inspect_knows_of_the_tasks(start):
     wait_to_say("second", "out: encode (1/4), 0 queued, 1 running, 1 done; ")
     Path("open").touch()
     assert (first.wait(200), second.wait(200)) == (0, 0)
-    assert re.search(r"1 done; \d+%, [\d.]+[kM] tokens, ETA", Path("second").read_text())
+    assert re.search(r"1 done; \d+%, [\d.]+[kM] tokens read", Path("second").read_text())
     assert len(list(Path("outputs/logs").glob("*/*/outcome.json"))) == 6
     assert contents("out") == contents(build(Gated(path="a.jsonl"), "local", shard_tokens=20_000))
 

@@ -208,7 +208,7 @@ def test_epochs_are_given_for_sources_that_end_together():
 def test_progress_follows_the_work(settings, monkeypatch, shrink):
     seen = []
     monkeypatch.setattr(Progress, "is_due", True)
-    monkeypatch.setattr(Progress, "update", lambda self, tokens, fraction: seen.append((tokens, fraction)))
+    monkeypatch.setattr(Progress, "update", lambda self, tokens, fraction, phase: seen.append((tokens, fraction)))
     shrink(chunk_bytes=20_000)
     sources = {
         name: Files(path=write(f"{name}.jsonl", make_texts(size, size))) for name, size in [("a", 9000), ("b", 20_000)]

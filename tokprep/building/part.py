@@ -1,6 +1,6 @@
 """Running one part of a job on this machine, from wherever its journals have left off."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -19,7 +19,7 @@ from tokprep.pipeline.machine import Machine, SliceWriter
 from tokprep.pipeline.publish import PartitionWork, Publisher, record_only, recover
 from tokprep.pipeline.setup import make_stages, open_machine
 from tokprep.pipeline.stages import Stages
-from tokprep.pipeline.steps import OnProgress, OpenPartition
+from tokprep.pipeline.steps import OpenPartition, Steps
 from tokprep.runtime.pool import Pool
 from tokprep.runtime.progress import Progress
 from tokprep.storage.lease import evict
@@ -34,7 +34,11 @@ class _OpenPart:
     stages: Stages  # They write each slice at once.
     works: dict[int, PartitionWork]  # By partition number.
     check_lease: Callable[[], None]
-    on_progress: OnProgress
+    progress: PartProgress
+
+    def run(self, stages: Stages, partitions: Iterable[OpenPartition], publish: Callable[[Steps], None]) -> None:
+        """Run the pipeline, and show its progress."""
+        flow.run(stages, partitions, lambda steps: publish(self.progress.framing(steps)), self.progress.update)
 
     def resume(self, stages: Stages, work: PartitionWork) -> OpenPartition:
         if work.journal.checkpoint:
@@ -60,7 +64,7 @@ def run_part(job: ResolvedJob, part: int) -> None:
                     else:
                         yield opened.resume(opened.stages, work)
 
-        flow.run(opened.stages, unfinished(), lambda steps: publisher.publish(steps, opened.works), opened.on_progress)
+        opened.run(opened.stages, unfinished(), lambda steps: publisher.publish(steps, opened.works))
         opened.machine.remove_durable_blocks()
 
 
@@ -69,9 +73,7 @@ def order_part(job: ResolvedJob, part: int) -> None:
     with _open_part(job, part) as opened:
         stages = replace(opened.stages, slice_writer=SliceWriter.for_tasks())
         unordered = (opened.resume(stages, work) for work in opened.works.values() if not work.journal.is_ordered)
-        flow.run(
-            stages, unordered, lambda steps: record_only(steps, opened.works, opened.check_lease), opened.on_progress
-        )
+        opened.run(stages, unordered, lambda steps: record_only(steps, opened.works, opened.check_lease))
 
 
 def parts_with_work(job: ResolvedJob, only: int | None = None) -> list[int]:
@@ -136,7 +138,7 @@ def _open_part(job: ResolvedJob, part: int) -> Iterator[_OpenPart]:
             repair(job, stages, works, lease.check)
             shown = PartProgress(progress, [work.plan for work in works])
             by_number = {work.plan.number: work for work in works}
-            yield _OpenPart(label, machine, stages, by_number, lease.check, shown.update)
+            yield _OpenPart(label, machine, stages, by_number, lease.check, shown)
 
 
 def _restore_work(job: ResolvedJob, part: int) -> list[PartitionWork]:

@@ -8,11 +8,13 @@ On a terminal these lines are redrawn, and in a log they are repeated now and th
 gets a line of its own, which stays.
 """
 
+import math
 import os
 import shutil
 import sys
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,6 +32,7 @@ from tokprep.building.task_status import (
 )
 from tokprep.cli.summary import plural, shown
 from tokprep.errors import TokprepError, duration, log, short, visible
+from tokprep.runtime.progress import Pace
 
 GO_ON = "run the same command to go on"
 
@@ -153,20 +156,13 @@ class _Line(NamedTuple):
     progress: str  # It is empty, or begins with a separator.
 
 
-class _Start(NamedTuple):
-    """The first progress that was seen in a phase. The time left is estimated from what has been gained since."""
-
-    time: float
-    fraction: float
-
-
 class _WatchedBuild:
     """Sums up the tasks of one build."""
 
     def __init__(self, tasks: list[Task]) -> None:
         self.tasks = tasks
         self._phase_names = list(dict.fromkeys(task.phase for task in tasks))
-        self._starts: dict[str, _Start] = {}
+        self._paces = defaultdict[str, Pace](Pace)  # By phase.
         self._reached: dict[Task, Reached] = {}  # The last report of each task. A requeued task has none for a while.
 
     def error(self, all_statuses: Mapping[Task, Status]) -> str | None:
@@ -198,11 +194,10 @@ class _WatchedBuild:
             return ""
         fractions = [1 if status.state is State.DONE else reached[task].fraction for task, status in phase.items()]
         fraction = min(sum(fractions) / len(phase), 0.99)  # It is an estimate, and 100% would look like a hang.
-        now = time.monotonic()
-        start = self._starts.setdefault(name, _Start(now, fraction))
-        gained = fraction - start.fraction
-        time_left = duration((now - start.time) * (1 - fraction) / gained) if gained > 0 else "?"
-        return f"; {fraction:.0%}, {short(tokens)} tokens, ETA {time_left}"
+        pace = self._paces[name]
+        pace.observe(fraction, time.monotonic())
+        text = f"; {fraction:.0%}, {short(tokens)} tokens {'written' if name == 'write' else 'read'}"
+        return f"{text}, ETA {duration(math.ceil(pace.seconds_left))}" if pace.seconds_left else text
 
 
 def _reason_to_wait(phase: Iterable[Status]) -> str:
