@@ -8,6 +8,7 @@ of what looks odd. The reader of archives uses that second step for their member
 import glob
 import os
 import shlex
+import stat
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from tokprep.storage.file_names import (
     canonical_split,
     common_folder,
     fixed_folder,
+    is_compressed,
     is_held_out,
     is_hidden,
     is_metadata,
@@ -157,7 +159,7 @@ class _ListingBuilder:
             raise TokprepError(f"source.path={path} holds no data files.{skipped} Check the path, or name a file.")
         self.has_the_split |= entry.has_the_split
         takes_any_split = not entry.is_folder or (self._has_several_entries and not entry.has_the_split)
-        for file in sorted(files, key=lambda file: (natural_key(file.path), file.path)):
+        for file in _in_natural_order(files):
             name = self._relative_name(file)
             if takes_any_split:
                 self._names_of_any_split.append(name)
@@ -206,6 +208,11 @@ class _ListingBuilder:
         return name.lstrip("/")
 
 
+def _in_natural_order(files: list[Input]) -> list[Input]:
+    folder = common_folder([file.path for file in files])  # Leaving it out of the keys saves time.
+    return sorted(files, key=lambda file: (natural_key(file.path.removeprefix(folder)), file.path))
+
+
 # Finding the files that an entry stands for
 
 
@@ -223,15 +230,16 @@ def _find_local(path: str, split: str, into_outputs: bool) -> PathMatches:
         matches = PathMatches(root, [], [])
 
     outputs = () if into_outputs else _enclosing_outputs(paths, matches.root)
-    files: list[str] = []
+    files: dict[str, Input] = {}
     for matched_path in paths:
         if matched_path.startswith(outputs):
             continue
-        if os.path.isdir(matched_path):
-            files += _walk(matched_path, split, matches, ancestors=())
+        status = os.stat(matched_path)
+        if stat.S_ISDIR(status.st_mode):
+            files |= {file: local_input(file) for file in _walk(matched_path, split, matches, ancestors=())}
         else:
-            files.append(matched_path)
-    matches.inputs = [local_input(file) for file in dict.fromkeys(files)]
+            files[matched_path] = local_input(matched_path, status)
+    matches.inputs = list(files.values())
     matches.passed_over = sorted({*matches.passed_over, *outputs})
     return matches
 
@@ -266,8 +274,8 @@ def _expand_glob(pattern: str) -> tuple[str, list[str]]:
 def _enclosing_outputs(paths: list[str], root: str) -> tuple[str, ...]:
     """Return the outputs of tokprep below `root` that contain any of the paths, each with a closing slash."""
     folders: set[str] = set()
-    for path in paths:
-        folder = os.path.dirname(path)
+    for parent in {path.rpartition("/")[0] for path in paths}:
+        folder = os.path.dirname(f"{parent}/")  # This strips repeated slashes.
         while len(folder) >= len(root) and folder not in folders:
             folders.add(folder)
             folder = os.path.dirname(folder)
@@ -483,7 +491,7 @@ def _mixed_kinds_warnings(sizes: Mapping[str, int], root: str) -> Iterator[str]:
 
 def _compressed_twin_warnings(sizes: Mapping[str, int], root: str) -> Iterator[str]:
     """Warn if a file is read beside what may be its compressed copy."""
-    twins = [name for name in sizes if split_name(name).is_compressed and without_compression(name) in sizes]
+    twins = [name for name in sizes if is_compressed(name) and without_compression(name) in sizes]
     if twins:
         plain = without_compression(twins[0])
         more = f", like {len(twins) - 1:,} more pair(s)" if len(twins) > 1 else ""

@@ -46,6 +46,7 @@ _SPLIT_WORDS = {
 }
 _SPLIT_BY_WORD = {word: split for split, words in _SPLIT_WORDS.items() for word in words}
 _SHARD_NAME = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
+_MAY_MARK_SPLIT = re.compile("|".join([*_SPLIT_BY_WORD, "-of-"]))
 _WORD_SEPARATORS = re.compile(r"[-._ 0-9/]+")
 
 
@@ -63,31 +64,40 @@ def split_name(name: str) -> NameParts:
     >>> split_name("wiki/A.b.JSONL.gz")
     NameParts(stem='wiki/A.b', extension='.jsonl', is_compressed=True)
     """
-    is_compressed = name.lower().endswith(_COMPRESSIONS)
-    if is_compressed:
-        name = name.rpartition(".")[0]
-    stem, dot, extension = name.rpartition(".")
-    if not stem or "/" in extension:
-        return NameParts(name, "", is_compressed)
-    return NameParts(stem, dot + extension.lower(), is_compressed)
+    stem, _, _ = without_compression(name).rpartition(".")
+    extension = _extension(name)
+    return NameParts(stem if extension else without_compression(name), extension, is_compressed(name))
+
+
+def is_compressed(name: str) -> bool:
+    """Tell whether a file's name ends in the extension of a compression."""
+    return name.lower().endswith(_COMPRESSIONS)
+
+
+def _extension(name: str) -> str:
+    """Return the `extension` of `split_name`. A listing asks for it several times for each file, so this is quick."""
+    stem, _, extension = name.rpartition(".")
+    if f".{extension.lower()}" in _COMPRESSIONS:
+        stem, _, extension = stem.rpartition(".")
+    return f".{extension.lower()}" if stem and "/" not in extension else ""
 
 
 def format_of(name: str) -> str | None:
     """Return the format that a name indicates, among `FORMATS`. A name such as `part-0.gz` is taken for JSON."""
-    parts = split_name(name)
-    if parts.is_compressed and not parts.extension:
+    extension = _extension(name)
+    if not extension and is_compressed(name):
         return "json"
-    return FORMATS.get(parts.extension)
+    return FORMATS.get(extension)
 
 
 def fallback_format_of(name: str) -> str | None:
     """Return the format that a name indicates, among `FALLBACK_FORMATS`."""
-    return FALLBACK_FORMATS.get(split_name(name).extension)
+    return FALLBACK_FORMATS.get(_extension(name))
 
 
 def archive_type(name: str) -> str | None:
     """Return "zip" or "tar" for the name of an archive, and None for any other."""
-    return _ARCHIVES.get(split_name(name).extension)
+    return _ARCHIVES.get(_extension(name))
 
 
 def kind_of(name: str) -> str:
@@ -96,12 +106,12 @@ def kind_of(name: str) -> str:
     >>> [kind_of(name) for name in ("a.JSONL.gz", "b.tar.xz", "c.d/e")]
     ['jsonl', 'tar', 'unnamed']
     """
-    return split_name(name).extension.removeprefix(".") or "unnamed"
+    return _extension(name).removeprefix(".") or "unnamed"
 
 
 def without_compression(name: str) -> str:
     """Return the name that a file would have once it is decompressed."""
-    return name.rpartition(".")[0] if split_name(name).is_compressed else name
+    return name.rpartition(".")[0] if is_compressed(name) else name
 
 
 def is_hidden(name: str) -> bool:
@@ -121,7 +131,7 @@ def may_describe_data(name: str) -> bool:
     [True, True, False, False]
     """
     is_lock_file = name.startswith("~$")  # Excel leaves one beside an open table.
-    return is_metadata(name) and (is_lock_file or split_name(name).extension in _METADATA_EXTENSIONS)
+    return is_metadata(name) and (is_lock_file or _extension(name) in _METADATA_EXTENSIONS)
 
 
 def natural_key(name: str) -> list[str | int]:
@@ -132,7 +142,8 @@ def natural_key(name: str) -> list[str | int]:
     """
     name = name.replace("/", "\0")  # NUL sorts before any other character.
     runs = _DIGITS.split(name)  # Text and digits alternate, with the digits at the odd indexes.
-    return [int(run) if index % 2 else run for index, run in enumerate(runs)]
+    runs[1::2] = map(int, runs[1::2])
+    return runs
 
 
 def common_folder(paths: list[str]) -> str:
@@ -187,9 +198,10 @@ def splits_of(names: Sequence[str]) -> dict[str, list[str]]:
     >>> splits_of(["train/test.txt", "test/a.txt"])
     {'train': ['train/test.txt'], 'test': ['test/a.txt']}
     """
+    candidates = list(filter(_MAY_MARK_SPLIT.search, names))
     for convention in (_splits_by_shard_name, _splits_by_folder, _splits_by_file_name):
         names_by_split: dict[str, list[str]] = {}
-        for name in names:
+        for name in candidates:
             for split in sorted(convention(name)):
                 names_by_split.setdefault(split, []).append(name)
         if names_by_split:

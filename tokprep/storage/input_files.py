@@ -27,9 +27,12 @@ class PathMatches:
     commit: str | None = None  # The commit of a Hub repository at which the files were listed.
 
 
-def local_input(path: str) -> Input:
-    """Describe a local file by its size, and by a stamp of its modification and status change times."""
-    status = os.stat(path)
+def local_input(path: str, status: os.stat_result | None = None) -> Input:
+    """Describe a local file by its size, and by a stamp of its modification and status change times.
+
+    A caller that has the file's `status` already passes it, as each `stat` is slow on a shared file system.
+    """
+    status = status or os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise TokprepError(f"{path} is not a regular file, so a job could not resume from it. Save it to a file first.")
     return Input(path=path, size=status.st_size, stamp=f"{status.st_mtime_ns} {status.st_ctime_ns}")

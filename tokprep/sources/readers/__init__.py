@@ -17,7 +17,7 @@ from tokprep.inputs import Input, Records, Unit
 from tokprep.sources.options import ReadOptions
 from tokprep.sources.readers.detect import ALONE, read_file
 from tokprep.sources.readers.jsonl import parsed
-from tokprep.storage.file_names import archive_type, split_name
+from tokprep.storage.file_names import archive_type, is_compressed
 from tokprep.storage.input_files import check_unchanged, vanished
 from tokprep.storage.streams import HEAD_BYTES
 
@@ -38,7 +38,7 @@ def may_split(file: Input, options: ReadOptions) -> bool:
     file_format = options.format_of(file)
     if file_format == "parquet":
         return True
-    if split_name(file.name).is_compressed or options.encoding:
+    if is_compressed(file.name) or options.encoding:
         return False
     if file_format == "text":
         return options.document_per == "line"
