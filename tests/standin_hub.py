@@ -64,6 +64,7 @@ class StandinHub:
     def __init__(self):
         # What it serves
         self.commits = {}  # The files of each pair of a data set's name and a commit.
+        self.entries = {}  # The listing of each such pair.
         self.heads = {}  # The latest commit of each data set.
         self.gated = set()  # The data sets that need `TOKEN`.
         self.plain_files = {}  # Bytes by URL path, for tests of plain HTTP.
@@ -143,6 +144,7 @@ class StandinHub:
         file_ids = [(path, _oid(data)) for path, data in files.items()]
         sha = _oid(repr([name, *file_ids]).encode())
         self.commits[name, sha] = files
+        self.entries[name, sha] = _entries(files)
         self.heads[name] = sha
         return sha
 
@@ -267,10 +269,10 @@ class _Handler(BaseHTTPRequestHandler):
         if action == "resolve":
             return self.resolve(name, sha, files, path)
         if action == "tree":
-            return self.tree(route, _entries(files), path.strip("/"))
+            return self.tree(route, self.hub.entries[name, sha], path.strip("/"))
         if action == "paths-info":
             wanted_paths = self.form.get("paths", [])
-            return self.send(200, [entry for key, entry in _entries(files).items() if key in wanted_paths])
+            return self.send(200, [entry for key, entry in self.hub.entries[name, sha].items() if key in wanted_paths])
         return self.send(200, {"id": name, "sha": sha})
 
     def tree(self, route, entries, path):

@@ -184,6 +184,31 @@ def test_a_cards_filters_apply_as_in_datasets(here, filters):
     assert 0 < len(expected) < 30
 
 
+def test_the_configs_of_one_data_set_share_one_reading_of_its_card(here):
+    configs = {"fra_Latn": "x/*", "deu_Latn": "y/*", "spa_Latn": "z/*"}
+    commit = here.commit("a/b", {f"{folder}/0.csv": b"text\nword\n" for folder in "xyz"}, configs, sep="|")
+    Hub(name="a/b", lang="fr").listing()
+    here.requests.clear()
+    for source, folder in [(Hub(name="a/b", lang="de"), "y"), (Hub(name="a/b", config="spa_Latn"), "z")]:
+        (file,) = source.listing().inputs
+        assert file.path == f"hf://datasets/a/b@{commit}/{folder}/0.csv"
+        assert json.loads(file.detail) == {"delimiter": "|"}
+    assert not here.asked("/resolve/")
+    with pytest.raises(TokprepError, match="has no config named ita_Latn"):
+        Hub(name="a/b", config="ita_Latn").listing()
+    with pytest.raises(TokprepError, match="has several configs"):
+        Hub(name="a/b").listing()
+
+
+def test_a_slow_listing_is_logged(here, monkeypatch, caplog):
+    monkeypatch.setattr("tokprep.storage.remote.hub.SLOW_LISTING_SECONDS", 0.01)
+    here.commit("a/b", {"train.parquet": parquet_of(["a"])})
+    here.delay_seconds = 0.02
+    with caplog.at_level("INFO", "tokprep"):
+        Hub(name="a/b").listing()
+    assert "Listing the files of a/b" in caplog.text
+
+
 @pytest.mark.parametrize("folder", ["", "/data"])
 def test_an_hf_folder_gives_only_its_split(here, folder):
     splits = ["train", "validation", "test"]

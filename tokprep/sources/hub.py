@@ -13,9 +13,10 @@ import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import cache
 from importlib.metadata import version
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -31,9 +32,20 @@ _STREAMED = "datasets:"
 _STREAMED_CSV = "datasets table:"  # Streamed with `na_filter=False`, so that a cell such as NA stays text.
 _RECORDS_PER_BATCH = 1000
 
+_first_builders: dict["_Snapshot", Any] = {}
+"""For each data set with several configs, the first `DatasetBuilder` that was loaded. Its class knows them all."""
+
 # Each of these codes covers several languages. Corpora mean this one by it, and `langcodes` would choose another.
 _PREFERRED_LANGUAGES = {"et": "est", "ff": "fuv", "no": "nob", "ps": "pbt", "qu": "quy", "tl": "tgl", "zh": "zho"}
 _SCRIPT_ALIASES = {"Hans": "Hani", "Hant": "Hani", "Kore": "Hang"}
+
+
+class _Snapshot(NamedTuple):
+    """A data set at one commit. What is learnt about it stays true, and so the sources of a mix can share that."""
+
+    endpoint: str
+    name: str
+    commit: str
 
 
 @dataclass(kw_only=True)
@@ -116,7 +128,8 @@ class Hub(FileSource):
     def _list_files(self, commit: str) -> list[Input]:
         from tokprep.storage.remote import hub
 
-        builder = hub.call(lambda: self._load_builder(commit), self.name, first_contact=True)
+        with hub.logging_slow_listing(self.name):
+            builder = hub.call(lambda: self._load_builder(commit), self.name, first_contact=True)
         splits = {str(split): files for split, files in builder.config.data_files.items()}
         if self.split not in splits:
             raise TokprepError(
@@ -139,6 +152,8 @@ class Hub(FileSource):
 
         try:
             config = self._choose_config(commit)
+            if self.data_dir is None:
+                return _builder_of(self._snapshot(commit), config)
             return _import_datasets().load_dataset_builder(self.name, config, data_dir=self.data_dir, revision=commit)
         except RuntimeError as error:
             if "scripts are no longer supported" not in str(error):
@@ -163,18 +178,19 @@ class Hub(FileSource):
         """Return the config that the user named or that `lang` stands for, or None for the data set's default."""
         if self.config is not None:
             return self.config
-        names = self._config_names(commit)
-        has_config_per_language = self.languages == "many" or (self.languages is None and len(names) > 1)
-        if self.lang and has_config_per_language:
+        if not self.lang or self.languages not in (None, "many"):
+            return None  # This saves asking for the configs' names, which takes as long as the listing itself.
+        names = _config_names(self._snapshot(commit))
+        if self.languages == "many" or len(names) > 1:
             return config_for(str(self.lang), names, self.name)
         return None
 
-    def _config_names(self, commit: str) -> list[str]:
-        return _import_datasets().get_dataset_config_names(self.name, revision=commit)
+    def _snapshot(self, commit: str) -> _Snapshot:
+        return _Snapshot(_import_datasets().config.HF_ENDPOINT, self.name, commit)
 
     def _config_error(self, error: ValueError, commit: str) -> TokprepError:
         """Explain a ValueError from `datasets`, which usually means that the config is wrong or missing."""
-        names = self._config_names(commit)
+        names = _config_names(self._snapshot(commit))
         config_is_valid = self.config in names or (self.config is None and len(names) == 1)
         if config_is_valid:
             return TokprepError(f"`datasets` cannot open {self.name}: {first_line(error)}.")
@@ -231,6 +247,27 @@ class Hub(FileSource):
         if dataset.features:
             dataset = dataset.decode(False)  # Images and audio stay bytes.
         return iter(dataset)
+
+
+@cache
+def _config_names(snapshot: _Snapshot) -> list[str]:
+    return _import_datasets().get_dataset_config_names(snapshot.name, revision=snapshot.commit)
+
+
+def _builder_of(snapshot: _Snapshot, config: str | None) -> Any:
+    """Return the `DatasetBuilder` of a config, without parsing the data set's card again for each of its configs.
+
+    A card may describe a thousand configs, and a mix may take them all.
+    """
+    datasets = _import_datasets()
+    first = _first_builders.get(snapshot)
+    if first is not None:
+        location = {"repo_id": first.repo_id, "base_path": first.base_path, "dataset_name": first.dataset_name}
+        return type(first)(config_name=config, info=datasets.DatasetInfo(), **location)
+    builder = datasets.load_dataset_builder(snapshot.name, config, revision=snapshot.commit)
+    if len(builder.builder_configs) > 1:
+        _first_builders[snapshot] = builder
+    return builder
 
 
 def _is_streamed(file: Input) -> bool:

@@ -5,9 +5,11 @@ Commits and listings come from the Hub's own client, through `call`. Bytes come 
 
 import os
 import re
+import threading
+import time
 import uuid
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -16,7 +18,7 @@ import msgspec
 from huggingface_hub import HfApi, RepoFile, constants, errors, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, httpx
 
-from tokprep.errors import TokprepError
+from tokprep.errors import TokprepError, duration, log
 from tokprep.hashing import fingerprint
 from tokprep.inputs import Input
 from tokprep.settings import VERSION, cache_root
@@ -25,6 +27,7 @@ from tokprep.storage.remote.http import Response, Result, TransientError
 from tokprep.storage.remote.links import Link
 
 TIMEOUT_SECONDS = 30
+SLOW_LISTING_SECONDS = 5.0
 
 _TOKENS_PAGE = "https://huggingface.co/settings/tokens"
 _URL = re.compile(
@@ -96,8 +99,29 @@ def files_below(folder: HubPath) -> list[Input]:
         return [Input(path=str(folder._replace(path=file.path)), size=file.size) for file in files]
 
     key: list[object] = [constants.ENDPOINT, str(folder)]
-    # The client tries each page six times by itself, so the few retries of `first_contact` are enough.
-    return cached_listing(key, lambda: call(request, folder.repository, first_contact=True))
+    with logging_slow_listing(folder.repository):
+        # The client tries each page six times by itself, so the few retries of `first_contact` are enough.
+        return cached_listing(key, lambda: call(request, folder.repository, first_contact=True))
+
+
+@contextmanager
+def logging_slow_listing(repository: str) -> Iterator[None]:
+    """Log a line every few seconds until the block ends. Neither library tells how far its listing has come."""
+    started = time.monotonic()
+    has_ended = threading.Event()
+
+    def keep_logging() -> None:
+        while not has_ended.wait(SLOW_LISTING_SECONDS):
+            elapsed = duration(time.monotonic() - started)
+            log.info(f"Listing the files of {repository}, {elapsed} so far. Later jobs will reuse the list.")
+
+    thread = threading.Thread(target=keep_logging, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        thread.join()
 
 
 def cached_listing(key: list[object], list_files: Callable[[], list[Input]]) -> list[Input]:
