@@ -9,6 +9,8 @@ import chat
 import downloads
 import experiments
 import keep_and_search
+import listings
+import many_sources
 import mixing
 import nested
 import numpy as np
@@ -273,6 +275,12 @@ CASES = {
     "dataset": experiments.compare_dataset,
     "mix": mixing.compare_with_dataset,
     "mix_start": mixing.measure_start,
+    "sources": many_sources.compare_hundred_with_ten,
+    "thousand_sources": many_sources.compare_thousand_with_hundred,
+    "hub_sources": many_sources.compare_on_hub,
+    "listing": listings.compare_local,
+    "hub_listing": listings.compare_on_hub,
+    "remote_parquet": downloads.compare_parquet,
 }
 
 

@@ -1,31 +1,35 @@
-"""Compare reading from a slow server with reading from disk, and measure the listing of a large Hub data set."""
+"""Compare reading from a slow server with reading from disk."""
 
 import glob
 import hashlib
-import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from bench import allow_importing_tests, build_command
-from measuring import megabytes, run, tokprep
+from bench import build_command
+from measuring import megabytes, run
 from slow_server import serving_slowly
 
-LISTED_FILES = 28_000
+PARQUET = "English x 10, Parquet like FineWeb's"
 
 
 def measure_all(bench):
     bench.prepare_tokenizer()
     patterns = {
-        "English x 10, Parquet like FineWeb's": _like_fineweb(bench.corpus),
+        PARQUET: _like_fineweb(bench.corpus),
         "English x 10, 80 zstd files": bench.corpus.files("en", "jsonl.zst", 10),
         "English x 5, one zstd file": _one_large_zstd(bench.corpus),
     }
     for measure in (_compare_time, _compare_small_budgets, _compare_memory):
         for label, pattern in patterns.items():
             measure(bench, label, pattern)
-    _measure_listing(bench)
+
+
+def compare_parquet(bench):
+    """Run only the first comparison of `measure_all`."""
+    bench.prepare_tokenizer()
+    _compare_time(bench, PARQUET, _like_fineweb(bench.corpus))
 
 
 def _like_fineweb(corpus):
@@ -91,27 +95,3 @@ def _compare_memory(bench, label, pattern):
         remote = run(command, bench.work / "remote", measure_memory=True)
     disk = run(build_command(pattern), bench.work / "disk", measure_memory=True)
     print(f"{label}, peak memory: remote {remote.memory_mb:.0f} MB, disk {disk.memory_mb:.0f} MB")
-
-
-def _measure_listing(bench):
-    """Run a job of one token on a stand-in Hub with DCLM's layout: with an empty cache, and then with a filled one."""
-    allow_importing_tests()
-    from tests.standin_hub import StandinHub, parquet_of
-
-    names = [
-        f"data/global-{number // 2800:02}/local-{number // 280 % 10}/shard_{number % 280:08}.parquet"
-        for number in range(LISTED_FILES)
-    ]
-    folder = bench.work / "listing"
-    cache = bench.work / "listing-cache"
-    shutil.rmtree(cache, ignore_errors=True)
-    with StandinHub() as hub:
-        hub.page = 1000
-        hub.commit("a/large", dict.fromkeys(names, parquet_of(["word " * 20_000])))
-        env = hub.env(cache / "hf") | {"TOKPREP_CACHE": str(cache), "HF_HUB_DISABLE_TELEMETRY": "1"}
-        run(tokprep("source=sample", "tokenizer=bytes"), folder, env=env)  # This fills the tokenizer cache.
-        for label in ("first", "again"):
-            hub.requests.clear()
-            cost = run(tokprep("source=hub", "source.name=a/large", "tokenizer=bytes", "max_tokens=1"), folder, env=env)
-            costs = f"{cost.cpu_seconds:.1f} CPU s, {len(hub.requests)} requests"
-            print(f"{LISTED_FILES:,} files, {label}: {costs}", flush=True)
