@@ -61,16 +61,16 @@ class Login:
         """Run a program that has to succeed, and return what it prints."""
         return self.cluster.control("run", host, "env", "-C", self.working_folder, *arguments)
 
+    @property
+    def variables(self):
+        """The environment that tokprep needs on the cluster, as arguments of `env`."""
+        cache = os.environ["TOKPREP_CACHE"]
+        return [f"PYTHONPATH={ROOT}", f"TOKPREP_CACHE={cache}", "AWS_EC2_METADATA_DISABLED=true", "HF_HUB_OFFLINE=1"]
+
     def start(self, *arguments):
         """Start tokprep with `tokenizer=bytes`."""
-        cache = os.environ["TOKPREP_CACHE"]
-        variables = [
-            f"PYTHONPATH={ROOT}",
-            f"TOKPREP_CACHE={cache}",
-            "AWS_EC2_METADATA_DISABLED=true",
-            "HF_HUB_OFFLINE=1",
-        ]
-        return Command(self, ["env", "-C", self.working_folder, *variables, *command("tokenizer=bytes", *arguments)])
+        program = command("tokenizer=bytes", *arguments)
+        return Command(self, ["env", "-C", self.working_folder, *self.variables, *program])
 
     def tokprep(self, *arguments, ok=True):
         """Run tokprep to its end, and return what it prints."""
