@@ -9,7 +9,7 @@ needs more than that, all of the batch's records go through `parse_and_add`, one
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypedDict
 
@@ -48,8 +48,10 @@ class RawLines(Records):
                 for number, line in zip(self.numbers, self.texts, strict=True):
                     parse_and_add(collector, number, line.removesuffix(self.line_end))
             records = collector.take()
-        notes = records.notes + self.notes
-        return replace(records, notes=notes, position=self.position, from_unit_start=self.from_unit_start)
+        records.notes += self.notes
+        records.position = self.position
+        records.from_unit_start = self.from_unit_start
+        return records
 
     def have_one_entry_each(self, fields: Fields) -> bool:
         """Tell, without building any record, whether `parse` is sure to give exactly one entry for each line."""
