@@ -241,8 +241,8 @@ def test_cancelling_a_generator_discards_each_handover_or_its_result():
     with Pool(2) as pool:
         items = [Handover(partial(os.read, listen), size) for size in range(1, 9)]
         call = pool.iterate(Group(discard=discarded.append), iter, items)
-        wait_for(lambda: len(call.results) == 3)  # Each worker now waits in a handover, and a third is queued.
+        wait_for(lambda: len(call.results) == 6)  # Each worker now waits in a handover, and four more are queued.
         pool.cancel(call)
         os.write(tell, b"...")
-        wait_for(lambda: len(discarded) == 3)
-    assert set(discarded) == {3, b".", b".."}
+        wait_for(lambda: len(discarded) == 6)
+    assert set(discarded) == {3, 4, 5, 6, b".", b".."}

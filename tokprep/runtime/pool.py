@@ -51,6 +51,8 @@ from tokprep.runtime.worker import (
 
 Item = TypeVar("Item")
 
+_SPARE_HANDOVERS = 3
+
 
 @dataclass(eq=False)
 class Group:
@@ -103,11 +105,12 @@ class Call:
     def may_run(self, worker_count: int) -> bool:
         """Tell whether its next result is wanted now.
 
-        A generator stays one handover ahead for each worker. Its own worker then has the time to run one of them.
+        A generator stays a few more handovers ahead than there are workers. Its own worker can then run one of them,
+        and be back before the others have run out.
         """
         if self.parent:
             return True
-        if self.unsent_handovers >= worker_count:
+        if self.unsent_handovers >= worker_count + _SPARE_HANDOVERS:
             return False
         has_room = not self.group or self.group.waiting_bytes < self.group.max_waiting_bytes
         results_wanted = 2 * worker_count if self.hands_over else 1
