@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 
+from tests.support import build, write
 from tokprep.errors import TokprepError, explained, from_os_error, log, writing_to
 
 
@@ -25,6 +26,12 @@ def test_the_innermost_label_that_fits_wins_and_survives_pickling(code, file, me
         raise OSError(code, "Trouble", file)
     with pytest.raises(TokprepError, match=message):
         raise from_os_error(pickle.loads(pickle.dumps(raised.value)))
+
+
+def test_a_job_that_fails_before_its_first_shard_claims_none():
+    with pytest.raises(TokprepError, match=r"source.on_error=skip .* run the command again") as failure:
+        build(write("a.jsonl", b"damaged\n"))
+    assert "shards" not in str(failure.value)
 
 
 def test_a_failed_allocation_is_explained():

@@ -217,6 +217,14 @@ def test_plan_estimates_from_a_sample(name, monkeypatch):
     assert (found["shards"], found["sources"][0]["field"], found["engine"]) == (2, "text", "gigatoken")
 
 
+def test_plan_counts_files_that_are_one_document_each():
+    for number in range(137):
+        write(f"books/{number}.txt", b"word " * (1 + number**2))
+    (source,) = plan(job("books"))["sources"]
+    assert source["kinds"] == {"txt": {"files": 137, "documents": 137}}
+    assert source["totals"]["read"] == pytest.approx(137)
+
+
 def test_plan_says_whether_the_budget_and_each_weight_can_be_met():
     write("a.jsonl", ["a" * 9] * 100)
     write("b.jsonl", [{"text": [{"text": "b" * 9}]}] * 10)

@@ -65,7 +65,10 @@ def test_a_shard_is_what_numpy_would_save_and_the_manifest_says_so(dtype, tmp_pa
 
 def test_a_source_that_falls_short_is_a_warning_with_both_numbers():
     folder = build(write("a.jsonl", ["abc"]), max_tokens="1k")
-    assert manifest_of(folder)["warnings"] == ["The source gave 4 tokens, short of max_tokens=1,000."]
+    assert manifest_of(folder)["warnings"] == [
+        "The source gave 4 tokens, short of max_tokens=1,000. The output is usable. "
+        "If you need the full amount, give the job more input."
+    ]
 
 
 def test_max_docs_counts_records_and_max_rows_counts_rows():

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,14 @@ def test_one_failing_job_does_not_stop_the_others(resources):
     assert collected == {
         f"{lang}_train_000000.npy": contents(f"out/{lang}")["train_000000.npy"] for lang in ("en", "fr")
     }
+
+
+@pytest.mark.parametrize("resources", ["local", pytest.param("parallel", marks=slow)])
+def test_each_summary_names_its_job(resources):
+    write("a.jsonl", ["ab", "cd"])
+    printed = cli("source.path=a.jsonl", "tokenizer=bytes", "max_docs=1,2", f"resources={resources}", "-m").stdout
+    summaries = re.findall(r"Job (\d) of 2: (\S+)\nFinished in .*\n +documents +(\d)", printed)
+    assert summaries == [("1", "max_docs=1", "1"), ("2", "max_docs=2", "2")]
 
 
 def test_jobs_that_would_share_a_folder_are_refused_before_any_runs():

@@ -51,7 +51,8 @@ def test_planted_items_are_found_whatever_their_case_punctuation_and_spacing():
     assert list(matches_in(folder).values()) == [("en", 1), ("en", 1), ("en", 2), ("zh", 1)]
     assert [line["reason"].split()[1] for line in removed_in(folder)] == ["13", "13", "8", "13"]
     (warning,) = manifest_of(folder)["warnings"]
-    assert re.fullmatch(r"1 of 4 benchmark items have under 8 words, and are unprotected.*en.jsonl, record 3.", warning)
+    assert re.match(r"1 of 4 benchmark items have under 8 words, and are unprotected.*en.jsonl, record 3\. ", warning)
+    assert warning.endswith("name more of their fields in transform.decontaminate.text_key.")
 
 
 def test_the_advice_for_a_benchmarks_fields_works():

@@ -148,7 +148,9 @@ def search(
         if manifest.row_tokens and not output.has_ids:
             warnings.append(_TEXT_ROWS_WARNING)
         if stored_text != text:
-            warnings.append(f"The tokenizer stores that text as '{few([stored_text])}', so that was searched for.")
+            warnings.append(
+                f"The tokenizer stores that text as '{few([stored_text])}', so that was searched for. You need not act."
+            )
 
         row_length = output.row_length(seq_len)
         scanner = _Scanner(output, decoder, stored_text.encode(), max_hits)

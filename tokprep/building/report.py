@@ -331,7 +331,11 @@ def _shortfall(split: str, goal: Goal, ends: Sequence[_End]) -> Iterator[str]:
             names.append(end.partition.name)
     if names:
         where = f" Short of their share: {few(names)}." if len(ends) > 1 else ""
-        yield f"{goal.giver} gave {goal.total - missing_tokens:,} tokens, short of {goal.key}={goal.total:,}.{where}"
+        remedy = "raise val_fraction" if split == "val" else "give the job more input"
+        yield (
+            f"{goal.giver} gave {goal.total - missing_tokens:,} tokens, short of {goal.key}={goal.total:,}.{where} "
+            f"The output is usable. If you need the full amount, {remedy}."
+        )
 
 
 def _warnings_about_the_mix(job: ResolvedJob, ends: Sequence[_End]) -> Iterator[str]:

@@ -128,15 +128,26 @@ class Sampler:
         def mean(key: str, indexes: Iterable[int]) -> float:
             return _weighted_mean([(known[index][key], weights[index]) for index in indexes])
 
+        per_byte = {key: mean(key, known) for key in next(iter(known.values()))} if known else None
+        documents_per_byte = {}
+        for kind, matches in is_of_kind.items():
+            sampled = [index for index in known if matches[index]]
+            documents_per_byte[kind] = mean("read", sampled)
+            documents_in_files = [known[index]["read"] * inputs[units.inputs[index]].size for index in sampled]
+            if sampled and np.allclose(documents_in_files, 1):
+                # Each file is one document. Counting the files is exact, whereas their sizes may vary widely.
+                sizes = units.sizes[matches]
+                documents_per_byte[kind] = float(np.count_nonzero(sizes) / sizes.sum())
+                if per_byte and len(is_of_kind) == 1:
+                    per_byte = _with_document_count(per_byte, documents_per_byte[kind])
+
         return Measurement(
-            per_byte={key: mean(key, known) for key in next(iter(known.values()))} if known else None,
+            per_byte=per_byte,
             notes={note: path for sample in reversed(samples) for note, path in sample.notes.items()},
             example=next((sample.example for sample in samples if sample.example is not None), None),
             damage=next((sample.damage for sample in samples if sample.damage), None),
             stretches=next((sample.stretches for sample in samples if sample.stretches), None),
-            documents_per_byte={
-                kind: mean("read", (index for index in known if matches[index])) for kind, matches in is_of_kind.items()
-            },
+            documents_per_byte=documents_per_byte,
             fraction_left=self._fraction_left(number, share, units),
             effects=self._effects(number, samples, weights.values()),
         )
@@ -338,6 +349,13 @@ def _choose_units(units: Units, most: int) -> dict[int, int]:
         return dict(enumerate(units.sizes.tolist()))
     points = (np.arange(most) + 0.5) * units.starts[-1] / most
     return dict(Counter(np.searchsorted(units.starts[1:], points).tolist()))
+
+
+def _with_document_count(totals: Totals, documents_read: float) -> Totals:
+    """Return the totals with all counts of documents scaled, so that the given number of them is read."""
+    scale = documents_read / totals["read"]
+    counts = [key for key in totals if key in ("records", "read", "documents", "too_long") or key.startswith(REMOVED)]
+    return totals | {key: totals[key] * scale for key in counts}
 
 
 def _weighted_mean(values_and_weights: Sequence[tuple[float, float]]) -> float:

@@ -166,7 +166,10 @@ def read_conversation(parts: Mapping[str, Any], warnings: list[str], *, last_rep
             messages.insert(0, system_message)
             is_trained.insert(0, False)
         elif messages and texts_of(messages[0]) != texts_of(system_message):
-            warnings.append("The record's system prompt is not used, as its first message is another system prompt")
+            warnings.append(
+                "The record's system prompt is not used, as its first message is another system prompt. "
+                "If you need both, join them in the data"
+            )
     if last_reply_only:
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         for index in replies[:-1]:
@@ -252,7 +255,8 @@ def _take_loss_flags(message: Message, warnings: list[str]) -> bool:
         value = message.pop(key)
         if value not in (0, 1):
             warnings.append(
-                f"A message has a {key} other than 0, 1, true or false. A reply with one is trained in full"
+                f"A message has a {key} other than 0, 1, true or false. A reply with one is trained in full. "
+                "To leave a reply out of training, give it `weight: 0`"
             )
         elif value == _LOSS_FLAGS[key]:
             is_trained = False

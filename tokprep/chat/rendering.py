@@ -68,6 +68,8 @@ class Renderer:
             warning = f"The chat template has no token to end {which}, so the model will not learn to stop there."
             if end := turn_format.missing_end(after_call=False).strip():
                 warning += f" To append {end} to the last reply, set source.close_last_reply=true."
+            else:
+                warning += " Set tokenizer.chat_template to one that ends each reply."
             warnings.append(warning)
         return warnings
 

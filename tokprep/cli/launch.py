@@ -134,7 +134,7 @@ class TaskRunner:
         except TokprepError as error:
             if not any(build.launched for build in builds):
                 raise
-            log.warning(f"{error} The tasks that it has taken go on.")
+            log.warning(f"{error} The tasks that it has taken go on. Run the same command once they have ended.")
             for build in builds:
                 if len(build.launched) < sum(map(len, build.phases)):
                     build.error = str(error)
@@ -196,5 +196,5 @@ def _warn_of_private_folders(shared_paths: dict[str, str]) -> None:
             warned_of.add(what)
             log.warning(
                 f"{what.capitalize()}, {path}, lies in {private[0]}, which the nodes probably cannot see. "
-                "It has to be on a shared file system."
+                "If a task fails to find it, move it to a shared file system."
             )

@@ -30,7 +30,7 @@ from tokprep.cli import summary
 from tokprep.cli.launch import Build, TaskRunner
 from tokprep.cli.task import describe_failure, make_job, run_job, show_messages
 from tokprep.config.arguments import quoted
-from tokprep.errors import TokprepError, explained, few
+from tokprep.errors import TokprepError, explained, few, visible
 from tokprep.hashing import fingerprint
 from tokprep.job import Job, location_of, store_of
 from tokprep.jobspec.settings import reads_text
@@ -46,6 +46,7 @@ class SweepJob:
 
     overrides: list[str]
     name: str  # The arguments that vary, such as "lang=fr".
+    heading: str = ""  # The line above what the job prints. It is empty if there is nothing to tell apart.
     action: str = "build"
     job: Job | None = None  # It is None if the settings were refused.
     outcome: Outcome = field(default_factory=Outcome)
@@ -94,6 +95,9 @@ def _make_entries(sweeper: Any, arguments: list[str]) -> list[SweepJob]:
         HydraConfig.instance().set_config(config)
         with _recording_failure(entry):
             entry.action = config.action
+            prints_a_result = config.action != "plan" and not config.json  # Otherwise the table has the result.
+            if len(combinations) > 1 and prints_a_result:
+                entry.heading = f"Job {number + 1} of {len(combinations)}: {entry.name}"
             entry.job = make_job(config, overrides)
             entry.overrides = overrides + _pinned_overrides(config)
     errors = {entry.outcome.error for entry in entries}
@@ -145,6 +149,7 @@ def _run_in_turn(sweeper: Any, entries: list[SweepJob], logs: Path) -> None:
     for entry in entries:
         if not entry.outcome.error:
             with _recording_failure(entry):
+                _print_heading(entry)
                 folder = next(folders)
                 overrides = [*entry.overrides, f"hydra.sweep.subdir={folder.name}"]
                 launcher.launch([overrides], initial_job_idx=int(folder.name))
@@ -176,10 +181,16 @@ def _run_as_tasks(sweeper: Any, builds: list[_Build], logs: Path) -> None:
                 result = _conclude(job)
                 entry.outcome.findings = summary.findings(result)
                 if build.has_tasks and not sweeper.config.json:
+                    _print_heading(entry)
                     print(summary.summarize(job, result, time.monotonic() - started), flush=True)
     for (entry, _), attempt in zip(builds, attempts, strict=True):
         if entry.outcome.error:
             withdraw_if_idle(attempt)
+
+
+def _print_heading(entry: SweepJob) -> None:
+    if entry.heading:
+        print(f"\n{visible(entry.heading)}", flush=True)
 
 
 def _conclude(job: Job) -> Result:

@@ -95,7 +95,10 @@ def _warn_of_misspelt_keys(config: DictConfig) -> None:
     own_keys = set(map(str, config)).difference(JOB_KEYS, ACTION_KEYS, [PHASE_KEY])
     for key in own_keys:
         if similar := get_close_matches(key, JOB_KEYS, n=1, cutoff=0.8):
-            log.warning(f"{key} is a key of your own, which tokprep does not use. Did you mean {similar[0]}?")
+            log.warning(
+                f"{key} is a key of your own, which tokprep does not use. Did you mean {similar[0]}? "
+                "If so, correct it and run the command again."
+            )
 
 
 def _typed_keys(overrides: Sequence[str], prefix: str = "") -> set[str]:

@@ -255,5 +255,5 @@ def _explain_damage(plan: PartitionPlan, entry: Array, noun: str, cause: str) ->
         fix = "Fix that record, keeping its length in bytes (spaces will do),"
     return StoppedAtDamage(
         visible(f"{locate(plan.inputs, entry, noun)}: {cause}.")
-        + f"\n{fix} or set source.on_error=skip to go on without such records; finished shards are kept."
+        + f"\n{fix} or set source.on_error=skip to go on without such records. Then run the command again to resume."
     )

@@ -15,6 +15,8 @@ from tokprep.sinks.base import Sink, TokenFile, indexed_file
 from tokprep.sinks.raw import RawShard
 from tokprep.sinks.recipes import padding_note, shard_glob, validation_lines
 
+_FOR_NANOTRON = "Put this in nanotron's config."
+
 
 @dataclass(kw_only=True)
 class Datatrove(Sink):
@@ -76,15 +78,15 @@ class Datatrove(Sink):
         if not _name_loads_the_tokenizer(manifest):
             return [
                 *lines,
-                "# nanotron insists on the tokenizer named in .metadata, and that name does not load this one: link "
-                "only the training .ds and .ds.index files into a new folder, LINKS",
+                "# For nanotron, link only the training .ds and .ds.index files into a new folder, LINKS. Leave "
+                ".metadata out, because the name in it does not load this tokenizer.",
                 f"{{dataset_folder: LINKS, tokenizer_name: {str(folder / TOKENIZER)!r}, "
-                f"vocab_size: {manifest.tokenizer.size}, token_size_in_bytes: {id_bytes}}}  # nanotron",
+                f"vocab_size: {manifest.tokenizer.size}, token_size_in_bytes: {id_bytes}}}  # {_FOR_NANOTRON}",
                 *padding_note(manifest),
             ]
         if "val" in manifest.splits and not manifest.mirrors_inputs:
-            lines.append("# nanotron reads every .ds in its dataset_folder: move val_* elsewhere first")
-        return [*lines, f"dataset_folder: {train_folder}  # nanotron", *padding_note(manifest)]
+            lines.append("# For nanotron, first move val_* elsewhere, or it trains on those files too.")
+        return [*lines, f"dataset_folder: {train_folder}  # {_FOR_NANOTRON}", *padding_note(manifest)]
 
 
 def _name_loads_the_tokenizer(manifest: Manifest) -> bool:

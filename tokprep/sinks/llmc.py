@@ -69,15 +69,16 @@ class Llmc(Sink):
 
         for_python = flags(train="--input_bin", val="--input_val_bin", length="--sequence_length")
         if manifest.dtype == "uint32":
-            lines = [f"{for_python}  # train_llama3.py; the C trainer and modded-nanogpt read no 32-bit ids"]
+            lines = [f"{for_python}  # Pass these to train_llama3.py. The other trainers read no 32-bit ids."]
         else:
-            lines = [f"{for_python}  # train_gpt2.py", f"{flags(train='-i', val='-j', length='-t')}  # train_gpt2cu"]
+            for_c = flags(train="-i", val="-j", length="-t")
+            lines = [f"{for_python}  # Pass these to train_gpt2.py.", f"{for_c}  # Or pass these to train_gpt2cu."]
             lines += _validation_note(manifest)
         smallest = min(shard.length for shard in manifest.shards)
         return [
             *lines,
             *validation_lines(manifest, lambda name: f'--input_val_bin "{shard_glob(manifest, folder, name)}"'),
-            f"# keep ranks x batch x length below {smallest:,}, the smallest shard",
+            f"# Keep ranks x batch x length below {smallest:,}, the size of the smallest shard.",
             *padding_note(manifest),
         ]
 
@@ -86,9 +87,10 @@ def _validation_note(manifest: Manifest) -> list[str]:
     """Return a comment if the trainers would find too little validation data."""
     first = next((shard for shard in manifest.shards if shard.split == "val"), None)
     if first is None:
-        return ["# train_gpt2cu (-j) and modded-nanogpt also need validation shards: build with val_tokens=11M"]
+        return ["# For train_gpt2cu or modded-nanogpt, build with val_tokens=11M, as they need validation shards."]
     if manifest.tokenizer.eos_id == _MODDED_SEPARATOR and first.length < _MODDED_VAL_TOKENS:
-        return [f"# modded-nanogpt needs {_MODDED_VAL_TOKENS:,} tokens in {first.file}: build with val_tokens=11M"]
+        need = f"{_MODDED_VAL_TOKENS:,} tokens in {first.file}"
+        return [f"# For modded-nanogpt, build with val_tokens=11M, as it needs {need}."]
     return []
 
 

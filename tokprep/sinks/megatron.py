@@ -86,7 +86,7 @@ class Megatron(Sink):
             prefixes = [path.removesuffix(".bin") for path in paths]
             lines.append(f"{flags[split]} {shlex.join(prefixes)}")
         if len(manifest.validated_sources) > 1:
-            lines.append("--multiple-validation-sets  # a loss for each file above")
+            lines.append("--multiple-validation-sets  # Add this to get a loss for each validation file.")
         if not has_val:
             lines.append("--split 100,0,0 --eval-iters 0")  # By default, Megatron holds out 3.1%.
         lines.append(f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {shlex.quote(str(folder / TOKENIZER))}")

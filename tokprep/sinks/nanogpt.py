@@ -46,9 +46,9 @@ class NanoGpt(Sink):
             arguments += f" --block_size={manifest.seq_len}"
         lines = [arguments]
         if "val" not in manifest.splits:
-            lines.append("# nanoGPT also needs val.bin: build with val_fraction=0.0005")
+            lines.append("# Build with val_fraction=0.0005, as nanoGPT also needs val.bin.")
         if names := [shard.file for shard in manifest.shards if shard.source]:
-            lines.append(f"# nanoGPT reads val.bin: link one of {few(names, 6)} to that name, or join them with cat")
+            lines.append(f"# Make val.bin for nanoGPT: link one of {few(names, 6)} to it, or join them with cat.")
         if manifest.tokenizer.size > 50304:
-            lines.append(f"# nanoGPT assumes 50,304 ids: add a meta.pkl that has vocab_size={manifest.tokenizer.size}")
+            lines.append(f"# Add a meta.pkl with vocab_size={manifest.tokenizer.size}, or nanoGPT assumes 50,304 ids.")
         return lines

@@ -19,7 +19,7 @@ def shard_glob(manifest: Manifest, folder: Path, name: str = "train") -> str:
 
 def validation_lines(manifest: Manifest, line: Callable[[str], str]) -> list[str]:
     """Return a line for each source that has its own validation set. `line` gets that set's name, `val_SOURCE`."""
-    return [f"{line(f'val_{source}')}  # validation on {source}" for source in manifest.validated_sources]
+    return [f"{line(f'val_{source}')}  # Use this to validate on {source}." for source in manifest.validated_sources]
 
 
 def dataset_lines(manifest: Manifest, folder: Path) -> list[str]:
@@ -39,4 +39,4 @@ def padding_note(manifest: Manifest) -> list[str]:
     """Return a comment for a trainer that would train on the output's padding, if it has any."""
     if manifest.has_mask or not manifest.splits["train"].padding:
         return []
-    return [f"# this reader does not mask padding: ignore id {manifest.tokenizer.pad_id} in the loss"]
+    return [f"# Ignore id {manifest.tokenizer.pad_id} in the loss, because this reader does not mask padding."]

@@ -78,8 +78,8 @@ class Tabular(Sink):
         if not Compat.of(manifest.format_version).has_seq_lengths:
             return [
                 load,
-                "# format 1 has no seq_lengths for TRL, and its labels train each document's first token on the one "
-                "before: set them to -100 where position_ids is 0, or build again with overwrite=true",
+                "# Set the labels to -100 where position_ids is 0, or build again with overwrite=true. This output is "
+                "in format 1, which trains each document's first token and has no seq_lengths for TRL.",
             ]
         if self.ids_name != _INPUT_IDS and not manifest.has_mask:
             load += f".rename_column({self.ids_name!r}, {_INPUT_IDS!r})"

@@ -164,7 +164,10 @@ class Tokens:
             remedy = "To read its text, set source=files" if output.has_text_files else NO_WAY_TO_READ
             raise TokprepError(f"{output.path} is {output.manifest.format}, which has no ids to read. {remedy}.")
         if output.manifest.config["packer"]["_target_"] == "tokprep.packers.BestFit":
-            log.warning(f"{output.path} was packed by best_fit. Its documents that fill over a row come in pieces.")
+            log.warning(
+                f"{output.path} was packed by best_fit. Its documents that fill over a row come in pieces. "
+                "If you need them whole, build from the text, or from an output with packer=concat."
+            )
         return [input_of(output, shard.entry) for shard in output.split(self.split or "train").shards]
 
     def _list_files(self, path: str) -> Listing:

@@ -120,7 +120,10 @@ def read_items(files: Files, inputs: list[Input]) -> Items:
     item_offsets = text_offsets[[*first_texts_of_items, words.text_count]]
     messages = [f"{path}: {warning}." for warning, path in warnings.items()]
     if damage:
-        messages.append(f"{len(damage):,} benchmark record(s) are damaged, and unprotected. The first is {damage[0]}.")
+        messages.append(
+            f"{len(damage):,} benchmark record(s) are damaged, and unprotected. The first is {damage[0]}. "
+            "To protect them, fix those records."
+        )
     return Items(
         inputs=inputs,
         origins=np.array(origins, np.int64).reshape(-1, 2),

@@ -72,7 +72,10 @@ class C4(RuleSet):
     @property
     def warnings(self) -> list[str]:
         if self.limits:
-            return [f"FineWeb-2 does not use C4's rules, so with {self.key('limits')}, {self.given_name} does nothing."]
+            return [
+                f"FineWeb-2 does not use C4's rules, so with {self.key('limits')}, {self.given_name} does nothing. "
+                "You need not act, and may leave it out."
+            ]
         return super().warnings
 
     def limits_in(self, file: LanguageFile) -> Mapping[str, float | None]:

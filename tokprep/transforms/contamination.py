@@ -110,7 +110,8 @@ class Decontaminate(Transform):
         if len(short_items := self._phrases.unprotected_items):
             warnings.append(
                 f"{len(short_items):,} of {len(self._items):,} benchmark items have under {self._phrases.min_words} "
-                f"words, and are unprotected. The first is {self._items.origin(int(short_items[0]))}."
+                f"words, and are unprotected. The first is {self._items.origin(int(short_items[0]))}. "
+                f"To protect them, name more of their fields in {self.key('text_key')}."
             )
         if self._keeps_old_rule:
             warnings.append(

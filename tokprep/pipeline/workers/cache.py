@@ -87,7 +87,10 @@ class Cache:
         except OSError as error:
             self._is_writable = False
             folder = self._blocks.root.folder
-            log.warning(f"Cannot write to the cache in {folder} ({error.strerror}). The job goes on without.")
+            log.warning(
+                f"Cannot write to the cache in {folder} ({error.strerror}). The job goes on without it, and its output "
+                "is not affected. To speed up later jobs, choose another cache_dir."
+            )
 
     def _name(self, read: Read, start: Position) -> str:
         """Return the name of the receipt for the chunk at `start`. It depends on the chunk's first unit alone."""
