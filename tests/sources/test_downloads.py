@@ -1,6 +1,7 @@
 """Downloading ahead of the workers, within what the Hub allows."""
 
 import gzip
+import math
 import os
 import random
 import sys
@@ -15,15 +16,16 @@ import pytest
 
 from tests.interrupting import crashes
 from tests.standin_hub import TOKEN, Fault, parquet_of, tls_for_loopback
-from tests.support import FULL, build, byte_ids, contents, ids_in, job, jsonl, make_texts, slow, texts_in
+from tests.support import FULL, build, byte_ids, contents, ids_in, job, jsonl, make_texts, slow, texts_in, wait_for
 from tokprep import TokprepError
-from tokprep.inputs import Input
+from tokprep.inputs import Input, Unit
 from tokprep.runtime import Resources
 from tokprep.runtime.pool import Pool
 from tokprep.sources import Hub
 from tokprep.storage.remote import http
 from tokprep.storage.remote import hub as hub_client
 from tokprep.storage.remote.file import RemoteFile
+from tokprep.storage.remote.prefetch import DownloadPool, Prefetcher
 
 pytestmark = pytest.mark.usefixtures("no_long_waits")
 TEXTS = make_texts(6000)
@@ -67,6 +69,26 @@ def test_one_compressed_file_comes_in_parallel_ranges(hub):
     assert texts_in(with_connections(job(f"{hub.url}/a.jsonl.gz"), 6, workers=1).run().folder) == TEXTS
     assert 4 <= max(asked.in_flight for asked in hub.requests) <= 6
     assert hub.bytes_sent("a.jsonl") < 1.1 * len(hub.plain_files["/a.jsonl.gz"])
+
+
+def test_memory_goes_to_a_sources_earliest_reads_and_every_source_has_a_share(hub):
+    size = 4 * PIECE_BYTES
+    pool = DownloadPool(connections=2, piece_bytes=PIECE_BYTES)  # Its memory holds two of the files.
+    prefetchers = {}
+    for name, source in {"a0": 0, "a1": 0, "a2": 0, "b0": 1}.items():
+        hub.plain_files[f"/{name}"] = bytes(size)
+        prefetchers[name] = Prefetcher(pool, source, math.inf)
+        prefetchers[name].add(Unit(Input(path=f"{hub.url}/{name}", size=size), 0, size), lambda _: [range(size)])
+        prefetchers[name].begin()
+        if name != "a2":
+            wait_for(lambda name=name: hub.bytes_sent(name) == size)
+    assert not hub.asked("a2")
+
+    # A read that is out of turn still gets its bytes, and more than one piece at a time.
+    with prefetchers["a2"].open(Unit(Input(path=f"{hub.url}/a2", size=size), 0, size)) as file:
+        wait_for(lambda: len(hub.asked("a2")) >= 2)
+        assert file.read() == bytes(size)
+    pool.threads.shutdown()
 
 
 def test_neighbouring_row_groups_share_a_request(hub, shrink):

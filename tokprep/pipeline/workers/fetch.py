@@ -47,7 +47,7 @@ class FetchingBlockWriter(BlockWriter):
 
     def _plan_downloads(self, read: Read, start: Position, enough_tokens: float) -> Prefetcher:
         """Return a prefetcher that knows the read's remote units from `start` on, but has not begun to download."""
-        prefetcher = Prefetcher(self._download_pool, enough_tokens * _GUESSED_BYTES_PER_TOKEN)
+        prefetcher = Prefetcher(self._download_pool, read.source, enough_tokens * _GUESSED_BYTES_PER_TOKEN)
         ranges_of = getattr(self.sources[read.source].stage, "_ranges_of", None)  # A user's source has none.
         for unit_id in read.units[start.unit :]:
             unit = read.share.unit(self.inputs, unit_id)

@@ -10,7 +10,7 @@ and a failed download raises its error only when the reader gets there.
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ FindRanges = Callable[[IO[bytes]], Iterable[range]]
 _MIN_PIECE_BYTES = 64 << 10
 _NEGLIGIBLE_GAP_BYTES = 16 << 10  # Downloading a gap this small is cheaper than another request.
 _PIECES_PER_CONNECTION = 4
-_MIN_MEMORY_SHARES = 4  # The first prefetcher leaves memory for those that begin after it.
+_MOST_SMALL_PIECES_PER_PIECE = 8  # Small files fill the memory as if they were larger, which keeps the queues short.
 _RECENT_PIECES = 4  # So many stay in memory, as readers return to a file's header and alternate between its columns.
 
 current_prefetcher: ContextVar["Prefetcher | None"] = ContextVar("current_prefetcher", default=None)
@@ -51,12 +51,36 @@ class DownloadPool:
     def __init__(self, connections: int, piece_bytes: int) -> None:
         self.threads = ThreadPoolExecutor(connections - 1)
         self.piece_bytes = piece_bytes
-        self.active: set[Prefetcher] = set()
+        self.lock = threading.RLock()  # It guards the prefetchers too.
         self._memory_bytes = connections * _PIECES_PER_CONNECTION * piece_bytes
+        self._active: dict[int, list[Prefetcher]] = {}  # By source, in the order in which they began.
 
-    @property
-    def bytes_per_prefetcher(self) -> int:
-        return self._memory_bytes // max(len(self.active), _MIN_MEMORY_SHARES)
+    def add(self, prefetcher: "Prefetcher") -> None:
+        with self.lock:
+            of_source = self._active.setdefault(prefetcher.source, [])
+            if prefetcher not in of_source:
+                of_source.append(prefetcher)
+
+    def remove(self, prefetcher: "Prefetcher") -> None:
+        with self.lock:
+            others = [other for other in self._active.pop(prefetcher.source, []) if other is not prefetcher]
+            if others:
+                self._active[prefetcher.source] = others
+
+    def start_downloads(self, source: int) -> None:
+        """Fill a source's share of the memory with the pieces that will be read first.
+
+        Sources have equal shares. A source's prefetchers are usually read in the order in which they began, so the
+        earlier ones are served first. One that is read out of turn gets an equal part of the share all the same.
+        """
+        with self.lock:
+            prefetchers = list(self._active.get(source, ()))
+            share = self._memory_bytes // max(len(self._active), 1)
+            room = share
+            for prefetcher in prefetchers:
+                least = share // len(prefetchers) if prefetcher.is_being_read else 0
+                # Even the first prefetcher leaves memory for the sources that begin after it.
+                room -= prefetcher.fill(min(max(room, least), self._memory_bytes // 2))
 
 
 @dataclass(eq=False)
@@ -141,15 +165,18 @@ class Prefetcher:
 
     Args:
         pool: The worker's threads and memory.
+        source: The number of the source to which the units belong.
         expected_bytes: How much will probably be read before the job has enough. It may be infinite.
     """
 
-    def __init__(self, pool: DownloadPool, expected_bytes: float) -> None:
+    def __init__(self, pool: DownloadPool, source: int, expected_bytes: float) -> None:
+        self.source = source
+        self.is_being_read = False
         self._pool = pool
         self._expected_bytes = expected_bytes
         self._queue: deque[_QueuedUnit] = deque()
         self._taken_bytes = 0
-        self._lock = threading.RLock()
+        self._requested_bytes = 0  # What the reader has asked for past the piece that it took last.
 
     def add(self, unit: Unit, find_ranges: FindRanges) -> None:
         """Append a unit to those that will be read."""
@@ -157,8 +184,8 @@ class Prefetcher:
 
     def begin(self) -> None:
         """Start downloading. Opening a unit does this too."""
-        self._pool.active.add(self)
-        self._start_downloads()
+        self._pool.add(self)
+        self._pool.start_downloads(self.source)
 
     def open(self, unit: Unit) -> RemoteFile | None:
         """Open a unit and cancel those before it. Return None if it is not in the queue."""
@@ -166,13 +193,14 @@ class Prefetcher:
         if not queued:
             return None
         self._cancel_units(before=queued)
+        self.is_being_read = True
         self.begin()
         assert queued.plan
         if queued.plan.cancel():  # No thread has begun the plan, so it is quicker to make it here.
             plan: Future[list[_Piece]] = Future()
             plan.set_result(self._plan_pieces(queued))
             queued.plan = plan
-            self._start_downloads()
+            self._pool.start_downloads(self.source)
         return _PrefetchedFile(unit, self, queued.plan.result())
 
     def take(self, file: Input, pieces: list[_Piece], piece: _Piece, further_bytes: int) -> bytes:
@@ -180,42 +208,53 @@ class Prefetcher:
 
         `further_bytes` is how much the reader has already asked for past this piece.
         """
-        with self._lock:
+        with self._pool.lock:
             pieces.remove(piece)
             self._taken_bytes += piece.size
             if piece.content and piece.content.cancel():  # No thread has begun it, so it is downloaded here.
                 piece.content = None
-            self._start_downloads(further_bytes)
+            self._requested_bytes = further_bytes
+            self._pool.start_downloads(self.source)
         return piece.content.result() if piece.content else piece.download(file)
 
     def close(self) -> None:
         """Cancel all remaining downloads, and leave the memory to other prefetchers."""
         self._cancel_units(before=None)
-        self._pool.active.discard(self)
+        self._pool.remove(self)
 
-    def _start_downloads(self, requested_bytes: int = 0) -> None:
-        """Make sure that the next pieces are being downloaded, as far ahead as is useful and fits in memory."""
-        with self._lock:
-            expected_rest = self._expected_bytes - self._taken_bytes
-            # Once more was read than expected, stay ahead by a quarter of what was read.
-            useful_bytes = max(expected_rest, self._taken_bytes / 4, requested_bytes, 1)
-            room = min(useful_bytes, self._pool.bytes_per_prefetcher)
-            for queued in self._queue:
-                if room <= 0:
-                    return
-                if not queued.plan:
-                    queued.plan = self._pool.threads.submit(self._plan_pieces, queued)
-                    queued.plan.add_done_callback(self._after_planning)
-                pieces = queued.pieces
-                if pieces is None:
-                    room -= queued.unit.size  # Until its ranges are known, assume that all of it is needed.
-                    continue
-                for piece in pieces:
-                    if room <= 0:
-                        return
-                    if not piece.content:
-                        piece.content = self._pool.threads.submit(piece.download, queued.unit.input)
-                    room -= piece.size
+    def fill(self, memory_bytes: int) -> int:
+        """Make sure that the next pieces are being downloaded, as far ahead as is useful and fits in `memory_bytes`.
+
+        Return how much of that memory they take. The caller holds the pool's lock.
+        """
+        expected_rest = self._expected_bytes - self._taken_bytes
+        # Once more was read than expected, stay ahead by a quarter of what was read.
+        useful_bytes = max(expected_rest, self._taken_bytes / 4, self._requested_bytes, 1)
+        ahead_bytes = 0
+        charged_bytes = 0
+        sizes = self._start_each_download()
+        while ahead_bytes < useful_bytes and charged_bytes < memory_bytes:
+            size = next(sizes, None)
+            if size is None:
+                break
+            ahead_bytes += size
+            charged_bytes += max(size, self._pool.piece_bytes // _MOST_SMALL_PIECES_PER_PIECE)
+        return charged_bytes
+
+    def _start_each_download(self) -> Iterator[int]:
+        """Yield the size of each piece in turn, after starting its download if that has not been done."""
+        for queued in list(self._queue):  # The garbage collector may close this prefetcher meanwhile.
+            if not queued.plan:
+                queued.plan = self._pool.threads.submit(self._plan_pieces, queued)
+                queued.plan.add_done_callback(self._after_planning)
+            pieces = queued.pieces
+            if pieces is None:
+                yield queued.unit.size  # Until its ranges are known, assume that all of it is needed.
+                continue
+            for piece in pieces:
+                if not piece.content:
+                    piece.content = self._pool.threads.submit(piece.download, queued.unit.input)
+                yield piece.size
 
     def _plan_pieces(self, queued: _QueuedUnit) -> list[_Piece]:
         file = queued.unit.input
@@ -226,11 +265,11 @@ class Prefetcher:
 
     def _after_planning(self, plan: Future[list[_Piece]]) -> None:
         if not plan.cancelled():
-            self._start_downloads()
+            self._pool.start_downloads(self.source)
 
     def _cancel_units(self, before: _QueuedUnit | None) -> None:
         """Remove the units before this one from the queue, or all if it is None, and cancel their downloads."""
-        with self._lock:
+        with self._pool.lock:
             while self._queue and self._queue[0] is not before:
                 queued = self._queue.popleft()
                 if queued.plan:
