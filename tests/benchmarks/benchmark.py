@@ -57,13 +57,18 @@ def small_documents_and_files(bench):
 
 
 def one_file(bench):
-    """Compare one compressed file with the same text in 80 files."""
+    """Compare one compressed file with the same text in many files."""
     bench.prepare_tokenizer()
-    for suffix in ("jsonl.zst", "jsonl.gz"):
-        inputs = {"one": bench.corpus.one_file(suffix, 10), "many": bench.corpus.files("en", suffix, 10)}
-        commands = {name: build_command(path) for name, path in inputs.items()}
-        bench.compare(f"English x 10, {suffix}", commands, ("one", "many"))
+
+    def compare(label, suffix, times, *overrides):
+        inputs = {"one": bench.corpus.one_file(suffix, times), "many": bench.corpus.files("en", suffix, times)}
+        commands = {name: build_command(path, *overrides) for name, path in inputs.items()}
+        bench.compare(label, commands, ("one", "many"))
         assert bench.checksums("one") == bench.checksums("many"), "the ids differ"
+
+    compare("English x 10, zstd", "jsonl.zst", 10)
+    compare("English x 10, gzip", "jsonl.gz", 10)
+    compare("English, zstd, with a slow transform", "jsonl.zst", 1, "transform=gopher_repetition")
 
 
 def against_baseline(bench):
