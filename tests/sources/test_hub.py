@@ -60,6 +60,19 @@ def test_the_headline_command(hub, online, gpt2_folder):
     assert "short of max_tokens=100,000,000" in done.stderr
 
 
+def test_a_language_says_which_script_it_chose_even_from_the_cache(here, caplog):
+    moscar(here, {name: [("a", "b")] for name in ("fra_Latn", "zho_Hans", "zho_Hant")})
+    caplog.set_level("INFO", "tokprep")
+    for lang in ("zh", "zh", "fr", "zho_Hant"):
+        Hub(name="oscar-corpus/mOSCAR", languages="many", lang=lang).listing()
+    chinese = (
+        "lang=zh reads the config zho_Hans of oscar-corpus/mOSCAR, in Simplified characters. "
+        "For another script, set lang=zho_Hant."
+    )
+    notes = [message for message in caplog.messages if message.startswith("lang=")]
+    assert notes == [chinese, chinese, "lang=fr reads the config fra_Latn of oscar-corpus/mOSCAR."]
+
+
 def test_a_small_budget_fetches_little_and_only_the_text(hub, online):
     texts, generator = make_texts(3000), random.Random(0)
     records = [{"image": generator.randbytes(4000), "text": text} for text in texts]

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from tokprep.errors import TokprepError, few, first_line
+from tokprep.errors import TokprepError, few, first_line, log
 from tokprep.inputs import Input, Listing, Records, Unit
 from tokprep.settings import TEXT
 from tokprep.sources.options import FileSource, ReadOptions
@@ -38,6 +38,14 @@ _first_builders: dict["_Snapshot", Any] = {}
 # Each of these codes covers several languages. Corpora mean this one by it, and `langcodes` would choose another.
 _PREFERRED_LANGUAGES = {"et": "est", "ff": "fuv", "no": "nob", "ps": "pbt", "qu": "quy", "tl": "tgl", "zh": "zho"}
 _SCRIPT_ALIASES = {"Hans": "Hani", "Hant": "Hani", "Kore": "Hang"}
+_SCRIPT_NAMES = {"Hans": "Simplified characters", "Hant": "Traditional characters"}
+
+
+class _Selected(NamedTuple):
+    """What a source's settings select of a data set. It is cached, so that later jobs need not ask the Hub."""
+
+    files: list[Input]
+    language_note: str
 
 
 class _Snapshot(NamedTuple):
@@ -93,7 +101,10 @@ class Hub(FileSource):
 
         commit = hub.commit_of(self.name, self.revision)
         selection = [self.name, commit, self.config, self.lang, self.languages, self.data_dir, self.split]
-        files = hub.cached_listing([*selection, version("datasets")], lambda: self._list_files(commit))
+        key: list[object] = [*selection, version("datasets"), _Selected._fields]
+        files, language_note = hub.cached_listing(key, _Selected, lambda: self._list_files(commit))
+        if language_note:
+            log.info(language_note)
         inputs = [replace(file, splittable=not _is_streamed(file) and may_split(file, self._options)) for file in files]
         return Listing(inputs=inputs, commit=commit)
 
@@ -125,7 +136,7 @@ class Hub(FileSource):
 
     # Listing
 
-    def _list_files(self, commit: str) -> list[Input]:
+    def _list_files(self, commit: str) -> _Selected:
         from tokprep.storage.remote import hub
 
         with hub.logging_slow_listing(self.name):
@@ -139,12 +150,25 @@ class Hub(FileSource):
         root = common_folder(paths)
         sizes = {file.path: file.size for file in hub.files_below(hub.HubPath.parse(root))}
         card_options = _card_options(builder)
-        return [
+        files = [
             Input(
                 path=path, size=sizes[path], name=path.removeprefix(root), detail=_detail(path, builder, card_options)
             )
             for path in paths
         ]
+        return _Selected(files, self._language_note(commit))
+
+    def _language_note(self, commit: str) -> str:
+        """Say which config `lang` has chosen, and which other scripts there are. It is empty if that is obvious."""
+        config = self._choose_config(commit)
+        if config in (None, self.config, self.lang):
+            return ""
+        language, _, script = str(config).rpartition("_")
+        note = f"lang={self.lang} reads the config {config} of {self.name}"
+        note += f", in {_SCRIPT_NAMES[script]}." if script in _SCRIPT_NAMES else "."
+        names = _config_names(self._snapshot(commit))
+        others = [f"lang={name}" for name in names if name != config and name.rpartition("_")[0] == language]
+        return f"{note} For another script, set {' or '.join(others)}." if language and others else note
 
     def _load_builder(self, commit: str) -> Any:
         """Return the `datasets.DatasetBuilder` of the chosen config, which knows its files and how to read them."""

@@ -101,7 +101,7 @@ def files_below(folder: HubPath) -> list[Input]:
     key: list[object] = [constants.ENDPOINT, str(folder)]
     with logging_slow_listing(folder.repository):
         # The client tries each page six times by itself, so the few retries of `first_contact` are enough.
-        return cached_listing(key, lambda: call(request, folder.repository, first_contact=True))
+        return cached_listing(key, list[Input], lambda: call(request, folder.repository, first_contact=True))
 
 
 @contextmanager
@@ -124,7 +124,7 @@ def logging_slow_listing(repository: str) -> Iterator[None]:
         thread.join()
 
 
-def cached_listing(key: list[object], list_files: Callable[[], list[Input]]) -> list[Input]:
+def cached_listing(key: list[object], listing_type: type[Result], list_files: Callable[[], Result]) -> Result:
     """Return the listing saved on disk under `key`, or else call `list_files` and save what it returns.
 
     The key has to name a commit. A cache that is damaged or cannot be written only costs time.
@@ -133,14 +133,14 @@ def cached_listing(key: list[object], list_files: Callable[[], list[Input]]) -> 
     with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
         checksum, _, content = path.read_text("utf-8").partition("\n")
         if checksum == fingerprint(content):
-            return msgspec.json.decode(content, type=list[Input])
-    inputs = list_files()
-    _save_listing(path, inputs)
-    return inputs
+            return msgspec.json.decode(content, type=listing_type)
+    listing = list_files()
+    _save_listing(path, listing)
+    return listing
 
 
-def _save_listing(path: Path, inputs: list[Input]) -> None:
-    content = msgspec.json.encode(inputs).decode()
+def _save_listing(path: Path, listing: object) -> None:
+    content = msgspec.json.encode(listing).decode()
     temporary = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
