@@ -86,7 +86,7 @@ class Output:
     @property
     def has_texts(self) -> bool:
         """Whether the output stores text in place of ids, which `ShardReader.texts` reads."""
-        return self.manifest.format in ("text", "documents")
+        return self.sink.stores_texts
 
     @property
     def has_text_files(self) -> bool:

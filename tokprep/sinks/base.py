@@ -94,6 +94,7 @@ class Sink:
     takes_mask: ClassVar[bool] = False
     describes_itself: ClassVar[bool] = False  # `open_file` can open a data file without the manifest.
     encodes_ids: ClassVar[bool] = False  # The ids may not be a plain array, and `decode_ids` reads them back.
+    stores_texts: ClassVar[bool] = False  # It stores text in place of ids, and `stored_texts` reads that back.
     stores_exact_text: ClassVar[bool] = False  # It takes the bytes of the texts as its ids, and so no tokenizer.
     is_read_by_glob: ClassVar[bool] = True  # The trainer would take any file with the right suffix for a shard.
     is_read_from_buckets: ClassVar[bool] = False  # The trainer can read from a URL.

@@ -54,6 +54,7 @@ class Documents(Sink):
     format = "documents"
     suffixes = (".parquet", ".jsonl")
     keeps_documents_whole = True
+    stores_texts = True
     stores_exact_text = True
     is_read_from_buckets = True
 

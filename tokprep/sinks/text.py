@@ -38,6 +38,7 @@ class Text(Sink):
     format = "text"
     suffixes = (".pt", ".jsonl")
     keeps_documents_whole = True
+    stores_texts = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
