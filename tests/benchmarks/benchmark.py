@@ -7,6 +7,7 @@ from pathlib import Path
 
 import chat
 import downloads
+import engines
 import experiments
 import keep_and_search
 import listings
@@ -31,7 +32,7 @@ def against_datatrove(bench):
 
 
 def reference_engine(bench):
-    """Compare with datatrove on a tokenizer that no fast engine can run."""
+    """Compare with datatrove on a Unigram tokenizer, which runs on the word cache."""
     two_files = bench.corpus.files("en", "jsonl").replace("*", "00-[01]")
     _compare_with_datatrove(bench, "A quarter of English, XLM-R", two_files, "FacebookAI/xlm-roberta-base", "</s>")
 
@@ -257,6 +258,8 @@ def _documents(ids, ends):
 CASES = {
     "datatrove": against_datatrove,
     "reference": reference_engine,
+    "word_cache": engines.word_cache_on_english,
+    "word_cache_chinese": engines.word_cache_on_chinese,
     "bare": against_bare_script,
     "large": large_inputs,
     "languages": other_languages,
@@ -267,6 +270,7 @@ CASES = {
     "keep": keep_and_search.compare_keeping,
     "search": keep_and_search.compare_search,
     "chat": chat.compare_with_chat_template,
+    "short_chat": chat.compare_on_short_conversations,
     "memory": memory,
     "own_process": own_process,
     "replay": instant_workers,

@@ -58,7 +58,7 @@ def _encode_conversations(tokenizer_name, template, batch_size, path):
         batch = conversations[start : start + batch_size]
         encoded = tokenizer.apply_chat_template(batch, chat_template=template, return_assistant_tokens_mask=True)
         for ids, mask in zip(encoded["input_ids"], encoded["assistant_masks"], strict=True):
-            arrays.append(np.array([ids, mask], np.uint16))
+            arrays.append(np.array([ids, mask], np.uint32))
     np.save(path.rpartition("/")[2], np.concatenate(arrays, axis=1))
 
 

@@ -106,12 +106,10 @@ def test_extra_tokens_are_matched_while_other_special_text_is_not(engine):
     assert auto(str(folder / "tokenizer")).convert_tokens_to_ids(["<x>", "<end>"]) == [257, 258]
 
 
-def test_unigram_runs_on_the_reference_engine_with_its_own_eos(caplog):
-    caplog.set_level("INFO", "tokprep")
+def test_unigram_runs_on_the_word_cache_with_its_own_eos():
     folder = build(write("a.jsonl", SAMPLE), tokenizer=Tokenizer(name="google-t5/t5-small"))
     assert ids_in(folder) == flat(auto_ids("google-t5/t5-small", SAMPLE))
-    assert manifest_of(folder)["engine"] == "tokenizers"
-    assert "Unigram" in caplog.text
+    assert manifest_of(folder)["engine"] == "word cache"
 
 
 @slow

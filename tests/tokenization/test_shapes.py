@@ -234,6 +234,7 @@ def test_a_long_text_starts_no_thread_and_a_refused_one_goes_to_the_reference(tm
 
 def test_the_probes_catch_what_the_shape_check_lets_through(monkeypatch, tmp_path):
     monkeypatch.setattr(resolver, "why_not_fast", lambda engine, *_: engine != "gigatoken")
+    monkeypatch.setattr(resolver, "why_not_word_by_word", lambda *_: "it is not to be tried")
     assert "other ids" in resolved(with_tokens(AddedToken("he", single_word=True)), tmp_path / "saved").facts.why_slow
 
 

@@ -183,7 +183,7 @@ class Sampler:
         weights = _choose_units(units, most_units)
         most_bytes = _EARLIER_BYTES_PER_UNIT * most_units // len(weights)
         if any(earlier.by_ids for earlier in job.plan.after) and not source.is_tokenized:
-            most_bytes //= 100 if job.encoder.why_slow else 4  # All of that text has to be encoded.
+            most_bytes //= 100 if job.encoder.relies_on_reference else 4  # All of that text has to be encoded.
         reads = (Read(number, 0, share, units.ids(index, index + 1)) for index in weights)
         calls = [self._pool.call(self._count_new_text, read, most_bytes) for read in reads]
         counted = zip(map(self._pool.next, calls), weights.values(), strict=True)
@@ -259,7 +259,7 @@ class Sampler:
         else:
             encoder = self._job.encoder
             encoder.encode([_excerpt(texts[0], 0)])  # This loads the engine before the clock starts.
-            takes_excerpts = encoder.why_slow and sizes.sum() > _EXCERPTS * _EXCERPT_BYTES
+            takes_excerpts = encoder.relies_on_reference and sizes.sum() > _EXCERPTS * _EXCERPT_BYTES
             chosen = _excerpts(texts, sizes) if takes_excerpts else texts
             scale = sizes.sum() / sum(map(len, chosen))
             started = time.process_time()
@@ -291,7 +291,7 @@ class Sampler:
         step = 1
         if any(link.transform.is_slow for link in links):
             step = size * sample_count // _BYTES_FOR_SLOW_TRANSFORMS + 1
-        if job.encoder.why_slow and not source.is_tokenized:
+        if job.encoder.relies_on_reference and not source.is_tokenized:
             step = size // _WHOLE_DOCUMENT_BYTES + 1
         chosen = sampled[::step]
         texts = [document.text for document in chosen]

@@ -154,7 +154,7 @@ class ChatEncoder:
 
     @cached_property
     def _token_sizes(self) -> Array | None:
-        return None if self._encoder.why_slow else token_sizes(self._tokenizer)
+        return None if self._encoder.relies_on_reference else token_sizes(self._tokenizer)
 
     @cached_property
     def _decoder(self) -> ByteDecoder:

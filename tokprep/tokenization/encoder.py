@@ -17,8 +17,9 @@ from tokprep.errors import TokprepError
 from tokprep.tables import ENTRY, Array
 from tokprep.tokenization.engines import ReferenceEngine
 from tokprep.tokenization.fast import FastEngine
-from tokprep.tokenization.resolved import Resolved
+from tokprep.tokenization.resolved import WORD_CACHE, Resolved
 from tokprep.tokenization.shapes import DOCUMENT_END
+from tokprep.tokenization.word_cache import WordCache
 
 _END = DOCUMENT_END.encode()
 _MAX_AUDIT_BYTES = 64 << 10  # A whole book would hold the worker for seconds.
@@ -63,8 +64,13 @@ class Encoder:
         return self.resolved.facts.why_slow
 
     @property
+    def relies_on_reference(self) -> bool:
+        """Whether the reference engine encodes every text, or every new word. Either way it starts slowly."""
+        return bool(self.why_slow) or self.engine_name == WORD_CACHE
+
+    @property
     def engine_name(self) -> str:
-        """The name of the library that encodes most documents."""
+        """The name of the engine that encodes most documents."""
         facts = self.resolved.facts
         if not self.why_slow:
             return facts.fast_engine
@@ -110,8 +116,8 @@ class Encoder:
         return self._reference.offsets(text.decode())
 
     @cached_property
-    def _fast(self) -> FastEngine:
-        return FastEngine(self.resolved)
+    def _fast(self) -> FastEngine | WordCache:
+        return WordCache(self.resolved) if self.engine_name == WORD_CACHE else FastEngine(self.resolved)
 
     @cached_property
     def _reference(self) -> ReferenceEngine:

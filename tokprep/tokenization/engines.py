@@ -49,7 +49,12 @@ class ReferenceEngine:
             return self._native.encode(text)
         if self._facts.runs_transformers:
             return auto_ids(self._auto, text, split_special_tokens=self._facts.split_special_tokens)
-        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids  # It tracks no offsets.
+        return self.encode_each([text])[0]
+
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        """Return the ids of each text, in one call to `tokenizers`. The tokenizer must need no other library."""
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)  # It tracks no offsets.
+        return [encoding.ids for encoding in encodings]
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
         """Return where each token of a text starts and ends, in characters."""

@@ -32,6 +32,7 @@ def probes(added_tokens: list[str]) -> list[str]:
     """Return the plain probes, each byte, long runs, the added tokens in several contexts, and seeded mixtures."""
     tokens = added_tokens[:100] + added_tokens[100:][-100:]  # Some tokenizers have thousands.
     texts = [*PLAIN_PROBES, *(f"a{chr(code_point)}b {chr(code_point)}" for code_point in range(256))]
+    texts += [f"a{char} {char} b{char}\n{char}" for char in map(chr, range(128))]
     texts += [fragment * 300 for fragment in _FRAGMENTS]
     texts += [f"a{char * length}b" for char in " \n\t7" for length in range(2, 36)]
     texts += [context.replace("_", token) for token in tokens for context in ("_", "a_b", "a _ b", "a\n _  _\n")]

@@ -38,6 +38,7 @@ from tokprep.tokenization.probes import PLAIN_PROBES, everyday_texts, probes
 from tokprep.tokenization.resolved import (
     CANNOT_WRITE,
     FACTS,
+    WORD_CACHE,
     Facts,
     Resolved,
     cache_error,
@@ -47,6 +48,7 @@ from tokprep.tokenization.resolved import (
 from tokprep.tokenization.shapes import Spec, byte_alphabet, is_byte_level, why_not_fast
 from tokprep.tokenization.tokenizer import PROGRESS_PREFIX, config_beside
 from tokprep.tokenization.unicode_mismatches import differs_on_emoji, mismatched_ranges
+from tokprep.tokenization.word_shapes import why_not_word_by_word
 
 _ENCODING_METHODS = {"__call__", "encode", "_encode_plus", "_batch_encode_plus"}
 _PARTS_THAT_DECIDE_IDS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
@@ -346,6 +348,10 @@ def choose_engine(resolved: Resolved, *, for_chat: bool, prefers_fastokens: bool
         facts.missing_bytes = [char for char in byte_alphabet() if char not in spec["model"]["vocab"]]
     if len(candidates) > 1 and (prefers_fastokens or _is_poor_at_emoji(candidates[0], resolved, spec)):
         candidates.reverse()
+    objections[WORD_CACHE] = why_not_word_by_word(spec, facts.split_special_tokens)
+    # sentencepiece adds up scores along the whole text, so their rounding can make a word depend on those before it.
+    if not objections[WORD_CACHE] and not facts.library:
+        candidates.append(WORD_CACHE)
 
     failures = []
     for engine in candidates:
@@ -353,14 +359,19 @@ def choose_engine(resolved: Resolved, *, for_chat: bool, prefers_fastokens: bool
         if failure := _compare_engines(resolved, spec):
             failures.append(failure)
             continue
-        facts.versions |= library_versions(engine)
+        if engine in LOADERS:
+            facts.versions |= library_versions(engine)
         if for_chat and facts.split_special_tokens:
-            failure = why_not_fast(engine, spec, False) or _compare_engines(resolved.matching_special_tokens(), spec)
+            objection = why_not_fast(engine, spec, False) if engine in LOADERS else why_not_word_by_word(spec, False)
+            failure = objection or _compare_engines(resolved.matching_special_tokens(), spec)
             facts.why_slow_in_chat = failure or msgspec.UNSET
         return
     facts.engine = msgspec.UNSET
     facts.mismatched_ranges = []
-    facts.why_slow = ", and ".join(failures) or objections["fastokens" if byte_level else "gigatoken"]
+    closest_engine = "fastokens" if byte_level else "gigatoken"
+    if spec["model"]["type"] != "BPE" and not facts.library:
+        closest_engine = WORD_CACHE
+    facts.why_slow = ", and ".join(failures) or objections[closest_engine]
 
 
 def _is_poor_at_emoji(engine: str, resolved: Resolved, spec: Spec) -> bool:
@@ -375,7 +386,7 @@ def _compare_engines(resolved: Resolved, spec: Spec) -> str | None:
     facts = resolved.facts
     texts = [text.encode() for text in probes([token["content"] for token in spec["added_tokens"]])]
     try:
-        facts.mismatched_ranges = mismatched_ranges(facts.fast_engine, spec, facts.pattern or None)
+        facts.mismatched_ranges = mismatched_ranges(resolved, spec)
         fast_ids = Encoder(resolved).encode(texts).tolist()
         reference_ids = Encoder(resolved, engine="reference").encode(texts).tolist()
     except (OSError, MemoryError):

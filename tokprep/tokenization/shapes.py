@@ -1,8 +1,8 @@
-"""Says which tokenizers each fast engine is known to encode correctly.
+"""Says which tokenizers gigatoken and fastokens are known to encode correctly.
 
 A tokenizer's *shape* is all of its tokenizer.json except the vocabulary: the type of model, the steps that normalize
 and split a text, and the flags of its added tokens. An engine may silently ignore a step or flag that it does not know.
-So this lists the shapes that are allowed, and any other goes to the reference engine.
+So this lists the shapes that are allowed, and any other goes to the word cache or the reference engine.
 """
 
 from collections.abc import Collection
@@ -32,7 +32,7 @@ def why_not_fast(engine: str, spec: Spec, split_special_tokens: bool) -> str | N
     """Return why a fast engine may not be used for a tokenizer, or None if it knows the shape."""
     model = spec["model"]
     if model["type"] != "BPE":
-        return f"it is a {model['type']} model, and the fast engines take only BPE"
+        return f"it is a {model['type']} model, and {engine} takes only BPE"
     if model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
         return "its BPE marks the parts of words"
 
@@ -44,8 +44,7 @@ def why_not_fast(engine: str, spec: Spec, split_special_tokens: bool) -> str | N
     else:
         is_known = engine == "gigatoken" and _is_known_llama_type(normalizers, steps, model)
     if not is_known:
-        names = " + ".join(step["type"] for step in normalizers + steps) or "none"
-        return f"its steps ({names}) are not a shape on which a fast engine is known to agree"
+        return explain_unknown_steps(normalizers + steps)
 
     # The reference matches some added tokens before normalizing, and some after. Byte-level gigatoken makes one pass.
     matches_only_once = engine == "gigatoken" and byte_level and bool(normalizers)
@@ -72,6 +71,12 @@ def steps_of(step: Spec | None) -> list[Spec]:
         return [step]
     children = step.get("normalizers") or step.get("pretokenizers", [])
     return [inner for child in children for inner in steps_of(child)]
+
+
+def explain_unknown_steps(steps: list[Spec]) -> str:
+    """Word the reason for refusing a tokenizer because of its steps."""
+    names = " + ".join(step["type"] for step in steps) or "none"
+    return f"its steps ({names}) are not a shape on which a fast engine is known to agree"
 
 
 def _is_known_byte_level(engine: str, normalizers: list[Spec], steps: list[Spec], model: Spec) -> bool:

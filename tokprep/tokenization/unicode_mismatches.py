@@ -3,12 +3,15 @@
 The two know different versions of Unicode. One may take a new character for a letter while the other does not, and they
 then split words at different positions. The resolver saves these characters, and `Encoder` gives each document that
 has one to the reference engine.
+
+The word cache differs for another reason. A normalizer may join a character with the space beside it, so that the text
+cannot be cut there.
 """
 
 import json
 import os
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
@@ -17,10 +20,11 @@ import tokenizers
 
 from tokprep.hashing import fingerprint
 from tokprep.settings import cache_root
-from tokprep.tokenization.engines import tiktoken_encoder
+from tokprep.tokenization.engines import ReferenceEngine, tiktoken_encoder
 from tokprep.tokenization.fast import LOADERS
-from tokprep.tokenization.resolved import RESOLVER_VERSION, library_versions
+from tokprep.tokenization.resolved import RESOLVER_VERSION, WORD_CACHE, Resolved, library_versions
 from tokprep.tokenization.shapes import Spec, byte_alphabet, is_byte_level, steps_of
+from tokprep.tokenization.word_cache import WordCache
 
 Ranges = list[tuple[int, int]]
 """Half-open ranges of code points."""
@@ -36,20 +40,29 @@ _NEIGHBOURS_BEFORE = "a! "
 _NEIGHBOURS_AFTER = "B?\n"
 
 
-def mismatched_ranges(engine: str, spec: Spec, tiktoken_pattern: str | None) -> Ranges:
-    """Return the characters on which the engines may differ. It takes seconds, so it is cached for each shape."""
+def mismatched_ranges(resolved: Resolved, spec: Spec) -> Ranges:
+    """Return the characters on which a tokenizer's fast engine may differ from the reference."""
+    engine = resolved.facts.fast_engine
+    if engine == WORD_CACHE:
+        return _cached([engine, resolved.facts.hash], library_versions(), lambda: _try_between_words(resolved, spec))
     pre_tokenizer = spec["pre_tokenizer"]
     if not is_byte_level(pre_tokenizer):
         return []  # A Llama-type tokenizer never looks up a character's properties.
     normalizer = spec["normalizer"] if steps_of(spec["normalizer"]) else None
+    tiktoken_pattern = resolved.facts.pattern or None
     libraries = [engine, "tiktoken"] if tiktoken_pattern else [engine]
-    versions = [library_versions(*libraries), unicodedata.unidata_version]
-    key = fingerprint([engine, normalizer, pre_tokenizer, tiktoken_pattern, versions, RESOLVER_VERSION])
+    shape = (engine, normalizer, pre_tokenizer, tiktoken_pattern)
+    return _cached(shape, library_versions(*libraries), lambda: _try_all_characters(*shape))
+
+
+def _cached(subject: Sequence[Any], versions: dict[str, str], run_trial: Callable[[], Ranges]) -> Ranges:
+    """Return the result of a trial. It takes seconds, so it is saved under what was tried, and with which libraries."""
+    key = fingerprint([*subject, [versions, unicodedata.unidata_version], RESOLVER_VERSION])
     path = cache_root() / "suspects" / f"{key}.json"
     with suppress(OSError, ValueError):
         return [(start, stop) for start, stop in json.loads(path.read_bytes())]
 
-    ranges = _try_all_characters(engine, normalizer, pre_tokenizer, tiktoken_pattern)
+    ranges = run_trial()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}")
     draft.write_text(json.dumps(ranges))
@@ -63,7 +76,8 @@ def differs_on_emoji(engine: str, spec: Spec, tiktoken_pattern: str | None) -> b
     return bool(trial.differing("".join(map(chr, _EMOJI)), _in_runs))
 
 
-def _try_all_characters(engine: str, normalizer: Any, pre_tokenizer: Any, tiktoken_pattern: str | None) -> Ranges:
+def _characters_to_try() -> tuple[str, set[int]]:
+    """Return the characters of the planes in use that are worth a trial, and the code points of the others."""
     code_points: set[int] = set()
     chars = ""
     for start, stop in _PLANES_IN_USE:
@@ -73,6 +87,28 @@ def _try_all_characters(engine: str, normalizer: Any, pre_tokenizer: Any, tiktok
                 code_points.update(map(ord, group))  # Text hardly ever has these, so they are not worth a trial.
             else:
                 chars += group
+    return chars, code_points
+
+
+def _try_between_words(resolved: Resolved, spec: Spec) -> Ranges:
+    """Find the characters beside which the word cache must not cut a text."""
+    resolved = resolved.matching_special_tokens()  # The result has to hold for conversations too.
+    word_cache = WordCache(resolved)
+    reference = ReferenceEngine(resolved, trust_remote_code=False)
+    stripping_tokens = [token["content"] for token in spec["added_tokens"] if token["lstrip"]]
+
+    def differs(group: str) -> bool:
+        text = "a" + "".join(f" {char} b{char}" for char in group) + " c"
+        text += "".join(f"{char} {token}a" for char in filter(str.isspace, group) for token in stripping_tokens)
+        return word_cache.encode([text.encode()]).ids[:-1].tolist() != reference.encode_one(text)
+
+    chars, code_points = _characters_to_try()
+    code_points.update(_differing(chars, differs))
+    return sorted(_as_ranges(sorted(code_points)) + _EMPTY_OR_PRIVATE_PLANES)
+
+
+def _try_all_characters(engine: str, normalizer: Any, pre_tokenizer: Any, tiktoken_pattern: str | None) -> Ranges:
+    chars, code_points = _characters_to_try()
     code_points.update(_Trial(engine, None, pre_tokenizer, tiktoken_pattern).differing(chars, _in_runs))
     if normalizer:
         code_points.update(_normalizer_mismatches(_Trial(engine, normalizer, pre_tokenizer, None), chars))
@@ -114,8 +150,13 @@ class _Trial:
             text = make_text(group)
             return self._fast(text.encode()).tolist() != self._reference(text)
 
-        groups = (chars[start : start + _GROUP_SIZE] for start in range(0, len(chars), _GROUP_SIZE))
-        return [ord(char) for group in filter(differs, groups) for char in filter(differs, group)]
+        return _differing(chars, differs)
+
+
+def _differing(chars: str, differs: Callable[[str], bool]) -> list[int]:
+    """Return the code points for which `differs` holds. It is asked about groups, and then within those that differ."""
+    groups = (chars[start : start + _GROUP_SIZE] for start in range(0, len(chars), _GROUP_SIZE))
+    return [ord(char) for group in filter(differs, groups) for char in filter(differs, group)]
 
 
 def _normalizer_mismatches(trial: _Trial, chars: str) -> Iterator[int]:
