@@ -33,7 +33,7 @@ def encoded(resolved, texts):
 def test_unigram_breaks_ties_as_auto_tokenizer_does(extra_tokens):
     folder = build(write("a.jsonl", TIES), tokenizer=Tokenizer(name=T5, extra_tokens=extra_tokens))
     assert ids_in(folder) == flat(auto_ids(T5, TIES))
-    assert manifest_of(folder)["engine"] == "tokenizers"
+    assert manifest_of(folder)["engine"] == "word cache"
     assert verify(folder, workers=1).sound
 
 
