@@ -155,6 +155,7 @@ def test_a_mistake_is_a_line_with_what_to_type(arguments, message):
         (["shuffle=global", "parts=2"], "two commands"),
         (["source=mix", "source.sources={a:{path:a,wieght:2}}"], "source.sources.a: .*wieght"),
         (["source=mix", "source.sources={a:{preset:nope}}"], "no preset nope"),
+        (["source=mix", "source.sources={a:{weight:2}}"], "Add source.sources.a.path="),
     ],
 )
 def test_settings_that_cannot_work_are_refused_at_once(arguments, message):

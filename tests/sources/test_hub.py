@@ -243,6 +243,15 @@ def test_hf_urls_with_globs_are_pinned(hub, online):
 
 
 @slow
+def test_the_advice_about_an_entry_of_a_mix_can_be_typed(hub, online):
+    files = {"a/0.parquet": parquet_of(["one"]), "b/0.parquet": parquet_of(["two"])}
+    hub.commit("me/wiki", files, {"a": "a/*", "b": "b/*"})
+    mix = ("source=mix", "source.sources={wiki:{name:me/wiki}}", *BYTES)
+    assert "source.config is source.sources.wiki.config" in cli(*mix, env=online, ok=False).stderr
+    cli(*mix, "source.sources.wiki.config=b", env=online)
+    assert texts_in("out") == ["two"]
+
+
 def test_a_mix_of_a_file_and_a_preset_as_typed(hub, online):
     french = make_texts(2500, seed=1)
     hub.commit(

@@ -1,5 +1,9 @@
 """Resolves a job's settings. A new output gets a plan, and a stored one is resolved against the plan that it has."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
 from tokprep.building.after import describe_earlier
 from tokprep.building.reproduce import config_like_the_original, inputs_like_the_original
 from tokprep.building.stored import Conflict
@@ -13,7 +17,7 @@ from tokprep.output import compat
 from tokprep.output.manifest import MANIFEST, TOKENIZER, Manifest
 from tokprep.output.plan import Plan, PlannedSource
 from tokprep.reading.output import Output
-from tokprep.sources import Source, Tokens
+from tokprep.sources import Mix, Source, Tokens
 from tokprep.sources.options import TextSource
 from tokprep.storage.store import OutputStore
 from tokprep.tokenization.resolved import Resolved
@@ -38,7 +42,8 @@ def plan_job(spec: Spec, store: OutputStore) -> ResolvedJob:
     )
     plan.after = describe_earlier(spec, plan.tokenizer, original)
     for name, ingredient in ingredients(spec).items():
-        _add_source(plan, name, ingredient.source, original)
+        with _naming_keys_of_entry(name) if isinstance(spec.source, Mix) else nullcontext():
+            _add_source(plan, name, ingredient.source, original)
     if original:
         plan.config = config_like_the_original(plan, original)
         if len(original.inputs) == len(plan.inputs):
@@ -73,6 +78,17 @@ def resolve_for_task(spec: Spec, store: OutputStore) -> ResolvedJob:
     saved = _saved_tokenizer(store)
     tokenizer = saved if saved and saved.is_current else _current_tokenizer(spec, store, plan, saved)
     return _with_tokenizer(spec, store, plan, tokenizer)
+
+
+@contextmanager
+def _naming_keys_of_entry(name: str) -> Iterator[None]:
+    """Say how to follow an error's advice for an entry of a mix. A source does not know that it is in one."""
+    try:
+        yield
+    except TokprepError as error:
+        if keys := re.findall(r"(?<=\s)source\.([a-z_]+)", str(error)):
+            error.args = (f"{error} In this mix, source.{keys[-1]} is source.sources.{name}.{keys[-1]}.",)
+        raise
 
 
 def _add_source(plan: Plan, name: str, source: Source | Tokens, original: Manifest | None) -> None:

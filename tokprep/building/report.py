@@ -331,9 +331,13 @@ def _shortfall(split: str, goal: Goal, ends: Sequence[_End]) -> Iterator[str]:
             names.append(end.partition.name)
     if names:
         where = f" Short of their share: {few(names)}." if len(ends) > 1 else ""
-        remedy = "raise val_fraction" if split == "val" else "give the job more input"
+        tokens = f"{goal.total - missing_tokens:,} tokens"
+        remedy = "give the job more input"
+        if split == "val":
+            tokens += " in the documents that val_fraction holds out"
+            remedy = "raise val_fraction and add overwrite=true"
         yield (
-            f"{goal.giver} gave {goal.total - missing_tokens:,} tokens, short of {goal.key}={goal.total:,}.{where} "
+            f"{goal.giver} gave {tokens}, short of {goal.key}={goal.total:,}.{where} "
             f"The output is usable. If you need the full amount, {remedy}."
         )
 

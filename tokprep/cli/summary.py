@@ -21,7 +21,7 @@ Line = tuple[str, str]
 _SKIP_REASONS = {
     "untrained": "with nothing to train on",
     "too_long": "longer than a row",
-    "held_out": "held out for validation",
+    "held_out": "reserved for validation",
     "earlier": "that an earlier output has",
 }
 _DROP_REASONS = {

@@ -224,7 +224,7 @@ def inspect_lines(report: Findings) -> list[Line]:
 
 
 def _progress_lines(report: Findings) -> list[Line]:
-    shards = plural(report["shards"], "shard")
+    shards = plural(report["shards"], "finished shard")
     advice = "it is being built" if report["running"] else "run the build command to continue"
     lines = [
         ("unfinished", f"about {report['fraction']:.0%} done; {advice}"),

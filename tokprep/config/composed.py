@@ -44,8 +44,8 @@ class _Presets:
         self._loaded: dict[str, DictConfig] = {}
 
     def of_entry(self, name: str, entry: Settings, job_lang: str | None) -> Settings:
-        """Return the settings of the preset that an entry names, for that entry's language."""
-        option = str(entry.get("preset", "files"))
+        """Return the settings of the preset that an entry names or implies, for that entry's language."""
+        option = str(entry.get("preset", "hub" if "name" in entry else "files"))
         if option not in self._loaded:
             self._loaded[option] = self._load(name, option)
         config = self._loaded[option]
@@ -86,7 +86,8 @@ def job_settings(config: DictConfig, overrides: Sequence[str], loader: ConfigLoa
         )
     missing = [key for key, value in flatten(settings).items() if value == "???"]
     if missing:
-        raise TokprepError(f"{missing[0]} is not set. Add {missing[0]}=... to the command.")
+        key = missing[0].replace(".source.", ".")  # In a mix, the user types a source's keys directly in its entry.
+        raise TokprepError(f"{key} is not set. Add {key}=... to the command.")
     return {"_target_": "tokprep.Job"} | {key: settings[key] for key in JOB_KEYS if key in settings}
 
 
