@@ -7,17 +7,18 @@ the same text.
 import json
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import msgspec
 
 from tokprep.chat.cpu_timer import cpu_timer
 from tokprep.chat.records import REASONING_KEYS, TOO_DEEP, Conversation, Message, Unusable, as_tool, texts_of
+from tokprep.chat.sandbox import compile_template
 from tokprep.errors import TokprepError, few, first_line
 from tokprep.hashing import fingerprint
 from tokprep.storage.nesting import MAX_VALUE_DEPTH, nests_deeper_than
@@ -185,19 +186,15 @@ class Template:
     def __init__(self, source: str, special_tokens: Mapping[str, str], date: str | None, watchdog: Watchdog) -> None:
         """`date` is the day, in ISO format, that the template gets if it asks for the current time."""
         from jinja2 import TemplateSyntaxError
-        from transformers.utils.chat_template_utils import _compile_jinja_template
 
         try:
             with watchdog.watching():  # Jinja works out constant expressions as it compiles.
-                self._compiled = _compile_jinja_template(source)
+                self._compiled = compile_template(source)
         except TemplateSyntaxError as error:
             raise TokprepError(
                 f"The chat template is not valid Jinja, in line {error.lineno}: {first_line(error)}. "
                 "Fix that line, or set tokenizer.chat_template to another template."
             ) from None
-        self._compiled.globals = dict(self._compiled.globals)  # Each rendering copies them, and a ChainMap is slow.
-        sandbox = self._compiled.environment
-        sandbox.is_safe_attribute = _cached_by_type(partial(type(sandbox).is_safe_attribute, sandbox))
 
         self.source = source
         self.has_tags = bool(_GENERATION_TAG.search(source))  # Whether it marks its replies with {% generation %}.
@@ -338,19 +335,6 @@ def probe_call(arguments: Any) -> Message:
     """Make up a reply that calls a tool."""
     call = {"id": PROBE_CALL_ID, "type": "function", "function": {"name": PROBE_TOOL, "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
-
-
-def _cached_by_type(is_safe: Callable[[Any, str, Any], bool]) -> Callable[[Any, str, Any], bool]:
-    """Cache the sandbox's slow check of each attribute. It depends only on the name, and on the object's type."""
-    verdicts: dict[tuple[type, str], bool] = {}
-
-    def cached(instance: Any, name: str, value: Any) -> bool:
-        key = type(instance), name
-        if key not in verdicts:
-            verdicts[key] = is_safe(instance, name, value)
-        return verdicts[key]
-
-    return cached
 
 
 def _parse_arguments(text: str) -> Any:
