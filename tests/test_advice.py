@@ -219,6 +219,8 @@ NOT_TYPED = {
         "source goes with split='val'",
     ],
     "the value is an example, or has to be filled in": [
+        "cli/help.py",
+        "raise val_fraction and add overwrite=true",
         "There is no text to search for",
         "Write KEY=VALUE",
         "must be a list of KEY=VALUE",
@@ -249,6 +251,7 @@ NOT_TYPED = {
     ],
     "it is about the next build, or about a call from Python": [
         "build it with sink=documents",
+        "or from an output with packer=concat",
         "reading/dataset.py",
         "reading/token_files.py",
         ": # ",
