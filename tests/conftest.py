@@ -1,5 +1,6 @@
 """The environment and the fixtures of all tests. Each test runs in an empty folder of its own."""
 
+import gc
 import os
 from collections import Counter
 from dataclasses import replace
@@ -48,6 +49,11 @@ def pytest_collection_modifyitems(config, items):
             if cases_seen[item.function] % 4:
                 item.add_marker(skip)
             cases_seen[item.function] += 1
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector from walking torch and the other imported libraries again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -5,8 +5,8 @@ import math
 import pytest
 
 from tests.support import build, texts_in, write
-from tokprep import TokprepError
-from tokprep.sources import Files, Ingredient, Mix
+from tokprep import Job, TokprepError
+from tokprep.sources import Files, Hub, Ingredient, Mix
 
 
 def mix(*weights, **settings):
@@ -39,3 +39,10 @@ def test_scaled_weights_keep_their_ratio_exactly_and_never_overflow(weights):
     assert first / second == weights[0] / weights[1]
     assert math.isfinite(first + second + 2**63 / first + 2**63 / second)
     assert math.isfinite(2**63 / min(mix(1e308, 1e-308).weights()))
+
+
+def test_an_entry_with_a_name_is_on_the_hub_and_each_entry_has_its_own_language():
+    entries = "a:{name:x/y},fr:{preset:sample,lang:fr},zh:{preset:sample,lang:zh},all:{preset:sample}"
+    sources = Job.from_overrides(["source=mix", f"source.sources={{{entries}}}"]).source.sources
+    assert sources["a"].source == Hub(name="x/y")
+    assert [sources[name].source.lang for name in ("fr", "zh", "all")] == ["fr", "zh", None]
