@@ -5,7 +5,8 @@ A page is a series of fenced blocks:
 - `sh` runs in bash, and `python` runs in this process. A page's Python blocks share their variables.
 - `yaml` is saved as the file that its first line names, in a comment.
 - `json` is an example of the input, and is only parsed.
-- `text` is what the block before it prints. In it, `...` stands for text or lines that the page leaves out.
+- `text` is what the block before it prints. After `sh`, it is an excerpt whose figures may differ, and in which `...`
+  stands for text or lines that the page leaves out.
 """
 
 import contextlib
@@ -24,7 +25,10 @@ from tests.support import GPT2, ROOT, command
 _FENCED_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 _INSTALLATION = re.compile(r"^python3 -m venv .*pip install [^&]*&& ", re.MULTILINE)
 _HASH = re.compile(r"\b[0-9a-f]{8,}\b")
-_NUMBER = re.compile(r"(?<![\w.])\d+(?:[,.:]\d+)*(?:[kMGT]?B|[kMT])?\b")
+# A number after one of these follows from the command alone, so a page has to show it exactly.
+_BEFORE_FIXED_NUMBERS = ("=", "row of ", "rows of ", "--seq-length ", "Launched ")
+_NOT_FIXED = "".join(f"(?<!{text})" for text in _BEFORE_FIXED_NUMBERS)
+_NUMBER = re.compile(_NOT_FIXED + r"(?<![\w.,])\d+(?:[,.:]\d+)*(?:[kMGT]?B|[kMT])?\b")
 _PLURAL = re.compile(r"(N (?:\w+ )?(?:file|shard|row|document|worker))s\b")
 
 # Without a buffer, the lines of stdout and stderr come in the order in which a terminal shows them.
@@ -69,7 +73,14 @@ def without_variable_parts(text):
 
 
 def is_excerpt(shown, printed):
-    """Return whether `shown` is a run of whole lines of `printed`, apart from variable parts and `...`."""
+    """Return whether `shown` is a run of whole lines of `printed`, apart from variable parts and `...`.
+
+    >>> printed = "documents  5\\nskipped  nothing\\ntokens  64 in 2 rows of 32"
+    >>> is_excerpt("documents  7\\n...\\ntokens  ... 1 row of 32", printed)
+    True
+    >>> is_excerpt("documents  7\\ntokens  ...", printed), is_excerpt("tokens  64 in 4 rows of 16", printed)
+    (False, False)
+    """
     pattern = ""
     for line in without_variable_parts(shown).splitlines():
         if line == "...":
@@ -100,6 +111,8 @@ class Reader:
             printed = self.take(step)
             complaint = f"The page shows\n{step.shown}\nbut\n{step.code}\nprints\n{printed}"
             assert is_excerpt(step.shown, printed), complaint
+            if step.language == "python" and step.shown:
+                assert printed == step.shown, complaint
             assert not re.search("^warning:", printed, re.MULTILINE) or "warning:" in step.shown, complaint
 
     def take(self, step):
