@@ -1,6 +1,8 @@
 """Follows the README and each guide on made-up data. `tests/cluster/test_guide.py` follows the guide to clusters."""
 
+import contextlib
 import json
+import math
 import random
 import subprocess
 import sys
@@ -13,7 +15,8 @@ import pytest
 from tests.chat.talk import SMOL
 from tests.guides import Reader, provide_gpt2, steps_of
 from tests.standin_hub import parquet_of
-from tests.support import GPT2, auto, contents, make_texts, manifest_of, needs, origins_in, slow, write
+from tests.support import GPT2, auto, contents, flat, make_texts, manifest_of, needs, origins_in, slow, write
+from tests.transforms.test_rule_sets import FRENCH_LIMITS
 from tokprep import Job, TokenDataset
 
 LONG = (60, 120)  # A text of so many words passes `transform=[length]`.
@@ -97,6 +100,8 @@ def test_a_crawl():
     records = (header.format(url, len(text.encode()), text) for url, text in pages.items())
     write("crawl/a.warc.wet", "".join(records).encode())
 
+    write("fra_Latn.yml", json.dumps(FRENCH_LIMITS | {"stopwords": FRENCH[:3]}).encode())
+
     steps = steps_of("docs/guides/crawl.md")
     for step in steps:  # As the guide tells those to do who have a model already.
         step.code = step.code.replace("=fineweb_recipe", "=fineweb_recipe transform.language.model=languages.bin")
@@ -131,7 +136,7 @@ def test_fine_tuning():
 
 
 def documents_in(name, split="train"):
-    return {(path, record) for _, path, record, _ in origins_in(f"outputs/{name}", split)}
+    return {(path, record) for _, path, record, _ in origins_in(f"outputs/ablation/{name}", split)}
 
 
 @slow
@@ -141,21 +146,48 @@ def test_a_series():
     follow("series")
 
     names = ["code_0", "code_1", "code_3", "anneal"]
-    sets = [{path.name: path.read_bytes() for path in Path("outputs", name).glob("val_*")} for name in names]
+    sets = [{path.name: path.read_bytes() for path in Path("outputs/ablation", name).glob("val_*")} for name in names]
     assert len(sets[0]) == 3 and all(validation == sets[0] for validation in sets)
     assert not any(documents_in(name) & documents_in("code_0", "val") for name in names)
-    shares = [source["share"] for source in manifest_of("outputs/code_3")["sources"]]
+    shares = [source["share"] for source in manifest_of("outputs/ablation/code_3")["sources"]]
     assert shares == pytest.approx([10 / 13, 3 / 13, 0], abs=0.001)
     assert not documents_in("anneal") & documents_in("code_3")
-    fresh = Job.from_overrides(["reproduce=outputs/code_3", "output_dir=fresh"]).run()
-    assert contents(fresh.folder) == contents("outputs/code_3") and fresh.tokens == 800_000 // 1024 * 1024
+    fresh = Job.from_overrides(["reproduce=outputs/ablation/code_3", "output_dir=fresh"]).run()
+    assert contents(fresh.folder) == contents("outputs/ablation/code_3")
+    assert fresh.tokens == 800_000 // 1024 * 1024
+
+
+class Crash(Exception):
+    """Stands for the end of the training process."""
+
+
+def rows_trained_on(setup, loop, batches_before_crash=None):
+    """Run the guide's training program in a new namespace, and return the rows on which it trains."""
+    batches = []
+
+    def train(batch):
+        if len(batches) == batches_before_crash:
+            raise Crash
+        batches.append(batch["input_ids"].tolist())
+
+    with contextlib.suppress(Crash):
+        exec(setup.code + loop.code.replace("# Train here", "train(batch)  #"), {"train": train})
+    return [row for batch in batches for row in batch]
 
 
 def test_a_trainer():
     write("data/a.jsonl", make_texts(1500, words=LONG))
-    variables = follow("trainer").variables
+    *commands, setup, loop = steps_of("docs/guides/trainer.md")
+    Reader().follow([*commands, setup])
     assert np.fromfile("outputs/megatron/train_000000.bin", np.uint16)[-1] == auto(GPT2).eos_token_id
 
-    # The guide's loop took 10 batches of 8 rows.
-    whole_epoch = list(variables["TokenSampler"](variables["dataset"], seed=42))
-    assert list(variables["sampler"]) == whole_epoch[80:]
+    rows = np.load("outputs/rows/train_000000.npy").reshape(-1, 512).tolist()
+    uninterrupted = rows_trained_on(setup, loop)
+    assert sorted(uninterrupted) == sorted(rows * 2)
+
+    # Each crash comes just after a checkpoint: two in the first epoch, and one in the second.
+    Path("checkpoint.pt").unlink()
+    rest_of_first_epoch = math.ceil(len(rows) / 8) - 40
+    assert rest_of_first_epoch > 0
+    runs = [rows_trained_on(setup, loop, batches) for batches in (20, 20, rest_of_first_epoch + 20, None)]
+    assert all(runs) and flat(runs) == uninterrupted
