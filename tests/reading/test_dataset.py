@@ -117,6 +117,19 @@ def test_the_sampler_resumes_on_another_world_size_with_no_row_lost_or_repeated(
     assert len(seen) > rows - after and sorted(seen) == sorted(order[: len(seen)])
 
 
+def test_the_sampler_warns_of_rows_that_it_has_not_given(caplog):
+    sampler = TokenSampler(range(20))
+    rows = iter(sampler)
+    next(rows)
+    sampler.state_dict(rows_done=8)
+    assert "resuming would skip some" in caplog.text
+
+    caplog.clear()
+    list(rows)
+    sampler.load_state_dict(sampler.state_dict(rows_done=24))  # Three batches of eight, of which the last was short.
+    assert (list(sampler), caplog.text) == ([], "")
+
+
 def test_the_sampler_shuffles_by_seed_and_epoch_in_constant_memory():
     sampler = TokenSampler(range(10**12))
     first = [row for row, _ in zip(sampler, range(2000), strict=False)]

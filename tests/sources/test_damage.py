@@ -92,6 +92,15 @@ def test_a_cut_off_stream_is_never_a_short_read(compress, lost_bytes):
     assert texts_in(build(Files(path=path, on_error="skip"))) == texts[: line - 1]
 
 
+def test_a_file_that_is_skipped_whole_gets_a_warning():
+    write("data/a.csv", b"id,contenu,titre\n1,one,a\n2,two,b\n")
+    write("data/b.csv", b"id,text\n1,three\n")
+    folder = build(Files(path="data", on_error="skip"))
+    assert texts_in(folder) == ["three"]
+    (warning,) = manifest_of(folder)["warnings"]
+    assert re.search("a.csv, line 1: .* all the rest of this file", warning)
+
+
 def test_an_open_quote_loses_only_its_own_row():
     path = write("a.csv", b'id,text\n1,a\n2,"open\n3,b\n4,"c"\n5,too,many\n6,d\n')
     with pytest.raises(TokprepError, match=r"a\.csv, line 3: broken quoting"):

@@ -48,6 +48,12 @@ def test_files_from_elsewhere_are_read_by_their_own_index(sink):
     assert documents_in(build(Tokens(path="elsewhere"))) == DOCUMENTS
 
 
+def test_the_split_that_is_not_read_is_named():
+    first = build(write("a.jsonl", make_texts(200)), "first", val_fraction=0.2)
+    (source,) = manifest_of(build(Tokens(path=first)))["sources"]
+    assert [Path(path).name for path in source["other_splits"]] == ["val_000000.npy"]
+
+
 def test_a_file_without_an_index_is_cut_after_each_eos():
     texts = make_texts(2000)
     np.array(byte_ids(texts) + [7] * 30, np.uint32).tofile("bare.npy")

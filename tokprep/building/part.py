@@ -115,7 +115,7 @@ def announce(job: ResolvedJob) -> None:
     if spec.val_per_source and not spec.val_tokens and (spec.max_tokens or spec.max_rows or spec.max_docs):
         log.info("Without val_tokens, val_per_source has to read each source to its end, however small the budget is.")
     if spec.seq_len and not job.layout.row_tokens:
-        log.info(f"sink={spec.sink.format} gets whole documents, which its trainer cuts: seq_len is only printed.")
+        log.info(f"The trainer of sink={spec.sink.format} cuts its own rows, so seq_len only goes into its arguments.")
 
 
 @contextmanager

@@ -15,7 +15,7 @@ import numpy as np
 import torch.distributed
 from torch.utils.data import Sampler
 
-from tokprep.errors import TokprepError
+from tokprep.errors import TokprepError, log
 from tokprep.hashing import scramble
 from tokprep.reading.mix import TokenMix
 from tokprep.reading.permutation import permute
@@ -84,7 +84,7 @@ class TokenSampler(Sampler[int]):
             self._move_to(0, is_resuming=False)
 
     def __len__(self) -> int:
-        return (self._rows - self._start) // self._world_size
+        return max(self._rows - self._start, 0) // self._world_size
 
     def __iter__(self) -> Iterator[int]:
         self._move_to(self._start if self._is_resuming else 0, is_resuming=False)
@@ -101,10 +101,16 @@ class TokenSampler(Sampler[int]):
         """Return the state to save with a checkpoint. It is the same on every rank, if taken after the same step.
 
         A DataLoader with workers asks for rows ahead of their use. With such a loader, set `rows_done` to the number
-        of rows that this rank has trained on since it began iterating.
+        of rows that this rank has trained on since it began iterating. Count from 0 again in each epoch, and after each
+        restart.
         """
         if rows_done is None:
             rows_done = self._yielded
+        if 0 < self._yielded < min(rows_done, len(self)):  # At the end, a short batch may have been counted as full.
+            log.warning(
+                f"rows_done={rows_done}, but this rank has had only {self._yielded} rows, so resuming would skip some. "
+                "Count from 0 again in each epoch, and after each restart."
+            )
         position = self._start + self._world_size * rows_done
         return {**self._order_settings(position), "epoch": self._epoch, "position": position}
 

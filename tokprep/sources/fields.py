@@ -27,7 +27,10 @@ CHAT_KEYS = [("messages",), ("conversations",), ("conversation",), ("prompt", "c
 JOINED = Note("joined")
 """Marks a document that was joined from a list of texts. It serves one warning in `readers/detect.py`."""
 
-_NOT_UTF8 = "the text has invalid UTF-8 or a lone surrogate; for another encoding, set e.g. source.encoding=cp1252"
+_NOT_UTF8 = (
+    "the text has invalid UTF-8 or a lone surrogate; for a stray byte, set source.on_error=replace, "
+    "and if the whole file has another encoding, set e.g. source.encoding=cp1252"
+)
 _ROLES_LOST = "A conversation is read as plain text, without roles or a loss mask. To keep those, set source.chat=true"
 _LIST_OF_MESSAGES = re.compile(r"(messages|conversations?)\[\]")
 # Readers decode with `surrogateescape`, so U+DC80 to U+DCFF stand for invalid bytes. These are all other surrogates.

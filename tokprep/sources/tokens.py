@@ -125,6 +125,7 @@ class Tokens:
             combined.warnings += not_carried_on(self.keep, path, output)
             if output:
                 combined.inputs += self._list_output(output)
+                combined.other_splits += self._other_splits(output)
                 roots.append(path + "/")
             else:
                 listing = self._list_files(path)
@@ -169,6 +170,12 @@ class Tokens:
                 "If you need them whole, build from the text, or from an output with packer=concat."
             )
         return [input_of(output, shard.entry) for shard in output.split(self.split or "train").shards]
+
+    def _other_splits(self, output: Output) -> list[str]:
+        """Return the paths of the shards that are not read, such as those for validation."""
+        wanted = self.split or "train"
+        others = [shard for shard in output.manifest.shards if wanted not in (shard.split, shard.set_name)]
+        return [f"{output.path}/{shard.file}" for shard in others]
 
     def _list_files(self, path: str) -> Listing:
         wanted = FileFilter([is_token_file, _is_table], self.split)

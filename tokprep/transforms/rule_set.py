@@ -32,6 +32,7 @@ Measures = Iterable[tuple[str, float]]
 
 _FILE_NAME = re.compile(r"(?P<language>[a-z]{3})_(?P<script>[A-Z][a-z]{3})\.ya?ml")
 _MAX_FILE_BYTES = 1 << 20
+_LANGUAGE_FILES = "https://github.com/huggingface/fineweb-2/tree/main/configs"
 _CHINESE_SCRIPTS = ("Hani", "Hans", "Hant")
 _OTHER_SCRIPTS_WITHOUT_SPACES = ("Jpan", "Thai", "Laoo", "Khmr", "Mymr", "Tibt")
 # As in a-t-il, ce jour-là and peut-être.
@@ -179,7 +180,7 @@ class RuleSet(Transform):
         except (msgspec.DecodeError, RecursionError) as error:
             raise TokprepError(
                 f"{self.key('limits')}={location} is not one of FineWeb-2's files: {first_line(error)}. "
-                "Take one from the folder `configs` of its repository, as the raw file."
+                f"Download one from {_LANGUAGE_FILES}, as the raw file."
             ) from None
 
     def _splitter_of_file(self, location: str) -> Splitter:
@@ -212,7 +213,8 @@ class RuleSet(Transform):
 
     def _remedy_for_language(self, lang: str) -> str:
         names = ["cmn_Hani" if name == "zho_Hans" else name for name in likely_language_names(lang)]
-        return f"Set {self.key('limits')} to FineWeb-2's file for that language, such as {[*names, 'fra_Latn'][0]}.yml."
+        example = f"{[*names, 'fra_Latn'][0]}.yml from {_LANGUAGE_FILES}"
+        return f"Set {self.key('limits')} to FineWeb-2's file for that language, such as {example}."
 
     def _refuse_if_without_spaces(self, script: str, setting: str) -> None:
         if script in _OTHER_SCRIPTS_WITHOUT_SPACES:

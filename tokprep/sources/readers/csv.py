@@ -143,10 +143,10 @@ def _add_row(collector: Collector, number: int, cells: list[str], header: _Heade
         collector.skip(number, Status.EMPTY)
     elif len(cells) < width or any(cells[width:]):
         if header.line:
-            raise Unreadable(f"it has {len(cells)} cells where the header has {width}; is a quote missing?")
+            raise Unreadable(f"it has {len(cells)} cells where the header has {width}; a quote may be missing")
         raise Unreadable(
             f"it has {len(cells)} cells where the first row has {width}; "
-            "is a quote missing, or source.delimiter another?"
+            "a quote may be missing, or source.delimiter may be another"
         )
     elif _repeats_header(cells, header):
         collector.skip(number, Status.HEADER)

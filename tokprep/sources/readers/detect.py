@@ -29,6 +29,10 @@ _COLUMNAR_MAGICS = (_PARQUET_MAGIC, _ARROW_FILE_MAGIC, _ARROW_STREAM_MAGIC)
 _ZIP_MAGIC = b"PK\x03\x04"
 _WEB_PAGE = re.compile(rb"(?i)\s*<(!doctype html|html[\s>]|\?xml[^>]*>\s*<error>)")
 _WET_RECORD = re.compile(rb"(?im)^WARC-Type: *conversion")
+_MUCH_IS_LOST = (
+    "The reading broke off here, so what counts as one damaged record may be all the rest of this file. "
+    "If you need that text, see skipped.log for the cause, and for any other such file"
+)
 _ONE_DOCUMENT = "A whole JSON file became one document, joined from a list. For one of each item, set source.join=null"
 
 
@@ -69,6 +73,7 @@ def read_file(file: IO[bytes], unit: Unit, options: ReadOptions) -> Iterator[Rec
             texts=[b""],
             numbers=None if last_number is None else [last_number + 1],
             skips={0: (Status.DAMAGED, str(damage))},
+            notes=[(0, Note("warning", _MUCH_IS_LOST))],
             position=unit.end,
             from_unit_start=from_unit_start,
             noun=noun,
