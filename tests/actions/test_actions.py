@@ -27,6 +27,7 @@ from tests.support import (
     write,
 )
 from tokprep import TokenDataset, TokprepError, sinks
+from tokprep.cli.views import plan_text
 from tokprep.packers import BestFit, Pad
 from tokprep.sources import Files
 from tokprep.tokenization import Tokenizer
@@ -223,6 +224,12 @@ def test_plan_counts_files_that_are_one_document_each():
     (source,) = plan(job("books"))["sources"]
     assert source["kinds"] == {"txt": {"files": 137, "documents": 137}}
     assert source["totals"]["read"] == pytest.approx(137)
+
+
+def test_plan_shows_a_budget_beside_the_size_of_the_source():
+    write("a.jsonl", ["a" * 9] * 100)
+    assert "  500 of about 1k\n" in plan_text(plan(job("a.jsonl", max_tokens=500)))
+    assert "  about 1k\n" in plan_text(plan(job("a.jsonl", max_tokens=5000)))
 
 
 def test_plan_says_whether_the_budget_and_each_weight_can_be_met():

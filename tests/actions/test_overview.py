@@ -53,6 +53,21 @@ def test_a_mixs_keys_are_those_of_the_command_line():
     assert listed("settings")["second"] == {"source.sources.web.on_error": "replace", "source.sources.web.weight": 3}
 
 
+def test_a_weight_of_zero_is_no_change_of_order_and_paths_are_relative():
+    first, second = write("a.jsonl", TEXTS), write("b.jsonl", TEXTS)
+
+    def build_mix(name, weights, path=first):
+        sources = {entry: Ingredient(source=Files(path=path), weight=weight) for entry, weight in weights.items()}
+        build(Mix(sources=sources), f"outputs/{name}")
+
+    build_mix("both", {"zh": 1, "fr": 1})
+    build_mix("french", {"zh": 0, "fr": 1})
+    assert listed("settings")["french"] == {"source.sources.zh.weight": 0}
+    build_mix("swapped", {"fr": 1, "zh": 1}, second)
+    printed = overview_text(inspect("outputs"))
+    assert "source.sources=[fr,zh]" in printed and "source.sources.fr.path=[b.jsonl]" in printed
+
+
 def test_each_state_is_told_and_one_bad_output_hides_no_other():
     finished = build(write("a.jsonl", TEXTS), "outputs/finished", shard_tokens=1000)
     for name in ("unfinished", "running", "lost", "garbled\x1b[2J"):

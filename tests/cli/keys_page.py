@@ -17,6 +17,8 @@ _CLOSING = """\
 ## Rare cases
 
 - Not every source has every `source` key. If you set one that it lacks, the error names the sources that have it.
+- A mix's entries inherit these `source` keys: `text_key`, `join`, `where`, `keep`, `on_error`, `max_document_bytes`,
+  and those for conversations.
 - `source.split` of an earlier output is `train` or `val`.
 - `transform.decontaminate.split` defaults to null, which reads every split.
 - `per_file` mirrors the input's folders, and ignores `sink.shard_tokens`. It picks up files that are added later. With

@@ -14,6 +14,7 @@ from tokprep.cli.help import help_text, sections
 from tokprep.config.arguments import rewrite
 from tokprep.errors import TokprepError
 from tokprep.jobspec.targets import locate
+from tokprep.sources import Files, Ingredient
 
 DESCRIBED = {setting: text for section in sections() for setting, text in section.settings.items()}
 OPTION_FILES = sorted(ROOT.glob("conf/*/*.yaml"))
@@ -54,7 +55,9 @@ def as_typed(value):
 
 
 def test_every_key_is_described_with_its_default():
-    defaults = {}
+    entry = Ingredient(source=Files(path="a"))  # No file of conf/ has the keys of a mix's entry.
+    entry_defaults = {"preset": "files", "weight": f"{entry.weight:g}", "max_epochs": f"{entry.max_epochs:g}"}
+    defaults = {f"source.sources.NAME.{name}": {value} for name, value in entry_defaults.items()}
     for path in [ROOT / "conf/config.yaml", *OPTION_FILES]:
         if path.parent.name != "experiment":
             for key, value in keys_in(path).items():

@@ -38,6 +38,12 @@ def test_each_summary_names_its_job(resources):
     assert summaries == [("1", "max_docs=1", "1"), ("2", "max_docs=2", "2")]
 
 
+@pytest.mark.parametrize("resources", ["local", pytest.param("parallel", marks=slow)])
+def test_a_single_job_ends_with_its_summary_and_no_table(resources):
+    printed = cli("tokenizer=bytes", f"resources={resources}", "-m").stdout.splitlines()
+    assert printed[0].startswith("Finished in") and printed[-1].startswith("  to read it")
+
+
 def test_jobs_that_would_share_a_folder_are_refused_before_any_runs():
     done = cli("tokenizer=bytes", "seq_len=4,8", "output_dir=out", "-m", ok=False)
     assert "would share" in done.stderr and "${seq_len}" in done.stderr

@@ -151,7 +151,7 @@ def test_after_ctrl_c_the_task_goes_on_and_inspect_and_the_same_command_know_of_
     assert "cancel them" in login.tokprep(*SLURM, *GATED, OUT, "overwrite=true", ok=False)
 
     waiting = login.start(*SLURM, *GATED, OUT)
-    waiting.wait_to_say(f"Joining the wait for 1 task of an earlier command (SLURM jobs: build {job_id})")
+    waiting.wait_to_say(f"Joining the wait for 1 task of an earlier command (SLURM job ids: build {job_id})")
     login.run("scontrol", "release", job_id)
     login.wait_for_file("out/train_000001.npy")
     assert "CPUs=2" in login.run("scontrol", "show", "step", f"{job_id}.0")

@@ -67,7 +67,7 @@ def overview(store: OutputStore) -> Overview | None:
                 stored = Manifest.read(child) or Plan.read(child)
                 if stored is None:
                     raise TokprepError(f"{child} has no {MANIFEST}. Copy it again, or build it again.")
-                settings[name] = _Settings(flatten(stored.config) | stored.identity, set(stored.identity))
+                settings[name] = _settings_of(stored)
                 _fill_in(outputs[name], child, stored)
         except TokprepError as error:
             outputs[name].state = "damaged"
@@ -88,6 +88,14 @@ def _is_output(store: OutputStore) -> bool:
     with suppress(PermissionError, TokprepError):  # A folder may be another user's.
         return any(store.size(name) is not None for name in (PLAN, f"{TOKENIZER}/{FACTS}"))
     return False
+
+
+def _settings_of(stored: Manifest | Plan) -> _Settings:
+    values = flatten(stored.config) | stored.identity
+    if "source.sources" in values:
+        # The identity lists the entries of weight 0 last, so a mere change of weights would look like another order.
+        values["source.sources"] = list(stored.config["source"]["sources"])
+    return _Settings(values, set(stored.identity))
 
 
 def _fill_in(output: ListedOutput, store: OutputStore, stored: Manifest | Plan) -> None:

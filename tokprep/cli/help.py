@@ -35,7 +35,8 @@ Examples
   tokprep source=fineweb_edu shuffle=global resources=slurm resources.tasks=32
   tokprep action=inspect output_dir=outputs/NAME
 
-To find a key, try: tokprep --help | grep shuffle"""
+To find a key, try: tokprep --help | grep shuffle
+"""
 
 _INDENT = "  "
 _NARROWEST_DESCRIPTION = 40  # If less than this is left beside the keys, descriptions go below them.
@@ -60,7 +61,7 @@ def help_text() -> str:
     """Return the help. It is wrapped for a terminal. For a pipe, each key stays on one line, which suits grep."""
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
     blocks = [_format_section(section, width) for section in (*sections(), Section("Flags", "", _FLAGS))]
-    return "\n".join([_INTRODUCTION, *blocks, _EXAMPLES])
+    return "\n".join([_INTRODUCTION, _EXAMPLES, *blocks]).rstrip()
 
 
 def _format_section(section: Section, width: int) -> str:

@@ -47,6 +47,7 @@ class SweepJob:
     overrides: list[str]
     name: str  # The arguments that vary, such as "lang=fr".
     heading: str = ""  # The line above what the job prints. It is empty if there is nothing to tell apart.
+    prints_result: bool = False  # Whether the job prints its own result. Otherwise only the table has it.
     action: str = "build"
     job: Job | None = None  # It is None if the settings were refused.
     outcome: Outcome = field(default_factory=Outcome)
@@ -73,8 +74,10 @@ def run_sweep(sweeper: Any, arguments: list[str]) -> None:
     else:
         _run_as_tasks(sweeper, builds, logs)
         _run_in_turn(sweeper, [entry for entry in entries if entry.action != "build"], logs)  # These are quick.
-    _print_table(entries, as_json=sweeper.config.json)
-    if failed := sum(bool(entry.outcome.error) for entry in entries):
+    failed = sum(bool(entry.outcome.error) for entry in entries)
+    if failed or len(entries) > 1 or not entries[0].prints_result:
+        _print_table(entries, as_json=sweeper.config.json)
+    if failed:
         raise TokprepError(f"{failed} of {summary.plural(len(entries), 'job')} failed.")
 
 
@@ -95,8 +98,8 @@ def _make_entries(sweeper: Any, arguments: list[str]) -> list[SweepJob]:
         HydraConfig.instance().set_config(config)
         with _recording_failure(entry):
             entry.action = config.action
-            prints_a_result = config.action != "plan" and not config.json  # Otherwise the table has the result.
-            if len(combinations) > 1 and prints_a_result:
+            entry.prints_result = config.action != "plan" and not config.json
+            if len(combinations) > 1 and entry.prints_result:
                 entry.heading = f"Job {number + 1} of {len(combinations)}: {entry.name}"
             entry.job = make_job(config, overrides)
             entry.overrides = overrides + _pinned_overrides(config)
@@ -180,7 +183,8 @@ def _run_as_tasks(sweeper: Any, builds: list[_Build], logs: Path) -> None:
             with _recording_failure(entry):
                 result = _conclude(job)
                 entry.outcome.findings = summary.findings(result)
-                if build.has_tasks and not sweeper.config.json:
+                entry.prints_result &= build.has_tasks
+                if entry.prints_result:
                     _print_heading(entry)
                     print(summary.summarize(job, result, time.monotonic() - started), flush=True)
     for (entry, _), attempt in zip(builds, attempts, strict=True):

@@ -142,6 +142,9 @@ def _estimate_lines(plan: Findings) -> list[Line]:
     if plan["bytes_per_token"]:
         tokenizer += f", {cells['bytes/token']} bytes per token"
     tokens = f"about {cells['tokens']}"
+    first_source, *other_sources = plan["sources"]
+    if plan["budget_met"] and not other_sources and first_source["tokens"] > plan["tokens"]:
+        tokens = f"{cells['tokens']} of about {short(first_source['tokens'])}"
     if plan["trained"]:
         tokens += f", {plan['trained']:.0%} of them trained"
     disk = f"about {cells['disk']} in {cells['shards']} shard(s)"
@@ -324,6 +327,8 @@ def _setting_lines(settings: Findings) -> list[str]:
 def _setting_value(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(_setting_value, value))}]"
+    if isinstance(value, str):
+        value = shown(value)  # It may be a path.
     is_one_word = isinstance(value, str) and value.split() == [value]
     return value if is_one_word else json.dumps(value, ensure_ascii=False)
 

@@ -239,10 +239,10 @@ def _name_of(task: Task) -> str:
 
 
 def _ids(tasks: Sequence[Task]) -> str:
-    """Return a text such as " (SLURM jobs: encode 41, order 44)", which is empty for other launchers."""
+    """Return a text such as " (SLURM job ids: encode 41, order 44)", which is empty for other launchers."""
     phases = dict.fromkeys(task.phase for task in tasks if task.slurm_id)
     arrays = [f"{phase} {' '.join(slurm_ids(task for task in tasks if task.phase == phase))}" for phase in phases]
-    return f" (SLURM jobs: {', '.join(arrays)})" if arrays else ""
+    return f" (SLURM job ids: {', '.join(arrays)})" if arrays else ""
 
 
 class _Log:
