@@ -2,12 +2,14 @@
 
 import json
 import mmap
+import os
 import shutil
 import sys
 from functools import cache
 
 import numpy as np
 import pytest
+import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, ByT5Tokenizer
@@ -16,7 +18,7 @@ from tests.support import GPT2, auto, auto_ids, build, byte_ids, flat, ids_in, m
 from tests.tokenization.made import SAMPLE
 from tokprep import TokprepError
 from tokprep.sinks import Npy
-from tokprep.tokenization import Tokenizer, fast, patterns, unicode_mismatches
+from tokprep.tokenization import Tokenizer, engines, fast, patterns, unicode_mismatches
 from tokprep.tokenization.encoder import Encoder
 from tokprep.tokenization.native import PATTERNS
 from tokprep.tokenization.shapes import DOCUMENT_END
@@ -229,3 +231,17 @@ def test_a_tokenizer_that_now_encodes_differently_is_refused(llama_like):
     changed.save_pretrained("mine")
     with pytest.raises(TokprepError, match=r"tokenizer .* has changed"):
         build(path, tokenizer=Tokenizer(name="./mine"))
+
+
+def test_the_reference_engine_is_loaded_once_for_all_workers(monkeypatch, tmp_path):
+    Tokenizer(name="bytes").resolve()
+    engines._load_backend.cache_clear()
+    load = tokenizers.Tokenizer.from_buffer
+
+    def noting_the_process(content):
+        (tmp_path / f"loaded-by-{os.getpid()}").touch()
+        return load(content)
+
+    monkeypatch.setattr(tokenizers.Tokenizer, "from_buffer", noting_the_process)
+    assert ids_in(build(write("a.jsonl", SAMPLE))) == byte_ids(SAMPLE)
+    assert [path.name for path in tmp_path.glob("loaded-by-*")] == [f"loaded-by-{os.getpid()}"]

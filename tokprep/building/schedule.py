@@ -167,6 +167,7 @@ def _fill_store(job: ResolvedJob, machine: Machine, work: list[_ToEncode], progr
     """
     pool = machine.pool
     group = Group(discard=lambda block: machine.store.release(block.number))
+    machine.prepare_to_encode(work[0].read)
     calls = [pool.iterate(group, machine.block_writer.fill, item.read, item.start, item.enough_tokens) for item in work]
     total_tokens = 0
     for index, (item, call) in enumerate(zip(work, calls, strict=True)):

@@ -9,6 +9,7 @@ from tokprep.batch import Schema
 from tokprep.ordering.shards import Slice
 from tokprep.output.raw import RawShards
 from tokprep.pipeline import saved_slices
+from tokprep.pipeline.reads import Read
 from tokprep.pipeline.workers.blocks import BlockWriter
 from tokprep.pipeline.workers.format import Formatter
 from tokprep.pipeline.workers.gather import Gatherer
@@ -17,6 +18,7 @@ from tokprep.pipeline.workers.regroup import Regrouper
 from tokprep.runtime.block_store import BlockStore
 from tokprep.runtime.pool import Pool
 from tokprep.sizes import Sizes
+from tokprep.tokenization.engines import load_before_fork
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,17 @@ class Machine:
     regrouper: Regrouper
     formatter: Formatter
     downloads: bool  # Whether workers start to download a read's inputs before they get to encode it.
+
+    def prepare_to_encode(self, read: Read) -> None:
+        """Load the reference engine once for all workers, if they are yet to be forked and the read will need it.
+
+        Where inputs are downloaded, each worker loads it while it waits for its first bytes. A fast engine is always
+        left to the workers, as each fills that engine's cache and so would copy its memory anyway.
+        """
+        encoder = self.block_writer.encoder
+        if self.pool.has_forked or self.downloads or encoder.cache or encoder.sources[read.source].is_tokenized:
+            return
+        load_before_fork(encoder.encoder.resolved)
 
     def remove_durable_blocks(self) -> None:
         """Delete the durable blocks. The workers do it, as freeing a file's pages takes as long as writing them."""

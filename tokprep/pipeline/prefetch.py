@@ -175,6 +175,7 @@ class ChunkPrefetcher:
         enough_tokens = max(self._tokens_left() * _MARGIN, self.tokens, machine.sizes.least_tokens_per_call)
         # With `early_bytes`, the call goes to a worker that is still busy, which starts to download it meanwhile.
         early_bytes = pending.size if machine.downloads and pending.size <= _MOST_EARLY_BYTES else 0
+        machine.prepare_to_encode(pending.read)
         encode = machine.block_writer.blocks
         return machine.pool.iterate(
             self._group, encode, pending.read, pending.start, enough_tokens, early_bytes=early_bytes

@@ -197,6 +197,11 @@ class Pool:
             worker.pipe.close()
         self._idle_flag.close()
 
+    @property
+    def has_forked(self) -> bool:
+        """Whether the workers exist. Until they do, they will inherit whatever this process loads."""
+        return bool(self._workers)
+
     def call(self, function: Function, *arguments: Any) -> Call:
         """Have a worker call a plain function, ahead of the generators. An error is raised only by `next`."""
         if self._size > 0:

@@ -31,7 +31,7 @@ class ReferenceEngine:
     """Encodes with what `AutoTokenizer` itself runs, or with the library that a native file is for."""
 
     def __init__(self, resolved: Resolved, trust_remote_code: bool) -> None:
-        self._folder = resolved.folder
+        self._resolved = resolved
         self._facts = resolved.facts
         if self._facts.runs_transformers:
             self._auto = load_with_transformers(resolved, trust_remote_code)
@@ -77,10 +77,23 @@ class ReferenceEngine:
     @property
     def _backend(self) -> Any:
         """The `tokenizers.Tokenizer`. Engines share it, so each sets it up again before use."""
-        facts = self._facts
-        backend = _load_backend(self._folder, facts.hash, tuple(facts.extra_tokens), facts.correction == "scores")
-        backend.encode_special_tokens = facts.split_special_tokens
+        backend = _backend_of(self._resolved)
+        backend.encode_special_tokens = self._facts.split_special_tokens
         return backend
+
+
+def load_before_fork(resolved: Resolved) -> None:
+    """Load the reference engine's vocabulary, so that processes which are forked later share one copy of it.
+
+    This is only for `tokenizers`, which starts no thread until it encodes.
+    """
+    if not (resolved.facts.runs_transformers or resolved.facts.library):
+        _backend_of(resolved)
+
+
+def _backend_of(resolved: Resolved) -> Any:
+    facts = resolved.facts
+    return _load_backend(resolved.folder, facts.hash, tuple(facts.extra_tokens), facts.correction == "scores")
 
 
 class _Unigram(msgspec.Struct):
@@ -95,12 +108,17 @@ def _load_backend(folder: Path, _hash: str, extra_tokens: tuple[str, ...], corre
     import tokenizers
 
     content = _definition(folder, extra_tokens)
-    backend = tokenizers.Tokenizer.from_buffer(content)
-    if corrects_scores:
-        # The library's own parser can miss a score's last digit, and then breaks ties in another way.
-        backend.model = tokenizers.models.BPE()  # This frees the first model before the second is built.
-        model = msgspec.json.decode(parse_top_level(content)["model"], type=_Unigram)
-        backend.model = tokenizers.models.Unigram(model.vocab, model.unk_id, model.byte_fallback)
+    if not corrects_scores:
+        return tokenizers.Tokenizer.from_buffer(content)
+
+    # The library's own parser can miss a score's last digit, and then breaks ties in another way. So it gets the other
+    # parts with a stand-in for the model, which gives each added token its id.
+    parts = parse_top_level(content)
+    added_ids = {token["content"]: token["id"] for token in msgspec.json.decode(parts["added_tokens"])}
+    stand_in = {"type": "WordLevel", "vocab": added_ids, "unk_token": ""}
+    backend = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(parts | {"model": stand_in}))
+    model = msgspec.json.decode(parts["model"], type=_Unigram)
+    backend.model = tokenizers.models.Unigram(model.vocab, model.unk_id, model.byte_fallback)
     return backend
 
 
