@@ -75,6 +75,7 @@ def test_every_sink_is_planned_inspected_verified_and_repaired(sink):
     assert others == {path: path.stat().st_ino for path in others}
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     "settings",
     [
@@ -115,6 +116,7 @@ def test_verify_names_each_bad_file_wherever_the_folder_was_moved():
         inspect(Path("out").absolute(), "train", None, None)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("dtype", ["uint16", "uint32"])
 @pytest.mark.parametrize("tokens", [3, 16, 32, 33, 64])
 def test_an_olmo_shard_is_read_rightly_however_much_of_it_is_padding(dtype, tokens):
@@ -191,6 +193,7 @@ def test_corpus_text_stays_text_on_the_terminal_and_on_the_page():
     assert "</pre><script>alert(1)</script>" in "".join(text)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("action", ["inspect", "verify", "search"])
 def test_the_names_of_a_damaged_shard_and_its_folder_stay_text_on_the_terminal(action):
     name = "a\x1b[2J\nb"

@@ -112,6 +112,7 @@ def short_leases(shrink):
     shrink(lease_seconds=0.2, bucket_heartbeat_seconds=0.1)
 
 
+@slow
 def test_documents_in_a_bucket_are_read_back(remote):
     job("a.jsonl", remote.url, sink="documents", val_fraction=0.2).run()
     texts = [texts_in(build(Files(path=remote.url, split=split), split)) for split in ("train", "val")]
@@ -152,6 +153,7 @@ def test_the_objects_are_a_local_builds_files(remote, settings):
     assert job(source, remote.url, **settings).run().was_finished
 
 
+@slow
 @on_moto
 def test_requests_that_fail_or_lose_their_reply_are_tried_again(remote, service, monkeypatch):
     monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
@@ -248,6 +250,7 @@ def test_a_writer_that_was_replaced_commits_nothing(remote, short_leases, monkey
     assert not [name for name in remote.names() if "journal@" in name or name.endswith(("journal", "manifest.json"))]
 
 
+@slow
 def test_overwrite_removes_only_what_tokprep_wrote(remote, monkeypatch):
     build("a.jsonl", remote.url, **SMALL)
     with pytest.raises(TokprepError, match=f"{remote.url} .*overwrite=true"):
@@ -278,6 +281,7 @@ def test_a_strangers_shard_is_never_replaced(remote):
     assert remote.names() == ["train_000001.npy"]
 
 
+@slow
 def test_a_shard_of_several_parts_of_an_upload(remote, shrink):
     shrink(upload_part_bytes=5 << 20)
     write("a.jsonl", ["river " * 100_000] * 5)
@@ -338,6 +342,7 @@ def test_commands(remote):
     assert {"1/manifest.json", "2/manifest.json"} < set(remote.names())
 
 
+@slow
 @pytest.mark.filterwarnings("ignore")
 @on_moto
 def test_litdata_streams_from_the_bucket(remote, tmp_path):
@@ -348,6 +353,7 @@ def test_litdata_streams_from_the_bucket(remote, tmp_path):
     assert [token for row in data for token in row.tolist()] == ids_in(build("a.jsonl", seq_len=64))
 
 
+@slow
 @pytest.mark.filterwarnings("ignore")
 @on_moto
 def test_mds_streams_from_the_bucket(remote, tmp_path, monkeypatch):
@@ -386,6 +392,7 @@ def discard_nothing(*_):
     pass
 
 
+@slow
 def test_work_files_that_outlive_their_shard_are_not_taken_for_it(remote, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(TokprepError, match="stopped"):
         patch.setattr(publish, "_discard_shard", discard_nothing)

@@ -92,6 +92,7 @@ def test_resuming_encodes_about_one_shard_again(monkeypatch):
     assert 0 < encoded() <= 200 - 10 * done
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("code", "message"), [(errno.ENOSPC, "No space left.*Free some space"), (errno.EROFS, "Read-only.*output_dir")]
 )

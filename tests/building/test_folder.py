@@ -18,6 +18,7 @@ from tokprep.tokenization import Tokenizer
 TEXTS = make_texts(30)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", ["tokenizer/tokenizer.json", "tokenizer/tokprep.json", "config.yaml", "skipped.log"])
 def test_a_truncated_side_file_is_made_again_and_never_called_finished(name):
     source = Files(path=write("a.jsonl", jsonl(TEXTS) + b"broken\n"), on_error="skip")

@@ -43,6 +43,7 @@ def two_files():
     return write("data/a.jsonl", records[:700] + records[:30]), write("data/b.jsonl", records[600:])
 
 
+@slow
 @examples(max_examples=60 if FULL else 10)
 @given(
     limit=st.sampled_from(["max_tokens", "max_tokens", "max_rows", "max_docs", "val_tokens"]),
@@ -98,6 +99,7 @@ def test_full_shards_stay_and_little_is_encoded_again(sink, monkeypatch, shrink)
     assert contents(folder) == contents(build(out="fresh", max_tokens=650_000, **settings))
 
 
+@slow
 def test_more_validation_leaves_training_alone_and_the_other_way_round():
     settings = {"source": write("a.jsonl", TEXTS), "shard_tokens": 4000, "val_fraction": 0.3}
     train = stamps(build(max_tokens=50_500, val_tokens=1000, **settings), "train_*")
@@ -138,6 +140,7 @@ def test_a_kill_at_any_step_loses_nothing():
     assert step > 20
 
 
+@slow
 def test_tasks_grow_an_output_and_it_can_be_repaired():
     two_files()
     settings = {"source": "data", "shard_tokens": 5000, "val_fraction": 0.1, "shuffle": "window", "shuffle_window": 40}

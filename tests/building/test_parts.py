@@ -56,6 +56,7 @@ def test_a_mix_keeps_its_ratio_in_every_part_or_is_refused():
         build(mix(a={}, b={}), "refused", parts=2)
 
 
+@slow
 def test_a_global_shuffle_of_tokens_stays_global():
     tokens = Tokens(path=build(write("a.jsonl", TEXTS), "tokens", shard_tokens=150_000))
     in_parts = texts_in(build(tokens, shuffle="global", parts=3))

@@ -46,6 +46,7 @@ def test_a_link_to_one_of_an_outputs_shards_is_not_overwritten_either():
     assert texts_in("out") == TEXTS
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("change", [{"max_tokens": 30_000, "grow": True}, {"overwrite": True}, {}])
 def test_a_command_that_meets_a_writing_task_leaves_its_job_unharmed(change, shrink):
     shrink(grace_seconds=0.05)
@@ -119,6 +120,7 @@ def two_sources(small_epochs=1):
     return Mix(sources={"small": small, "large": Ingredient(source=Files(path=write("large.jsonl", TEXTS[20:])))})
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("shard_tokens", [1000, 100_000])
 def test_either_advice_for_a_source_that_runs_out_works_as_typed(shard_tokens):
     settings = {"shard_tokens": shard_tokens}

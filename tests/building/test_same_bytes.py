@@ -14,7 +14,7 @@ from tests.interrupting import crash_and_finish, run_as_tasks, tasks_of
 from tests.release import cases
 from tests.release.test_pinned import GOLDEN, corpus  # noqa: F401
 from tests.standin_hub import parquet_of
-from tests.support import FULL, build, contents, job, jsonl, make_texts, write
+from tests.support import FULL, build, contents, job, jsonl, make_texts, slow, write
 from tokprep import packers, sinks
 from tokprep.runtime import Resources
 from tokprep.sources import Files, Ingredient, Mix, Tokens
@@ -65,6 +65,7 @@ def _inputs():
     build(source_of("files"), "tokens", shard_tokens=5000)
 
 
+@slow
 @pytest.mark.usefixtures("_inputs")
 @settings(max_examples=20 if FULL else 5)
 @given(

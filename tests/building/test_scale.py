@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.interrupting import tasks_of
-from tests.support import build, contents, job, plan, write
+from tests.support import build, contents, job, plan, slow, write
 from tokprep.building.scale import ShuffledStore, count_blocks
 from tokprep.packers import BestFit
 from tokprep.runtime import block_store
@@ -81,6 +81,7 @@ def test_tasks_write_neighbouring_shards_and_read_each_block_once_for_a_batch(wr
     assert contents("out") == contents(build("a.jsonl", "expected", **SHUFFLED))
 
 
+@slow
 def test_packing_validation_duplicates_and_kept_fields_read_little_more_than_the_store(write_counting, shrink):
     shrink(chunk_entries=200, batch_bytes=10**9, batch_ranges=1000)
     settings = {"packer": BestFit(), "seq_len": 150, "shuffle_window": 200, "val_fraction": 0.1, "transform": [Dedup()]}

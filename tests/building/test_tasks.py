@@ -52,6 +52,7 @@ def test_a_budget_stops_the_reading(settings, encoded):
     assert contents("out") == contents(build("d", "expected", shuffle_window=100, **settings))
 
 
+@slow
 def test_a_mix_without_a_budget_encodes_no_more_of_its_large_source_than_it_lasts_for(encoded):
     write("a.jsonl", make_texts(8000))
     write("b.jsonl", make_texts(1000, 1))
@@ -91,6 +92,7 @@ def test_after_a_restart_only_synced_blocks_are_trusted(sync_seconds, again, enc
     assert encoded() == again
 
 
+@slow
 def test_damage_is_reported_by_the_ordering_and_only_its_file_is_encoded_again(encoded):
     write("d/5.jsonl.gz", gzip.compress(jsonl(make_texts(499, 5)) + b"broken\n", 0))
     with pytest.raises(TokprepError, match=r"5\.jsonl\.gz, line 500: broken JSON"):
@@ -111,6 +113,7 @@ def test_an_input_that_cannot_be_read_past_the_budget_fails_no_task(encoded, mon
     assert Path("out/train_000000.npy").exists()
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("lost", ["store-0/*/*[!d]", "0/train-1.slices/*"])
 def test_a_lost_work_file_is_an_error_and_never_zeros(lost, encoded, shrink):
     shrink(slice_bytes=100_000)
@@ -143,6 +146,7 @@ def test_a_part_that_is_not_the_last_reads_no_journal_but_its_own(encoded, monke
     assert seen == {"3"}
 
 
+@slow
 def test_plan_gives_the_disk_space_at_the_peak(encoded):
     one = job("d", **SHAPED)
     *steps, _ = tasks_of(one, 2)

@@ -54,6 +54,7 @@ def test_smollm2(engine):
     assert (found := verify(folder, 1))["sound"] and "encoded again" in found["sample"]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("has_tags", [False, True])
 def test_a_llama_type_tokenizer_gets_no_second_bos(llama_like, has_tags):
     tagged = INSTRUCT.replace("GO", "{% generation %}").replace("STOP", "{% endgeneration %}")

@@ -13,7 +13,7 @@ import pytest
 from tests.chat.talk import PLAIN, chat, plain_tokenizer, records, reply, shown_in, user
 from tests.chat.test_records import CALLING, shown
 from tests.standin_hub import parquet_of
-from tests.support import build, cli, jsonl, manifest_of, needs, texts_in, write
+from tests.support import build, cli, jsonl, manifest_of, needs, slow, texts_in, write
 from tokprep import TokprepError
 from tokprep.sources import Files, Ingredient, InMemory, Mix
 from tokprep.transforms import Fim, NearDedup
@@ -73,6 +73,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_shape_is_read_whole_from_json_and_parquet(shape):
     record, settings, text = SHAPES[shape]
@@ -154,6 +155,7 @@ STOPPED = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("save", [jsonl, parquet_of])
 @pytest.mark.parametrize("case", STOPPED)
 def test_preference_pairs_stop_the_job_with_advice_that_works(case, save):
@@ -178,6 +180,7 @@ WARNED = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("field", WARNED)
 def test_a_field_that_may_change_the_training_gets_advice_that_works(field):
     rows, settings, text = WARNED[field]
@@ -195,6 +198,7 @@ def test_a_loss_flag_that_is_not_understood_is_warned_of(flag):
     assert next(iter(flag)) in manifest_of("out")["warnings"][0]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("save", [jsonl, parquet_of])
 def test_the_summary_and_the_plan_name_what_is_unused_or_left_out(save):
     system = {"role": "system", "content": "s"}
@@ -209,6 +213,7 @@ def test_the_summary_and_the_plan_name_what_is_unused_or_left_out(save):
         assert f"leaves out the system prompt of {count}" in printed
 
 
+@slow
 def test_the_advice_for_an_open_last_reply_works():
     template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
     path = write("a.jsonl", records([[user("a"), reply("b")]]))

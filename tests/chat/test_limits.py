@@ -24,7 +24,9 @@ def with_limits():
 @pytest.mark.parametrize(
     ("template", "setting", "problem"),
     [
-        (SILENT_LOOP, "source.train_on=assistant", "run for over 5 seconds on a short test conversation"),
+        pytest.param(
+            SILENT_LOOP, "source.train_on=assistant", "run for over 5 seconds on a short test conversation", marks=slow
+        ),
         (ON_ONE_RECORD, "source.on_error=skip", "on the conversation that begins 'Spin."),
         pytest.param(RECURSION, "source.train_on=all", "run for over 5 seconds on a short test", marks=slow),
         pytest.param(DOUBLING, "source.train_on=all", "memory on a short test conversation", marks=slow),

@@ -99,6 +99,7 @@ def test_mds(rows):
     assert list(masked_in(build(Tokens(path=folder)))) == list(masked_in("npy"))
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     "sink", [sinks.Megatron, sinks.Datatrove, sinks.Llmc, sinks.NanoGpt, sinks.Litdata, sinks.Text]
 )

@@ -13,6 +13,7 @@ from tests.standin_hub import parquet_of
 from tests.support import ROOT, auto, auto_ids, cli, flat, make_texts, manifest_of, slow, write
 
 
+@slow
 def test_dclm_shards(hub, online, llama_like):
     texts = [*make_texts(59), "a control token: </s>"]
     files = {f"filtered/shard_{n}.parquet": parquet_of(texts[20 * n :][:20]) for n in range(3)}

@@ -20,6 +20,7 @@ def s3_variables():
         yield variables
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("seed", range(len(FOLLOW_UPS) * (4 if FULL else 1)))
 def test_kills_change_nothing_and_the_oracle_agrees(seed, s3_variables, monkeypatch):
     for name, value in s3_variables.items():

@@ -133,6 +133,7 @@ def test_a_document_keeps_its_side_when_the_corpus_grows_or_is_reordered():
     assert texts_in(build("a.jsonl", "seeded", val_fraction=0.1, seed=1), "val") != held
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("shuffle", ["none", "window", "global"])
 def test_val_tokens_is_exact_whatever_max_tokens_is(shuffle):
     write("a.jsonl", make_texts(3000))

@@ -8,7 +8,7 @@ import pytest
 
 from tests.interrupting import crashes, tasks_of
 from tests.ordering.test_order import mix
-from tests.support import build, contents, job, make_texts, write
+from tests.support import build, contents, job, make_texts, slow, write
 from tokprep.ordering.sorting import Sorter
 from tokprep.output.journal import Journal
 from tokprep.packers import BestFit
@@ -51,6 +51,7 @@ def documents_sorted_by(run, monkeypatch):
     return sum(counts)
 
 
+@slow
 def test_an_ordering_that_never_has_time_to_read_a_whole_source_ends_after_some_restarts():
     # The second source, and the second epoch, are each read in the middle of a window of the packer.
     settings = {"shuffle": "global", "packer": BestFit(), "seq_len": 64, "shard_tokens": 8000, "workers": 1}
@@ -85,6 +86,7 @@ def test_a_restart_sorts_only_the_rest(monkeypatch):
     assert documents_sorted_by(shuffled().run, monkeypatch) < 200
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("change", ["no store", "a short bucket", "a changed input"])
 def test_a_snapshot_that_is_no_longer_valid_is_not_used(change, monkeypatch):
     kill_while_sorting(shuffled())

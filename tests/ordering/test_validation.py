@@ -120,6 +120,7 @@ def test_it_encodes_no_training_document_to_find_validation(monkeypatch):
     assert not any(manifest["dropped"].values())
 
 
+@slow
 def test_transforms_leave_it_independent_and_training_loses_its_near_copies():
     held_out = texts_in(
         build(write("code.jsonl", long := make_texts(300, 1, (200, 300))), "plain", val_fraction=0.1), "val"

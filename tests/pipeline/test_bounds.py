@@ -37,6 +37,7 @@ class SlowStart(Files):
         return super().read(unit)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("settings", [{}, {"shuffle": "window", "shuffle_window": 100, "val_tokens": 500}], ids=str)
 def test_reading_ahead_is_bounded_in_bytes_and_blocks_are_freed(settings, monkeypatch, shrink):
     for number in range(4):  # of about 70 blocks each

@@ -29,11 +29,13 @@ def earlier(request, monkeypatch):
     return in_format_1(monkeypatch, "data", "earlier", **PARTITIONS[partitions], **FORMATS[format_name])
 
 
+@pytest.mark.thinned
 def test_the_last_document_of_each_partition_may_be_cut(earlier):
     split = Output.open(earlier).split("train")
     batches = [batch for start, stop in split.work_ranges(150) for batch in split.documents(start, stop)]
     assert [may_be_cut for batch in batches for _, may_be_cut in batch] == [False, False, True] * 2
 
 
+@pytest.mark.thinned
 def test_a_later_phase_repeats_no_cut_document(earlier):
     assert texts_in(build("data", after=earlier)) == FILES[0][3:] + FILES[1][3:]

@@ -25,6 +25,7 @@ def all_of(data, key="input_ids"):
     return [item[key].tolist() for item in data]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("sink", [sinks.Npy, sinks.Megatron, sinks.Datatrove, sinks.Olmo, sinks.NanoGpt, sinks.Torch])
 def test_windows_run_across_shards_and_positions_restart_only_at_documents(sink):
     data = TokenDataset(build(write("a.jsonl", TEXTS), sink=sink(shard_tokens=1333)), 50, position_ids=True)
@@ -61,6 +62,7 @@ def test_bare_files():
         TokenDataset("bare.npy", 50, dtype="uint16")
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("start_method", [None, "fork", "spawn"])
 def test_data_loaders(start_method):
     data = TokenDataset(build(write("a.jsonl", TEXTS), seq_len=50))

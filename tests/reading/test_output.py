@@ -38,6 +38,7 @@ def test_a_range_has_its_ids_segments_runs_and_origins_across_shards():
     assert pickle.loads(pickle.dumps(split)).read(1, 8).ids.tolist() == span.ids.tolist()
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_ranges_of_any_length_give_each_document_once(layout):
     split = Output.open(build(write("a.jsonl", TEXTS), **LAYOUTS[layout])).split("train")

@@ -26,6 +26,7 @@ def loaded(finished_job):
     return {split: records.to_list() for split, records in data.items()}
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("container", ["parquet", "jsonl"])
 def test_text_and_fields_come_back_exactly_after_a_shuffle(container):
     write("a.jsonl", [{"body": text, "id": n, "m": {"url": f"u{n}"}, "text": n / 2} for n, text in enumerate(TEXTS)])

@@ -48,6 +48,7 @@ def test_litdata(rows, dtype):
             assert order(item.tolist() for item in data) == order(expected)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("sink", [Mds, Litdata])
 def test_they_are_read_back_repaired_collected_and_overwritten(sink):
     settings = {"sink": sink(shard_tokens=1000), "seq_len": 32, "collect_dir": "all"}

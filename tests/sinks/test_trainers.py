@@ -9,7 +9,7 @@ import pytest
 import torch
 import yaml
 
-from tests.support import auto, auto_ids, build, flat, job, make_texts, manifest_of, needs, write
+from tests.support import auto, auto_ids, build, flat, job, make_texts, manifest_of, needs, slow, write
 from tokprep import TokprepError, sinks
 from tokprep.cli import summary
 from tokprep.packers import BestFit, Pad
@@ -119,6 +119,7 @@ def test_nanogpt(case):
     assert val and sorted(found) == sorted(documents)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("seq_len", [None, 32])
 def test_parquet_opens_with_datasets(case, seq_len):
     from datasets import load_dataset
@@ -204,6 +205,7 @@ def test_too_little_validation_for_modded_nanogpt_is_pointed_out(tokens, is_enou
     assert any("val_tokens=11M" in line for line in sinks.Llmc().recipe(manifest, folder)) != is_enough
 
 
+@slow
 def test_nanotron_is_given_a_tokenizer_that_has_the_extra_tokens(llama_like):
     module, sink, path = needs("datatrove.utils.dataset"), sinks.Datatrove(), write("a.jsonl", ["a<x>b"] * 9)
     plain = build(path, "plain", sink=sink, tokenizer=Tokenizer(name=llama_like))

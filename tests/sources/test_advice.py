@@ -103,6 +103,7 @@ def test_the_advice_works_as_typed(name):
     assert typed("source.path=my data", *arguments, advice_in(message, key)) == (meant, "")
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("name", "content", "arguments", "said", "meant"),
     [
@@ -154,6 +155,7 @@ def test_explicit_keys(name, content, arguments, meant):
     assert typed(f"source.path={write(name, content)}", *arguments) == (meant, "")
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("name", "content", "arguments", "said"),
     [
@@ -216,6 +218,7 @@ def test_a_binary_file_is_called_one(content):
     assert "binary file" in typed(f"source.path={write('a.data', content)}")[1]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("name", "content", "setting", "format_name"),
     [

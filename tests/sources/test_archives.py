@@ -80,6 +80,7 @@ def test_damage_and_the_size_limit_hold_within_a_member(kind):
     assert "b.txt, line 1: the record is over 99 bytes" in Path("out/skipped.log").read_text()
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("kind", ["zip", "tar", "tar.gz"])
 def test_an_archive_that_is_cut_off_anywhere_is_never_taken_for_whole(kind):
     texts = [random.Random(seed).randbytes(300).hex() for seed in range(4)]

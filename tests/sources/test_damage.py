@@ -26,6 +26,7 @@ BAD_LINES = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("line", BAD_LINES, ids=BAD_LINES.values())
 def test_a_bad_line(line):
     path = write("a.jsonl", jsonl(["a"]) + b"\n" + line + b"\n" + jsonl(["b"]))
@@ -43,6 +44,7 @@ def nested(depth, shape):
     return b'{"text": "x", "a": %s}' % value if shape == "beside" else b'{"text": %s}' % value
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("shape", ["beside", "lists", "objects"])
 @pytest.mark.parametrize(("name", "frame"), [("a.jsonl", b"%s\n"), ("a.json", b"[%s]")], ids=["lines", "array"])
 def test_a_thousand_levels_are_taken_and_no_more(name, frame, shape):
@@ -71,6 +73,7 @@ BAD_FILES = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", BAD_FILES)
 def test_a_bad_file(name):
     paths = [write(name, BAD_FILES[name][0]), write("good.jsonl", ["good"])]
@@ -80,6 +83,7 @@ def test_a_bad_file(name):
     assert manifest_of("out")["skipped"]["damaged"] == 1
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("compress", [gzip.compress, zstd.compress])
 @pytest.mark.parametrize("lost_bytes", [1, 20_000])
 def test_a_cut_off_stream_is_never_a_short_read(compress, lost_bytes):

@@ -54,6 +54,7 @@ def with_connections(base_job, connections, workers=2):
     return replace(base_job, resources=Resources(workers=workers, connections=connections))
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("connections", [1, 8])
 def test_each_file_is_resolved_once_and_connections_are_kept(here, connections):
     here.delay_seconds = 0.005
@@ -113,6 +114,7 @@ def test_a_failure_past_the_budget_does_not_matter(here):
     assert ids_in(build(three_kinds(here), max_tokens=500_000)) == byte_ids(TEXTS)[:500_000]
 
 
+@slow
 def test_the_limit_on_resolves_is_waited_out(here):
     here.resolve_limit = 2
     assert texts_in(build(three_kinds(here))) == TEXTS
@@ -120,6 +122,7 @@ def test_the_limit_on_resolves_is_waited_out(here):
     assert statuses.count(302) == 3 < len(statuses)
 
 
+@slow
 def test_faults_and_kills_change_no_byte(here):
     settings = {"source": three_kinds(here), "shard_tokens": 200_000, "shuffle": "window"}
     expected = contents(build(out="expected", **settings))
@@ -192,6 +195,7 @@ def test_a_bad_token_is_named_and_never_shown(here, monkeypatch):
     assert texts_in(build(three_kinds(here))) == TEXTS
 
 
+@slow
 def test_a_listing_that_stalls_is_given_up_and_tried_again(here, monkeypatch):
     monkeypatch.setattr(hub_client, "TIMEOUT_SECONDS", 0.3)
     here.faults.append(Fault("/tree/", 200, stall_seconds=60))

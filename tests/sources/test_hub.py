@@ -166,6 +166,7 @@ def test_what_the_readers_cannot_take_streams_through_datasets(hub, online):
     assert texts_in("out") == ["a", "b"]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(("separator", "card"), [(",", {}), ("|", {"sep": "|"}), (",", {"skipinitialspace": True})])
 def test_a_csv_gives_the_same_documents_as_from_disk(here, separator, card):
     """The last card has an option that only `datasets` knows."""

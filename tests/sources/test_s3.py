@@ -15,7 +15,7 @@ from werkzeug.serving import make_server
 
 from tests.standin_hub import parquet_of, tls_for_loopback
 from tests.standin_s3 import serving
-from tests.support import build, jsonl, make_texts, texts_in
+from tests.support import build, jsonl, make_texts, slow, texts_in
 from tokprep import TokprepError
 from tokprep.errors import explained
 from tokprep.inputs import Input
@@ -108,6 +108,7 @@ def test_objects_that_are_named_need_no_right_to_list(fill):
     assert texts_in(build(["s3://unlisted/d/1 a.jsonl", "s3://unlisted/d/2.parquet"])) == TEXTS
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("bucket", "message"),
     [
@@ -149,6 +150,7 @@ def fail_lookups_in_workers(monkeypatch, count):
     monkeypatch.setattr(CredentialResolver, "load_credentials", load_unreliably)
 
 
+@slow
 def test_a_worker_whose_lookup_fails_does_not_become_anonymous(fill, monkeypatch):
     fill("private")
     fail_lookups_in_workers(monkeypatch, 2)
@@ -189,6 +191,7 @@ def behind_tls(fill, endpoint, monkeypatch, tmp_path):
     server.shutdown()
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("setting", ["AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "config file"])
 def test_downloads_trust_the_certificates_that_boto3_trusts(behind_tls, monkeypatch, tmp_path, setting):
     if setting == "config file":

@@ -26,6 +26,7 @@ def folder_of(names):
     return Path("d").absolute()
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("names", LAYOUTS, ids=lambda names: names[0])
 def test_each_split_has_the_files_that_datasets_gives_it(names):
     from datasets.data_files import DataFilesDict, get_data_patterns

@@ -97,6 +97,7 @@ def mix_of(*urls):
     return Mix(sources={str(number): Ingredient(source=Files(path=url)) for number, url in enumerate(urls)})
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("parameter", ["author", "token"])
 def test_urls_that_are_masked_alike_stay_apart(by_query, parameter):
     urls = [f"{by_query}?{parameter}={name}" for name in ("smith", "jones")]
