@@ -12,6 +12,7 @@ from tokenizers.normalizers import NFKC, Lowercase, Nmt, Prepend, Replace, Strip
 from tokenizers.pre_tokenizers import ByteLevel, Metaspace, Punctuation, Sequence, Whitespace, WhitespaceSplit
 from transformers import PreTrainedTokenizerFast
 
+from tests.chat.talk import chat, conversations, masked_in, plain_tokenizer, records
 from tests.support import auto_ids, build, flat, ids_in, manifest_of, slow, write
 from tests.tokenization.made import SAMPLE, byte_level
 from tests.tokenization.test_shapes import resolved
@@ -185,3 +186,18 @@ def test_the_cache_stays_within_its_bound():
     finally:
         tracemalloc.stop()
     assert peak_bytes < 2 * bound  # All of these words would take four times the bound.
+
+
+def test_texts_without_any_token_get_only_their_eos():
+    encoder = Encoder(Tokenizer(name=T5).resolve(), add_eos=True)
+    assert encoder.encode([b" ", b"\n\x01"]).tolist() == auto_ids(T5, [" ", "\n\x01"]) == [[1], [1]]
+
+
+@slow
+def test_conversations_get_the_ids_and_masks_of_the_reference_engine():
+    path = write("a.jsonl", records(conversations(30)))
+    cached, reference = (
+        build(chat(path), engine, tokenizer=plain_tokenizer(name=T5, engine=engine)) for engine in ("auto", "reference")
+    )
+    assert manifest_of(cached)["engine"] == WORD_CACHE
+    assert list(masked_in(cached)) == list(masked_in(reference)) != []
