@@ -17,7 +17,7 @@ from tests.interrupting import count_encoding, crashes, run_as_tasks, tasks_of
 from tests.support import build, contents, job, jsonl, make_texts, origins_in, texts_in, write
 from tokprep import TokprepError
 from tokprep.pipeline.workers.blocks import BlockWriter
-from tokprep.sources import Files
+from tokprep.sources import Files, Input, Listing, Records
 from tokprep.sources.readers.jsonl import RawLines
 from tokprep.storage import streams
 from tokprep.tokenization import Tokenizer
@@ -138,6 +138,22 @@ def test_conversations_are_shared(name, portions):
     template = "{% for message in messages %}<{{ message.role }}>{{ message.content }}{{ eos_token }}{% endfor %}"
     tokenizer = Tokenizer(name="bytes", chat_template=str(write("template.jinja", template.encode())))
     assert_same_as_one_worker(Files(path=gzipped(content, name), chat=True), tokenizer=tokenizer, shuffle="global")
+    assert portions() > 3
+
+
+class ReusesItsList:
+    def listing(self):
+        return Listing(inputs=[Input(path="all", size=1 << 20)])
+
+    def read(self, unit):
+        batch = []
+        for start in range(0, len(TEXTS), 5):
+            batch[:] = [text.encode() for text in TEXTS[start : start + 5]]
+            yield Records(batch)
+
+
+def test_a_source_may_fill_the_same_list_for_each_batch(portions):
+    assert texts_in(build(ReusesItsList(), workers=3)) == TEXTS
     assert portions() > 3
 
 

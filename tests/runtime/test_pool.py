@@ -227,6 +227,16 @@ def test_the_results_of_handovers_come_in_order_even_if_no_bytes_may_wait():
         assert list(iter(lambda: pool.next(call), None)) == [number * number for number in range(1, 20)]
 
 
+def test_handovers_count_towards_the_bytes_that_may_wait():
+    group = Group(max_waiting_bytes=40, size_of=lambda _: 10)
+    with Pool(4) as pool:
+        call = pool.iterate(group, hand_over, range(1, 30))
+        while pool.next(call):
+            time.sleep(0.01)
+            assert len(call.results) <= 5
+    assert group.waiting_bytes == 0
+
+
 def test_an_error_in_a_handover_comes_at_its_turn():
     with Pool(2) as pool:
         call = pool.iterate(Group(), hand_over, [2, None, 3])

@@ -40,7 +40,7 @@ class ResolvedSource:
         return map(self.parse, self.cut(unit))
 
     def parse(self, records: Records) -> Records:
-        """Do the rest of the reading for a batch from `cut`. Any process may do this, but only once."""
+        """Do the rest of the reading for a batch from `cut`. It may have been parsed, but not rendered, before."""
         if isinstance(records, RawLines):
             records = records.parse(self._fields)
         if self.render:

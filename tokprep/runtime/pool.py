@@ -52,6 +52,7 @@ from tokprep.runtime.worker import (
 Item = TypeVar("Item")
 
 _SPARE_HANDOVERS = 3
+_ROOM_WHEN_AWAITED = 1.125  # A call whose turn has come may fill its group to this multiple of the limit.
 
 
 @dataclass(eq=False)
@@ -59,10 +60,10 @@ class Group:
     """Generators whose results go to one consumer, and share a limit on how many bytes may wait for it.
 
     Attributes:
-        max_waiting_bytes: Once this much is waiting, a call runs only if the consumer is blocked on it.
-        size_of: Returns the size of a result in bytes.
+        max_waiting_bytes: Once this much is waiting, only the call whose turn has come may go a little further.
+        size_of: Returns the size in bytes of a result, or of a handover's item.
         discard: Frees a result of a cancelled call, or the item of a handover that no worker has started.
-        waiting_bytes: The size of the results that have arrived and were not taken yet.
+        waiting_bytes: The size of the results that were not taken yet, and of the items of unfinished handovers.
     """
 
     max_waiting_bytes: float = math.inf
@@ -81,11 +82,11 @@ class Call:
     early_bytes: int = 0  # See `Pool.iterate`.
     worker: "_Worker | None" = None
     results: deque[Any] = field(default_factory=deque)  # For a handover, this has the `Call` that makes the result.
-    is_awaited: bool = False
+    is_awaited: bool = False  # Whether its turn has come. This stays true once the consumer has asked for a result.
     ended: bool = False
     error: BaseException | None = None
     parent: "Call | None" = None  # For a handover, the generator that has yielded it.
-    hands_over: bool = False  # Whether this generator has yielded a handover.
+    item_bytes: int = 0  # For a handover, what its item adds to the group's `waiting_bytes` until it ends.
     unsent_handovers: int = 0
 
     @property
@@ -108,14 +109,19 @@ class Call:
         A generator stays a few more handovers ahead than there are workers. Its own worker can then run one of them,
         and be back before the others have run out.
         """
-        if self.parent:
+        if self.parent or not self.group or self.needs_early_start:
             return True
         if self.unsent_handovers >= worker_count + _SPARE_HANDOVERS:
             return False
-        has_room = not self.group or self.group.waiting_bytes < self.group.max_waiting_bytes
-        results_wanted = 2 * worker_count if self.hands_over else 1
-        blocks_consumer = self.is_awaited and len(self.results) < results_wanted
-        return has_room or blocks_consumer or self.needs_early_start
+        if not self.is_awaited:
+            return self.group.waiting_bytes < self.group.max_waiting_bytes
+        # Later calls may have filled the group. This one needs some room of its own to keep all workers busy.
+        return not self.results or self.group.waiting_bytes < self.group.max_waiting_bytes * _ROOM_WHEN_AWAITED
+
+    def end(self) -> None:
+        self.ended = True
+        if self.group:
+            self.group.waiting_bytes -= self.item_bytes
 
     @property
     def priority(self) -> tuple[bool, int, bool, int, int]:
@@ -244,7 +250,7 @@ class Pool:
                 raise _explain_death(self._dead_worker)
             if self._receiver_error:
                 raise self._receiver_error
-            maker = call
+            maker = call  # A handover's result or error is in a `Call` of its own, which stands in for it here.
             if call.results and isinstance(call.results[0], Call):
                 maker = call.results.popleft()
             if maker.results:
@@ -273,7 +279,7 @@ class Pool:
         """End a call, and discard its results, including one that a worker is still making."""
         with self._lock:
             if not call.ended:
-                call.ended = True
+                call.end()
                 with suppress(ValueError):  # A running call is not in the list.
                     self._paused.remove(call)
                 if call.worker:
@@ -401,16 +407,19 @@ class Pool:
                 call.group.waiting_bytes += call.group.size_of(reply.result)
         if reply.error:
             call.error = reply.error.unpack()
-        call.ended = reply.ended
+        if reply.ended:
+            call.end()
+        else:
+            self._paused.append(call)
         if not call.group:
             self._a_function_ended = True
-        if not call.ended:
-            self._paused.append(call)
 
     def _queue_handover(self, generator: Call, handover: Handover) -> None:
         invocation = Invocation(handover.function, (handover.item,))
         call = Call(next(self._call_numbers), invocation, generator.group, parent=generator)
-        generator.hands_over = True
+        if call.group:
+            call.item_bytes = call.group.size_of(handover.item)
+            call.group.waiting_bytes += call.item_bytes
         generator.unsent_handovers += 1
         generator.results.append(call)
         self._paused.append(call)

@@ -116,7 +116,8 @@ class BlockWriter:
         block_bytes = self.sizes.durable_block_bytes if self.is_durable else self.sizes.temporary_block_bytes
         chunks: list[Chunk] = []
         size = 0
-        while start < read.end:  # The chunks break off at each unit that is shared, and begin again after it.
+        # A chunk with `unread` is the last that `encoder.chunks` yields. The outer loop restarts that at the next unit.
+        while start < read.end:
             for chunk in self.encoder.chunks(read, start, enough_tokens):
                 chunks.append(chunk)
                 size += len(chunk.batch.ids) * self.schema.token_type.itemsize + chunk.batch.table.nbytes

@@ -9,6 +9,8 @@ that, the cutter counts each batch's entries. It parses a batch itself only if i
 
 import pickle
 from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
 from typing import NamedTuple
 
 from tokprep.inputs import Records
@@ -32,7 +34,7 @@ def cut_into_portions(source: ResolvedSource, unread: Portion, least_bytes: int,
     size = 0
     bytes_before = 0
     for records in map(source.countable, unread.batches):
-        batches.append(records)
+        batches.append(_copy_of(records))
         size += sum(map(len, records.texts)) + sum(map(len, records.kept or ())) + _ENTRY_BYTES * len(records.texts)
         wanted_bytes = min(max(bytes_before // _GROWTH, least_bytes), most_bytes)
         if size >= wanted_bytes or _stops_the_job(source, records):
@@ -42,6 +44,11 @@ def cut_into_portions(source: ResolvedSource, unread: Portion, least_bytes: int,
             bytes_before += size
             size = 0
     yield Portion(start, batches, ends_unit=True)
+
+
+def _copy_of(records: Records) -> Records:
+    """Copy a batch's lists, but not their items. A user's source may fill the same lists again for its next batch."""
+    return replace(records, **{name: copy(value) for name, value in vars(records).items()})
 
 
 def _stops_the_job(source: ResolvedSource, records: Records) -> bool:

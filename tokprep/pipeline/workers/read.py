@@ -91,8 +91,8 @@ def read_texts(
     chunker = _Chunker(source, inputs, read, sizes)
     for index in range(start.unit, len(read.units)):
         whole_unit = Portion(Position(index, 0), source.cut(chunker.units[index]))
-        first_ordinal = start.ordinal if index == start.unit else 0
-        for chunk in chunker.add(whole_unit, first_ordinal, should_share):
+        resume_at = start.ordinal if index == start.unit else 0
+        for chunk in chunker.add(whole_unit, resume_at, should_share):
             yield chunk
             if chunk.unread:
                 return
@@ -134,13 +134,16 @@ class _Chunker:
         """Tell whether the read has a unit with this index, and that is a small file."""
         return index < len(self.units) and self.units[index].input.size <= self._small_bytes
 
-    def add(self, portion: Portion, first_ordinal: int, should_share: Callable[[], bool]) -> Iterator[TextChunk]:
-        """Take a portion's records from `first_ordinal` on, and yield the chunks that they fill."""
+    def add(self, portion: Portion, resume_at: int, should_share: Callable[[], bool]) -> Iterator[TextChunk]:
+        """Take a portion's records from the ordinal `resume_at` on, and yield the chunks that they fill.
+
+        If `should_share` says so, stop early, and give the batches that are still to come to the last chunk.
+        """
         index, ordinal = portion.start  # `ordinal` is that of the current batch's first text.
         unit = self.units[index]
         batches = iter(portion.batches)
         for records in map(self._source.parse, batches):
-            taken = max(first_ordinal - ordinal, 0)  # The index of the next text to take.
+            taken = max(resume_at - ordinal, 0)  # The index of the next text to take.
             while taken < len(records.texts):
                 taken = self._builder.add(records, taken, self._unit_ids[index], unit.start, ordinal)
                 self._end = Position(index, ordinal + taken)

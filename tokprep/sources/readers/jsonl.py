@@ -94,7 +94,7 @@ def _may_have_several_objects(line: bytes) -> bool:
     try:
         _check_syntax(line)
     except (ValueError, RecursionError):
-        return not line.isspace()
+        return not line.isspace()  # Invalid JSON may be objects that `cat` has joined. A blank line is one entry.
     return False
 
 
