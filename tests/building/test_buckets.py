@@ -204,6 +204,7 @@ def test_an_empty_machine_goes_on_after_a_kill_at_any_request(remote, short_leas
     assert step > 30
 
 
+@slow
 def test_uploaded_shards_are_not_made_again(remote, monkeypatch):
     write("a.jsonl", make_texts(2000))
     settings, encoded = {"shard_tokens": 60_000}, count_encoding(monkeypatch)
@@ -422,6 +423,7 @@ def test_an_output_grows_in_a_bucket_whenever_the_machine_is_lost(remote, short_
     assert remote.contents() == contents("out")
 
 
+@slow
 def test_a_refused_job_leaves_no_object_and_a_folder_of_outputs_is_listed(remote):
     with pytest.raises(TokprepError, match="no field named body"):
         build(Files(path="a.jsonl", text_key="body"), f"{remote.url}/refused")

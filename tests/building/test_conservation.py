@@ -25,7 +25,7 @@ def stored_ids(path, dtype):
     return np.frombuffer(content, dtype, offset=header).tolist()
 
 
-@settings(max_examples=70 if FULL else 20)
+@settings(max_examples=70 if FULL else 10)
 @given(
     sink=st.sampled_from(SINKS),
     packer=st.sampled_from([packers.Concat, packers.BestFit, packers.Pad]),

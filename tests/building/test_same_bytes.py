@@ -105,6 +105,7 @@ def test_tasks_and_other_chunks_give_the_first_releases_bytes(name, corpus, shri
         cases.assert_result(run(cases.job(out, **cases.golden(corpus)[name])), GOLDEN["jobs"][name])
 
 
+@slow
 @pytest.mark.usefixtures("_inputs")
 @pytest.mark.parametrize("done", range(1, 6))
 @pytest.mark.thinned

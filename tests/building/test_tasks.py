@@ -60,11 +60,13 @@ def test_a_mix_without_a_budget_encodes_no_more_of_its_large_source_than_it_last
     assert 2000 <= encoded() < 3000
 
 
+@slow
 def test_the_ordering_encodes_what_an_estimate_fell_short_of(encoded, monkeypatch):
     monkeypatch.setattr(schedule, "_MARGIN", 0.3)
     assert contents(run_as_tasks(job("d", max_tokens=600_000), 2)) == contents(build("d", "one", max_tokens=600_000))
 
 
+@slow
 def test_a_killed_task_costs_only_its_unfinished_work_also_with_another_count(encoded):
     first, second, *_ = tasks_of(job("d", workers=1, **SHAPED), 3)
     first()

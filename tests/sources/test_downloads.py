@@ -92,6 +92,7 @@ def test_memory_goes_to_a_sources_earliest_reads_and_every_source_has_a_share(hu
     pool.threads.shutdown()
 
 
+@slow
 def test_neighbouring_row_groups_share_a_request(hub, shrink):
     shrink(download_piece_bytes=1 << 20)
     hub.plain_files["/a.parquet"] = parquet_of(TEXTS, row_group_size=20, compression="none")
@@ -109,6 +110,7 @@ def test_downloads_stay_only_a_little_ahead_of_a_job_that_stops(hub):
     assert hub.bytes_sent("a.jsonl") < len(hub.plain_files["/a.jsonl.gz"]) / 4
 
 
+@slow
 def test_a_failure_past_the_budget_does_not_matter(here):
     here.faults.append(Fault("train-[12]", 404, times=99))
     assert ids_in(build(three_kinds(here), max_tokens=500_000)) == byte_ids(TEXTS)[:500_000]
@@ -186,6 +188,7 @@ def test_the_hubs_bad_certificate_is_named_at_once(here, monkeypatch):
         Hub(name="a/b").listing()
 
 
+@slow
 def test_a_bad_token_is_named_and_never_shown(here, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", bad := "hf_thisOneWasRevokedLongAgo")
     with pytest.raises(TokprepError, match=r"does not accept your token.*unset HF_TOKEN") as raised:

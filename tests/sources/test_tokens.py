@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.standin_hub import parquet_of
-from tests.support import EOS, build, byte_ids, ids_in, make_texts, manifest_of, origins_in, write
+from tests.support import EOS, build, byte_ids, ids_in, make_texts, manifest_of, origins_in, slow, write
 from tokprep import TokprepError, sinks
 from tokprep.packers import Pad
 from tokprep.sources import Tokens
@@ -63,6 +63,7 @@ def test_a_file_without_an_index_is_cut_after_each_eos():
     assert manifest_of(folder)["warnings"] == []
 
 
+@slow
 def test_a_file_without_any_eos_gets_a_warning_whose_advice_works():
     np.array(list(b"Low tide.!High tide.!"), np.uint16).tofile("bare.bin")
     source = Tokens(path="bare.bin", dtype="uint16")

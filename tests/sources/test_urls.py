@@ -34,6 +34,7 @@ def test_a_url_is_read_through_cut_connections(hub, name, takes_ranges):
     assert texts_in(build(f"{hub.url}/{name}")) == TEXTS
 
 
+@slow
 def test_a_large_remote_file_is_fetched_about_once(hub):
     texts = [text * 20 for text in TEXTS]
     hub.plain_files["/a.jsonl"] = jsonl(texts)

@@ -9,7 +9,7 @@ from werkzeug import Request, Response
 
 from tests.release.snapshots import bucket_environment
 from tests.standin_s3 import serving
-from tests.support import build, contents, make_texts, write
+from tests.support import build, contents, make_texts, slow, write
 from tokprep import TokprepError
 from tokprep.sizes import Sizes
 from tokprep.storage.s3_store import S3Store
@@ -75,6 +75,7 @@ def objects_in(url):
     return {name: store.read(name) for name in store.names()}
 
 
+@slow
 def test_a_lease_is_renewed_and_taken_over_where_etags_must_not_be_quoted(monkeypatch):
     with bucket_at(like_ceph, monkeypatch) as url:
         store = S3Store(url, sizes=Sizes(lease_seconds=0.2, bucket_heartbeat_seconds=0.1))
@@ -97,6 +98,7 @@ def test_a_service_without_conditional_writes_is_refused_before_anything_is_writ
         assert not S3Store(url).exists()
 
 
+@slow
 def test_without_the_right_to_list_uploads_a_job_warns_and_goes_on(monkeypatch, caplog):
     with bucket_at(without_the_right_to_list_uploads, monkeypatch) as url:
         build(write("a.jsonl", make_texts(20)), url)

@@ -84,6 +84,7 @@ def test_bytes_tokenizer_is_what_auto_tokenizer_makes_of_its_saved_form():
     assert ids_in(folder) == byte_ids(SAMPLE) == flat(auto_ids(str(folder / "tokenizer"), SAMPLE))
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("add_bos", [False, True])
 @pytest.mark.parametrize("add_eos", [False, True])
 @pytest.mark.parametrize("engine", ["auto", "reference"])

@@ -116,6 +116,7 @@ def test_a_full_tokenizer_cache_is_named(tmp_path, monkeypatch):
     assert f"no room in the tokenizer cache, {tmp_path / 'cache'}" in done.stderr and "TOKPREP_CACHE=" in done.stderr
 
 
+@slow
 def test_a_home_that_cannot_be_written_gets_advice_that_works(tmp_path):
     home = write("home", b"Nobody can make a folder in a file, not even root.")
     variables = {"HOME": str(home), "TOKPREP_CACHE": "", "XDG_CACHE_HOME": ""}

@@ -184,6 +184,7 @@ CHAT = [{"messages": [{"role": "user", "content": QUESTION}, {"role": "assistant
 WRAPPED = json.dumps({"title": "t", "examples": [{"input": QUESTION}, {"input": OTHER_QUESTION}]}, indent=1).encode()
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("name", "content", "settings", "advice", "remedy"),
     [

@@ -79,6 +79,7 @@ def test_the_order_of_the_transforms_counts():
     assert len(texts_in(build(path, "d", transform=[Dedup(), str.lower]))) == 4
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("shuffle", ["none", "window", "global"])
 def test_budgets_and_shares_count_what_is_kept_and_repeats_are_no_copies(shuffle):
     web, books = ([f"{name} {n:05}" for n in range(count)] for name, count in (("web", 400), ("lit", 25)))

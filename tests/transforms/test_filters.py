@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import GPT2, auto_ids, build, flat, ids_in, job, manifest_of, texts_in, write
+from tests.support import GPT2, auto_ids, build, flat, ids_in, job, manifest_of, slow, texts_in, write
 from tests.transforms.planting import SAMPLE, mix, removed_in
 from tokprep import TokprepError
 from tokprep.sources import Tokens
@@ -24,6 +24,7 @@ def test_characters_are_counted_and_not_bytes():
     ]
 
 
+@slow
 def test_tokens_are_counted_without_bos_and_eos_also_in_tokenized_input():
     documents, tokenizer = auto_ids(GPT2, SAMPLE, eos=False), Tokenizer(add_bos=True)
     least, most = sorted(map(len, documents))[5:21:15]

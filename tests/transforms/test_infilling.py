@@ -77,6 +77,7 @@ def test_a_text_that_spells_a_sentinel_is_left_alone():
     assert [layout == "plain" for layout, _, _ in documents_in(folder)] == [True, False]
 
 
+@slow
 def test_tokens_are_infilled_as_their_texts_would_be(llama_like):
     path, tokenizer = write("a.jsonl", TEXTS), Tokenizer(name=llama_like, extra_tokens=SENTINELS)
     tokens = Tokens(path=build(path, "tokens", tokenizer=tokenizer))
@@ -87,6 +88,7 @@ def test_tokens_are_infilled_as_their_texts_would_be(llama_like):
     assert later == once
 
 
+@slow
 def test_the_advice_on_missing_sentinels_works(tmp_path):
     arguments = "tokenizer=bytes", "transform=[fim]", "output_dir=out"
     advice = cli(*arguments, ok=False).stderr.split("'")[1]

@@ -64,6 +64,7 @@ def scores_of(model, label, texts):
     return np.array([dict(zip(*loaded.predict(text, k=-1), strict=True))[f"__label__{label}"] for text in texts])
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("model", "lang", "keep", "kept"),
     [

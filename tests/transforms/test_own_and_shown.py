@@ -77,6 +77,7 @@ def backtracks(text):
     return text != "slow" or not re.fullmatch("(a+)+b", "a" * 24)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("function", [waits_for_the_warning, backtracks])
 def test_a_function_that_stalls_is_named_with_the_record_and_may_go_on(function, monkeypatch):
     with open("log", "w") as file:

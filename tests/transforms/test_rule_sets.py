@@ -103,6 +103,7 @@ def odd_pages(count):
     return pages
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("ours", "name", "settings", "fewest_rules"),
     [

@@ -114,6 +114,7 @@ def test_any_workers_tasks_kills_and_repairs(chosen, sizes, attempts, tasks, los
     assert contents("out") == expected
 
 
+@slow
 @pytest.mark.parametrize("shuffle", ["none", "window", "global"])
 @pytest.mark.thinned
 def test_crash_after_crash_in_a_mix(shuffle, shrink):
@@ -130,6 +131,7 @@ def by_length(text):
     return len(text) % 3 == 0 or Drop(f"length {len(text)}")
 
 
+@slow
 @pytest.mark.parametrize("shuffle", ["global", "none", "window"])
 @pytest.mark.thinned
 def test_rules_are_counted_and_documents_written_the_same_after_crashes(shuffle, shrink):
