@@ -114,6 +114,7 @@ def test_the_documents_of_one_record_are_never_joined():
     assert "may also cross 1 cut" in search(folder, "Hi").warnings[0]
 
 
+@slow
 def test_a_tokenizer_that_changes_the_text():
     from tokenizers import Tokenizer as Backend
     from tokenizers import decoders, models, normalizers, pre_tokenizers
