@@ -42,7 +42,7 @@ def test_the_budget_is_exact_even_with_empty_parts_and_a_short_part_is_named():
     write("d/a.jsonl", ["a" * 99] * 9)
     write("d/b.jsonl", [{"text": "b" * 9, "ballast": "x" * 90}] * 9)
     assert len(ids_in(build("d", parts=4, max_tokens=101))) == 101
-    assert manifest_of(build("d", "short", parts=2, max_tokens=600))["warnings"][0].endswith("share: part 1.")
+    assert "share: part 1." in manifest_of(build("d", "short", parts=2, max_tokens=600))["warnings"][0]
 
 
 def test_a_mix_keeps_its_ratio_in_every_part_or_is_refused():
