@@ -14,7 +14,8 @@ SLURM = (
     "resources.mem_gb=1",
     "resources._target_=tests.cluster.stages.Impatient",
 )
-GATED = ("source.path=a.jsonl", "source._target_=tests.gated.Gated", "sink.shard_tokens=50k")
+# While one worker waits at the gate, the other writes the shards that come before it.
+GATED = ("source.path=a.jsonl", "source._target_=tests.gated.Gated", "sink.shard_tokens=50k", "resources.workers=2")
 
 _SCRIPT = Path(__file__).with_name("cluster.sh")
 _LONGEST_WAIT_SECONDS = 200

@@ -43,7 +43,7 @@ def test_mistakes_show_before_anything_is_queued(login):
 
 def test_a_task_that_runs_out_of_time_or_is_preempted_is_requeued_and_resumes(login, corpus):
     """The cluster has JobRequeue=0, so this works only for a job that was submitted with `--requeue`."""
-    waiting = login.start(*SLURM, *GATED, OUT, "resources.workers=2")
+    waiting = login.start(*SLURM, *GATED, OUT)
     first_shard = login.wait_for_file("out/train_000001.npy")
     inode = first_shard.stat().st_ino
     (job_id,) = login.jobs()
