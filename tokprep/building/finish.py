@@ -135,10 +135,8 @@ def _removed_lines(job: ResolvedJob, journals: Sequence[Journal]) -> Iterator[by
     encode = msgspec.json.Encoder().encode_lines
     for partition, journal in zip(job.partitions, journals, strict=True):
         assert journal.checkpoint
-        for source, consumed in zip(partition.sources, journal.checkpoint.consumed, strict=True):
-            log = logs.AppendLog(
-                logs.removals_path(journal.folder, partition.position_of(source)), consumed.removed_bytes
-            )
+        for position, (source, consumed) in enumerate(zip(partition.sources, journal.checkpoint.consumed, strict=True)):
+            log = logs.AppendLog(logs.removals_path(journal.folder, position), consumed.removed_bytes)
             for rows, fields, rules in logs.read_removals(log):
                 removals = zip(rows.tolist(), fields, rules or [b""] * len(rows), strict=True)
                 yield encode(_describe_removal(job, source, row, kept, rule.decode()) for row, kept, rule in removals)

@@ -57,7 +57,7 @@ class _End(NamedTuple):
 
 
 _EndsBySource = Sequence[Sequence[_End]]
-"""For each source, the ends of the partitions that cover it."""
+"""The final states of the finished partitions, grouped by the number of each source that they cover."""
 
 
 def make_manifest(job: ResolvedJob, journals: Sequence[Journal]) -> Manifest:
@@ -93,7 +93,7 @@ def make_manifest(job: ResolvedJob, journals: Sequence[Journal]) -> Manifest:
         dropped=dropped,
         counts=_other_counts(ends, totals, shards),
         stopped_by=next((end.report.stopped_by for end in _training(ends) if end.report.stopped_by), None),
-        warnings=list(_warnings(job, ends, shards, totals)),
+        warnings=list(_warnings(job, ends, by_source, shards, totals)),
         tokenizer=plan.tokenizer,
         engine=job.encoder.engine_name if reads_text(job.spec) else "none",
         versions={"tokprep": VERSION, "numpy": version("numpy"), **job.encoder.resolved.facts.versions},
@@ -259,8 +259,9 @@ def _nothing_written(job: ResolvedJob, totals: Counter[str], dropped: dict[str, 
 # Warnings
 
 
-def _warnings(job: ResolvedJob, ends: Sequence[_End], shards: Sequence[Shard], totals: Counter[str]) -> Iterator[str]:
-    by_source = _by_source(ends, len(job.sources))
+def _warnings(
+    job: ResolvedJob, ends: Sequence[_End], by_source: _EndsBySource, shards: Sequence[Shard], totals: Counter[str]
+) -> Iterator[str]:
     if job.plan.compat.reports_inputs:
         yield from map(visible, _warnings_about_inputs(job, by_source))
     yield from _warnings_about_rules(job, by_source)

@@ -155,6 +155,7 @@ class Mixer:
         """Interleave the peeked documents, up to the first due time at which a source would have to read more."""
         due_times = {}
         horizon, first_to_read = math.inf, len(self.sources)
+        # The horizon is the earliest time at which a popped source runs out of peeked documents. It only shrinks.
         # Of a thousand sources, only a few may be due before the horizon. The others stay in the queue.
         while self._queue and self._queue[0] < (horizon, first_to_read):
             _, index = heapq.heappop(self._queue)

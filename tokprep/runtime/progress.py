@@ -114,7 +114,7 @@ class Progress:
 
     @property
     def is_due(self) -> bool:
-        """Whether it is time for an `update`. If not, the caller need not compute the arguments."""
+        """Whether the display is due to be refreshed. Until it is, callers can skip working out their progress."""
         return time.monotonic() >= self._update_due_at
 
     def update(self, tokens: int, fraction: float, phase: Phase | None = None) -> None:

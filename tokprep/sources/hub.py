@@ -33,7 +33,7 @@ _STREAMED_CSV = "datasets table:"  # Streamed with `na_filter=False`, so that a 
 _RECORDS_PER_BATCH = 1000
 
 _first_builders: dict["_Snapshot", Any] = {}
-"""For each data set with several configs, the first `DatasetBuilder` that was loaded. Its class knows them all."""
+"""A cache of one `DatasetBuilder` for each data set, from which `_builder_of` makes those of its other configs."""
 
 # Each of these codes covers several languages. Corpora mean this one by it, and `langcodes` would choose another.
 _PREFERRED_LANGUAGES = {"et": "est", "ff": "fuv", "no": "nob", "ps": "pbt", "qu": "quy", "tl": "tgl", "zh": "zho"}

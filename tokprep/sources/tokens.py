@@ -124,8 +124,9 @@ class Tokens:
             output = outputs.get(path)
             combined.warnings += not_carried_on(self.keep, path, output)
             if output:
-                combined.inputs += self._list_output(output)
-                combined.other_splits += self._other_splits(output)
+                inputs = self._list_output(output)
+                combined.inputs += inputs
+                combined.other_splits += _unread_shards(output, inputs)
                 roots.append(path + "/")
             else:
                 listing = self._list_files(path)
@@ -170,12 +171,6 @@ class Tokens:
                 "If you need them whole, build from the text, or from an output with packer=concat."
             )
         return [input_of(output, shard.entry) for shard in output.split(self.split or "train").shards]
-
-    def _other_splits(self, output: Output) -> list[str]:
-        """Return the paths of the shards that are not read, such as those for validation."""
-        wanted = self.split or "train"
-        others = [shard for shard in output.manifest.shards if wanted not in (shard.split, shard.set_name)]
-        return [f"{output.path}/{shard.file}" for shard in others]
 
     def _list_files(self, path: str) -> Listing:
         wanted = FileFilter([is_token_file, _is_table], self.split)
@@ -235,6 +230,13 @@ def input_of(output: Output, shard: Shard) -> Input:
     stored = shard.files[shard.file]
     file = Input(path=path, size=stored.size, stamp=stored.xxh3) if "://" in path else local_input(path)
     return replace(file, splittable=shard.offset is not None, detail=str(output.path))
+
+
+def _unread_shards(output: Output, inputs: Sequence[Input]) -> list[str]:
+    """Return the paths of an output's shards that are not among the inputs, such as those for validation."""
+    read = {file.path for file in inputs}
+    paths = (f"{output.path}/{shard.file}" for shard in output.manifest.shards)
+    return [path for path in paths if path not in read]
 
 
 def _no_eos_warning(file_tokens: int, eos_id: int | None) -> str:

@@ -48,7 +48,7 @@ class WordCache:
         text_edges = np.cumsum([0, *map(len, texts)])
         is_word_edge = np.append(self._find_cuts(np.frombuffer(joined, np.uint8)), True)
         is_word_edge[text_edges] = True
-        word_edges = np.flatnonzero(is_word_edge)
+        word_edges = np.flatnonzero(is_word_edge)  # These are byte offsets. `id_edges` has the same edges in `ids`.
 
         # Arrow finds the distinct words, so that Python has to look up each only once.
         words = _binary_array(joined, word_edges).dictionary_encode()
