@@ -293,7 +293,7 @@ def _contents(
 
 def _count_tokens_by_source(split: SplitReader) -> dict[str, int]:
     """Count each source's tokens in the index. The manifest has these numbers only for the training split."""
-    sources = split.output.manifest.sources
+    sources = split.manifest.sources
     input_stops = np.array([source.inputs[1] for source in sources])
     tokens = np.zeros(len(sources) + 1)  # The last entry collects the padding.
     for shard in split.shards:

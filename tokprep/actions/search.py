@@ -161,7 +161,7 @@ def search(
                 matches = _search_split(pool, scanner, name)
                 total += matches.count
                 wanted = max_hits - len(first_hits)
-                first_hits += [_describe(split, match, row_length) for match in matches.first[:wanted]]
+                first_hits += [_describe(output, split, match, row_length) for match in matches.first[:wanted]]
                 if matches.uncertain_cuts:
                     warnings.append(_uncertain_cuts_warning(name, matches.uncertain_cuts))
     return SearchResult(
@@ -274,11 +274,11 @@ def _scan_in_workers(pool: Pool, scanner: "_Scanner", split: str) -> Iterator[_S
     yield from (result for _, (result,) in backlog.finished(wait=True))
 
 
-def _describe(split: SplitReader, match: _Match, row_length: int | None) -> Hit:
+def _describe(output: Output, split: SplitReader, match: _Match, row_length: int | None) -> Hit:
     token = match.token
     (shard_range,) = split.shard_ranges(token, token + 1)
     (origin,) = split.origins(token, token + 1)
-    if row_length and not split.output.has_ids:
+    if row_length and not output.has_ids:
         # With `sink=text`, a match is known only by its row. If the row has several documents, it may be in any.
         documents_in_row = np.count_nonzero(~split.segments(token, token + row_length).is_padding)
         if documents_in_row > 1:

@@ -26,7 +26,15 @@ from tokprep.output.journal import published_shards
 from tokprep.output.manifest import MANIFEST, File, Manifest, Shard
 from tokprep.output.plan import Plan
 from tokprep.output.sidecars import Sidecar, sidecars_of
-from tokprep.reading.output import Output, ShardReader, SplitReader, input_is_available, source_configs, source_number
+from tokprep.reading.output import (
+    Output,
+    ShardReader,
+    SplitReader,
+    input_is_available,
+    sink_of,
+    source_configs,
+    source_number,
+)
 from tokprep.runtime import Resources
 from tokprep.runtime.pool import Backlog, Pool
 from tokprep.storage.arrays import npy_header
@@ -169,11 +177,13 @@ def _check_shard(output: Output, shard: Shard) -> list[Problem]:
     with output.local_copy(shard) as local:
         if problems := _check_files(local.store, shard.files):
             return problems
-        reader = ShardReader(local, shard)
+        reader = ShardReader(local.store, local.manifest, shard)
         checks: list[tuple[str, Callable[[ShardReader], str | None]]] = []  # Pairs of a file and its check.
         for sidecar, name in sidecars_of(shard).items():
             checks.append((name, partial(_check_sidecar_size, sidecar, name)))
-        checks += [(shard.index, _check_index), (shard.file, _check_header), (shard.file, _check_ids)]
+        checks += [(shard.index, _check_index), (shard.file, _check_header)]
+        if output.has_ids:
+            checks.append((shard.file, _check_ids))
         for name, check in checks:
             try:
                 fault = check(reader)
@@ -193,10 +203,10 @@ def _check_sidecar_size(sidecar: Sidecar, name: str, shard: ShardReader) -> str 
 
 
 def _check_index(shard: ShardReader) -> str | None:
-    header = shard.output.store.read(shard.entry.index, 0, index.HEADER_BYTES)
+    header = shard.store.read(shard.entry.index, 0, index.HEADER_BYTES)
     if header != npy_header(index.SEGMENT, shard.entry.segments):
         return "has the wrong header"
-    input_count = len(shard.output.manifest.inputs)
+    input_count = len(shard.manifest.inputs)
     tokens = 0
     for segments in shard.segment_blocks():
         if (segments.lengths <= 0).any():
@@ -211,7 +221,7 @@ def _check_index(shard: ShardReader) -> str | None:
 
 def _check_header(shard: ShardReader) -> str | None:
     """Open the data file by its own header or index, as a trainer would, and compare that with the manifest."""
-    sink = shard.output.sink
+    sink = sink_of(shard.manifest)
     expected = shard.ids
     if not sink.describes_itself or expected is None:
         return None
@@ -226,9 +236,7 @@ def _check_header(shard: ShardReader) -> str | None:
 
 
 def _check_ids(shard: ShardReader) -> str | None:
-    if not shard.output.has_ids:
-        return None
-    vocabulary_size = shard.output.manifest.tokenizer.size
+    vocabulary_size = shard.manifest.tokenizer.size
     count = 0
     for block in shard.id_blocks():
         if len(block) and not 0 <= block.min() <= block.max() < vocabulary_size:
@@ -291,7 +299,7 @@ def _check_sample(output: Output, workers: int, trust_remote_code: bool) -> tupl
     by_unit: dict[_InputUnit, list[_StoredSegment]] = {}
     for shard in _evenly_spaced(manifest.shards, _SAMPLED_SHARDS):
         with output.local_copy(shard) as local:
-            for segment in _sample_segments(SplitReader(local, [shard])):
+            for segment in _sample_segments(SplitReader(local.store, local.manifest, [shard])):
                 by_unit.setdefault(segment.unit, []).append(segment)
     if not by_unit:
         if any(_text_transforms(manifest, source.inputs[0]) is None for source in manifest.sources):
@@ -327,7 +335,7 @@ def _evenly_spaced(items: Sequence[Item], max_count: int) -> list[Item]:
 
 def _sample_segments(split: SplitReader) -> Iterator[_StoredSegment]:
     """Pick segments that can be encoded again, from a split of one shard."""
-    manifest = split.output.manifest
+    manifest = split.manifest
     (shard,) = split.shards
     candidates = shard.entry.segments
     if shard.ids is None:  # This format can only be decoded from its start, so take the first segments.

@@ -228,7 +228,7 @@ def _keys_of_version(job: ResolvedJob, earlier: Earlier, output: Output, split: 
     for number in numbers:
         yield from _stored_hashes(reader, number)
     if earlier.by_ids:
-        yield from _id_keys_in_workers(reader, numbers, job.spec.resources.worker_count)
+        yield from _id_keys_in_workers(reader, output.tokenizer().facts, numbers, job.spec.resources.worker_count)
 
 
 def _keep_keys(output: Output, split: str, replaced: set[_ShardContent]) -> None:
@@ -251,9 +251,9 @@ def _stored_hashes(reader: SplitReader, shard_number: int) -> Iterator[Array]:
         yield from hashes.blocks()
 
 
-def _id_keys_in_workers(reader: SplitReader, shard_numbers: set[int], workers: int) -> Iterator[Array]:
+def _id_keys_in_workers(reader: SplitReader, facts: Facts, shard_numbers: set[int], workers: int) -> Iterator[Array]:
     """Yield the hashes of the ids of the documents that begin in some shards of a split."""
-    hash_range = partial(_id_keys, reader, reader.output.tokenizer().facts)
+    hash_range = partial(_id_keys, reader, facts)
     with Pool(workers, hash_range) as pool:
         backlog = Backlog[None](pool)
         for start, stop in reader.work_ranges(_TOKENS_PER_CALL):

@@ -186,7 +186,7 @@ def _id_files_of(reader: SplitReader) -> list[FileArray]:
     id_files = [shard.ids for shard in reader.shards if shard.ids is not None]
     if len(id_files) < len(reader.shards):
         raise TokprepError(
-            f"{reader.output.path} is {reader.output.manifest.format}, which cannot be mapped. Open it with that "
+            f"{reader.store.location} is {reader.manifest.format}, which cannot be mapped. Open it with that "
             "format's reader, such as `datasets` for parquet and jsonl, or build with sink=npy."
         )
     return id_files

@@ -75,8 +75,8 @@ class Output:
 
     @cached_property
     def sink(self) -> type[Sink]:
-        """The class that reads this format back. For a user's format it is `Sink`, which knows only `keep_ids`."""
-        return next((sink for sink in built_in() if sink.format == self.manifest.format), Sink)
+        """The class that reads this format back."""
+        return sink_of(self.manifest)
 
     @cached_property
     def has_ids(self) -> bool:
@@ -119,7 +119,7 @@ class Output:
             raise TokprepError(f"{self.path} has no split named {name}. It has: {few(names, 20)}.")
         for shard in shards:
             self._check_sizes(shard)
-        return SplitReader(self, shards, maps)
+        return SplitReader(self.store, self.manifest, shards, maps)
 
     @contextmanager
     def local_copy(self, shard: Shard) -> Iterator["Output"]:
@@ -194,6 +194,24 @@ class Origin(NamedTuple):
             is_taken = name in ("input", "record", "member", "after_byte")
             fields[f"kept.{name}" if is_taken else name] = value
         return fields
+
+
+def origin_of(
+    manifest: Manifest, input_number: int, record: int, after_byte: int, *, kept: dict[str, Any]
+) -> Origin | None:
+    """Describe the origin that an entry of the index names, or return None if the entry is padding."""
+    if input_number == PADDING:
+        return None
+    path = manifest.inputs[input_number].path
+    member, record = member_of(record)
+    if after_byte and input_is_available(manifest, input_number):
+        source = source_configs(manifest)[source_number(manifest, input_number)]
+        records_are_lines = source["_target_"] != "tokprep.sources.Tokens"
+        if records_are_lines:
+            record += index.lines_before(path, after_byte)
+            after_byte = 0
+    source_name = manifest.sources[source_number(manifest, input_number)].name if _is_mix(manifest) else None
+    return Origin(path, record, member, after_byte, kept, source_name)
 
 
 class Segments(NamedTuple):
@@ -283,6 +301,11 @@ class DocumentBatch:
         return [fields[number - first] for number in self.segment_numbers.tolist()]
 
 
+def sink_of(manifest: Manifest) -> type[Sink]:
+    """Return the class that reads a format back. For a user's format it is `Sink`, which knows only `keep_ids`."""
+    return next((sink for sink in built_in() if sink.format == manifest.format), Sink)
+
+
 class Mappable(Protocol):
     """Something that `MappedFiles` can hold, usually a `FileArray`."""
 
@@ -313,8 +336,9 @@ class MappedFiles:
 class ShardReader:
     """The files of one shard. Tokens are counted from the start of the shard."""
 
-    def __init__(self, output: Output, shard: Shard, maps: MappedFiles | None = None) -> None:
-        self.output = output
+    def __init__(self, store: OutputStore, manifest: Manifest, shard: Shard, maps: MappedFiles | None = None) -> None:
+        self.store = store
+        self.manifest = manifest
         self.entry = shard  # What the manifest says of it.
         self._maps = maps or MappedFiles()
 
@@ -323,19 +347,19 @@ class ShardReader:
         """The ids as an array in the data file, or None if the format encodes them or does not store them."""
         if self.entry.offset is None:
             return None
-        dtype = np.dtype(self.output.manifest.dtype).newbyteorder("<")
-        return self.output.store.array(self.entry.file, dtype, self.entry.offset, self.entry.length)
+        dtype = np.dtype(self.manifest.dtype).newbyteorder("<")
+        return self.store.array(self.entry.file, dtype, self.entry.offset, self.entry.length)
 
     @cached_property
     def sidecars(self) -> dict[Sidecar, FileArray]:
         """The values of each sidecar that the shard has."""
-        opened = {sidecar: sidecar.open(self.output.store, self.entry) for sidecar in sidecars_of(self.entry)}
+        opened = {sidecar: sidecar.open(self.store, self.entry) for sidecar in sidecars_of(self.entry)}
         return {sidecar: values for sidecar, values in opened.items() if values is not None}
 
     @cached_property
     def index(self) -> FileArray:
         """The segments, which every shard has."""
-        return self.output.store.array(self.entry.index, SEGMENTS.dtype, SEGMENTS.header_bytes, self.entry.segments)
+        return self.store.array(self.entry.index, SEGMENTS.dtype, SEGMENTS.header_bytes, self.entry.segments)
 
     def id_blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
         """Yield the ids from `start` up to `stop`, by default all. A format that encodes them is read from its top."""
@@ -346,7 +370,7 @@ class ShardReader:
             return
         with self._local_data_file() as path:
             reached = 0
-            for block in self.output.sink.decode_ids(path):
+            for block in sink_of(self.manifest).decode_ids(path):
                 if reached + len(block) > start:
                     yield block[max(start - reached, 0) : None if stop is None else stop - reached]
                 reached += len(block)
@@ -356,7 +380,7 @@ class ShardReader:
     def texts(self) -> Iterator[str]:
         """Yield the text of each row or document, if the format stores text and no ids."""
         with self._local_data_file() as path:
-            yield from self.output.sink.stored_texts(path) or ()
+            yield from sink_of(self.manifest).stored_texts(path) or ()
 
     def segment_at(self, token: int) -> int:
         """Return the index of the segment that holds a token."""
@@ -395,26 +419,13 @@ class ShardReader:
         entries = self.segments(start, stop).table[["input", "record", "after_byte"]].tolist()
         first = self.segment_at(start)
         all_fields = self.kept_fields(first, first + len(entries))
-        return [self._origin(*entry, fields=fields) for entry, fields in zip(entries, all_fields, strict=True)]
-
-    def _origin(self, input_number: int, record: int, after_byte: int, *, fields: dict[str, Any]) -> Origin | None:
-        if input_number == PADDING:
-            return None
-        manifest = self.output.manifest
-        path = manifest.inputs[input_number].path
-        member, record = member_of(record)
-        if after_byte and input_is_available(manifest, input_number):
-            source = source_configs(manifest)[source_number(manifest, input_number)]
-            records_are_lines = source["_target_"] != "tokprep.sources.Tokens"
-            if records_are_lines:
-                record += index.lines_before(path, after_byte)
-                after_byte = 0
-        source_name = manifest.sources[source_number(manifest, input_number)].name if _is_mix(manifest) else None
-        return Origin(path, record, member, after_byte, fields, source_name)
+        return [
+            origin_of(self.manifest, *entry, kept=fields) for entry, fields in zip(entries, all_fields, strict=True)
+        ]
 
     @contextmanager
     def _local_data_file(self) -> Iterator[Path]:
-        with self.output.store.on_disk([self.entry.file]) as copy:
+        with self.store.on_disk([self.entry.file]) as copy:
             yield inside(copy, self.entry.file)
 
 
@@ -430,22 +441,25 @@ class ShardRange(NamedTuple):
 class SplitReader:
     """Consecutive shards as one sequence of tokens, padding included. `start` and `stop` count those tokens."""
 
-    def __init__(self, output: Output, shards: Sequence[Shard], maps: MappedFiles | None = None) -> None:
-        self.output = output
+    def __init__(
+        self, store: OutputStore, manifest: Manifest, shards: Sequence[Shard], maps: MappedFiles | None = None
+    ) -> None:
+        self.store = store
+        self.manifest = manifest
         self.shard_edges = [0, *accumulate(shard.length for shard in shards)]
         self._entries = shards
         self._maps = maps or MappedFiles()
 
     @cached_property
     def shards(self) -> list[ShardReader]:
-        return [ShardReader(self.output, shard, self._maps) for shard in self._entries]
+        return [ShardReader(self.store, self.manifest, shard, self._maps) for shard in self._entries]
 
     def __len__(self) -> int:
         return self.shard_edges[-1]
 
     def sharing(self, maps: MappedFiles) -> "SplitReader":
         """Return a reader of the same shards that keeps its maps in another cache."""
-        return SplitReader(self.output, self._entries, maps)
+        return SplitReader(self.store, self.manifest, self._entries, maps)
 
     def shard_ranges(self, start: int, stop: int) -> Iterator[ShardRange]:
         """Divide a range among the shards that hold it."""
@@ -540,7 +554,9 @@ class SplitReader:
             while start < stop:
                 if not len(unused):
                     if (block := next(blocks, None)) is None:
-                        raise TokprepError(f"{self.output.path} has too few ids. Find the bad file with action=verify.")
+                        raise TokprepError(
+                            f"{self.store.location} has too few ids. Find the bad file with action=verify."
+                        )
                     unused = block
                 pieces.append(unused[: stop - start])
                 unused = unused[stop - start :]
@@ -560,7 +576,7 @@ class SplitReader:
 
     def _document_batches(self, shard: ShardReader, shard_start: int, start: int, stop: int) -> Iterator[DocumentBatch]:
         """Yield the documents from `start` up to `stop`, which are edges of documents. All begin in `shard`."""
-        tokenizer = self.output.manifest.tokenizer
+        tokenizer = self.manifest.tokenizer
         runs = self.segments(start, stop).runs()
         edges = start + runs.edges
         is_padding = runs.is_padding
@@ -594,7 +610,7 @@ class SplitReader:
         ends_a_shard = np.isin(
             edges[1:], [shard_start + shard.last_document_end() for shard, shard_start, *_ in ranges]
         )
-        row_tokens = self.output.manifest.row_tokens
+        row_tokens = self.manifest.row_tokens
         if not row_tokens:
             return ends_a_shard
         return ends_a_shard | (np.diff(edges) % row_tokens == 0)

@@ -42,7 +42,7 @@ class RowReader:
         self._id_files = id_files
         self._readers = readers
         self._maps = maps
-        self._has_mask = any(isinstance(reader, SplitReader) and reader.output.manifest.has_mask for reader in readers)
+        self._has_mask = any(isinstance(reader, SplitReader) and reader.manifest.has_mask for reader in readers)
         self._file_edges = [0, *accumulate(map(len, id_files))]
         self._reader_edges = [0, *accumulate(map(len, readers))]
 

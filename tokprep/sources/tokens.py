@@ -188,7 +188,7 @@ class Tokens:
         """Read a unit of an output's shard. A record's number is that of its first segment in the shard."""
         split, shard, shard_start = _find_shard(unit.input)
         if file_by_file:
-            split = SplitReader(split.output, [shard])
+            split = SplitReader(split.store, split.manifest, [shard])
             shard_start = 0
         start, stop = _token_range(unit, shard.length)
         for documents in split.documents(shard_start + start, shard_start + stop):
@@ -303,7 +303,7 @@ def _shards_by_file(location: str, version: int) -> dict[str, _ShardInSplit]:
     located = {}
     for name in output.manifest.splits:
         shards = [shard for shard in output.manifest.shards if shard.split == name]
-        split = SplitReader(output, shards)
+        split = SplitReader(output.store, output.manifest, shards)
         for shard, start in zip(shards, split.shard_edges, strict=False):
             located[shard.file] = _ShardInSplit(split, shard, start)
     return located
