@@ -22,7 +22,8 @@ from tokprep.output.logs import origin_in_words
 from tokprep.output.manifest import REMOVED, SourceReport, Split, TokenizerReport
 from tokprep.output.plan import Plan
 from tokprep.output.sidecars import MASK
-from tokprep.reading.output import Output, Span, SplitReader
+from tokprep.reading.output import Output
+from tokprep.reading.readers import Span, SplitReader
 from tokprep.settings import optional_count
 from tokprep.storage.locate import open_store
 from tokprep.storage.store import Location, OutputStore

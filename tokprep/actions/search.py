@@ -36,7 +36,9 @@ import numpy as np
 import xxhash
 
 from tokprep.errors import TokprepError, explained, few, visible
-from tokprep.reading.output import Output, Runs, Segments, Span, SplitReader, batch_bounds
+from tokprep.reading.output import Output
+from tokprep.reading.readers import Span, SplitReader, batch_bounds
+from tokprep.reading.segments import Runs, Segments
 from tokprep.runtime import Resources
 from tokprep.runtime.pool import Backlog, Pool
 from tokprep.settings import count, optional_count

@@ -26,15 +26,9 @@ from tokprep.output.journal import published_shards
 from tokprep.output.manifest import MANIFEST, File, Manifest, Shard
 from tokprep.output.plan import Plan
 from tokprep.output.sidecars import Sidecar, sidecars_of
-from tokprep.reading.output import (
-    Output,
-    ShardReader,
-    SplitReader,
-    input_is_available,
-    sink_of,
-    source_configs,
-    source_number,
-)
+from tokprep.reading.origins import input_is_available, source_configs, source_number
+from tokprep.reading.output import Output
+from tokprep.reading.readers import ShardReader, SplitReader, sink_of
 from tokprep.runtime import Resources
 from tokprep.runtime.pool import Backlog, Pool
 from tokprep.storage.arrays import npy_header

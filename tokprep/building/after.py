@@ -27,7 +27,9 @@ from tokprep.ordering.sorting import Sorter
 from tokprep.output.checkpoint import SPLITS
 from tokprep.output.manifest import MANIFEST, Earlier, Manifest, Shard, TokenizerReport
 from tokprep.output.sidecars import HASHES
-from tokprep.reading.output import Output, SplitReader, source_configs
+from tokprep.reading.origins import source_configs
+from tokprep.reading.output import Output
+from tokprep.reading.readers import SplitReader
 from tokprep.runtime.pool import Backlog, Pool
 from tokprep.sources import Tokens
 from tokprep.storage import durable, fencing

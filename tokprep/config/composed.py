@@ -20,7 +20,8 @@ from tokprep.errors import TokprepError, few, log
 from tokprep.jobspec.identity import LOCAL_KEYS
 from tokprep.jobspec.targets import is_shipped, locate
 from tokprep.output.manifest import Manifest
-from tokprep.reading.output import Output, source_configs
+from tokprep.reading.origins import source_configs
+from tokprep.reading.output import Output
 from tokprep.settings import flatten
 from tokprep.storage.file_names import common_folder, splits_of
 

@@ -11,7 +11,8 @@ import torch
 from torch.utils.data import Dataset
 
 from tokprep.errors import TokprepError, explained, few, log
-from tokprep.reading.output import MappedFiles, Output, SplitReader
+from tokprep.reading.output import Output
+from tokprep.reading.readers import MappedFiles, SplitReader
 from tokprep.reading.rows import BareFileReader, Item, Reader, RowReader
 from tokprep.reading.token_files import check_id_type, is_token_file, open_token_file, with_megatron_suffix
 from tokprep.reading.vocabulary import token_lengths

@@ -25,8 +25,8 @@ from tokprep.errors import TokprepError, few
 from tokprep.hashing import fingerprint, scramble
 from tokprep.reading.dataset import TokenDataset
 from tokprep.reading.interleaving import MAX_POSITIONS, Interleaving
-from tokprep.reading.output import MappedFiles
 from tokprep.reading.permutation import permute
+from tokprep.reading.readers import MappedFiles
 from tokprep.reading.rows import Item, RowReader
 from tokprep.settings import count
 from tokprep.tables import Array

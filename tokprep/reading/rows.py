@@ -1,6 +1,6 @@
 """`RowReader` reads batches of rows for `TokenDataset` and `TokenMix`, which only decide where the rows start.
 
-Plain ids are copied straight out of memory maps. Labels and positions come from the readers in `output.py`.
+Plain ids are copied straight out of memory maps. Labels and positions come from the readers in `readers.py`.
 """
 
 from bisect import bisect_right
@@ -14,7 +14,8 @@ from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from tokprep.output import index
 from tokprep.output.sidecars import MASK
-from tokprep.reading.output import MappedFiles, Segments, SplitReader
+from tokprep.reading.readers import MappedFiles, SplitReader
+from tokprep.reading.segments import Segments
 from tokprep.reading.token_files import open_token_file
 from tokprep.storage.arrays import FileArray
 from tokprep.tables import Array

@@ -15,7 +15,7 @@ import numpy as np
 
 from tokprep.batch import Batch
 from tokprep.errors import TokprepError, first_line
-from tokprep.reading.output import batch_bounds, batch_of
+from tokprep.reading.readers import batch_bounds, batch_of
 from tokprep.settings import check_choice
 from tokprep.sinks.base import TokenFile, built_in
 from tokprep.storage.arrays import FileArray

@@ -12,7 +12,8 @@ import msgspec
 
 from tokprep.errors import TokprepError
 from tokprep.inputs import Note
-from tokprep.reading.output import Output, source_configs
+from tokprep.reading.origins import source_configs
+from tokprep.reading.output import Output
 from tokprep.storage.nesting import MAX_VALUE_DEPTH, nests_deeper_than
 
 LONGEST_FIELD_BYTES = 16 << 10

@@ -23,7 +23,8 @@ from tokprep.inputs import NOT_TRAINED, Input, Listing, Note, Records, Unit
 from tokprep.output.index import exact_origin
 from tokprep.output.manifest import Shard
 from tokprep.output.sidecars import MASK
-from tokprep.reading.output import NO_WAY_TO_READ, Output, SplitReader
+from tokprep.reading.output import NO_WAY_TO_READ, Output
+from tokprep.reading.readers import SplitReader
 from tokprep.reading.token_files import (
     SCAN_TOKENS,
     check_id_type,
