@@ -24,7 +24,7 @@ from tokprep.output.checkpoint import Consumed
 from tokprep.pipeline.reads import BEGINNING, Read
 from tokprep.pipeline.workers.read import read_texts
 from tokprep.sources import Files
-from tokprep.storage.discovery import NoSuchSplit
+from tokprep.storage.file_choice import NoSuchSplit
 from tokprep.storage.file_names import split_name
 from tokprep.storage.input_files import local_input, vanished
 from tokprep.transforms.id_transforms import ShuffleKey

@@ -18,7 +18,8 @@ from tokprep.reading.token_files import check_id_type, is_token_file, open_token
 from tokprep.reading.vocabulary import token_lengths
 from tokprep.settings import count
 from tokprep.storage.arrays import FileArray
-from tokprep.storage.discovery import FileFilter, Paths, clean_paths, list_paths
+from tokprep.storage.discovery import Paths, clean_paths, list_paths
+from tokprep.storage.file_choice import FileFilter
 from tokprep.storage.input_files import is_output
 from tokprep.tables import Array
 

@@ -14,7 +14,8 @@ from tokprep.sources.keep import not_carried_on
 from tokprep.sources.options import FileSource, ReadOptions, TextSource
 from tokprep.sources.readers import FindRanges, cut_unit, may_split, ranges_of, read_unit
 from tokprep.sources.readers.detect import ALONE
-from tokprep.storage.discovery import FileFilter, Paths, clean_paths, list_paths
+from tokprep.storage.discovery import Paths, clean_paths, list_paths
+from tokprep.storage.file_choice import FileFilter
 from tokprep.storage.file_names import archive_type
 
 _FEW_FILES = 8

@@ -17,7 +17,7 @@ from tokprep.sources.conversations import ConversationFields, clean_chat_fields
 from tokprep.sources.field_survey import FieldSurvey
 from tokprep.sources.fields import Fields
 from tokprep.sources.keep import Keep, field_names
-from tokprep.storage.discovery import FileFilter
+from tokprep.storage.file_choice import FileFilter
 from tokprep.storage.file_names import FALLBACK_FORMATS, FORMATS, archive_type, fallback_format_of, format_of
 
 # The keys that only some formats use.

@@ -39,7 +39,8 @@ from tokprep.sources.fields import Fields, Unreadable
 from tokprep.sources.keep import field_names, not_carried_on
 from tokprep.sources.options import ReadOptions
 from tokprep.sources.readers import read_unit
-from tokprep.storage.discovery import FileFilter, Paths, clean_paths, list_paths
+from tokprep.storage.discovery import Paths, clean_paths, list_paths
+from tokprep.storage.file_choice import FileFilter
 from tokprep.storage.file_names import common_folder, format_of, split_name
 from tokprep.storage.input_files import changed, check_unchanged, is_output, local_input, vanished
 from tokprep.tables import Array, Status

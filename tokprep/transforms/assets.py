@@ -18,7 +18,8 @@ from tokprep.hashing import checksum, fingerprint
 from tokprep.inputs import Input
 from tokprep.settings import cache_root
 from tokprep.storage import durable
-from tokprep.storage.discovery import FileFilter, clean_paths, list_paths
+from tokprep.storage.discovery import clean_paths, list_paths
+from tokprep.storage.file_choice import FileFilter
 from tokprep.storage.input_files import local_input
 
 _HUB_MODEL_FILE = re.compile(r"hf://(?!datasets/)(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")

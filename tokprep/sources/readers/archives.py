@@ -14,7 +14,8 @@ from tokprep.sources.options import ReadOptions
 from tokprep.sources.readers.collector import damaged_records
 from tokprep.sources.readers.detect import read_file
 from tokprep.storage.archives import MAX_MEMBERS, Member, in_member, members
-from tokprep.storage.discovery import OF_THE_SPLIT, ChosenFiles, choose_files, no_such_split
+from tokprep.storage.discovery import OF_THE_SPLIT
+from tokprep.storage.file_choice import ChosenFiles, choose_files, no_such_split
 from tokprep.storage.file_names import archive_type, is_hidden
 from tokprep.tables import Status
 
