@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tests.support import slow
 from tests.tokenization.made import SAMPLE, byte_level, llama_like
-from tokprep.tokenization import resolver
+from tokprep.tokenization import engine_checks, resolver
 from tokprep.tokenization.encoder import CharacterScanner, Encoder, StringScanner
 from tokprep.tokenization.engines import ReferenceEngine
 from tokprep.tokenization.fast import LOADERS
@@ -61,7 +61,7 @@ def isolated(pattern):
 def resolved(backend, folder):
     auto = PreTrainedTokenizerFast(tokenizer_object=backend)
     saved = resolver._save(auto, folder, [], None, split_special_tokens=True)
-    resolver.choose_engine(saved, for_chat=False)
+    engine_checks.choose_engine(saved, for_chat=False)
     return saved
 
 
@@ -233,8 +233,8 @@ def test_a_long_text_starts_no_thread_and_a_refused_one_goes_to_the_reference(tm
 
 
 def test_the_probes_catch_what_the_shape_check_lets_through(monkeypatch, tmp_path):
-    monkeypatch.setattr(resolver, "why_not_fast", lambda engine, *_: engine != "gigatoken")
-    monkeypatch.setattr(resolver, "why_not_word_by_word", lambda *_: "it is not to be tried")
+    monkeypatch.setattr(engine_checks, "why_not_fast", lambda engine, *_: engine != "gigatoken")
+    monkeypatch.setattr(engine_checks, "why_not_word_by_word", lambda *_: "it is not to be tried")
     assert "other ids" in resolved(with_tokens(AddedToken("he", single_word=True)), tmp_path / "saved").facts.why_slow
 
 

@@ -7,8 +7,9 @@ A tokenizer is *resolved* once, and the result is cached:
 
 1. `tokenizer.py` has the user's settings. It starts `resolver.py` in a process of its own.
 2. The resolver loads the tokenizer with transformers, or with `native.py` if it is another library's file.
-3. It chooses a fast engine. That must know the tokenizer's shape (`shapes.py`, `word_shapes.py`), and agree with the
-   reference on test texts (`probes.py`). `unicode_mismatches.py` lists the characters on which the two still differ.
+3. It chooses a fast engine (`engine_checks.py`). That must know the tokenizer's shape (`shapes.py`, `word_shapes.py`),
+   and agree with the reference on test texts (`probes.py`). `unicode_mismatches.py` lists the characters on which the
+   two still differ.
 4. It saves the tokenizer with these findings, which `resolved.py` reads.
 
 Workers then use `encoder.py`. `decoder.py` and `token_bytes.py` lead from ids back to text.
