@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from tokprep.hashing import scramble
+from tokprep.sizes import Sizes
 from tokprep.tables import Array, Status, count_up
 
 
@@ -187,11 +188,8 @@ class Damage(Exception):
 UnitId = tuple[int, int]
 """The number of an input, and the index of a unit among those of that input. Tables call that index `piece`."""
 
-# Shuffled orders follow from these, so they may never change. A stride is the size of a unit, in bytes.
-_UNITS_WANTED = 32  # Each part of a job should get about this many units of a source.
-_LOCAL_STRIDES = 64 << 10, 8 << 20  # The minimum and the maximum.
-_REMOTE_STRIDES = 4 << 20, 32 << 20
-
+# Each part of a job should get about this many units of a source. Shuffled orders follow from it: never change it.
+_UNITS_WANTED = 32
 _MAX_UNITS_PER_GROUP = 512
 
 
@@ -290,10 +288,10 @@ class Units:
         return np.append(np.flatnonzero(starts_group), len(self))
 
 
-def share_of_inputs(inputs: Sequence[Input], first: int, stop: int, parts: int = 1) -> Share:
+def share_of_inputs(inputs: Sequence[Input], first: int, stop: int, sizes: Sizes, parts: int = 1) -> Share:
     """Return the share that has all of `inputs[first:stop]`, in units small enough to keep workers and parts busy."""
     files = inputs[first:stop]
-    least, most = _REMOTE_STRIDES if any(file.is_cut_as_remote for file in files) else _LOCAL_STRIDES
+    least, most = sizes.remote_strides if any(file.is_cut_as_remote for file in files) else sizes.local_strides
     ideal = max(sum(file.size for file in files) // (_UNITS_WANTED * parts), 1)
     power_of_two = 1 << (ideal.bit_length() - 1)
     return Share((first, 0), (stop, 0), stride=min(max(power_of_two, least), most))

@@ -1,7 +1,7 @@
 """The sizes and intervals that tune a job.
 
-None of them has any effect on the output's bytes. A user does not set them. Tests pass small ones, so that a
-few kilobytes of input cross every boundary.
+A user does not set them. Tests pass small ones, so that a few kilobytes of input cross every boundary. Only the first
+group has any effect on the output's bytes.
 """
 
 from dataclasses import dataclass
@@ -10,6 +10,16 @@ from dataclasses import dataclass
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
     """How much a job handles at a time, and how long it waits."""
+
+    # Part of the format: the order of documents, and which copy of one stays, follow from these. Never change them.
+    local_strides: tuple[int, int] = (64 << 10, 8 << 20)  # The least and the most bytes in a unit of a local file.
+    remote_strides: tuple[int, int] = (4 << 20, 32 << 20)
+    cleaning_window_documents: int = 2048  # Transforms remove documents from one such window at a time.
+    cleaning_window_tokens: int = 2_000_000
+
+    # Forecasts
+    sample_bytes: int = 3 << 20  # How much is read at each position at which a source is sampled.
+    forecast_margin: float = 1.05  # Tasks encode this multiple of the forecast, which is usually within 2%.
 
     # Encoding
     chunk_bytes: int = 4 << 20  # The text that a worker gives to the tokenizer at a time.

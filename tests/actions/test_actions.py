@@ -208,12 +208,12 @@ def test_the_names_of_a_damaged_shard_and_its_folder_stay_text_on_the_terminal(a
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])
-def test_plan_estimates_from_a_sample(name, monkeypatch):
+def test_plan_estimates_from_a_sample(name, shrink):
     texts = [text * 30 for text in make_texts(1500)]
     content = {"a.jsonl": jsonl, "a.jsonl.gz": lambda t: gzip.compress(jsonl(t), 0), "a.parquet": parquet_of}[name](
         texts
     )
-    monkeypatch.setattr("tokprep.building.sampling._SAMPLE_BYTES", 2 << 20)
+    shrink(sample_bytes=2 << 20)
     found = plan(job(write(name, content), shard_tokens=5_000_000))
     tokens = sum(len(text.encode()) + 1 for text in texts)
     assert found["tokens"] == pytest.approx(tokens, rel=0.1)

@@ -187,8 +187,8 @@ def test_the_disk_holds_few_shards_and_the_manifest_comes_last(remote, monkeypat
 @pytest.mark.parametrize("per_file", [False, pytest.param(True, marks=slow)])
 @pytest.mark.thinned
 @on_the_real_server
-def test_an_empty_machine_goes_on_after_a_kill_at_any_request(remote, short_leases, monkeypatch, per_file):
-    monkeypatch.setattr("tokprep.ordering.stream.CLEANING_WINDOW", (9, 10_000))
+def test_an_empty_machine_goes_on_after_a_kill_at_any_request(remote, short_leases, shrink, per_file):
+    shrink(cleaning_window_documents=9, cleaning_window_tokens=10_000)
     records = [{"id": number, "text": TEXTS[number * 7 % 70]} for number in range(110)]
     write("d/1.jsonl", jsonl(records[:9]) + b"{oops\n" + jsonl(records[9:50] + records[70:80]))
     write("d/2.jsonl", records[50:])

@@ -35,10 +35,10 @@ SETTINGS = {"shard_tokens": 3000, "val_fraction": 0.2, "workers": 1}
 
 
 @pytest.fixture(autouse=True)
-def _corpus_and_short_leases(_work_in_tmp_path, shrink, monkeypatch):
+def _corpus_and_short_leases(_work_in_tmp_path, shrink):
     for number in range(4):
         write(f"d/{number}.jsonl", jsonl(TEXTS[15 * number : 15 * number + 35]) + b"broken\n")
-    monkeypatch.setattr("tokprep.ordering.stream.CLEANING_WINDOW", (9, 10_000))
+    shrink(cleaning_window_documents=9, cleaning_window_tokens=10_000)
     shrink(lease_seconds=0.5, heartbeat_seconds=0.1, bucket_heartbeat_seconds=0.1, slots_per_worker=0)
     shrink(chunk_bytes=2000, slice_bytes=2000, step_bytes=2000)
     yield

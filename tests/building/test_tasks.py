@@ -10,7 +10,6 @@ from tests.interrupting import count_encoding, crashes, run_as_tasks, tasks_of
 from tests.ordering.test_order import mix
 from tests.support import build, cli, contents, job, jsonl, make_texts, plan, slow, texts_in, write
 from tokprep import Job, TokprepError
-from tokprep.building import schedule
 from tokprep.output import journal
 from tokprep.packers import BestFit
 from tokprep.runtime import Resources
@@ -61,8 +60,8 @@ def test_a_mix_without_a_budget_encodes_no_more_of_its_large_source_than_it_last
 
 
 @slow
-def test_the_ordering_encodes_what_an_estimate_fell_short_of(encoded, monkeypatch):
-    monkeypatch.setattr(schedule, "_MARGIN", 0.3)
+def test_the_ordering_encodes_what_an_estimate_fell_short_of(encoded, shrink):
+    shrink(forecast_margin=0.3)
     assert contents(run_as_tasks(job("d", max_tokens=600_000), 2)) == contents(build("d", "one", max_tokens=600_000))
 
 
@@ -106,8 +105,8 @@ def test_damage_is_reported_by_the_ordering_and_only_its_file_is_encoded_again(e
     assert contents("out") == contents(build(source, "expected", shard_tokens=200_000))
 
 
-def test_an_input_that_cannot_be_read_past_the_budget_fails_no_task(encoded, monkeypatch):
-    monkeypatch.setattr(schedule, "_MARGIN", 1e9)
+def test_an_input_that_cannot_be_read_past_the_budget_fails_no_task(encoded, shrink):
+    shrink(forecast_margin=1e9)
     steps = tasks_of(job("d", max_tokens=100), 2)
     Path("d/11.jsonl.gz").rename("aside")
     for step in steps[:-1]:

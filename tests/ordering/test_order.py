@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tests.support import build, ids_in, make_texts, manifest_of, origins_in, texts_in, write
 from tokprep import TokprepError
 from tokprep.inputs import Units, apportion, divide_share, share_of_inputs
+from tokprep.sizes import DEFAULT_SIZES
 from tokprep.sources import Files, Ingredient, Input, Mix, Tokens
 from tokprep.tokenization import Tokenizer
 
@@ -151,7 +152,7 @@ def test_val_tokens_is_exact_whatever_max_tokens_is(shuffle):
 @given(st.lists(st.tuples(st.integers(0, 900_000), st.booleans()), min_size=1, max_size=9), st.integers(1, 12))
 def test_parts_hold_every_unit_once_and_are_balanced(files, parts):
     inputs = [Input(path=str(n), size=size, splittable=splittable) for n, (size, splittable) in enumerate(files)]
-    share = share_of_inputs(inputs, 0, len(inputs), parts)
+    share = share_of_inputs(inputs, 0, len(inputs), DEFAULT_SIZES, parts)
     every, shares = Units(inputs, share), [Units(inputs, one) for one in divide_share(inputs, share, parts)]
     assert [unit for units in shares for unit in units.ids(0, len(units))] == every.ids(0, len(every))
     assert sum(map(bool, shares)) == min(parts, len(every))

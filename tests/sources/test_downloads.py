@@ -35,8 +35,7 @@ BLOCKED = {"X-Error-Message": "Not in your region."}
 
 @pytest.fixture(autouse=True)
 def _small_pieces_and_units(monkeypatch, tmp_path, shrink):
-    shrink(download_piece_bytes=PIECE_BYTES)
-    monkeypatch.setattr("tokprep.inputs._REMOTE_STRIDES", (200_000, 200_000))
+    shrink(download_piece_bytes=PIECE_BYTES, remote_strides=(200_000, 200_000))
     monkeypatch.setenv("TOKPREP_CACHE", str(tmp_path / "cache"))
 
 

@@ -50,11 +50,10 @@ CHOICES = {
 
 
 @pytest.fixture(autouse=True)
-def _small_windows_and_tables(_work_in_tmp_path, monkeypatch, shrink):
+def _small_windows_and_tables(_work_in_tmp_path, shrink):
     for name, texts in (FILES | {"items": [ITEM]}).items():
         write(f"{name}.jsonl", texts)
-    monkeypatch.setattr("tokprep.ordering.stream.CLEANING_WINDOW", (7, 600))
-    shrink(dedup_table_bits=7)
+    shrink(cleaning_window_documents=7, cleaning_window_tokens=600, dedup_table_bits=7)
 
 
 def settings_of(source, packer, limit, **others):

@@ -33,7 +33,6 @@ from tokprep.transforms.documents import Codec, Documents, RecordFields, trained
 
 _SAMPLES_OF_LOCAL = 16
 _SAMPLES_OF_REMOTE = 4
-_SAMPLE_BYTES = 3 << 20
 _MOST_SEARCHED_BYTES = 128 << 20  # For the start of a record, in the middle of a file.
 _EXAMPLE_TOKENS = 48
 _BYTES_FOR_SLOW_TRANSFORMS = 4 << 20  # Of all samples of a source together.
@@ -108,7 +107,7 @@ class Sampler:
         """Measure the source with this number."""
         source = self._job.sources[number]
         inputs = self._job.plan.inputs
-        share = share_of_inputs(inputs, source.first, source.stop)
+        share = share_of_inputs(inputs, source.first, source.stop, self._job.store.sizes)
         units = Units(inputs, share)
         most_samples = _SAMPLES_OF_REMOTE if inputs[source.first].is_remote else _SAMPLES_OF_LOCAL
         weights = _choose_units(units, most_samples)
@@ -213,10 +212,10 @@ class Sampler:
         job = self._job
         source = job.sources[number]
         started = time.process_time()
-        sample = _read_sample(source, unit)
+        sample = _read_sample(source, unit, self._job.store.sizes.sample_bytes)
         if unit.start and not sample.input_bytes:  # No record starts here, as within a large row group.
             unit = unit._replace(start=0)
-            sample = _read_sample(source, unit)
+            sample = _read_sample(source, unit, self._job.store.sizes.sample_bytes)
         reading_seconds = (time.process_time() - started) * len(sample.measured) / max(len(sample.batches), 1)
 
         documents = _documents_in(sample.measured or sample.batches)
@@ -366,15 +365,15 @@ def _weighted_mean(values_and_weights: Sequence[tuple[float, float]]) -> float:
     return float(np.average(values, weights=weights + 1e-9))
 
 
-def _read_sample(source: ResolvedSource, unit: Unit) -> _Sample:
-    """Read some megabytes from the start of a unit, even if that goes past its end."""
+def _read_sample(source: ResolvedSource, unit: Unit, sample_bytes: int) -> _Sample:
+    """Read about `sample_bytes` from the start of a unit, even if that goes past its end."""
     end = unit.start + _MOST_SEARCHED_BYTES if unit.start else unit.input.size
     batches: list[Records] = []
     size = 0
     for records in source.read(unit._replace(end=end)):
         batches.append(records)
         size += sum(map(len, records.texts)) + len(records.texts)
-        has_enough = len(batches) > 1 and max(size, records.position - batches[0].position) >= _SAMPLE_BYTES
+        has_enough = len(batches) > 1 and max(size, records.position - batches[0].position) >= sample_bytes
         if has_enough or _blocks_reading(source, records):
             break
     else:

@@ -47,7 +47,6 @@ Item = TypeVar("Item")
 
 PART_PHASE = "part"
 
-_MARGIN = 1.05  # On a forecast that is usually within 2%.
 _MOST_EPOCHS = 100  # A source that repeats more often is small, and is left to the ordering.
 
 
@@ -116,7 +115,7 @@ def _assign_encoding(job: ResolvedJob, tasks: int) -> int:
             block_folder(job, partition.part).mkdir(exist_ok=True)
             start = journal.checkpoint or partition.first_checkpoint()
             for source in partition.read_sources:
-                work += _reads_to_encode(Forecast(partition, rates), start, source)
+                work += _reads_to_encode(Forecast(partition, rates), start, source, job.store.sizes.forecast_margin)
     lists = _balanced_lists(work, tasks)
     _save_lists(job, "encode", lists)
     return len(lists)
@@ -128,13 +127,15 @@ def _sampled_rates(job: ResolvedJob) -> dict[int, Rates]:
         return {source: sampler.measure(source).rates(job.spec.val_fraction) for source in range(len(job.sources))}
 
 
-def _reads_to_encode(forecast: Forecast, start: Checkpoint, source: int) -> Iterator[tuple[float, _ToEncode]]:
+def _reads_to_encode(
+    forecast: Forecast, start: Checkpoint, source: int, margin: float
+) -> Iterator[tuple[float, _ToEncode]]:
     """Yield the reads of a source from a checkpoint up to where the forecast ends, each after its size in bytes."""
     partition = forecast.partition
     plan = partition.sources[source]
     state = start.sources[partition.position_of(source)]
-    epoch_bytes = min(forecast.epoch_bytes(source) * _MARGIN, partition.input_bytes[source])
-    needed_bytes = forecast.bytes_read(source) * (1 if partition.shuffle.reads_everything else _MARGIN)
+    epoch_bytes = min(forecast.epoch_bytes(source) * margin, partition.input_bytes[source])
+    needed_bytes = forecast.bytes_read(source) * (1 if partition.shuffle.reads_everything else margin)
     cursor = state.stream.reader.cursor
     for epoch in range(state.epoch, math.ceil(min(plan.max_epochs, state.epoch + _MOST_EPOCHS))):
         needed_in_epoch = needed_bytes - epoch * epoch_bytes

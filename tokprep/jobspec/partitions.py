@@ -27,11 +27,11 @@ from tokprep.inputs import Input, Share, Units, apportion, divide_share, share_o
 from tokprep.jobspec.settings import LIMITS, Spec, shuffle_of
 from tokprep.jobspec.sources import ResolvedSource
 from tokprep.ordering.shuffles import SHUFFLES, Shuffle
-from tokprep.ordering.stream import CLEANING_WINDOW
 from tokprep.output.checkpoint import SPLITS, Checkpoint, Extent
 from tokprep.output.manifest import Generation
 from tokprep.output.plan import Partition, Plan, PlannedSource
 from tokprep.sinks import Layout
+from tokprep.sizes import Sizes
 from tokprep.sources import Files, Mix
 from tokprep.storage.file_names import split_name
 
@@ -162,6 +162,10 @@ class Partitioning:
         return {key: getattr(self.spec, key) for key in LIMITS}
 
     @property
+    def sizes(self) -> Sizes:
+        return self.spec.resources.sizes
+
+    @property
     def is_mix(self) -> bool:
         return isinstance(self.spec.source, Mix)
 
@@ -268,7 +272,7 @@ class Partitioning:
 
     def _extra_documents(self, source: int, shuffle: Shuffle) -> int:
         """Return how many documents the windows of the shuffle and the transforms may read ahead of the mix."""
-        window_documents, _ = CLEANING_WINDOW
+        window_documents = self.sizes.cleaning_window_documents
         cleaning_window = window_documents if source in self.transformed_sources else 0
         return shuffle.extra_documents + cleaning_window
 
@@ -363,11 +367,11 @@ def _divide_source(job: Partitioning, inputs: list[Input], source: PlannedSource
     """Return each part's share of a source."""
     parts = job.spec.parts
     if parts == 1:
-        return [share_of_inputs(inputs, source.first, source.stop)]
+        return [share_of_inputs(inputs, source.first, source.stop, job.sizes)]
     if shuffle_of(job.spec).reads_everything:  # Every part reads all units, and keeps a range of the shuffle's keys.
-        share = share_of_inputs(inputs, source.first, source.stop)
+        share = share_of_inputs(inputs, source.first, source.stop, job.sizes)
         return [replace(share, key_range=(part, parts)) for part in range(parts)]
-    share = share_of_inputs(inputs, source.first, source.stop, parts)
+    share = share_of_inputs(inputs, source.first, source.stop, job.sizes, parts)
     units = len(Units(inputs, share))
     if job.is_mix and units < parts:
         raise TokprepError(
@@ -394,7 +398,10 @@ def _by_file(job: Partitioning, plan: Plan) -> list[Partition]:
         heapq.heapreplace(loads, (load + plan.inputs[number].size, part))
     added = [
         Partition(
-            number=number, part=part_of[number], input=number, shares=[share_of_inputs(plan.inputs, number, number + 1)]
+            number=number,
+            part=part_of[number],
+            input=number,
+            shares=[share_of_inputs(plan.inputs, number, number + 1, job.sizes)],
         )
         for number in new_numbers
     ]
@@ -416,7 +423,7 @@ def _validation_sets(
     """Make a partition for each source's own validation set."""
     partitions = []
     for number, source in enumerate(sources):
-        share = replace(share_of_inputs(plan.inputs, source.first, source.stop), held_out_only=True)
+        share = replace(share_of_inputs(plan.inputs, source.first, source.stop, job.sizes), held_out_only=True)
         part = number % job.spec.parts
         partitions.append(
             Partition(number=0, part=part, shares=[share], first_source=number, validates=number, val_tokens=val_tokens)

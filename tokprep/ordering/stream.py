@@ -15,9 +15,6 @@ UNLIMITED = 1 << 62
 WINDOW_TOKENS = 32_000_000
 """A window also closes when it holds this many tokens. Shuffled orders depend on it, so it must never change."""
 
-CLEANING_WINDOW = 2048, 2_000_000
-"""The documents and tokens in the cleaner's window. It decides which copy of a document stays: never change it."""
-
 _PEEK_DOCUMENTS = 16_384
 
 

@@ -19,6 +19,7 @@ from tokprep.pipeline.counts import CHANGED, REMOVED, counts_by_rule, rule_key, 
 from tokprep.pipeline.reader import Reader, StoppedAtDamage
 from tokprep.pipeline.workers.kept import kept_lines
 from tokprep.runtime.block_store import BlockStore
+from tokprep.sizes import Sizes
 from tokprep.tables import Array
 from tokprep.transforms.chain import NamedTransform
 from tokprep.transforms.documents import RULE, SCORE
@@ -38,6 +39,7 @@ class Cleaner(stream.Windowed):
         dedup_indexes: The index of each transform that finds duplicates, by its number.
         store: Has the blocks, from which the kept fields of removed documents are read.
         duplicate_scope: If this is given, only documents that were cleaned with the same scope count as earlier copies.
+        sizes: Has the size of the window.
     """
 
     _STATE_FIELD = "cleaned"
@@ -50,6 +52,7 @@ class Cleaner(stream.Windowed):
         dedup_indexes: Mapping[int, DedupIndex],
         store: BlockStore,
         duplicate_scope: int | None,
+        sizes: Sizes,
     ) -> None:
         self._reader = reader
         self._links = links
@@ -59,7 +62,8 @@ class Cleaner(stream.Windowed):
         self._window_tables: list[Array] = []
         self._blocks_in_use: set[int] = set()
         self._damage: StoppedAtDamage | None = None
-        super().__init__(reader, state, lambda: stream.Window(*stream.CLEANING_WINDOW))
+        window_size = sizes.cleaning_window_documents, sizes.cleaning_window_tokens
+        super().__init__(reader, state, lambda: stream.Window(*window_size))
 
     def peek(self) -> Array | None:
         table = super().peek()

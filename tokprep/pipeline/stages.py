@@ -128,7 +128,9 @@ class Stages:
         """Make the stage that takes out the documents which transforms have removed."""
         if not (links := self.transforms.of_source(source)):
             return reader
-        return Cleaner(reader, state, links, self.dedup_indexes, self.machine.store, partition.plan.duplicate_scope)
+        machine = self.machine
+        scope = partition.plan.duplicate_scope
+        return Cleaner(reader, state, links, self.dedup_indexes, machine.store, scope, machine.sizes)
 
     def shuffle(self, stream: Stream, partition: OpenPartition, source: int, epoch: int, state: StreamState) -> Stream:
         """Make the stage that shuffles a source's documents, if the job shuffles."""
