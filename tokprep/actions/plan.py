@@ -27,7 +27,6 @@ from tokprep.pipeline.counts import REMOVED
 from tokprep.pipeline.workers.block_layout import REFERENCE
 from tokprep.storage.local_store import LocalStore
 from tokprep.storage.store import PLAN, OutputStore
-from tokprep.transforms.duplicates import ByKeys
 
 
 class SourceEstimate(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -208,7 +207,7 @@ def _source_estimate(
         left=round(measurement.fraction_left, 4),
         tokens=round(totals["tokens"] * training_fraction) if totals else None,
         removed={  # A sample has too few pairs of documents to tell how many duplicates there are.
-            link.name: None if isinstance(link.transform, ByKeys) else fraction_of_documents(REMOVED + link.name)
+            link.name: None if link.finds_duplicates else fraction_of_documents(REMOVED + link.name)
             for link in job.transforms.of_source(number)
         },
         effects=measurement.effects,

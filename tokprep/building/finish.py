@@ -21,7 +21,6 @@ from tokprep.output.sidecars import NO_FIELDS
 from tokprep.storage.store import OutputStore
 from tokprep.tokenization.portable import portable_contents
 from tokprep.tokenization.resolved import Resolved
-from tokprep.transforms.duplicates import ByKeys
 
 
 def is_complete(store: OutputStore) -> bool:
@@ -151,7 +150,7 @@ def _describe_removal(job: ResolvedJob, source: int, row: tuple[Any, ...], kept:
     origin, transform_number, match, first_occurrence = row
     link = job.transforms.chosen[transform_number - 1]
     reason, matched = link.transform.explain(match, rule)
-    if isinstance(link.transform, ByKeys):
+    if link.finds_duplicates:
         matched = located(*first_occurrence)
     line = {"transform": link.name, "source": job.sources[source].name, **located(*origin), "reason": reason}
     if rule:

@@ -37,7 +37,6 @@ from tokprep.storage import durable
 from tokprep.storage.arrays import FileArray
 from tokprep.storage.store import OutputStore, inside
 from tokprep.tables import Array, as_bytes
-from tokprep.transforms.duplicates import ByKeys
 
 
 def checkpoints_while(journal: Journal, is_usable: Callable[[Checkpoint], bool]) -> list[Checkpoint]:
@@ -225,7 +224,7 @@ def plan_rewinds(job: ResolvedJob, old_plan: Plan, journals: Sequence[Journal]) 
     """Return the rewinds that take an output from its old plan to the job's. This writes nothing."""
     old_settings = flatten(old_plan.config)
     old_epochs = [old_settings.get(f"{source.title}.max_epochs", 1) for source in job.sources]
-    shares_keys = any(isinstance(link.transform, ByKeys) for link in job.transforms.chosen)
+    shares_keys = any(link.finds_duplicates for link in job.transforms.chosen)
     rewinds: list[Rewind] = []
     for stored, new, journal in zip(old_plan.partitions, job.partitions, journals, strict=False):
         if journal.checkpoint is None:

@@ -12,7 +12,6 @@ from tokprep.jobspec.resolve import ResolvedJob
 from tokprep.ordering.dedup_index import FILTER_BYTES_PER_KEY, RUN_BYTES_PER_KEY
 from tokprep.pipeline.reads import durable_read_bytes
 from tokprep.sizes import Sizes
-from tokprep.transforms.duplicates import ByKeys
 
 _SEE_DOCS = "See Sizing in docs/reference/clusters.md."
 _DENSE_RATES = Rates(tokens=1, records=0.03)  # Single sentences, compressed.
@@ -118,10 +117,7 @@ def _dedup_keys(job: ResolvedJob, forecasts: Sequence[Forecast]) -> float:
     keys = 0.0
     for forecast in forecasts:
         for source in forecast.partition.read_sources:
-            transforms = (link.transform for link in job.transforms.of_source(source))
-            # A transform's `shape` is its keys for each document, and the words in each key.
-            keys_per_document = sum(transform.shape[0] for transform in transforms if isinstance(transform, ByKeys))
             input_bytes = min(forecast.bytes_read(source), forecast.epoch_bytes(source))
             documents = input_bytes * forecast.rates_of(source).records * forecast.partition.encoded_fraction
-            keys += documents * keys_per_document
+            keys += documents * job.transforms.keys_per_document(source)
     return keys

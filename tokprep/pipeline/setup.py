@@ -33,7 +33,6 @@ from tokprep.sinks import RawShard
 from tokprep.storage.labelled_folders import label_as_output, label_as_scratch
 from tokprep.storage.remote import links
 from tokprep.storage.store import BLOCK_FOLDERS, WORK
-from tokprep.transforms.duplicates import ByKeys
 
 
 def block_folder(job: ResolvedJob, part: int) -> Path:
@@ -124,22 +123,21 @@ def _schema(job: ResolvedJob) -> Schema:
 
 def _dedup_indexes(job: ResolvedJob, machine: Machine, journals: Sequence[Journal]) -> dict[int, DedupIndex]:
     """Load the index of each transform that finds duplicates. Such a job has only one part."""
-    shapes = [link.transform.shape for link in job.transforms.chosen if isinstance(link.transform, ByKeys)]
-    all_keys_per_document = sum(keys for keys, _ in shapes)
+    shapes = job.transforms.key_shapes
+    all_keys_per_document = sum(keys for keys, _ in shapes.values())
     filter_bytes = job.spec.resources.memory_bytes // 2  # The rest is for the workers, and for the page cache.
     indexes = {}
-    for link in job.transforms.chosen:
-        if isinstance(link.transform, ByKeys):
-            # The partitions append to one log, one after another. So the largest committed length is the latest.
-            sizes = [journal.checkpoint.owners[link.number] for journal in journals if journal.checkpoint]
-            indexes[link.number] = DedupIndex(
-                job.store.path(key_log_name(link.number)),
-                max(sizes, default=0),
-                link.transform.shape,
-                machine.store.spill / f"keys-{link.number}",
-                table_bits=machine.sizes.dedup_table_bits,
-                filter_bytes=filter_bytes * link.transform.shape[0] // all_keys_per_document,
-            )
+    for number, shape in shapes.items():
+        # The partitions append to one log, one after another. So the largest committed length is the latest.
+        sizes = [journal.checkpoint.owners[number] for journal in journals if journal.checkpoint]
+        indexes[number] = DedupIndex(
+            job.store.path(key_log_name(number)),
+            max(sizes, default=0),
+            shape,
+            machine.store.spill / f"keys-{number}",
+            table_bits=machine.sizes.dedup_table_bits,
+            filter_bytes=filter_bytes * shape[0] // all_keys_per_document,
+        )
     return indexes
 
 

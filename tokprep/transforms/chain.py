@@ -41,6 +41,11 @@ class NamedTransform(NamedTuple):
         """The name of the column that holds its scores, if it gives any."""
         return None if self.transform.threshold_score is None else f"{SCORE}{self.number}"
 
+    @property
+    def finds_duplicates(self) -> bool:
+        """Whether it compares documents with each other, so that its verdict depends on all that came before."""
+        return isinstance(self.transform, ByKeys)
+
     def is_reached(self, removed_by: Array) -> Array:
         """Tell which documents come to this transform, as no earlier one has removed them."""
         return (removed_by == 0) | (removed_by >= self.number)
@@ -89,6 +94,15 @@ class Transforms:
     def of_source(self, source: int) -> list[NamedTransform]:
         """Return the transforms that apply to one source."""
         return [link for link in self.chosen if source in link.sources]
+
+    @property
+    def key_shapes(self) -> dict[int, tuple[int, int]]:
+        """The `ByKeys.shape` of each transform that finds duplicates, by the transform's number."""
+        return {link.number: link.transform.shape for link in self.chosen if isinstance(link.transform, ByKeys)}
+
+    def keys_per_document(self, source: int) -> int:
+        """Return how many keys each document of a source adds to the indexes that find duplicates."""
+        return sum(self.key_shapes[link.number][0] for link in self.of_source(source) if link.finds_duplicates)
 
     def chunk_schema(self, id_type: np.dtype[Any]) -> Schema:
         """Return the schema of a batch as `apply` returns it, and as the cache holds it."""
