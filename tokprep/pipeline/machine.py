@@ -62,12 +62,17 @@ class SliceWriter:
     """What becomes of each slice of a shard: it is written now, or saved for a task on another machine to write."""
 
     write: Callable[[RawShards, Slice], None]  # A worker calls it.
-    needs_durable_blocks: bool  # Whether a slice still refers to its blocks after this process has ended.
+    saves_slices: bool
+
+    @property
+    def needs_durable_blocks(self) -> bool:
+        """Whether a slice still refers to its blocks after this process has ended, as a saved one does."""
+        return self.saves_slices
 
     @classmethod
     def now(cls, machine: Machine) -> "SliceWriter":
-        return cls(machine.gatherer.write, needs_durable_blocks=False)
+        return cls(machine.gatherer.write, saves_slices=False)
 
     @classmethod
     def for_tasks(cls) -> "SliceWriter":
-        return cls(saved_slices.save, needs_durable_blocks=True)
+        return cls(saved_slices.save, saves_slices=True)

@@ -196,7 +196,7 @@ class Stages:
         """Check that an open shard has all that is committed. Write its saved slices, unless more are to be saved."""
         if not saved_slices.waiting(raw, shard):
             raw.check(shard)
-        elif not self.slice_writer.needs_durable_blocks:
+        elif not self.slice_writer.saves_slices:
             for _ in write_saved_slices(self.machine, [(raw, shard)]):
                 pass
             saved_slices.clear(raw, shard)
@@ -214,7 +214,7 @@ class Stages:
         """Return how many tokens the selector should put into one step."""
         sizes = self.machine.sizes
         # Each slice of a global shuffle opens every block, and each saved slice is a file. So those are made large.
-        is_large = plan.shuffle.reads_everything or self.slice_writer.needs_durable_blocks
+        is_large = plan.shuffle.reads_everything or self.slice_writer.saves_slices
         tokens = (sizes.slice_bytes if is_large else sizes.step_bytes) // self.layout.dtype.itemsize
         if self.packing.by_window and self.layout.shard_tokens:
             # Only packing tells where a shard ends, so a step cannot stop there. It is kept to a shard's size instead.
