@@ -243,6 +243,15 @@ def test_a_key_that_the_format_does_not_use_is_named(name, content, setting, for
     assert f"source.{setting.partition('=')[0]} has no effect on this file, which is read as {format_name}." in message
 
 
+def test_a_key_that_only_some_files_need_asks_for_nothing():
+    write("d/a.csv", b"id,body\n1,a\n")
+    write("d/b.txt", b"b")
+    documents, message = typed("source.path=d", "source.text_key=body")
+    assert documents == ["a", "b"]
+    assert "b.txt" in message
+    assert "If you set it for other files, there is nothing to do." in message
+
+
 def test_a_glob_takes_a_file_whose_name_only_looks_like_metadata():
     for name in ("main.py", "readme.py", "docs/README_maker.py", "README.md", "main.py.bak"):
         write(f"d/{name}", name.encode())

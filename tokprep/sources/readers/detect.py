@@ -205,11 +205,15 @@ def _problem_with(head: bytes, file_format: str | None, options: ReadOptions) ->
 
 
 def _unused_key_warnings(file_format: str, options: ReadOptions) -> list[str]:
-    """Return a warning for each key that the user has set, and that has no effect on this format."""
+    """Return a warning for each key that the user has set, and that has no effect on this format.
+
+    A reader sees only one file, so it cannot tell whether the source's other files need the key.
+    """
     title, used_keys = _FORMATS[file_format]
     return [
         f"source.{key} has no effect on this file, which is read as {title}. "
-        "If the file has another format, name that in source.format"
+        "If you set it for other files, there is nothing to do. "
+        "If this file has another format, name that in source.format"
         for key in options.changed_keys
         if key not in used_keys
     ]
