@@ -14,7 +14,8 @@ from tests.support import build, cli, inspect, job, manifest_of, plan, slow, tex
 from tests.transforms.planting import removed_in
 from tokprep import Job, TokprepError
 from tokprep.actions.html import write_page, write_plan_page
-from tokprep.transforms import Classifier, Language
+from tokprep.sources import Files, Mix
+from tokprep.transforms import Classifier, GopherRepetition, Language
 
 WORDS = {
     "eng_Latn": ["the", "and", "of", "river", "stone", "house", "garden", "light", "water", "morning"],
@@ -200,3 +201,28 @@ def test_the_fineweb_recipe_takes_wet_files_to_clean_documents(models):
     assert [line["transform"] for line in removed_in("out")] == order
     expected = {"text": f"{good}\nWrite to email@example.com for more.", "url": "https://a.example/"}
     assert json.loads(Path("out/train_000000.jsonl").read_text()) == expected
+
+
+def warnings_of_rules(models, keep, lang):
+    write("a.jsonl", ["the and of river"])
+    transforms = [Language(model=models / "long.bin", keep=keep), GopherRepetition()]
+    warnings = plan(job("a.jsonl", transform=transforms, lang=lang))["sources"][0]["warnings"]
+    return " ".join(warning for warning in warnings if "rules for English" in warning)
+
+
+def test_the_rule_sets_go_by_the_languages_that_are_kept(models):
+    assert warnings_of_rules(models, ["eng_Latn"], "zh") == ""
+    french = warnings_of_rules(models, ["__label__fra_Latn"], "en")
+    assert "transform.language.keep is fra_Latn" in french
+    assert "such as fra_Latn.yml" in french
+    assert "will remove good text in fr, zh, which" in warnings_of_rules(models, ["en", "fr", "zh"], None)
+    with pytest.raises(TokprepError, match=r"transform\.language\.keep is zh.*cmn_Hani\.yml"):
+        warnings_of_rules(models, ["zh"], "en")
+
+
+def test_the_rule_sets_ignore_the_languages_of_other_sources(models):
+    path = write("a.jsonl", ["the and of river"])
+    mix = Mix(sources={name: Files(path=path) for name in ("english", "chinese")})
+    chinese = Language(model=models / "long.bin", keep=["zh"], sources=["chinese"])
+    findings = plan(job(mix, transform=[chinese, GopherRepetition(sources=["english"])], lang="en"))
+    assert "rules for English" not in str(findings)

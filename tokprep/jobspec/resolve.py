@@ -37,7 +37,7 @@ from tokprep.storage import credentials
 from tokprep.storage.store import WORK, OutputStore
 from tokprep.tokenization.encoder import Encoder
 from tokprep.transforms.base import Context, IdTransform
-from tokprep.transforms.chain import NamedTransform, Transforms
+from tokprep.transforms.chain import NamedTransform, Transforms, languages_of
 from tokprep.transforms.exclusions import Exclusions
 from tokprep.transforms.id_transforms import HoldOut, Overflow, SeparatorFirst, ShuffleKey
 
@@ -122,8 +122,10 @@ class ResolvedJob:
         spec = self.spec
         names = list(ingredients(spec))
         links = []
-        for number, (name, transform) in enumerate(transforms_of(spec).items(), 1):
-            context = Context(name, self.encoder.resolved, self.plan.config["transform"][name], spec.lang)
+        chain = transforms_of(spec)
+        for number, (name, transform) in enumerate(chain.items(), 1):
+            languages = languages_of(transform.sources or names, chain.values(), spec.lang)
+            context = Context(name, self.encoder.resolved, self.plan.config["transform"][name], spec.lang, languages)
             links.append(
                 NamedTransform(number, name, transform.prepared(context), _source_numbers(transform.sources, names))
             )

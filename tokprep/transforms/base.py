@@ -18,6 +18,13 @@ RecordLocation = dict[str, Any]
 """Where a record is in the input, in the form that removed.log has."""
 
 
+class ChosenLanguage(NamedTuple):
+    """A language that the user has asked for."""
+
+    code: str  # Such as "fr" or "fra_Latn".
+    key: str  # The config key that names it.
+
+
 class Context(NamedTuple):
     """What a job tells a transform when it prepares it."""
 
@@ -25,6 +32,7 @@ class Context(NamedTuple):
     tokenizer: Resolved
     saved_settings: Mapping[str, Any] | None = None  # The transform's config, as the output has stored it.
     lang: str | None = None  # The job's.
+    languages: Sequence[ChosenLanguage] = ()  # Those in which the job wants the documents that this transform gets.
 
 
 @dataclass(kw_only=True)
@@ -60,6 +68,11 @@ class Transform:
     @property
     def needed_fields(self) -> Sequence[str]:
         """The fields of a record without which it cannot work. They have to be in `source.keep`."""
+        return ()
+
+    @property
+    def kept_languages(self) -> Sequence[ChosenLanguage]:
+        """The only languages that it lets through, if its own settings name any."""
         return ()
 
     @property

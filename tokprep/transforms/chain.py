@@ -1,6 +1,6 @@
 """Names and checks a job's transforms, and runs them in order on each chunk."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from tokprep.batch import MASK, Batch, Column, Schema
 from tokprep.errors import TokprepError, few
 from tokprep.output.describing import describe
 from tokprep.tables import Array, Status
-from tokprep.transforms.base import ChunkOrigin, IdTransform, Transform
+from tokprep.transforms.base import ChosenLanguage, ChunkOrigin, IdTransform, Transform
 from tokprep.transforms.documents import RULE, SCORE, Documents, with_mask
 from tokprep.transforms.duplicates import ByKeys
 from tokprep.transforms.exclusions import Exclusions
@@ -189,6 +189,17 @@ def _as_transform(given: object, key: str) -> Transform:
         f"{key} holds {few([repr(given)])}, which is no transform. Choose some as in 'transform=[length,dedup]', "
         "or in Python as in transform=[Dedup(), a_function]."
     )
+
+
+def languages_of(sources: Iterable[str], chain: Collection[Transform], lang: str | None) -> list[ChosenLanguage]:
+    """Return the languages that a job wants of some sources: those that a transform keeps, or else the job's `lang`."""
+    job_languages = [ChosenLanguage(lang, "lang")] if lang else []
+    languages = []
+    for source in sources:
+        its_transforms = [transform for transform in chain if transform.sources is None or source in transform.sources]
+        kept = [language for transform in its_transforms for language in transform.kept_languages]
+        languages += kept or job_languages
+    return list(dict.fromkeys(languages))
 
 
 def check_chain(chain: Mapping[str, Transform], mix: Sequence[str] | None, parts: int, chats: Sequence[str]) -> None:

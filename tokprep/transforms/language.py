@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tokprep.errors import TokprepError
 from tokprep.settings import PATH, TEXTS
 from tokprep.sources.hub import likely_language_names
-from tokprep.transforms.base import Context
+from tokprep.transforms.base import ChosenLanguage, Context
 from tokprep.transforms.scoring import Scoring, bare
 
 _GLOTLID = "hf://cis-lmu/glotlid/model_v3.bin"
@@ -44,6 +44,10 @@ class Language(Scoring):
             raise TokprepError(
                 f"{self.given_name} needs a language to keep. Set lang=fr, or '{self.key('keep')}=[fr,de]'."
             )
+
+    @property
+    def kept_languages(self) -> Sequence[ChosenLanguage]:
+        return [ChosenLanguage(bare(code), self.key("keep")) for code in self.keep or ()]
 
     def choose_labels(self, labels: Sequence[str], context: Context) -> list[str]:
         chosen = []

@@ -15,11 +15,11 @@ from typing import ClassVar, Literal, NamedTuple, Self
 import msgspec
 import numpy as np
 
-from tokprep.errors import TokprepError, first_line
+from tokprep.errors import TokprepError, few, first_line
 from tokprep.settings import PATH, check_flags, count
 from tokprep.sources.hub import likely_language_names
 from tokprep.transforms import assets
-from tokprep.transforms.base import Context, Transform
+from tokprep.transforms.base import ChosenLanguage, Context, Transform
 from tokprep.transforms.characters import classes
 from tokprep.transforms.documents import Documents
 from tokprep.transforms.splitter import Jieba, Splitter, WordTable
@@ -112,8 +112,8 @@ class RuleSet(Transform):
             ready.splitter = ready._splitter_of_file(self.limits)
             ready._file = ready._read_file(self.limits)
             limits |= self.limits_in(ready._file)
-        elif context.lang:
-            ready._warnings = ready._check_language(context.lang)
+        else:
+            ready._warnings = ready._check_languages(context.languages)
         limits |= {key: getattr(self, key) for key in self.rules if getattr(self, key) != "auto"}
         ready._limit_of = {key: self._as_number(key, limit) for key, limit in limits.items()}
         classes()  # The table is then built once, and not in each worker.
@@ -194,19 +194,20 @@ class RuleSet(Transform):
             return Jieba()
         return _SPLITTERS.get(name["language"], Splitter())
 
-    def _check_language(self, lang: str) -> list[str]:
-        """Warn if English limits are used on another language. Refuse them where they would remove every document."""
-        import langcodes
-
-        try:
-            language = langcodes.get(lang).maximize()
-        except (LookupError, ValueError):
+    def _check_languages(self, languages: Sequence[ChosenLanguage]) -> list[str]:
+        """Warn if English limits are used on other languages. Refuse them where they would remove every document."""
+        foreign = {language: script for language in languages if (script := _script_unless_english(language.code))}
+        if not foreign:
             return []
-        script = str(language.script)
-        self._refuse_if_without_spaces(script, f"lang={lang}")
-        if language.language == "en":
-            return []
-        problem = f"{self.given_name} has rules for English, and lang is {lang}. {self._remedy_for_language(lang)}"
+        (code, key), script = next(iter(foreign.items()))
+        if len(languages) > 1:
+            return [
+                f"{self.given_name} has rules for English, and will remove good text in "
+                f"{few(language.code for language in foreign)}, which {key} asks for. Build each language in a job of "
+                f"its own, or leave {self.given_name} out."
+            ]
+        self._refuse_if_without_spaces(script, f"{key}={code}")
+        problem = f"{self.given_name} has rules for English, and {key} is {code}. {self._remedy_for_language(code)}"
         if script in _CHINESE_SCRIPTS:
             raise TokprepError(problem)
         return [problem]
@@ -222,6 +223,21 @@ class RuleSet(Transform):
                 f"{self.given_name} cannot find the words of {setting}, whose script has no spaces. Of such scripts, "
                 f"it splits only Chinese. Leave {self.given_name} out, or filter with a function of your own."
             )
+
+
+def _script_unless_english(code: str) -> str | None:
+    """Return the script in which a language is written, or None if the code is unknown or stands for English.
+
+    >>> [_script_unless_english(code) for code in ("fr", "cmn_Hani", "eng_Latn", "not a code")]
+    ['Latn', 'Hani', None, None]
+    """
+    import langcodes
+
+    try:
+        language = langcodes.get(code).maximize()
+    except (LookupError, ValueError):
+        return None
+    return None if language.language == "en" else str(language.script)
 
 
 def count_copies(items: Sequence[str]) -> tuple[int, int]:
