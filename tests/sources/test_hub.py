@@ -198,6 +198,14 @@ def test_a_cards_filters_apply_as_in_datasets(here, filters):
     assert 0 < len(expected) < 30
 
 
+@pytest.mark.parametrize("card", [{}, {"filters": [["score", ">=", 3]]}], ids=["plain", "with filters"])
+def test_a_misspelt_field_of_where_is_named(here, card):
+    files = {"train.parquet": parquet_of([{"text": "a", "score": 4, "meta": {"lang": "fr"}}])}
+    here.commit("a/b", files, {"default": "*.parquet"}, **card)
+    with pytest.raises(TokprepError, match=r"Did you mean meta\.lang\?"):
+        build(Hub(name="a/b", where="meta.lnag==fr"))
+
+
 def test_the_configs_of_one_data_set_share_one_reading_of_its_card(here):
     configs = {"fra_Latn": "x/*", "deu_Latn": "y/*", "spa_Latn": "z/*"}
     commit = here.commit("a/b", {f"{folder}/0.csv": b"text\nword\n" for folder in "xyz"}, configs, sep="|")

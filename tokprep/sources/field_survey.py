@@ -7,7 +7,7 @@ A new job therefore reads a small sample first, and looks at which fields its re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, Self
 
 from tokprep.errors import TokprepError, few, log, visible
 from tokprep.inputs import Input, Note, Records, Unit
@@ -40,6 +40,11 @@ class FieldSurvey(Fields):
         self._seen_fields: dict[str, None] = {}  # Dotted paths, in the order in which they were met.
         self._record_count = 0
         self._any_passes = False
+
+    def with_filters(self, filters: list[Any]) -> Self:
+        """Return this survey itself. A copy would keep its findings to itself, and `sample` would never have enough."""
+        self.filters = filters
+        return self
 
     def text_columns(self, names: Collection[str]) -> list[str]:
         return self._original.text_columns(names)

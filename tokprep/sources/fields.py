@@ -7,10 +7,11 @@ something else out of a record.
 `Fields.documents` defines the result. The readers' bulk paths are only faster ways to get the same.
 """
 
+import copy
 import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from tokprep.errors import few
 from tokprep.inputs import REPLACED, Damage, Note
@@ -71,6 +72,12 @@ class Fields:
         self.replaces = replaces
         self.filters: list[Any] = []  # The row filters in a Hub data set's card, in pyarrow's notation.
         self.keep: Keep | None = None
+
+    def with_filters(self, filters: list[Any]) -> Self:
+        """Return the fields for a file to which a Hub data set's card applies these row filters."""
+        fields = copy.copy(self)
+        fields.filters = filters
+        return fields
 
     @cached_property
     def plain_keys(self) -> tuple[str, ...]:

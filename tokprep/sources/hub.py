@@ -7,7 +7,6 @@ Each input's `detail` records which of the two applies. For a streamed file, it 
 "datasets:en". For any other file, it is the card's reading options as JSON, or empty if there are none.
 """
 
-import copy
 import dataclasses
 import json
 from collections.abc import Collection, Iterator
@@ -129,8 +128,7 @@ class Hub(FileSource):
     def _options_for(self, file: Input) -> ReadOptions:
         """Combine the user's reading options with those of the card. The user's delimiter wins."""
         card_options = json.loads(file.detail or "{}")
-        fields = copy.copy(self.fields)
-        fields.filters = card_options.get("filters", [])
+        fields = self.fields.with_filters(card_options.get("filters", []))
         delimiter = card_options.get("delimiter", "auto") if self.delimiter == "auto" else self.delimiter
         return dataclasses.replace(self._options, fields=fields, delimiter=delimiter)
 
