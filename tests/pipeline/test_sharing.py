@@ -93,10 +93,10 @@ def test_every_worker_runs_the_transforms():
 def test_the_cutter_parses_no_line_that_it_can_count(monkeypatch):
     parse = RawLines.parse
 
-    def counting(self, fields):
+    def counting(self):
         with open(f"parsed-{os.getpid()}", "a") as file:
             file.write("." * len(self.texts))
-        return parse(self, fields)
+        return parse(self)
 
     monkeypatch.setattr(RawLines, "parse", counting)
     build(gzipped(), workers=3, transform=Function(note_process))
@@ -138,6 +138,23 @@ def test_conversations_are_shared(name, portions):
     template = "{% for message in messages %}<{{ message.role }}>{{ message.content }}{{ eos_token }}{% endfor %}"
     tokenizer = Tokenizer(name="bytes", chat_template=str(write("template.jinja", template.encode())))
     assert_same_as_one_worker(Files(path=gzipped(content, name), chat=True), tokenizer=tokenizer, shuffle="global")
+    assert portions() > 3
+
+
+def test_a_condition_goes_along_to_the_worker_that_parses(portions):
+    path = gzipped(jsonl([{"text": text, "score": number % 3} for number, text in enumerate(TEXTS)]))
+    assert texts_in(build(Files(path=path, where="score==1"), workers=3)) == TEXTS[1::3]
+    assert portions() > 3
+
+
+class Shouting(Files):
+    def read(self, unit):
+        for batch in super().read(unit):
+            yield Records([text.upper() for text in batch.texts])
+
+
+def test_a_subclass_gets_parsed_batches_from_the_read_that_it_overrides(portions):
+    assert texts_in(build(Shouting(path=gzipped()), workers=3)) == [text.encode().upper().decode() for text in TEXTS]
     assert portions() > 3
 
 

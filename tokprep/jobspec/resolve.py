@@ -31,7 +31,7 @@ from tokprep.output.plan import Plan
 from tokprep.output.raw import RawShards
 from tokprep.packers import Packing
 from tokprep.sinks import Layout
-from tokprep.sources import Files, Hub, Mix, Tokens
+from tokprep.sources import Files, Mix, Tokens
 from tokprep.sources.options import TextSource
 from tokprep.storage import credentials
 from tokprep.storage.store import WORK, OutputStore
@@ -72,7 +72,7 @@ class ResolvedJob:
                 name=planned.name,
                 title=f"source.sources.{planned.name}" if mix else "The source",
                 stage=entry.source,
-                cut=self._cutter(entry.source),
+                read_unit=self._reader_for(entry.source),
                 render=self._renderer_for(entry.source),
                 first=planned.first,
                 stop=planned.stop,
@@ -237,7 +237,7 @@ class ResolvedJob:
             return partial(self._renderer.render_batch, trains_all=stage.train_on == "all")
         return None
 
-    def _cutter(self, stage: Source | Tokens) -> Callable[[Unit], Iterator[Records]]:
+    def _reader_for(self, stage: Source | Tokens) -> Callable[[Unit], Iterator[Records]]:
         """Return the function that yields the batches of one unit of a source."""
         if isinstance(stage, Files):
             # Listing a source registers the secrets in its URLs. A part may list nothing, so that is done here too.
@@ -245,8 +245,6 @@ class ResolvedJob:
         if isinstance(stage, Tokens):
             facts = self.encoder.resolved.facts
             return partial(stage.read_ids, tokenizer=facts, file_by_file=self.spec.per_file, has_mask=self.has_mask)
-        if type(stage) is Files or type(stage) is Hub:  # A user's subclass may have a `read` of its own.
-            return stage._cut
         return stage.read
 
 

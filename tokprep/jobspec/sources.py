@@ -9,9 +9,7 @@ from tokprep.inputs import Input, Records, Source, Unit
 from tokprep.output.checkpoint import Counts
 from tokprep.output.manifest import Kind
 from tokprep.sources import Tokens
-from tokprep.sources.fields import Fields
-from tokprep.sources.options import TextSource
-from tokprep.sources.readers.jsonl import RawLines
+from tokprep.sources.readers.raw import parsed, unparsed
 from tokprep.storage.file_names import kind_of
 from tokprep.tables import Array
 
@@ -26,7 +24,7 @@ class ResolvedSource:
     name: str
     title: str  # What a sentence calls it: "The source", or "source.sources.NAME" in a mix.
     stage: Source | Tokens
-    cut: Callable[[Unit], Iterator[Records]]  # Yields a unit's batches, for `parse`. Tokens come out of it as bytes.
+    read_unit: Callable[[Unit], Iterator[Records]]  # The stage's own reading. Tokens come out of it as bytes.
     render: Callable[[Records], None] | None  # For a source of conversations, gives each its text.
     first: int  # Its inputs are `plan.inputs[first:stop]`.
     stop: int
@@ -39,24 +37,16 @@ class ResolvedSource:
         """Yield a unit's documents, ready for the transforms."""
         return map(self.parse, self.cut(unit))
 
+    def cut(self, unit: Unit) -> Iterator[Records]:
+        """Yield a unit's batches, and leave as much as possible to `parse`, which any process may do."""
+        return unparsed(self.read_unit(unit))
+
     def parse(self, records: Records) -> Records:
         """Do the rest of the reading for a batch from `cut`. It may have been parsed, but not rendered, before."""
-        if isinstance(records, RawLines):
-            records = records.parse(self._fields)
+        records = parsed(records)
         if self.render:
             self.render(records)
         return records
-
-    def countable(self, records: Records) -> Records:
-        """Return a batch from `cut` in a form that has as many texts as `parse` will give."""
-        if isinstance(records, RawLines) and not records.have_one_entry_each(self._fields):
-            return records.parse(self._fields)
-        return records
-
-    @property
-    def _fields(self) -> Fields:
-        assert isinstance(self.stage, TextSource)
-        return self.stage.fields
 
     @property
     def is_tokenized(self) -> bool:

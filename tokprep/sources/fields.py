@@ -9,8 +9,8 @@ something else out of a record.
 
 import copy
 import re
-from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any, Self
 
 from tokprep.errors import few
@@ -59,6 +59,20 @@ class Fields:
 
     takes_whole_columns = False
     """Whether all of a nested Parquet column is needed, and not only the texts within it."""
+
+    _make_again: Callable[[], Self]
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        fields = super().__new__(cls)
+        fields._make_again = partial(cls, *arguments, **keywords)
+        return fields
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the constructor's arguments, as a compiled condition or a subclass's cache cannot be pickled.
+
+        An unparsed batch takes its fields along to another process.
+        """
+        return self._make_again, (), {"filters": self.filters, "keep": self.keep}
 
     def __init__(
         self, text_key: str | Sequence[str], join: str | None, where: str | None, max_bytes: int, replaces: bool = False

@@ -12,7 +12,7 @@ from tokprep.reading.output import NO_WAY_TO_READ, Output
 from tokprep.settings import PATHS, TEXT
 from tokprep.sources.keep import not_carried_on
 from tokprep.sources.options import FileSource, ReadOptions, TextSource
-from tokprep.sources.readers import FindRanges, cut_unit, may_split, ranges_of, read_unit
+from tokprep.sources.readers import FindRanges, may_split, ranges_of, read_unit
 from tokprep.sources.readers.detect import ALONE
 from tokprep.storage.discovery import Paths, clean_paths, list_paths
 from tokprep.storage.file_choice import FileFilter
@@ -97,10 +97,6 @@ class Files(FileSource):
     def read(self, unit: Unit) -> Iterator[Records]:
         """Yield the records of a unit. This runs in a worker."""
         return read_unit(unit, self._options)
-
-    def _cut(self, unit: Unit) -> Iterator[Records]:
-        """Yield the same batches as `read`, but leave their parsing to the caller where that is possible."""
-        return cut_unit(unit, self._options)
 
     def _ranges_of(self, unit: Unit) -> FindRanges:
         """Return the function that finds the bytes to prefetch for a unit."""

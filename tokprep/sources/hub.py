@@ -23,7 +23,7 @@ from tokprep.errors import TokprepError, few, first_line, log
 from tokprep.inputs import Input, Listing, Records, Unit
 from tokprep.settings import TEXT
 from tokprep.sources.options import FileSource, ReadOptions
-from tokprep.sources.readers import FindRanges, cut_unit, may_split, ranges_of, read_unit
+from tokprep.sources.readers import FindRanges, may_split, ranges_of, read_unit
 from tokprep.sources.readers.collector import Collector
 from tokprep.storage.file_names import common_folder, format_of
 
@@ -112,12 +112,6 @@ class Hub(FileSource):
         if _is_streamed(unit.input):
             return self._stream(unit.input)
         return read_unit(unit, self._options_for(unit.input))
-
-    def _cut(self, unit: Unit) -> Iterator[Records]:
-        """Yield the same batches as `read`, but leave their parsing to the caller where that is possible."""
-        if _is_streamed(unit.input):
-            return self._stream(unit.input)
-        return cut_unit(unit, self._options_for(unit.input))
 
     def _ranges_of(self, unit: Unit) -> FindRanges | None:
         """Return the function that finds the bytes to prefetch for a unit, or None if they cannot be foreseen."""

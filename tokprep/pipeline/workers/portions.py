@@ -10,7 +10,7 @@ that, the cutter counts each batch's entries. It parses a batch itself only if i
 import pickle
 from collections.abc import Iterator
 from copy import copy
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import NamedTuple
 
 from tokprep.inputs import Records
@@ -18,6 +18,7 @@ from tokprep.jobspec.sources import ResolvedSource
 from tokprep.pipeline.reads import Position, Read
 from tokprep.pipeline.workers.read import Portion
 from tokprep.runtime.block_store import BlockStore
+from tokprep.sources.readers.raw import countable
 from tokprep.tables import Status
 
 _ENTRY_BYTES = 160  # What a record adds to a portion's size besides its text, so that empty ones fill a portion too.
@@ -33,7 +34,7 @@ def cut_into_portions(source: ResolvedSource, unread: Portion, least_bytes: int,
     batches: list[Records] = []
     size = 0
     bytes_before = 0
-    for records in map(source.countable, unread.batches):
+    for records in map(countable, unread.batches):
         batches.append(_copy_of(records))
         size += sum(map(len, records.texts)) + sum(map(len, records.kept or ())) + _ENTRY_BYTES * len(records.texts)
         wanted_bytes = min(max(bytes_before // _GROWTH, least_bytes), most_bytes)
@@ -48,7 +49,7 @@ def cut_into_portions(source: ResolvedSource, unread: Portion, least_bytes: int,
 
 def _copy_of(records: Records) -> Records:
     """Copy a batch's lists, but not their items. A user's source may fill the same lists again for its next batch."""
-    return replace(records, **{name: copy(value) for name, value in vars(records).items()})
+    return replace(records, **{field.name: copy(getattr(records, field.name)) for field in fields(Records)})
 
 
 def _stops_the_job(source: ResolvedSource, records: Records) -> bool:

@@ -2,10 +2,9 @@
 
 `may_split` says whether a file can be cut into units, `read_unit` reads one, and `ranges_of` says which bytes of a
 remote file to prefetch for it. `detect.py` recognises a file's format, and each format has a module of its own.
-`cut_unit` is the part of `read_unit` that cannot be shared among processes.
 
 A reader yields batches of `Records`. It marks a damaged record in its batch and goes on. If the rest of the unit cannot
-be read, it raises `Damage`.
+be read, it raises `Damage`. It may leave a batch unparsed, as `raw.py` describes.
 """
 
 import io
@@ -16,7 +15,7 @@ from typing import IO
 from tokprep.inputs import Input, Records, Unit
 from tokprep.sources.options import ReadOptions
 from tokprep.sources.readers.detect import ALONE, read_file
-from tokprep.sources.readers.jsonl import parsed
+from tokprep.sources.readers.raw import ParsedBatches
 from tokprep.storage.file_names import archive_type, is_compressed
 from tokprep.storage.input_files import check_unchanged, vanished
 from tokprep.storage.streams import HEAD_BYTES
@@ -46,13 +45,11 @@ def may_split(file: Input, options: ReadOptions) -> bool:
 
 
 def read_unit(unit: Unit, options: ReadOptions) -> Iterator[Records]:
-    """Yield the records of a unit, and raise an error if its file changes meanwhile."""
-    for records in cut_unit(unit, options):
-        yield parsed(records, options.fields)
+    """Return the batches of a unit. They raise an error if its file changes meanwhile."""
+    return ParsedBatches(_cut_unit(unit, options))
 
 
-def cut_unit(unit: Unit, options: ReadOptions) -> Iterator[Records]:
-    """Yield the same batches as `read_unit`, but leave most JSON Lines unparsed, as `RawLines`."""
+def _cut_unit(unit: Unit, options: ReadOptions) -> Iterator[Records]:
     with _open(unit) as file:
         for records in _read(file, unit, options):
             _check_unchanged(unit.input, file)

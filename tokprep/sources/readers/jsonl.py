@@ -19,6 +19,7 @@ from tokprep.errors import few, visible
 from tokprep.inputs import Note, Records
 from tokprep.sources.fields import Fields, Unreadable, is_conversation
 from tokprep.sources.readers.collector import Collector, add_kept_fields, damaged_records
+from tokprep.sources.readers.raw import RawRecords
 from tokprep.storage import streams
 from tokprep.storage.nesting import any_json_too_deep, is_json_too_deep, room_to_recurse
 from tokprep.storage.streams import BOM, ByteStream
@@ -32,35 +33,25 @@ _WHITESPACE = re.compile(r"[ \t\r\n\ufeff]*")
 _MAX_LIST_DEPTH = 3  # How deep in a record to look for a list of records, for advice.
 
 
-@dataclass
-class RawLines(Records):
-    """Lines that have yet to be parsed. They are in `texts`, each with its `line_end`."""
+@dataclass(kw_only=True)
+class RawLines(RawRecords):
+    """Lines that have yet to be parsed, each with its `line_end`."""
 
-    line_end: bytes = b"\n"
+    line_end: bytes
 
-    def parse(self, fields: Fields) -> Records:
-        """Return the lines' documents, with the notes and the position that the lines had."""
+    def have_one_entry_each(self) -> bool:
+        return super().have_one_entry_each() and not any(map(_may_have_several_objects, self.texts))
+
+    def _documents(self) -> Records:
         assert self.numbers
-        records = read_in_bulk(self.texts, self.numbers, fields, self.noun)
-        if records is None:
-            collector = Collector(fields, self.noun, explain_layout)
-            with room_to_recurse():
-                for number, line in zip(self.numbers, self.texts, strict=True):
-                    parse_and_add(collector, number, line.removesuffix(self.line_end))
-            records = collector.take()
-        records.notes += self.notes
-        records.position = self.position
-        records.from_unit_start = self.from_unit_start
-        return records
-
-    def have_one_entry_each(self, fields: Fields) -> bool:
-        """Tell, without building any record, whether `parse` is sure to give exactly one entry for each line."""
-        return fields.join is not None and not any(map(_may_have_several_objects, self.texts))
-
-
-def parsed(records: Records, fields: Fields) -> Records:
-    """Parse a batch if it is `RawLines`, and otherwise return it as it is."""
-    return records.parse(fields) if isinstance(records, RawLines) else records
+        records = read_in_bulk(self.texts, self.numbers, self.fields, self.noun)
+        if records is not None:
+            return records
+        collector = Collector(self.fields, self.noun, explain_layout)
+        with room_to_recurse():
+            for number, line in zip(self.numbers, self.texts, strict=True):
+                parse_and_add(collector, number, line.removesuffix(self.line_end))
+        return collector.take()
 
 
 def read(stream: ByteStream, fields: Fields, line_end: bytes) -> Iterator[Records]:
@@ -75,8 +66,9 @@ def read(stream: ByteStream, fields: Fields, line_end: bytes) -> Iterator[Record
             advice = RECORDS_ADVICE if lines_read == 1 else ""
             yield damaged_records([lines_read], fields.too_long + advice, "line")
         elif lines:
-            raw = RawLines(lines, range(lines_read + 1, lines_read + 1 + len(lines)), noun="line", line_end=line_end)
-            yield raw if lines_read else raw.parse(fields)
+            numbers = range(lines_read + 1, lines_read + 1 + len(lines))
+            raw = RawLines(lines, numbers, noun="line", fields=fields, line_end=line_end)
+            yield raw if lines_read else raw.parse()
             lines_read += len(lines)
 
 
