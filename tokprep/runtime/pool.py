@@ -46,6 +46,7 @@ from tokprep.runtime.worker import (
     Request,
     network_environment,
     portable,
+    release_free_memory,
     serve,
 )
 
@@ -323,6 +324,7 @@ class Pool:
     def _start_workers(self) -> None:
         parent_pid = os.getpid()
         environment = network_environment()
+        release_free_memory()
         for index in range(self._size):
             our_end, workers_end = Pipe()
             pid = os.fork()

@@ -197,6 +197,17 @@ def tune_memory() -> None:
         mallopt(_M_ARENA_MAX, 1)  # Otherwise each download thread would keep that much free memory too.
 
 
+def release_free_memory() -> None:
+    """Return malloc's free memory to the system. Call it before the fork.
+
+    Loading a tokenizer leaves tens of megabytes free. Each worker would copy those pages as it reuses them, while the
+    parent kept the originals.
+    """
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # Only glibc has malloc_trim.
+            ctypes.CDLL(None).malloc_trim(0)
+
+
 def network_environment() -> dict[str, str]:
     """Return the environment variables that let a worker use the network on macOS. Call it before the fork.
 
