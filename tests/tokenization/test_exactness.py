@@ -169,19 +169,19 @@ def test_disagreement_with_the_published_file_is_warned_of_and_the_file_can_be_f
 
 def test_a_mismatch_in_the_sample_stops_the_job_with_the_origin(monkeypatch, tmp_path):
     Tokenizer(name="bytes").resolve()
-    honest = fast.FastEngine.encode
+    honest = fast.BpeEngine.encode
 
     def wrong_on_one_word(self, texts, joined):
         return honest(self, texts, joined.replace(b"liar", b"Liar"))
 
-    monkeypatch.setattr(fast.FastEngine, "encode", wrong_on_one_word)
+    monkeypatch.setattr(fast.BpeEngine, "encode", wrong_on_one_word)
     path = write("a.jsonl", ["true"] + [f"liar {n}" for n in range(20_000)])
     with pytest.raises(TokprepError, match=r"a\.jsonl, record \d+\. .*tokenizer\.engine=reference"):
         build(path)
     assert not (tmp_path / "out/manifest.json").exists()
 
 
-class CountingEngine(fast.FastEngine):
+class CountingEngine(fast.BpeEngine):
     loads = 0
 
     def _load(self):

@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tests.support import slow
 from tests.tokenization.made import SAMPLE, byte_level, llama_like
-from tokprep.tokenization import engine_checks, resolver
+from tokprep.tokenization import engine_checks, engine_table, resolver
 from tokprep.tokenization.encoder import CharacterScanner, Encoder, StringScanner
 from tokprep.tokenization.engines import ReferenceEngine
 from tokprep.tokenization.fast import LOADERS
@@ -233,8 +233,8 @@ def test_a_long_text_starts_no_thread_and_a_refused_one_goes_to_the_reference(tm
 
 
 def test_the_probes_catch_what_the_shape_check_lets_through(monkeypatch, tmp_path):
-    monkeypatch.setattr(engine_checks, "why_not_fast", lambda engine, *_: engine != "gigatoken")
-    monkeypatch.setattr(engine_checks, "why_not_word_by_word", lambda *_: "it is not to be tried")
+    monkeypatch.setattr(engine_table, "why_not_fast", lambda engine, *_: engine != "gigatoken")
+    monkeypatch.setattr(engine_table, "why_not_word_by_word", lambda *_: "it is not to be tried")
     assert "other ids" in resolved(with_tokens(AddedToken("he", single_word=True)), tmp_path / "saved").facts.why_slow
 
 

@@ -17,10 +17,10 @@ from tests.support import auto_ids, build, flat, ids_in, manifest_of, slow, writ
 from tests.tokenization.made import SAMPLE, byte_level
 from tests.tokenization.test_shapes import resolved
 from tokprep import TokprepError
-from tokprep.tokenization import Tokenizer, engine_checks, word_cache
+from tokprep.tokenization import Tokenizer, engine_table, word_cache
 from tokprep.tokenization.encoder import Encoder
+from tokprep.tokenization.engine_table import WORD_CACHE
 from tokprep.tokenization.engines import ReferenceEngine
-from tokprep.tokenization.resolved import WORD_CACHE
 from tokprep.tokenization.shapes import DOCUMENT_END
 from tokprep.tokenization.word_cache import WordCache
 from tokprep.tokenization.word_shapes import why_not_word_by_word
@@ -152,7 +152,7 @@ def test_such_a_tokenizer_runs_on_the_reference_engine_and_the_job_says_why(capl
 
 @slow
 def test_the_probes_catch_what_the_shape_check_lets_through(monkeypatch, tmp_path):
-    monkeypatch.setattr(engine_checks, "why_not_word_by_word", lambda *_: None)
+    monkeypatch.setattr(engine_table, "why_not_word_by_word", lambda *_: None)
     assert "other ids" in resolved(unigram(tokens=["of the"]), tmp_path / "saved").facts.why_slow
 
 

@@ -1,7 +1,8 @@
 """Turns text into exactly the ids that `AutoTokenizer` gives, on the fastest engine that is shown to agree with it.
 
 An *engine* is a library that encodes. The *reference engine* is right by definition, and slow (`engines.py`). A *fast
-engine* is used only where it gives the same ids (`fast.py`, and `word_cache.py` with `word_encoder.py`).
+engine* is used only where it gives the same ids. `engine_table.py` lists those: two libraries for BPE (`fast.py`), and
+the word cache (`word_cache.py`, `word_encoder.py`).
 
 A tokenizer is *resolved* once, and the result is cached:
 

@@ -15,11 +15,10 @@ import numpy as np
 from tokprep.batch import Batch
 from tokprep.errors import TokprepError
 from tokprep.tables import ENTRY, Array
+from tokprep.tokenization.engine_table import FAST_ENGINES, FastEngine
 from tokprep.tokenization.engines import ReferenceEngine
-from tokprep.tokenization.fast import FastEngine
-from tokprep.tokenization.resolved import WORD_CACHE, Resolved
+from tokprep.tokenization.resolved import Resolved
 from tokprep.tokenization.shapes import DOCUMENT_END
-from tokprep.tokenization.word_cache import WordCache
 
 _END = DOCUMENT_END.encode()
 _MAX_AUDIT_BYTES = 64 << 10  # A whole book would hold the worker for seconds.
@@ -66,7 +65,7 @@ class Encoder:
     @property
     def relies_on_reference(self) -> bool:
         """Whether the reference engine encodes every text, or every new word. Either way it starts slowly."""
-        return bool(self.why_slow) or self.engine_name == WORD_CACHE
+        return bool(self.why_slow) or FAST_ENGINES[self.engine_name].relies_on_reference
 
     @property
     def engine_name(self) -> str:
@@ -116,8 +115,8 @@ class Encoder:
         return self._reference.offsets(text.decode())
 
     @cached_property
-    def _fast(self) -> FastEngine | WordCache:
-        return WordCache(self.resolved) if self.engine_name == WORD_CACHE else FastEngine(self.resolved)
+    def _fast(self) -> FastEngine:
+        return FAST_ENGINES[self.engine_name].load(self.resolved)
 
     @cached_property
     def _reference(self) -> ReferenceEngine:

@@ -14,22 +14,20 @@ import tokenizers
 
 from tokprep.errors import TokprepError, first_line
 from tokprep.tokenization.encoder import Encoder
+from tokprep.tokenization.engine_table import FAST_ENGINES, EngineKind, closest_engine
 from tokprep.tokenization.engines import (
     ReferenceEngine,
     auto_ids,
     definition,
     parse_except_merges,
 )
-from tokprep.tokenization.fast import LOADERS
 from tokprep.tokenization.probes import everyday_texts, probes
 from tokprep.tokenization.resolved import (
-    WORD_CACHE,
     Resolved,
     library_versions,
 )
-from tokprep.tokenization.shapes import Spec, byte_alphabet, is_byte_level, why_not_fast
-from tokprep.tokenization.unicode_mismatches import differs_on_emoji, mismatched_ranges
-from tokprep.tokenization.word_shapes import why_not_word_by_word
+from tokprep.tokenization.shapes import Spec
+from tokprep.tokenization.unicode_mismatches import differs_on_emoji
 
 # Choosing the fast engine
 
@@ -41,37 +39,29 @@ def choose_engine(resolved: Resolved, *, for_chat: bool, prefers_fastokens: bool
         facts.why_slow = "its class encodes in Python"
         return
     spec = parse_except_merges(definition(resolved))
-    objections = {engine: why_not_fast(engine, spec, facts.split_special_tokens) for engine in LOADERS}
-    candidates = [engine for engine in LOADERS if not objections[engine]]
-    byte_level = is_byte_level(spec["pre_tokenizer"])
-    if byte_level and candidates:
-        facts.missing_bytes = [char for char in byte_alphabet() if char not in spec["model"]["vocab"]]
-    if len(candidates) > 1 and (prefers_fastokens or _is_poor_at_emoji(candidates[0], resolved, spec)):
-        candidates.reverse()
-    objections[WORD_CACHE] = why_not_word_by_word(spec, facts.split_special_tokens)
-    # sentencepiece adds up scores along the whole text, so their rounding can make a word depend on those before it.
-    if not objections[WORD_CACHE] and not facts.library:
-        candidates.append(WORD_CACHE)
+    objections = {name: engine.objection(spec, facts) for name, engine in FAST_ENGINES.items()}
+    candidates = [name for name in FAST_ENGINES if not objections[name]]
+    either_library_will_do = "gigatoken" in candidates and "fastokens" in candidates
+    if either_library_will_do and (prefers_fastokens or _is_poor_at_emoji("gigatoken", resolved, spec)):
+        candidates.remove("fastokens")
+        candidates.insert(0, "fastokens")
 
     failures = []
-    for engine in candidates:
-        facts.engine = msgspec.UNSET if engine == "gigatoken" else engine
-        if failure := _compare_engines(resolved, spec):
+    for name in candidates:
+        engine = FAST_ENGINES[name]
+        facts.engine = msgspec.UNSET if name == "gigatoken" else name
+        if failure := _compare_engines(engine, resolved, spec):
             failures.append(failure)
             continue
-        if engine in LOADERS:
-            facts.versions |= library_versions(engine)
+        facts.versions |= library_versions(*engine.libraries)
         if for_chat and facts.split_special_tokens:
-            objection = why_not_fast(engine, spec, False) if engine in LOADERS else why_not_word_by_word(spec, False)
-            failure = objection or _compare_engines(resolved.matching_special_tokens(), spec)
+            in_chat = resolved.matching_special_tokens()
+            failure = engine.objection(spec, in_chat.facts) or _compare_engines(engine, in_chat, spec)
             facts.why_slow_in_chat = failure or msgspec.UNSET
         return
     facts.engine = msgspec.UNSET
     facts.mismatched_ranges = []
-    closest_engine = "fastokens" if byte_level else "gigatoken"
-    if spec["model"]["type"] != "BPE" and not facts.library:
-        closest_engine = WORD_CACHE
-    facts.why_slow = ", and ".join(failures) or objections[closest_engine]
+    facts.why_slow = ", and ".join(failures) or objections[closest_engine(spec, facts)]
 
 
 def _is_poor_at_emoji(engine: str, resolved: Resolved, spec: Spec) -> bool:
@@ -81,12 +71,12 @@ def _is_poor_at_emoji(engine: str, resolved: Resolved, spec: Spec) -> bool:
     return True
 
 
-def _compare_engines(resolved: Resolved, spec: Spec) -> str | None:
-    """Record the characters on which the engines differ, and return how the fast one fails on the probes, or None."""
+def _compare_engines(engine: EngineKind, resolved: Resolved, spec: Spec) -> str | None:
+    """Prepare the fast engine that the facts name, and return how it fails on the probes, or None if it passes."""
     facts = resolved.facts
     texts = [text.encode() for text in probes([token["content"] for token in spec["added_tokens"]])]
     try:
-        facts.mismatched_ranges = mismatched_ranges(resolved, spec)
+        engine.prepare(resolved, spec)
         fast_ids = Encoder(resolved).encode(texts).tolist()
         reference_ids = Encoder(resolved, engine="reference").encode(texts).tolist()
     except (OSError, MemoryError):

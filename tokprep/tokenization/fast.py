@@ -1,6 +1,6 @@
-"""The fast engines, gigatoken and fastokens. Their ids are right only behind the guards of `Encoder`.
+"""The fast engines for BPE, gigatoken and fastokens. Their ids are right only behind the guards of `Encoder`.
 
-To add one, give it a function in `LOADERS`, and list in `shapes.py` the tokenizers that it may take.
+To add such a library, give it a function in `LOADERS`, and list in `shapes.py` the tokenizers that it may take.
 """
 
 import os
@@ -75,7 +75,7 @@ def _on_one_core() -> Iterator[None]:
 
 
 LOADERS: dict[str, Callable[[Spec], Encode]] = {"gigatoken": _load_gigatoken, "fastokens": _load_fastokens}
-"""Each takes the parts of a tokenizer.json. The first engine that passes the resolver's checks is used."""
+"""The function that loads each library. It takes the parts of a tokenizer.json."""
 
 
 class FastResult(NamedTuple):
@@ -86,8 +86,8 @@ class FastResult(NamedTuple):
     failed: Array  # The indexes of the texts that the engine could not encode. Their ids are meaningless.
 
 
-class FastEngine:
-    """Runs the fast engine that the resolver has chosen.
+class BpeEngine:
+    """Runs gigatoken or fastokens, whichever the resolver has chosen.
 
     Ids beyond the vocabulary are signals. The first one ends a document, and any other means that encoding failed.
     """

@@ -22,8 +22,6 @@ CANNOT_WRITE = (*FULL, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, er
 FACTS = "tokprep.json"
 RESOLVER_VERSION = 7
 """Raise this when the resolver would find other facts, so that cached ones are not used."""
-WORD_CACHE = "word cache"
-"""The name of the fast engine in `word_cache.py`."""
 
 
 class Facts(msgspec.Struct, kw_only=True):

@@ -16,13 +16,11 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-import tokenizers
-
 from tokprep.hashing import fingerprint
 from tokprep.settings import cache_root
 from tokprep.tokenization.engines import ReferenceEngine, tiktoken_encoder
 from tokprep.tokenization.fast import LOADERS
-from tokprep.tokenization.resolved import RESOLVER_VERSION, WORD_CACHE, Resolved, library_versions
+from tokprep.tokenization.resolved import RESOLVER_VERSION, Resolved, library_versions
 from tokprep.tokenization.shapes import Spec, byte_alphabet, is_byte_level, steps_of
 from tokprep.tokenization.word_cache import WordCache
 
@@ -40,11 +38,15 @@ _NEIGHBOURS_BEFORE = "a! "
 _NEIGHBOURS_AFTER = "B?\n"
 
 
-def mismatched_ranges(resolved: Resolved, spec: Spec) -> Ranges:
-    """Return the characters on which a tokenizer's fast engine may differ from the reference."""
+def word_cache_mismatches(resolved: Resolved, spec: Spec) -> Ranges:
+    """Return the characters on which the word cache may differ from the reference, for a tokenizer that uses it."""
+    subject = [resolved.facts.fast_engine, resolved.facts.hash]
+    return _cached(subject, library_versions(), lambda: _try_between_words(resolved, spec))
+
+
+def bpe_mismatches(resolved: Resolved, spec: Spec) -> Ranges:
+    """Return the characters on which a tokenizer's engine, gigatoken or fastokens, may differ from the reference."""
     engine = resolved.facts.fast_engine
-    if engine == WORD_CACHE:
-        return _cached([engine, resolved.facts.hash], library_versions(), lambda: _try_between_words(resolved, spec))
     pre_tokenizer = spec["pre_tokenizer"]
     if not is_byte_level(pre_tokenizer):
         return []  # A Llama-type tokenizer never looks up a character's properties.
@@ -140,6 +142,8 @@ class _Trial:
         if tiktoken_pattern:
             self._reference = tiktoken_encoder(tiktoken_pattern, model["vocab"])
         else:
+            import tokenizers
+
             backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
             self._reference = lambda text: backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
