@@ -256,7 +256,9 @@ def test_the_advice_about_an_entry_of_a_mix_can_be_typed(hub, online):
     files = {"a/0.parquet": parquet_of(["one"]), "b/0.parquet": parquet_of(["two"])}
     hub.commit("me/wiki", files, {"a": "a/*", "b": "b/*"})
     mix = ("source=mix", "source.sources={wiki:{name:me/wiki}}", *BYTES)
-    assert "source.config is source.sources.wiki.config" in cli(*mix, env=online, ok=False).stderr
+    message = cli(*mix, env=online, ok=False).stderr
+    assert "source.config" in message
+    assert "source.KEY is source.sources.wiki.KEY" in message
     cli(*mix, "source.sources.wiki.config=b", env=online)
     assert texts_in("out") == ["two"]
 

@@ -1,6 +1,5 @@
 """Resolves a job's settings. A new output gets a plan, and a stored one is resolved against the plan that it has."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -42,7 +41,7 @@ def plan_job(spec: Spec, store: OutputStore) -> ResolvedJob:
     )
     plan.after = describe_earlier(spec, plan.tokenizer, original)
     for name, ingredient in ingredients(spec).items():
-        with _naming_keys_of_entry(name) if isinstance(spec.source, Mix) else nullcontext():
+        with _naming_entry(name) if isinstance(spec.source, Mix) else nullcontext():
             _add_source(plan, name, ingredient.source, original)
     if original:
         plan.config = config_like_the_original(plan, original)
@@ -81,13 +80,15 @@ def resolve_for_task(spec: Spec, store: OutputStore) -> ResolvedJob:
 
 
 @contextmanager
-def _naming_keys_of_entry(name: str) -> Iterator[None]:
-    """Say how to follow an error's advice for an entry of a mix. A source does not know that it is in one."""
+def _naming_entry(name: str) -> Iterator[None]:
+    """Add to an error which entry of a mix it is about, and how that entry's keys are written.
+
+    A source does not know that it is in a mix, so its messages name every key as `source.KEY`.
+    """
     try:
         yield
     except TokprepError as error:
-        if keys := re.findall(r"(?<=\s)source\.([a-z_]+)", str(error)):
-            error.args = (f"{error} In this mix, source.{keys[-1]} is source.sources.{name}.{keys[-1]}.",)
+        error.args = (f"{error} This source is {name} in the mix, so each source.KEY is source.sources.{name}.KEY.",)
         raise
 
 
