@@ -30,7 +30,7 @@ class ListedOutput(msgspec.Struct, kw_only=True):
     state: Literal["finished", "running", "unfinished", "damaged"]
     problem: str | None = None  # Why it counts as damaged.
     date: str | None = None  # When it was finished, or else when its plan was written. It is in ISO 8601, in UTC.
-    tokens: int | None = None  # Those of the training shards that it has so far.
+    tokens: int | None = None  # The tokens in the training shards that it has so far.
     size: int | None = None  # In bytes, with its work files.
     settings: dict[str, Any] = {}  # Its values of the settings that are not the same in all outputs.
 
@@ -46,7 +46,7 @@ class _Settings(NamedTuple):
     """An output's settings, by their full keys."""
 
     values: dict[str, Any]
-    chosen: set[str]  # The keys that decide its bytes, and do not have their defaults.
+    chosen: set[str]  # The keys of its identity: those that affect its bytes and differ from their defaults.
 
 
 def overview(store: OutputStore) -> Overview | None:
@@ -74,9 +74,9 @@ def overview(store: OutputStore) -> Overview | None:
             outputs[name].problem = str(error)
 
     unfinished = [name for name, output in outputs.items() if output.state == "unfinished"]
-    owners = {lease: name for name in unfinished for lease in leases.of_all_work(stores[name])}
-    for lease in running(owners):  # This may wait for a few heartbeats, so it watches all outputs at once.
-        outputs[owners[lease]].state = "running"
+    name_by_lease = {lease: name for name in unfinished for lease in leases.of_all_work(stores[name])}
+    for lease in running(name_by_lease):  # This may wait for a few heartbeats, so it watches all outputs at once.
+        outputs[name_by_lease[lease]].state = "running"
 
     keys = _differing_keys(list(settings.values()))
     for name, (values, _) in settings.items():
@@ -99,7 +99,7 @@ def _settings_of(stored: Manifest | Plan) -> _Settings:
 
 
 def _fill_in(output: ListedOutput, store: OutputStore, stored: Manifest | Plan) -> None:
-    """Find an output's date, size, tokens and state. It is an error if a finished one has lost files."""
+    """Set the date, size, tokens and state of `output`. Raise an error if it was finished but has lost files."""
     is_finished = isinstance(stored, Manifest)
     if modified := store.modified(MANIFEST if is_finished else PLAN):
         output.date = datetime.fromtimestamp(modified, UTC).isoformat(timespec="milliseconds")
@@ -118,41 +118,47 @@ def _fill_in(output: ListedOutput, store: OutputStore, stored: Manifest | Plan) 
 
 
 def _differing_keys(outputs: list[_Settings]) -> list[str]:
-    """Return the keys on which the outputs disagree.
+    """Return the keys on which the outputs disagree."""
+    all_keys = sorted({key for output in outputs for key in output.values})
+    return [key for key in all_keys if _differs(key, outputs)]
 
-    A default does not count merely because another output has another kind of stage, or is of another release.
-    """
-    keys = []
-    for key in sorted({key for output in outputs for key in output.values}):
-        having_it = [output.values for output in outputs if key in output.values]
-        if any(key in output.chosen for output in outputs):
-            differs = len(having_it) < len(outputs) or any(values[key] != having_it[0][key] for values in having_it)
-        else:
-            class_key = f"{key.rpartition('.')[0]}.{_TARGET}"
-            by_class = {values.get(class_key): values[key] for values in having_it}
-            differs = any(values[key] != by_class[values.get(class_key)] for values in having_it)
-        if differs:
-            keys.append(key)
-    return keys
+
+def _differs(key: str, outputs: list[_Settings]) -> bool:
+    """Tell whether a key is worth showing, as it tells some of the outputs apart."""
+    with_key = [output.values for output in outputs if key in output.values]
+    if any(key in output.chosen for output in outputs):
+        some_lack_it = len(with_key) < len(outputs)
+        return some_lack_it or any(values[key] != with_key[0][key] for values in with_key)
+
+    # No output has the key in its identity. Another class of stage, or another release, may lack the key or have
+    # another default, and that is not worth showing. So compare only outputs that have the key and the same class.
+    stage = key.rpartition(".")[0]
+    class_key = f"{stage}.{_TARGET}"
+    value_by_class = {values.get(class_key): values[key] for values in with_key}
+    return any(values[key] != value_by_class[values.get(class_key)] for values in with_key)
 
 
 def _as_typed(settings: dict[str, Any]) -> dict[str, Any]:
-    """Turn stored settings into those of a command line, which chooses tokprep's own stages by their options.
+    """Rewrite stored settings as a user would type them. A built-in stage's class becomes its option's name.
 
     >>> _as_typed({"packer._target_": "tokprep.packers.BestFit", "source.sources.web.source.path": ["web"]})
     {'packer': 'best_fit', 'source.sources.web.path': ['web']}
     """
     typed = {}
     for stored_key, value in settings.items():
+        # A mix stores source.sources.NAME.source.KEY for what is typed as source.sources.NAME.KEY.
         key = re.sub(r"^(source\.sources\.[^.]+)\.source\.", r"\1.", stored_key)
         stage, _, last = key.rpartition(".")
-        if last != _TARGET or not str(value).startswith("tokprep."):
+        is_built_in_class = last == _TARGET and str(value).startswith("tokprep.")
+        if not is_built_in_class:
             typed[key] = value
             continue
         class_name = value.rpartition(".")[2]
-        option = class_name.lower() if stage == "sink" else re.sub(r"(?<=.)([A-Z])", r"_\1", class_name).lower()
+        snake_case = re.sub(r"(?<=.)([A-Z])", r"_\1", class_name).lower()
+        option = class_name.lower() if stage == "sink" else snake_case
         if stage in ("source", "packer", "sink"):
             typed[stage] = option
-        elif stage.startswith("transform.") and stage != f"transform.{option}":  # `transform` lists the others.
+        elif stage.startswith("transform.") and stage != f"transform.{option}":
+            # This transform's name does not tell its class. For the others, the key `transform` already does.
             typed[key] = value
     return typed

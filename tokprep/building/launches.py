@@ -38,7 +38,7 @@ _SUBMITTED = f"{WORK}/submitted.json"  # The first release wrote this instead. I
 _TASKS = "tasks.jsonl"
 
 _PREPARING = "preparing"  # The lease that a command holds until it has listed all of its tasks.
-_ALIVE = "alive"  # The one that it holds to its end.
+_ALIVE = "alive"  # The lease that a command holds until it exits.
 
 
 class Launch:
@@ -106,14 +106,14 @@ class OwnLaunch(Launch):
 
 
 Launched = dict[Task, Launch | None]
-"""Tasks, in the order of their phases, each with its launch. Those of the first release have none."""
+"""Maps tasks, in the order of their phases, to their launches. A task that the first release submitted has None."""
 
 
 class Claim(NamedTuple):
     """How an output's remaining work is divided between this command and earlier ones."""
 
     job: ResolvedJob | None
-    parts: list[int]  # Those that this command has to launch.
+    parts: list[int]  # The parts that this command has to launch.
     joined: Launched  # The tasks of earlier commands that it has to wait for.
 
 
@@ -138,15 +138,18 @@ def claim(spec: Spec, store: OutputStore, launch: OwnLaunch, attempt: Attempt | 
     under_way = _enter(store, launch)
     joined = {task: its_launch for task, its_launch in under_way.items() if task.part is None or task.part in parts}
     busy_parts = {task.part for task in under_way} | leases.running_parts(store)
-    if None in busy_parts or (busy_parts and spec.resources.tasks > 1):
+    a_task_has_all_parts = None in busy_parts
+    needs_all_parts = spec.resources.tasks > 1
+    if a_task_has_all_parts or (busy_parts and needs_all_parts):
         busy_parts = set(parts)
-    if not joined and (elsewhere := [part for part in parts if part in busy_parts]):
-        log.info(f"Still running in {store.name}, and not started again: part {few(elsewhere, 20)}.")
+    running_elsewhere = [part for part in parts if part in busy_parts]
+    if running_elsewhere and not joined:
+        log.info(f"Still running in {store.name}, and not started again: part {few(running_elsewhere, 20)}.")
     return Claim(job, [part for part in parts if part not in busy_parts], joined)
 
 
 def withdraw_if_idle(attempt: Attempt) -> None:
-    """Withdraw a failed attempt, unless tasks that need its plan are still queued or running."""
+    """Remove the empty output that a failed command has begun, unless tasks for it are still queued or running."""
     with suppress(OSError, TokprepError), attempt.store.working():
         if not statuses_under_way(attempt.store):
             attempt.withdraw()
@@ -158,12 +161,13 @@ def statuses(tasks: Launched) -> dict[Task, Status]:
     queue = slurm_queue.jobs() if needs_queue else {}
     launches = {launch for task, launch in tasks.items() if launch and not task.slurm_id}
     alive = {launch for launch in launches if launch.is_alive()}
-    return {
-        task: slurm_status(task, queue.get(task.slurm_id))
-        if task.slurm_id
-        else local_status(task, launcher_is_alive=launch in alive)
-        for task, launch in tasks.items()
-    }
+
+    def status_of(task: Task) -> Status:
+        if task.slurm_id:
+            return slurm_status(task, queue.get(task.slurm_id))
+        return local_status(task, launcher_is_alive=tasks[task] in alive)
+
+    return {task: status_of(task) for task in tasks}
 
 
 def statuses_under_way(store: OutputStore) -> dict[Task, Status]:
@@ -180,7 +184,8 @@ def _enter(store: OutputStore, launch: OwnLaunch) -> Launched:
         _wait_until_prepared(others, store)
         under_way = _under_way(store, others)
         with leases.holding_folder(store):
-            if _folders(_launches_of(store)) == _folders(listed):  # Otherwise another command has been quicker.
+            list_is_unchanged = _folders(_launches_of(store)) == _folders(listed)
+            if list_is_unchanged:  # Otherwise another command has entered itself meanwhile, so start again.
                 still_needed = [other for other in others if other in under_way.values()]
                 store.write(_LAUNCHES, msgspec.json.encode(_folders([*still_needed, launch])))
                 return under_way
@@ -194,21 +199,25 @@ def _wait_until_prepared(launches: Sequence[Launch], store: OutputStore) -> None
 
 
 def _is_busy(store: OutputStore, launch: OwnLaunch) -> bool:
+    """Tell whether another command is preparing, has queued or is running any work for an output."""
     others = [other for other in _launches_of(store) if other.folder != launch.folder]
-    return any(other.is_preparing() for other in others) or bool(
-        _under_way(store, others) or leases.running_parts(store)
-    )
+    if any(other.is_preparing() for other in others):
+        return True
+    return bool(_under_way(store, others) or leases.running_parts(store))
 
 
 def _under_way(store: OutputStore, launches: Collection[Launch]) -> Launched:
-    """Return the tasks that some launches have for an output, except where all tasks for a part have ended."""
+    """Return the queued and running tasks that some launches have for an output.
+
+    A task that has ended is included while its launch has another for the same part, so that progress can count it.
+    """
     tasks: Launched = dict.fromkeys(_submitted_by_first_release(store))
     for launch in launches:
         # An output may have been copied along with its list, and a sweep launches tasks for other outputs too.
         tasks |= {task: launch for task in launch.tasks() if store.is_at(task.output)}
     unended = {task for task, status in statuses(tasks).items() if not status.has_ended}
-    busy = {(tasks[task], task.part) for task in unended if tasks[task]}
-    return {task: launch for task, launch in tasks.items() if task in unended or (launch, task.part) in busy}
+    busy_parts = {(tasks[task], task.part) for task in unended if tasks[task]}  # Pairs of a launch and a part.
+    return {task: launch for task, launch in tasks.items() if task in unended or (launch, task.part) in busy_parts}
 
 
 def _launches_of(store: OutputStore) -> list[Launch]:

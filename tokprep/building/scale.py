@@ -1,4 +1,4 @@
-"""A model of the two things that more machines do not speed up: the one ordering process, and the file system.
+"""Estimates the two loads that more machines do not lighten: on the one ordering process, and on the file system.
 
 It gives the warnings for very large jobs, and the figures under Sizing in docs/reference/clusters.md.
 """
@@ -14,34 +14,37 @@ from tokprep.pipeline.reads import durable_read_bytes
 from tokprep.sizes import Sizes
 
 _SEE_DOCS = "See Sizing in docs/reference/clusters.md."
-_DENSE_RATES = Rates(tokens=1, records=0.03)  # Single sentences, compressed.
+_DENSE_RATES = Rates(tokens=1, records=0.03)  # For each byte of a compressed file of single sentences.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShuffledStore:
-    """The blocks of a global shuffle, and what is written from them."""
+    """The size of a global shuffle: how many blocks it stores, and how much it writes from them into shards."""
 
-    blocks: float  # Those of one epoch of each source. A slice needs a little of each.
+    blocks: float  # How many hold one epoch of all sources. A slice needs a little of every block.
     written_bytes: float
     written_documents: float
 
     def reads(self, sizes: Sizes, tasks: int | None) -> float:
-        """Return how many reads the writing takes with so many tasks, or with None in a build without tasks.
+        """Estimate how many reads of blocks it takes to write the shards. `tasks` is None in a build without tasks.
 
-        Each read opens a file. Tasks read each block once for a batch, and other builds once for a slice.
+        Each read opens a file. A build without tasks reads every block for each slice. A task reads every block for
+        each batch of slices (`pipeline/slice_batches.py`). Neither needs more than one read for each document.
         """
         slices = math.ceil(self.written_bytes / sizes.slice_bytes)
         ranges = min(slices * self.blocks, self.written_documents)
         if tasks is None:
             return ranges
         batches = max(self.written_bytes / sizes.batch_bytes, ranges / sizes.batch_ranges)
-        return min(tasks * math.ceil(batches / tasks) * self.blocks, ranges)
+        batches_per_task = math.ceil(batches / tasks)
+        return min(tasks * batches_per_task * self.blocks, ranges)
 
 
 def count_blocks(input_bytes: float, store_bytes: float, stride: int, sizes: Sizes) -> int:
-    """Return about how many blocks a source becomes. `stride` is the size of its units."""
+    """Estimate the blocks of a source whose ids and tables take `store_bytes`. `stride` is the size of its units."""
     reads = math.ceil(input_bytes / durable_read_bytes(int(input_bytes), stride))
-    return reads * math.ceil(store_bytes / max(reads, 1) / sizes.durable_block_bytes)
+    blocks_per_read = math.ceil(store_bytes / max(reads, 1) / sizes.durable_block_bytes)
+    return reads * blocks_per_read
 
 
 def may_be_large(job: ResolvedJob) -> bool:
@@ -90,8 +93,8 @@ def store_reads(job: ResolvedJob, forecasts: Sequence[Forecast]) -> float:
     all_bytes = max(sum(store.written_bytes for store in stores), 1)
     reads = 0.0
     for store in stores:
-        its_tasks = max(round(resources.tasks * store.written_bytes / all_bytes), 1)
-        reads += store.reads(resources.sizes, its_tasks if resources.tasks > 1 else None)
+        tasks_of_partition = max(round(resources.tasks * store.written_bytes / all_bytes), 1)
+        reads += store.reads(resources.sizes, tasks_of_partition if resources.tasks > 1 else None)
     return reads
 
 

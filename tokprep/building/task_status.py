@@ -31,8 +31,8 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
     output: str  # The output's absolute path, or its URL.
     phase: str  # "encode", "order", "write" and "finish" with `resources.tasks`, and otherwise "build".
     name: str = ""  # For messages, such as "encode 2" or "part 7". It is empty for a whole job.
-    part: int | None = None  # The part that it keeps busy. None stands for all.
-    folder: str = ""  # Where it reports. It is empty for a task that the first release has submitted.
+    part: int | None = None  # The part that it works on. None stands for all parts.
+    folder: str = ""  # It writes its progress and outcome here. This is empty if the first release submitted it.
     log: str = ""
     slurm_id: str = ""
     array_size: int = 0  # How many tasks SLURM got in the same array.
@@ -46,7 +46,7 @@ class Reached(msgspec.Struct):
 
 
 class Outcome(msgspec.Struct, kw_only=True):
-    """How a task, or a job of a sweep, has ended. It goes by file, which is still there if the launcher fails."""
+    """How a task, or a job of a sweep, has ended. It is saved as a file, so it outlasts a launcher that fails."""
 
     error: str | None = None
     findings: Any = None
@@ -89,7 +89,7 @@ class PhaseCounts(msgspec.Struct, kw_only=True):
 
 
 def new_task_folders(logs: Path) -> Iterator[Path]:
-    """Make numbered folders among a command's logs, one at a time. With a fixed `hydra.sweep.dir`, old ones stay."""
+    """Make and yield numbered folders in `logs`. They start after any that an earlier command has left there."""
     logs.mkdir(parents=True, exist_ok=True)
     first = max((int(name) + 1 for name in os.listdir(logs) if name.isdecimal()), default=0)
     for number in count(first):
@@ -118,9 +118,10 @@ def slurm_status(task: Task, job: SlurmJob | None) -> Status:
     if job and job.is_waiting:
         return Status(State.QUEUED, slurm_job=job)
     reached, outcome = _reports(task)
-    if job is None:
-        # Without a folder there is no telling. The output itself shows later whether anything is missing.
-        has_succeeded = outcome.error is None if outcome else not task.folder
+    if job is None and not task.folder:
+        state = State.DONE  # It could not report. The output itself shows later whether anything is missing.
+    elif job is None:
+        has_succeeded = outcome is not None and outcome.error is None
         state = State.DONE if has_succeeded else State.FAILED
     elif job.has_succeeded:
         state = State.DONE
@@ -130,7 +131,7 @@ def slurm_status(task: Task, job: SlurmJob | None) -> Status:
 
 
 def local_status(task: Task, *, launcher_is_alive: bool) -> Status:
-    """Return the status of a task that ends with its launcher."""
+    """Return the status of a task outside SLURM. Such a task dies with the command that launched it."""
     reached, outcome = _reports(task)
     if outcome:
         state = State.FAILED if outcome.error else State.DONE
@@ -143,8 +144,8 @@ def local_status(task: Task, *, launcher_is_alive: bool) -> Status:
 
 def current_phase(statuses: Mapping[Task, Status]) -> dict[Task, Status]:
     """Return an output's tasks of the first phase that has not succeeded, or else those of the last phase."""
-    phases = [task.phase for task, status in statuses.items() if status.state is not State.DONE]
-    phase = phases[0] if phases else list(statuses)[-1].phase
+    unfinished = [task for task, status in statuses.items() if status.state is not State.DONE]
+    phase = unfinished[0].phase if unfinished else list(statuses)[-1].phase
     return {task: status for task, status in statuses.items() if task.phase == phase}
 
 
@@ -161,7 +162,8 @@ def slurm_ids(tasks: Iterable[Task]) -> list[str]:
             arrays[slurm_queue.array_of(task.slurm_id)].append(task)
     ids = []
     for array_id, members in arrays.items():
-        ids += [array_id] if len(members) == members[0].array_size else [task.slurm_id for task in members]
+        is_whole_array = len(members) == members[0].array_size
+        ids += [array_id] if is_whole_array else [task.slurm_id for task in members]
     return ids
 
 
@@ -174,6 +176,7 @@ def _reports(task: Task) -> tuple[Reached | None, Outcome | None]:
 def _read(folder: Path, name: str, record_type: type[Record]) -> Record | None:
     """Return what a file holds, or None if it is missing or just being written."""
     with suppress(OSError, msgspec.DecodeError):
-        if name in os.listdir(folder):  # Asked for a missing file, a network file system may keep that answer.
+        # Opening a missing file would make NFS cache that it is missing, and hide it for a while once it is written.
+        if name in os.listdir(folder):
             return msgspec.json.decode((folder / name).read_bytes(), type=record_type)
     return None

@@ -4,8 +4,8 @@ Such a shuffle has to read all tables before it emits a document, which may take
 So its sorter keeps its bucket files beside the durable blocks to which they refer. About once a minute, a *snapshot*
 records how long those files are and how far the source has been read. The checkpoint names that snapshot.
 
-A snapshot only saves time. The stream's own state still starts at the source's beginning, and is used whenever there
-is no valid snapshot: in a repair, on a machine without the blocks, or after an input or a limit has changed.
+A snapshot only saves time. Without a valid one, the source is read again from its beginning, with the same result.
+That happens in a repair, on a machine without the blocks, and after an input or a limit has changed.
 """
 
 import io
@@ -13,6 +13,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -29,7 +30,7 @@ from tokprep.tables import Array, as_bytes
 
 
 class Sorts:
-    """Makes a sorter for each pass over a partition's sources. These sorters keep nothing for a later process."""
+    """Makes a sorter for each *pass*, which is one epoch of one source. Unlike `ResumableSorts`, it saves nothing."""
 
     def __init__(self, scratch: LabelledFolder, in_memory: int, bucket_bits: int) -> None:
         self._scratch = scratch
@@ -37,11 +38,11 @@ class Sorts:
         self._bucket_bits = bucket_bits
 
     def skip_sorted(self, source: int, epoch: int, state: StreamState) -> StreamState:
-        """Return the state from which a pass has to be read. Call this before `sorter`."""
+        """Move `state` past the documents that a snapshot already holds, if there is one. Call this before `sorter`."""
         return state
 
     def sorter(self, source: int, epoch: int, upstream: Stream) -> Sorter:
-        """Return the sorter for a pass. It will be given all that is consumed of `upstream`."""
+        """Return the sorter for a pass. The caller has to add every table to it that it takes from `upstream`."""
         return Sorter(self._new_scratch(), self._in_memory, self._bucket_bits)
 
     def take_snapshots(self) -> None:
@@ -62,7 +63,7 @@ class Sorts:
 class _Snapshot(msgspec.Struct):
     """The content of a snapshot's file."""
 
-    identity: str  # Of the input and the settings from which the documents came.
+    identity: str  # A hash of the input and the settings from which the documents came.
     upstream: StreamState  # The buckets hold exactly the documents before this point.
     counts: list[int]  # The entries in each bucket.
     empty_table: bytes  # In the format of `numpy.save`. It tells the entries' type.
@@ -73,14 +74,22 @@ class _Snapshot(msgspec.Struct):
         return dtype
 
 
+class _Pass(NamedTuple):
+    """One epoch of a source, while it is sorted."""
+
+    epoch: int
+    sorter: "_DurableSorter"
+    upstream: Stream
+
+
 class ResumableSorts(Sorts):
     """Makes sorters that go on from the snapshots of an earlier process.
 
     Args:
-        scratch: Takes the files for sorting a single bucket.
-        in_memory: The entries that a sorter may hold in memory. A source with fewer is simply read again.
-        bucket_bits: As for `Sorter`.
-        root: Takes the buckets and the snapshots. It has to be removed together with the durable blocks.
+        scratch: The folder for the temporary files that sorting a single bucket needs.
+        in_memory: How many entries a sorter may hold in memory. A source with fewer is simply read again.
+        bucket_bits: A sorter has two to this power of buckets.
+        root: The folder for the buckets and the snapshots. It has to be removed together with the durable blocks.
         saved: The snapshots that the last checkpoint names.
         identity: Returns, for a source's number, a hash of whatever may change its documents between two starts.
     """
@@ -99,7 +108,7 @@ class ResumableSorts(Sorts):
         self._identity = identity
         self._saved = {(sort.source, sort.epoch): sort for sort in saved}
         self._snapshots: dict[int, _Snapshot | None] = {}  # The latest of each source's current pass.
-        self._passes: dict[int, tuple[int, _DurableSorter, Stream]] = {}  # Each source's epoch, sorter and upstream.
+        self._passes: dict[int, _Pass] = {}  # Each source's current pass.
         self._unsynced: list[Path] = []
 
     def skip_sorted(self, source: int, epoch: int, state: StreamState) -> StreamState:
@@ -116,20 +125,23 @@ class ResumableSorts(Sorts):
         saved = self._saved.get((source, epoch))
         root = self._root_of(source, epoch) / (saved.folder if saved else uuid.uuid4().hex)
         sorter = _DurableSorter(self._new_scratch(), self._in_memory, self._bucket_bits, root, self._snapshots[source])
-        self._passes[source] = epoch, sorter, upstream
+        self._passes[source] = _Pass(epoch, sorter, upstream)
         return sorter
 
     def take_snapshots(self) -> None:
         for source, (epoch, sorter, upstream) in self._passes.items():
             latest = self._snapshots[source]
             state = upstream.state()
-            if not sorter.has_spilled or (latest and latest.upstream == state):
+            is_up_to_date = latest is not None and latest.upstream == state
+            if is_up_to_date or not sorter.has_spilled:
                 continue
-            snapshot = sorter.snapshot(latest.identity if latest else self._identity(source), state)
+            identity = latest.identity if latest else self._identity(source)
+            snapshot = sorter.snapshot(identity, state)
             path = sorter.root.folder / f"{uuid.uuid4().hex}.snapshot"
             with sorter.root.named_in_errors():
                 path.write_bytes(msgspec.msgpack.encode(snapshot))
-            self._unsynced += [*sorter.take_unsynced(), path, *path.parents[:4]]
+            folders = path.parents[:4]  # Those of the sorter and the pass, `root`, and the one that holds `root`.
+            self._unsynced += [*sorter.take_unsynced(), path, *folders]
             self._snapshots[source] = snapshot
             self._saved[source, epoch] = SavedSort(source, epoch, path.parent.name, path.name)
 
@@ -159,7 +171,7 @@ class ResumableSorts(Sorts):
 
 
 class _DurableSorter(Sorter):
-    """A sorter whose buckets are logs in `root`, which stay when it is done. It starts with those of a snapshot."""
+    """A sorter that keeps its buckets as logs in `root`, and never removes them. It can go on from a snapshot."""
 
     def __init__(
         self,
@@ -202,7 +214,8 @@ class _DurableSorter(Sorter):
         with self.root.named_in_errors():
             if not self._logs:
                 make_folder(self.root.folder)
-                for bucket in range(self._bucket_count):  # A log that has to make its file waits for the disk.
+                # An `AppendLog` syncs a file that it has to create, which would be slow for so many.
+                for bucket in range(self._bucket_count):
                     self._bucket_path(bucket).touch()
                 self._open_logs()
             for bucket, entries in by_bucket.items():

@@ -1,4 +1,4 @@
-"""Writes the saved slices of full shards. Those of a global shuffle are taken gigabytes at a time.
+"""Writes the saved slices of full shards. For a global shuffle, it first regroups their ids, to need far fewer reads.
 
 A slice of such a shuffle needs a little of every block: at a trillion tokens, one or two documents from each of 30,000
 files. But a block is sorted by shuffle key, so the next slice needs the bytes that follow. A *batch* of consecutive
@@ -10,7 +10,8 @@ folder into a new block for each slice:
     block B:  .. B1 B2 ..     slice 2:  A2 B2 C2
     block C:  .. C1 C2 ..
 
-A worker holds only what the batch needs of a *group* of blocks. The job's own process holds only the list of ranges.
+To bound memory, the old blocks are divided into *groups*, and a worker copies the batch's ranges of one group at a
+time. The main process holds only the list of ranges.
 """
 
 from collections import defaultdict
@@ -31,11 +32,11 @@ from tokprep.tables import Array
 
 
 def write_saved_slices(machine: Machine, shards: Sequence[tuple[RawShards, Extent]]) -> Iterator[int]:
-    """Write each shard's saved slices, if it has any. Yield its index in `shards` when its raw files have them all."""
+    """Write each shard's saved slices, if it has any. Yield the shard's index in `shards` once all are written."""
     pool = machine.pool
     paths_by_shard = [saved_slices.waiting(raw, extent) for raw, extent in shards]
-    regrouped = _regroup(machine, chain.from_iterable(paths_by_shard))
-    backlog = Backlog[int | None](pool)
+    regrouped = _regroup(machine, chain.from_iterable(paths_by_shard))  # This does nothing until `next` is called.
+    backlog = Backlog[int | None](pool)  # It holds None for each slice, and a shard's index after its last slice.
 
     def finished_shards(*, wait: bool) -> Iterator[int]:
         return (index for index, _ in backlog.finished(wait=wait) if index is not None)
@@ -55,25 +56,25 @@ def write_saved_slices(machine: Machine, shards: Sequence[tuple[RawShards, Exten
 def _regroup(machine: Machine, paths: Iterable[Path]) -> Iterator[NewBlocks]:
     """Yield the new blocks of each saved slice. A batch is copied when its first slice is asked for."""
     for new_blocks, pieces in _batches(machine, paths):
-        groups = ((group,) for group in _group_by_blocks(pieces, machine.sizes.regroup_bytes))
-        for _ in _call_each(machine.pool, machine.regrouper.copy, groups):
-            pass
+        argument_lists = ((group,) for group in _group_by_blocks(pieces, machine.sizes.regroup_bytes))
+        for _ in _call_each(machine.pool, machine.regrouper.copy, argument_lists):
+            pass  # The copies return nothing, and only have to finish.
         pieces.clear()  # The next batch needs their memory.
         yield from new_blocks
 
 
 def _batches(machine: Machine, paths: Iterable[Path]) -> Iterator[tuple[list[NewBlocks], list[Piece]]]:
-    """Yield the new blocks of as many slices as make a batch, and what those blocks have to hold."""
+    """Group saved slices into batches. Yield each batch's new blocks, and the pieces to copy into those."""
     store = machine.store
     slices = ((path, NewBlocks(store.reserve(), store.reserve())) for path in paths)
     batch: list[NewBlocks] = []
     pieces: list[Piece] = []
     size = range_count = 0
-    for (_, new_blocks), its_pieces in _call_each(machine.pool, machine.regrouper.list_ranges, slices):
+    for (_, new_blocks), slice_pieces in _call_each(machine.pool, machine.regrouper.list_ranges, slices):
         batch.append(new_blocks)
-        pieces += its_pieces
-        size += sum(int(piece.ranges["size"].sum()) for piece in its_pieces)
-        range_count += sum(len(piece.ranges) for piece in its_pieces)
+        pieces += slice_pieces
+        size += sum(int(piece.ranges["size"].sum()) for piece in slice_pieces)
+        range_count += sum(len(piece.ranges) for piece in slice_pieces)
         if size >= machine.sizes.batch_bytes or range_count >= machine.sizes.batch_ranges:
             yield batch, pieces
             batch = []
@@ -84,7 +85,7 @@ def _batches(machine: Machine, paths: Iterable[Path]) -> Iterator[tuple[list[New
 
 
 def _group_by_blocks(pieces: Sequence[Piece], group_bytes: int) -> Iterator[list[Piece]]:
-    """Divide the old blocks into groups that give about `group_bytes` each. Yield the pieces that each group fills."""
+    """Cut the pieces by the old blocks that they come from, into groups of about `group_bytes`. Yield each group."""
     first_blocks = _first_blocks_of_groups(pieces, group_bytes)
     groups = defaultdict[int, list[Piece]](list)
     for ranges, new_block, _ in pieces:
@@ -104,8 +105,10 @@ def _first_blocks_of_groups(pieces: Sequence[Piece], group_bytes: int) -> Array:
     sizes = np.zeros(len(blocks), np.int64)
     for piece in pieces:
         np.add.at(sizes, blocks.searchsorted(piece.ranges["block"]), piece.ranges["size"])
-    groups = (np.cumsum(sizes) - sizes) // group_bytes
-    return blocks[np.unique(groups, return_index=True)[1]]
+    bytes_before = np.cumsum(sizes) - sizes
+    groups = bytes_before // group_bytes
+    _, first_of_each_group = np.unique(groups, return_index=True)
+    return blocks[first_of_each_group]
 
 
 def _call_each(

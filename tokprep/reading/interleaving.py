@@ -1,4 +1,4 @@
-"""Which source each position of a weighted mix takes its row from, computed without going through the earlier ones.
+"""Computes which source a position of a weighted mix takes its row from, without going through earlier positions.
 
 Two sources share the positions like this. If the lighter one has a quarter of the weight, the positions are cut into
 *periods* of four, and it gets one position in each, chosen by a hash:
@@ -7,11 +7,12 @@ Two sources share the positions like this. If the lighter one has a quarter of t
     source     a a b a | b a a a | a a ...
     turn       0 1 0 2 | 1 3 4 5 | 6 7 ...     (A turn counts the positions that a source has had before.)
 
-So each source is within one row of its share at any point. Without the hash, some ranks would never see the lighter
-source, as the ranks take the positions in turn too.
+So each source is within one row of its share at any point. A fixed position in each period would not do: with four
+ranks, which each read every fourth position, one rank would get all rows of the lighter source.
 
-More sources form a binary tree, in which each node shares out its own turns in this way. It is Huffman's tree, where
-weights grow quickly towards the root. So the errors of all nodes above a source add up to a few of its rows.
+More than two sources are the leaves of a binary tree. Each node divides its own turns between its two children in this
+way, and is off by less than one turn. The tree is Huffman's, so weights grow quickly towards the root, and a node far
+above a source hardly affects it. In all, a source is within a few rows of its share.
 
 Saved checkpoints depend on this order, so it may never change. It uses only those operations on floats that give the
 same result on every machine.
@@ -43,9 +44,12 @@ class Interleaving:
     """
 
     def __init__(self, weights: Sequence[int], key: int) -> None:
-        self._sources = len(weights)  # The nodes below this number are the sources, and the last node is the root.
-        children = [(source, source) for source in range(self._sources)]
-        periods = [0.0] * self._sources
+        # The nodes are numbered: first the sources, then each parent after its children, and last the root.
+        self._source_count = len(weights)
+        children = [
+            (source, source) for source in range(self._source_count)
+        ]  # A source has none, so these are not used.
+        periods = [0.0] * self._source_count
         subtrees = sorted((weight, source) for source, weight in enumerate(weights))
         while len(subtrees) > 1:
             light_weight, light = heapq.heappop(subtrees)
@@ -53,9 +57,10 @@ class Interleaving:
             weight = light_weight + heavy_weight
             heapq.heappush(subtrees, (weight, len(children)))
             children.append((light, heavy))
-            periods.append(min(weight, light_weight * _LONGEST_PERIOD) / light_weight)
+            capped_weight = min(weight, light_weight * _LONGEST_PERIOD)
+            periods.append(capped_weight / light_weight)
         self._light, self._heavy = np.array(children).T
-        self._periods = np.array(periods)
+        self._period_lengths = np.array(periods)
         self._keys = scramble(key, np.arange(len(children)))
         self._root = len(children) - 1
 
@@ -63,32 +68,40 @@ class Interleaving:
         """Return the source at each position, and which of that source's turns it is."""
         nodes = np.full(len(positions), self._root)
         turns = positions.astype(np.int64)
-        while len(pending := np.flatnonzero(nodes >= self._sources)):
-            parents, parent_turns = nodes[pending], turns[pending]
-            light_turns, is_light = self._share_out(parents, parent_turns)
+        # Each pass takes the positions that have not reached a source one level down the tree.
+        while len(pending := np.flatnonzero(nodes >= self._source_count)):
+            parents = nodes[pending]
+            parent_turns = turns[pending]
+            light_turns, is_light = self._divide_turns(parents, parent_turns)
             nodes[pending] = np.where(is_light, self._light[parents], self._heavy[parents])
             turns[pending] = np.where(is_light, light_turns, parent_turns - light_turns)
         return nodes, turns
 
     def turns_before(self, position: int) -> Array:
-        """Return how many of the positions below this one each source has."""
+        """Count, for each source, the positions before this one that it gets."""
         turns = np.zeros(self._root + 1, np.int64)
         turns[self._root] = position
         nodes = np.array([self._root])
-        while len(parents := nodes[nodes >= self._sources]):
+        while len(parents := nodes[nodes >= self._source_count]):
             light, heavy = self._light[parents], self._heavy[parents]
-            turns[light], _ = self._share_out(parents, turns[parents])
+            turns[light], _ = self._divide_turns(parents, turns[parents])
             turns[heavy] = turns[parents] - turns[light]
             nodes = np.append(light, heavy)
-        return turns[: self._sources]
+        return turns[: self._source_count]
 
-    def _share_out(self, nodes: Array, turns: Array) -> tuple[Array, Array]:
-        """For a turn of each node, return how many earlier ones went to its lighter child, and whether this does."""
-        lengths = self._periods[nodes]  # They need not be whole numbers, so a period's edges are rounded.
+    def _divide_turns(self, nodes: Array, turns: Array) -> tuple[Array, Array]:
+        """Divide turns between the children of nodes. `turns[i]` is a turn of `nodes[i]`.
+
+        Return how many of the node's earlier turns went to its lighter child, and whether this turn goes there too.
+        """
+        lengths = self._period_lengths[nodes]  # They need not be whole numbers, so a period's edges are rounded.
         period = np.floor((turns + 1) / lengths)  # This is the turn's period, or the next.
-        period -= np.floor(period * lengths + 0.5) > turns
+        is_next_period = np.floor(period * lengths + 0.5) > turns
+        period -= is_next_period
         start = np.floor(period * lengths + 0.5)
         stop = np.floor((period + 1) * lengths + 0.5)
-        fraction = (scramble(self._keys[nodes] + period.astype(np.uint64)) >> np.uint64(12)) * 2.0**-52
-        chosen = start + np.floor(fraction * (stop - start))
-        return period.astype(np.int64) + (chosen < turns), chosen == turns
+        period_hash = scramble(self._keys[nodes] + period.astype(np.uint64))
+        fraction = (period_hash >> np.uint64(12)) * 2.0**-52  # Its top 52 bits, as a number from 0 up to 1.
+        light_turn = start + np.floor(fraction * (stop - start))  # The lighter child has one turn in each period.
+        earlier_light_turns = period.astype(np.int64) + (light_turn < turns)
+        return earlier_light_turns, light_turn == turns

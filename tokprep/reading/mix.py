@@ -2,9 +2,12 @@
 
 The row at a position is computed in three steps, so nothing but the position has to be saved:
 
-1. The position's stage and its weights give the data set, and how many turns that has had in this stage.
-2. With its turns in earlier stages, that gives an epoch of the data set, and a position in that epoch.
+1. The weights of the position's stage choose a data set. They also give its *turn*: the number of rows that this data
+   set has given so far in the stage.
+2. Its rows in earlier stages are added to the turn. Dividing that by its length gives an epoch, and a position in it.
 3. The epoch's own permutation gives the row.
+
+For example, if a data set of 100 rows has given 230 before, its next row is number 30 of its third permutation.
 """
 
 import math
@@ -40,10 +43,10 @@ class _Stage(NamedTuple):
 
     start: int
     stop: int
-    weights: dict[str, int]  # Those above 0, sorted by name, as the smallest whole numbers that have their ratios.
+    weights: dict[str, int]  # The weights above 0, sorted by name, and scaled to the smallest whole numbers.
     datasets: Array  # The index of each of those data sets in the mix.
     interleaving: Interleaving
-    earlier_turns: Array  # How many rows each of them has given in earlier stages.
+    earlier_turns: Array  # How many rows each of those data sets has given in earlier stages.
 
 
 class _Located(NamedTuple):
@@ -93,7 +96,8 @@ class TokenMix(Dataset[dict[str, torch.Tensor]]):
         self._names = list(datasets)
         self._lengths = np.array([len(dataset) for dataset in datasets.values()])
         name_hashes = np.array([xxhash.xxh3_64_intdigest(name.encode()) for name in datasets], np.uint64)
-        self._keys = scramble(self._seed, name_hashes)  # By name, so a further data set changes no other's order.
+        # A data set's permutations depend on its name and not its index, so adding another does not change them.
+        self._keys = scramble(self._seed, name_hashes)
         self._stages, turns = _plan_stages(_parse_stages(stages, self._names), self._names, self._seed)
         _check_epochs(datasets, turns.tolist(), max_epochs)
         self._stage_stops = [stage.stop for stage in self._stages]
@@ -102,7 +106,8 @@ class TokenMix(Dataset[dict[str, torch.Tensor]]):
         readers = [dataset._rows for dataset in datasets.values()]
         self._rows = RowReader.joined(readers, MappedFiles(_open_files_limit()))
         self._first_tokens = np.cumsum([0, *(reader.tokens for reader in readers)])
-        self._ahead = range(0), self._compute(np.arange(0))  # Some evenly spaced positions, and their rows.
+        self._cached_positions = range(0)
+        self._cached_rows = self._compute(np.arange(0))
         self._last_position = -1
 
     def __len__(self) -> int:
@@ -126,7 +131,10 @@ class TokenMix(Dataset[dict[str, torch.Tensor]]):
         return self._fingerprints[min(bisect_left(self._stage_stops, position), len(self._stages) - 1)]
 
     def _fingerprint_stages(self) -> list[int]:
-        """Hash the order up to each stage. Where a stage ends has no effect on its own rows."""
+        """Return a hash for each stage, of all that decides its rows and those of earlier stages.
+
+        A stage's own length is left out, as making it longer changes none of its rows.
+        """
         lengths = dict(zip(self._names, self._lengths.tolist(), strict=True))
         hashes = [self._seed]
         for stage in self._stages:
@@ -135,33 +143,37 @@ class TokenMix(Dataset[dict[str, torch.Tensor]]):
         return hashes[1:]
 
     def _look_up(self, positions: Sequence[int]) -> tuple[_Located, int]:
-        """Return some located rows, and the index from which they are those at the positions.
+        """Locate the rows at some positions. Return a table of rows, and the index at which these begin in it.
 
-        Computing them costs nearly as much for one position as for thousands. A rank asks for evenly spaced ones, so
-        those that it will ask for next are computed with them.
+        Locating one position costs nearly as much as locating thousands. A rank asks for evenly spaced positions, so
+        the ones that it will ask for next are located too, and cached.
         """
         wanted = list(positions)
         first = operator.index(wanted[0])
         step = wanted[1] - first if len(wanted) > 1 else first - self._last_position
         self._last_position = first
-        expected, located = self._ahead
-        if (index := _find(wanted, expected)) is not None:
-            return located, index
+        index = _index_of_run(wanted, self._cached_positions)
+        if index is not None:
+            return self._cached_rows, index
         if step > 0 and first >= 0:
-            expected = range(first, len(self), step)[: max(_LOOK_AHEAD_POSITIONS, len(wanted))]
-            if _find(wanted, expected) is not None:
-                located = self._compute(np.arange(first, expected.stop, step))
-                self._ahead = expected, located
-                return located, 0
+            upcoming = range(first, len(self), step)[: max(_LOOK_AHEAD_POSITIONS, len(wanted))]
+            is_evenly_spaced = _index_of_run(wanted, upcoming) is not None
+            if is_evenly_spaced:
+                self._cached_rows = self._compute(np.arange(first, upcoming.stop, step))
+                self._cached_positions = upcoming
+                return self._cached_rows, 0
         if not -len(self) <= min(wanted) <= max(wanted) < len(self):
             raise IndexError(f"position {max(wanted, key=abs)} is outside a mix of {len(self)} rows")
-        return self._compute(np.array([operator.index(position) % len(self) for position in wanted])), 0
+        from_the_start = [operator.index(position) % len(self) for position in wanted]  # -1 is the last position.
+        return self._compute(np.array(from_the_start)), 0
 
     def _compute(self, positions: Array) -> _Located:
+        """Locate the rows at some positions, by the three steps at the top of this module."""
         datasets = np.empty(len(positions), np.int64)
         turns = np.empty(len(positions), np.int64)
         stage_numbers = np.searchsorted(self._stage_stops, positions, "right")
-        for number in np.flatnonzero(np.bincount(stage_numbers)):
+        stages_in_use = np.flatnonzero(np.bincount(stage_numbers))
+        for number in stages_in_use:
             stage = self._stages[number]
             in_stage = stage_numbers == number
             sources, stage_turns = stage.interleaving.locate(positions[in_stage] - stage.start)
@@ -170,11 +182,16 @@ class TokenMix(Dataset[dict[str, torch.Tensor]]):
         lengths = self._lengths[datasets]
         epochs, positions_in_epoch = np.divmod(turns, lengths)
         rows = permute(positions_in_epoch, lengths, scramble(self._keys[datasets], epochs))
-        return _Located(datasets, rows, (self._first_tokens[datasets] + rows * self._rows.seq_len).tolist())
+        starts = self._first_tokens[datasets] + rows * self._rows.seq_len
+        return _Located(datasets, rows, starts.tolist())
 
 
-def _find(wanted: list[int], positions: range) -> int | None:
-    """Return the index from which a range has the wanted positions one after another, or None."""
+def _index_of_run(wanted: list[int], positions: range) -> int | None:
+    """Return the index at which `positions` has all of `wanted` in a row, or None.
+
+    >>> _index_of_run([4, 6], range(0, 10, 2)), _index_of_run([4, 8], range(0, 10, 2))
+    (2, None)
+    """
     first = int(wanted[0])
     if first not in positions:
         return None
@@ -269,6 +286,7 @@ def _parse_weights(label: str, weights: Mapping[str, Any], names: list[str]) -> 
 def _check_epochs(
     datasets: Mapping[str, TokenDataset], needed_rows: list[int], max_epochs: float | Mapping[str, float]
 ) -> None:
+    """Refuse stages that need more rows than `max_epochs` allows, and suggest a value that is enough."""
     limits = max_epochs if isinstance(max_epochs, Mapping) else dict.fromkeys(datasets, max_epochs)
     _check_names("max_epochs", limits, list(datasets))
     shortfalls = []
@@ -281,7 +299,8 @@ def _check_epochs(
             raise TokprepError(f"{name} is shorter than one row of {dataset.seq_len:,} tokens. Leave it out.")
         if needed and needed / len(dataset) > limit:
             shortfalls.append(f"{needed:,} of the {len(dataset):,} rows of {name} (max_epochs {limit})")
-            enough_epochs[name] = -(-100 * needed // len(dataset)) / 100
+            hundredths = math.ceil(Fraction(100 * needed, len(dataset)))
+            enough_epochs[name] = hundredths / 100
         elif limit != 1:
             enough_epochs[name] = limit
     if shortfalls:

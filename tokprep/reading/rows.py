@@ -49,7 +49,7 @@ class RowReader:
 
     @classmethod
     def joined(cls, parts: Sequence["RowReader"], maps: MappedFiles) -> "RowReader":
-        """Join readers end to end, under one limit on open files. The result has whatever any of them has."""
+        """Join readers end to end, under one limit on open files. If any gives labels or positions, all rows do."""
         return cls(
             [file for part in parts for file in part._id_files],
             [reader.sharing(maps) for part in parts for reader in part._readers],
@@ -69,7 +69,8 @@ class RowReader:
         arrays = {"input_ids": ids}
         if self.has_labels or self.has_positions:
             boundaries = self._read_boundaries(starts)
-            positions = boundaries.position_ids(np.zeros(1, np.int64)) if self.has_positions else None
+            row_starts = np.zeros(1, np.int64)  # No run crosses a row, so the other rows' starts need not be listed.
+            positions = boundaries.position_ids(row_starts) if self.has_positions else None
             if self.has_labels:
                 mask = self._read_mask(starts) if self._has_mask else None
                 arrays["labels"] = boundaries.labels(ids.ravel(), positions, mask).reshape(ids.shape)
@@ -79,7 +80,7 @@ class RowReader:
         return [_BatchRow(batch, number) for number in range(len(starts))]
 
     def _read_ids(self, starts: list[int]) -> Array:
-        """Copy the rows into one array. This loop is all that a batch of plain ids costs, so it calls little."""
+        """Copy the rows into one array. For plain ids this loop is the whole cost, so it avoids function calls."""
         width = self.seq_len
         ids = np.empty((len(starts), width), np.int64)
         mapped = ids[0]  # The map of the file that the last row was in. The first row replaces it.
@@ -100,7 +101,7 @@ class RowReader:
         return np.concatenate([self._maps.get(self._id_files[file])[start:stop] for file, start, stop in ranges])
 
     def _read_boundaries(self, starts: list[int]) -> index.Boundaries:
-        """Read the runs of all rows, one row after another."""
+        """Find where documents and padding begin and end, in all rows laid end to end."""
         runs = [
             reader.segments(start, stop).runs()
             for row_start in starts
@@ -119,7 +120,7 @@ class RowReader:
         return np.concatenate(masks)
 
     def reader_ranges(self, row_start: int) -> Iterator[tuple["Reader", int, int]]:
-        """Yield each reader that holds some of a row, with that range of its own tokens."""
+        """Yield each reader that holds some of a row, and that part's start and stop among the reader's tokens."""
         for number, start, stop in _divide(self._reader_edges, row_start, row_start + self.seq_len):
             yield self._readers[number], start, stop
 
@@ -138,7 +139,7 @@ def _divide(edges: list[int], start: int, stop: int) -> Iterator[tuple[int, int,
 
 
 class BareFileReader:
-    """Stands in for a `SplitReader` for one bare file. Its documents are its segments, and it has no columns."""
+    """Reads a token file that has no manifest, as `SplitReader` reads an output. Each document is one segment."""
 
     def __init__(self, ids: FileArray, maps: MappedFiles, *, reads_index: bool) -> None:
         """Open a bare file. Without `reads_index`, all of it counts as one document."""
@@ -161,7 +162,7 @@ class BareFileReader:
         return {}
 
     def map(self) -> Array:
-        """Make the table of segments. `MappedFiles` calls this, so that only some files' tables are in memory."""
+        """Build the file's table of segments. `MappedFiles` calls this, and limits how many tables stay in memory."""
         ends = open_token_file(self.path, self._ids.dtype.name).ends if self._reads_index else None
         if ends is None:
             ends = np.array([len(self)])
@@ -174,9 +175,9 @@ Reader = SplitReader | BareFileReader
 
 
 class _BatchRow(Item):
-    """One item of a batch that was read in one piece. It makes no tensors of its own until somebody looks into it.
+    """A row that behaves like a dict of tensors, but only refers to its batch until it is first read or changed.
 
-    If nobody has, `default_collate` returns the batch as it is, and need not stack the rows again.
+    If all rows of a batch are still untouched, `default_collate` returns that batch, and need not stack them again.
     """
 
     __slots__ = ("batch", "number", "own_tensors")
@@ -216,7 +217,8 @@ def _collate_rows(rows: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     untouched = [
         row.number for row in rows if type(row) is _BatchRow and row.own_tensors is None and row.batch is batch
     ]
-    if len(untouched) == len(rows) and untouched == list(range(len(batch["input_ids"]))):
+    whole_batch = list(range(len(batch["input_ids"])))
+    if len(untouched) == len(rows) and untouched == whole_batch:
         return batch
     return collate([dict(row) for row in rows], collate_fn_map=collate_fn_map)
 

@@ -1,4 +1,4 @@
-"""Each token's length in bytes, read off a tokenizer.json. This needs no tokenizer library, which a trainer may lack.
+"""Reads each token's length in bytes from a tokenizer.json, without a tokenizer library, which a trainer may lack.
 
 Decoding each id by itself would not do: many tokens are only part of a character.
 """
@@ -50,7 +50,7 @@ def token_lengths(tokenizer: Resolved) -> Array:
     if isinstance(vocabulary, list):
         vocabulary = {token: token_id for token_id, (token, _score) in enumerate(vocabulary)}
     lengths = np.zeros(tokenizer.facts.size, np.int64)
-    lengths[list(vocabulary.values())] = list(map(_measure_for(definition), vocabulary))
+    lengths[list(vocabulary.values())] = list(map(_length_function(definition), vocabulary))
     for added in definition.added_tokens:
         if added.special:
             lengths[added.id] = 0
@@ -59,8 +59,8 @@ def token_lengths(tokenizer: Resolved) -> Array:
     return lengths
 
 
-def _measure_for(definition: _TokenizerJson) -> Callable[[str], int]:
-    """Return the function that gives the length of a token as this model's vocabulary writes it."""
+def _length_function(definition: _TokenizerJson) -> Callable[[str], int]:
+    """Return a function from a token, as the vocabulary writes it, to the number of bytes that it stands for."""
     model = definition.model
     prefix = model.continuing_subword_prefix
     suffix = model.end_of_word_suffix
@@ -69,9 +69,9 @@ def _measure_for(definition: _TokenizerJson) -> Callable[[str], int]:
     def measure(token: str) -> int:
         if model.byte_fallback and _BYTE_TOKEN.fullmatch(token):
             return 1
-        if prefix:  # A token without it begins a word, and so stands for the space before that too.
+        if prefix:  # In BERT, "##ing" stands for "ing". "sea" begins a word, and so stands for " sea".
             token = token.removeprefix(prefix) if token.startswith(prefix) else f" {token}"
-        if suffix and token.endswith(suffix):
+        if suffix and token.endswith(suffix):  # In CLIP, "sea</w>" ends a word, and so stands for "sea ".
             token = f"{token.removesuffix(suffix)} "
         return len(token) if each_character_is_a_byte else len(token.replace("▁", " ").encode())
 

@@ -1,7 +1,7 @@
 """Keeps a process that has lost its lease from changing anything that its successor reads.
 
-A holder may stall for minutes, and then run on from any point. Checking the lease before each write is not enough, as
-it may stall right after a check. Two things stop it, whatever it is doing:
+The *holder* of a lease may stall for minutes, be replaced, and then wake up. Checking the lease before each write is
+not enough, as it may stall right after a check. Two things stop it, whatever it is doing:
 
 1. It reaches the hidden folder only through its own symbolic link, such as `.tokprep-part-0.5f3a9c01 -> .tokprep`. A
    successor removes that link. From then on, the old holder can open, rename and delete nothing. It cannot publish
@@ -24,7 +24,7 @@ WORK = ".tokprep"
 """The hidden folder of an output, for everything that only resuming, repairing and growing need."""
 
 STALLED = f"{WORK}/stalled"
-"""This folder exists once a lease was taken from a holder that may be alive, and until the output is finished."""
+"""This folder marks that a lease was taken from a holder that may still be alive. Finishing the output removes it."""
 
 _LINK_NAME = re.compile(rf"{re.escape(WORK)}-[\w-]+\.[0-9a-f]{{8}}")
 _MAX_CACHING_SECONDS = 60  # NFS remembers that a name is missing for up to this long.
@@ -32,7 +32,7 @@ _NO_SYMBOLIC_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
 def make_link(folder: Path, lease_name: str) -> str:
-    """Make a holder's link, and return its name. On a file system without links, return the hidden folder's name."""
+    """Make a new holder's symbolic link to `WORK`, and return its name. Without such links, return `WORK` itself."""
     name = f"{WORK}-{lease_name}.{uuid.uuid4().hex[:8]}"
     try:
         (folder / name).symlink_to(WORK)
@@ -51,8 +51,8 @@ def links(folder: Path, lease_name: str = "*") -> list[Path]:
 def make_folder(path: Path) -> None:
     """Make a folder for work files or shards, with its parents.
 
-    If the path leads through a holder's link that was removed, this raises `FileNotFoundError`. Making a folder in the
-    link's stead would let the old holder write again.
+    If the path leads through a holder's link that was removed, this raises `FileNotFoundError`. A folder with the
+    link's name would let the old holder write again.
 
     Another machine may have just made the folder, while this machine still has "no such file" in its cache. The
     function then waits until the folder is visible here.
@@ -82,7 +82,7 @@ def remove(path: Path) -> None:
 
 def replace_by_copies(paths: Iterable[Path]) -> None:
     """Give each file a new inode, so that writes through a descriptor which is still open no longer reach it."""
-    files = [path for path in paths if path.is_file() and path.suffix != ".copy"]
+    files = [path for path in paths if path.is_file() and path.suffix != ".copy"]  # A kill may have left a copy.
     for path in files:
         copy = path.with_name(f".{path.name}.copy")
         copy.unlink(missing_ok=True)

@@ -1,7 +1,8 @@
 """Copies ranges of many blocks into one new block for each slice. `pipeline/slice_batches.py` says why.
 
-A slice's ranges are sorted by block, and lie back to back in that order in its new block. So what it needs of some
-neighbouring blocks is one piece of the new block, which one worker writes at once. Kept fields get a second new block.
+A slice's ranges are sorted by their old block, and lie back to back in that order in its new block. So the ranges from
+a group of old blocks with neighbouring numbers fill one unbroken *piece* of the new block, and take a single write.
+The lines of `source.keep` go into a second new block in the same way.
 """
 
 from collections.abc import Sequence
@@ -31,11 +32,11 @@ class NewBlocks(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Some ranges, and where they go."""
+    """Ranges of old blocks that are copied back to back into a new block."""
 
     ranges: Array  # Of the type `RANGE`.
     new_block: int
-    offset: int  # In bytes.
+    offset: int  # The byte of the new block at which the first range goes.
 
 
 @dataclass
@@ -51,9 +52,9 @@ class Regrouper:
         return self._redirect(saved_slices.load(path).table, new_blocks)
 
     def copy(self, pieces: Sequence[Piece]) -> None:
-        """Write pieces of new blocks. What they need of an old block is read once, and as a rule in a single range."""
+        """Copy pieces into their new blocks. Ranges that lie close together in an old block are fetched in one read."""
         ranges = np.concatenate([piece.ranges for piece in pieces])
-        targets = np.cumsum(ranges["size"]) - ranges["size"]
+        targets = np.cumsum(ranges["size"]) - ranges["size"]  # Where each range goes in `content`.
         content = np.empty(ranges["size"].sum(), np.uint8).data
         order = np.lexsort((ranges["start"], ranges["block"]))
         ranges = ranges[order]
@@ -61,7 +62,8 @@ class Regrouper:
         for first, stop in pairwise(_run_edges(ranges, self.gap_bytes).tolist()):
             starts = ranges["start"][first:stop]
             sizes = ranges["size"][first:stop]
-            source = self.store.read(int(ranges["block"][first]), int(starts[0]), int((starts + sizes).max())).data
+            block = int(ranges["block"][first])
+            source = self.store.read(block, int(starts[0]), int((starts + sizes).max())).data
             for start, size, target in np.column_stack([starts - starts[0], sizes, targets[first:stop]]).tolist():
                 content[target : target + size] = source[start : start + size]
         for piece in pieces:
@@ -78,7 +80,7 @@ class Regrouper:
             self.store.release(block)
 
     def _redirect(self, table: Array, new_blocks: NewBlocks) -> list[Piece]:
-        """Make a table refer to the new blocks, and return what those have to hold."""
+        """Change a table in place so that it refers to the new blocks. Return the pieces to copy into those."""
         pieces = []
         if has_references(table):
             with_lines = np.flatnonzero(table["kept_bytes"])
@@ -91,6 +93,7 @@ class Regrouper:
         token_bytes = self.gatherer.schema.token_type.itemsize
         with_tokens = np.flatnonzero((table["block"] != NO_BLOCK) & (table["length"] > 0))
         entries = table.take(with_tokens)
+        # `start` is where an entry's document starts in its block, and `position` where the entry starts in that.
         starts = entries["start"] + entries["position"]
         ranges, offsets = _lay_out(entries["block"], starts * token_bytes, entries["length"] * token_bytes)
         table["block"][with_tokens] = new_blocks.tokens
@@ -99,7 +102,7 @@ class Regrouper:
 
 
 def _lay_out(blocks: Array, starts: Array, sizes: Array) -> tuple[Array, Array]:
-    """Sort ranges, and join those that touch. Also return where each given range starts when all lie back to back.
+    """Return the ranges sorted, with those that touch joined, and the offset of each given range in the new block.
 
     >>> ranges, offsets = _lay_out(np.array([9, 7, 7]), np.array([0, 14, 10]), np.array([5, 2, 4]))
     >>> ranges.tolist(), offsets.tolist()
