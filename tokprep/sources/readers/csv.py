@@ -3,6 +3,9 @@
 The first lines of a file show its delimiter and its header, which may stand below a title. Python's `csv` module then
 parses the rows. It gets its lines from `_LineFeeder`, which limits the size of a row, and can go back after a broken
 quote, so that one bad row does not take the following ones with it.
+
+Most rows are *plain*: they are well formed and within the limit. A regular expression finds those many times as fast as
+they can be parsed, so they are yielded as `RawRows`. Any other row, and the rest of its batch, is parsed at once.
 """
 
 import csv
@@ -12,13 +15,15 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
-from typing import NamedTuple
+from dataclasses import dataclass
+from itertools import accumulate, islice, takewhile
+from typing import Any, NamedTuple
 
 from tokprep.inputs import Damage, Records
 from tokprep.sources.fields import Fields, Unreadable
 from tokprep.sources.options import ReadOptions
 from tokprep.sources.readers.collector import Collector
+from tokprep.sources.readers.raw import RawRecords
 from tokprep.storage import streams
 from tokprep.storage.streams import BLOCK_BYTES, ByteStream
 from tokprep.tables import Status
@@ -40,9 +45,32 @@ class _Header(NamedTuple):
     names: list[str]
 
 
+@dataclass(kw_only=True)
+class RawRows(RawRecords):
+    """Plain rows that have yet to be parsed. Each may have several lines."""
+
+    header: _Header
+    quoted: bool
+
+    def _documents(self) -> Records:
+        assert self.numbers
+        _allow_long_cells()
+        collector = Collector(self.fields, self.noun)
+        rows = _csv_reader(map(_decode, self.texts), self.header, quoted=self.quoted)
+        for number, row, cells in zip(self.numbers, self.texts, rows, strict=True):
+            try:
+                _add_row(collector, number, cells, self.header)
+            except Unreadable as error:
+                collector.skip(number, Status.DAMAGED, str(error))
+                continue
+            if self.header.delimiter == "\t" and _look_like_several_rows(row.split(b"\n")[:-1], self.header):
+                collector.warn(_QUOTE_SPANS_ROWS)
+        return collector.take()
+
+
 def read(stream: ByteStream, options: ReadOptions, *, tabs_first: bool) -> Iterator[Records]:
     """Yield the rows of a table. With `tabs_first`, a tab is tried as the delimiter before a comma or semicolon."""
-    csv.field_size_limit(sys.maxsize)  # `_LineFeeder` enforces the limit, in bytes.
+    _allow_long_cells()
     fields = options.fields
     lines = _LineFeeder(stream, fields)
     if not any(line.strip() for line in lines.first_lines):
@@ -61,15 +89,22 @@ def read(stream: ByteStream, options: ReadOptions, *, tabs_first: bool) -> Itera
     has_title = _skip_to_first_row(lines, header, collector)
     warning = _header_warning(header, fields, has_title=has_title)
     rows = _parse_rows(lines, header, options)
+    plain_row = _plain_row_pattern(lines, header, options)
     try:
         while True:
+            is_between_batches = not collector.size and not warning
+            if plain_row and is_between_batches:
+                plain_rows, numbers = lines.take_rows(plain_row)
+                if plain_rows:
+                    yield RawRows(plain_rows, numbers, noun="line", fields=fields, header=header, quoted=options.quoted)
+                    continue
             number = lines.begin_row()
             try:
                 cells = next(rows, None)
                 if cells is None:
                     break
                 _add_row(collector, number, cells, header)
-                if not warning and header.delimiter == "\t" and lines.row_looks_like_several(len(header.names)):
+                if not warning and header.delimiter == "\t" and _look_like_several_rows(lines.row_lines, header):
                     warning = _QUOTE_SPANS_ROWS
                 if warning:
                     collector.warn(warning)
@@ -102,19 +137,52 @@ def _skip_to_first_row(lines: "_LineFeeder", header: _Header, collector: Collect
     return has_title
 
 
+def _allow_long_cells() -> None:
+    """Lift the limit that Python's parser has in this process. `_LineFeeder` enforces ours, in bytes."""
+    csv.field_size_limit(sys.maxsize)
+
+
+def _decode(data: bytes) -> str:
+    return data.decode(errors="surrogateescape")
+
+
 def _parse_rows(lines: "_LineFeeder", header: _Header, options: ReadOptions) -> Iterator[list[str]]:
-    # If the header has a space after each delimiter, such a space is not part of a row's text either.
+    return _csv_reader(
+        _keep_literal_escapes(lines, options.escape, header.delimiter) if options.escape else lines,
+        header,
+        quoted=options.quoted,
+        skipinitialspace=_has_spaces(lines, header),
+        escapechar=options.escape,
+    )
+
+
+def _csv_reader(lines: Iterator[str], header: _Header, *, quoted: bool, **dialect: Any) -> Iterator[list[str]]:
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=header.delimiter, quoting=quoting, strict=True, **dialect)
+
+
+def _has_spaces(lines: "_LineFeeder", header: _Header) -> bool:
+    """Tell whether the header has a space after each delimiter. Such a space is then no part of a row's text either."""
     delimiter_count = len(header.names) - 1
     header_text = lines.first_lines[header.line - 1] if header.line else ""
-    has_spaces = delimiter_count > 0 and header_text.count(f"{header.delimiter} ") >= delimiter_count
-    return csv.reader(
-        _keep_literal_escapes(lines, options.escape, header.delimiter) if options.escape else lines,
-        delimiter=header.delimiter,
-        quoting=csv.QUOTE_MINIMAL if options.quoted else csv.QUOTE_NONE,
-        skipinitialspace=has_spaces,
-        escapechar=options.escape,
-        strict=True,
-    )
+    return delimiter_count > 0 and header_text.count(f"{header.delimiter} ") >= delimiter_count
+
+
+def _plain_row_pattern(lines: "_LineFeeder", header: _Header, options: ReadOptions) -> re.Pattern[bytes] | None:
+    """Return a pattern whose group is a row that Python's parser accepts. Where there is none, it matches all the rest.
+
+    Return None for the rare dialects that the pattern does not describe.
+    """
+    if options.escape or _has_spaces(lines, header) or lines.line_end != b"\n" or not header.delimiter.isascii():
+        return None
+    cells = r"[^\r\n]*+"
+    if options.quoted:
+        delimiter = re.escape(header.delimiter)
+        quoted_cell = r'"[^"]*+(?:""[^"]*+)*+"'
+        bare_cell = rf'[^"{delimiter}\r\n][^{delimiter}\r\n]*+'  # A quote is text, unless a cell begins with it.
+        cell = f"(?:{quoted_cell}|{bare_cell}|)"
+        cells = f"{cell}(?:{delimiter}{cell})*+"
+    return re.compile(rf"({cells}\r?\n)|.+".encode(), re.DOTALL)
 
 
 def _keep_literal_escapes(lines: Iterator[str], escape: str, delimiter: str) -> Iterator[str]:
@@ -160,6 +228,14 @@ def _repeats_header(cells: list[str], header: _Header) -> bool:
     return header.line > 0 and width > 1 and [cell.strip(" \ufeff") for cell in cells[:width]] == header.names
 
 
+def _look_like_several_rows(row_lines: list[bytes], header: _Header) -> bool:
+    """Tell whether a row has several lines, of which each has the tabs of a whole row."""
+    width = len(header.names)
+    if len(row_lines) <= 1 or width <= 1:
+        return False
+    return all(line.count(b"\t") == width - 1 for line in row_lines if line.strip())
+
+
 def _describe_broken_quoting(error: csv.Error, lines: "_LineFeeder") -> str:
     cause = f"broken quoting ({error})"
     if lines.row_contains(b'\\"'):
@@ -174,12 +250,14 @@ class _LineFeeder:
         self._fields = fields
         head, stream = streams.peek(stream, BLOCK_BYTES)
         # All rows end as the first line does. Excel on a Mac ends them with CR, and puts LF into cells.
-        self._line_end = b"\r" if re.match(rb"[^\r\n]*\r[^\n]", head) else b"\n"
-        self._batches = streams.lines(stream, fields.max_bytes, self._line_end)
-        self._waiting: deque[bytes | None] = deque()  # Lines without their ends. None is a line over the limit.
+        self.line_end = b"\r" if re.match(rb"[^\r\n]*\r[^\n]", head) else b"\n"
+        self._batches = streams.lines(stream, fields.max_bytes, self.line_end)
+        self._waiting: deque[bytes | None] = (
+            deque()
+        )  # Lines with their ends. None is a line over the limit, and is last.
         self._damage: Damage | None = None  # It is raised once the lines before it are used up.
         self._line_number = 0
-        self._row_lines: list[bytes] = []
+        self.row_lines: list[bytes] = []
         self._row_bytes = 0
         self.row_is_too_long = False
         self.first_lines = self._peek_at_first_lines()
@@ -192,12 +270,12 @@ class _LineFeeder:
             raise self._damage or StopIteration
         self._line_number += 1
         line = self._waiting.popleft()
-        self._row_bytes += len(line or b"")
+        self._row_bytes += len(line) - len(self.line_end) if line else 0
         if line is None or self._row_bytes > self._fields.max_bytes:
             self.row_is_too_long = True
             raise Unreadable(self._fields.too_long)
-        self._row_lines.append(line)
-        return self._decode(line)
+        self.row_lines.append(line)
+        return _decode(line)
 
     @property
     def next_is_too_long(self) -> bool:
@@ -205,23 +283,34 @@ class _LineFeeder:
 
     def begin_row(self) -> int:
         """Forget the previous row, and return the number of the line on which the next one begins."""
-        self._row_lines = []
+        self.row_lines = []
         self._row_bytes = 0
         self.row_is_too_long = False
         return self._line_number + 1
 
     def row_contains(self, text: bytes) -> bool:
-        return any(text in line for line in self._row_lines)
+        return any(text in line for line in self.row_lines)
 
-    def row_looks_like_several(self, width: int) -> bool:
-        """Tell whether the current row has several lines, of which each has the tabs of a whole row."""
-        if len(self._row_lines) <= 1 or width <= 1:
-            return False
-        return all(line.count(b"\t") == width - 1 for line in self._row_lines if line.strip())
+    def take_rows(self, pattern: re.Pattern[bytes]) -> tuple[list[bytes], list[int]]:
+        """Consume about a block of plain rows, and return them with the numbers of the lines on which they begin.
+
+        `pattern` is from `_plain_row_pattern`. The lists are empty if the next row is not plain.
+        """
+        if None in self._waiting:
+            return [], []
+        if sum(map(len, filter(None, self._waiting))) < BLOCK_BYTES // 2:
+            self._read_more()
+        matches = pattern.findall(b"".join(filter(None, self._waiting)))
+        rows = list(takewhile(lambda row: 0 < len(row) <= self._fields.max_bytes, matches))
+        *numbers, next_number = accumulate((row.count(b"\n") for row in rows), initial=self._line_number + 1)
+        line_count = next_number - 1 - self._line_number
+        self._waiting = deque(islice(self._waiting, line_count, None))
+        self._line_number += line_count
+        return rows, numbers
 
     def rewind_to_second_line(self) -> None:
         """Put back all lines of the current row except its first, so that they are parsed again."""
-        later_lines = self._row_lines[1:]
+        later_lines = self.row_lines[1:]
         self._waiting.extendleft(reversed(later_lines))
         self._line_number -= len(later_lines)
 
@@ -232,7 +321,7 @@ class _LineFeeder:
         if self._damage and not self._waiting:
             raise self._damage
         # A line over the limit shows as "?", so that it does not count as blank.
-        return [self._decode(b"?" if line is None else line) for line in islice(self._waiting, _FIRST_LINES)]
+        return [_decode(line or b"?" + self.line_end) for line in islice(self._waiting, _FIRST_LINES)]
 
     def _read_more(self) -> bool:
         """Add the stream's next lines to those that wait, and return whether there were any."""
@@ -244,11 +333,8 @@ class _LineFeeder:
         if lines is None:
             self._waiting.append(None)
             return True
-        self._waiting.extend(line.removesuffix(self._line_end) for line in lines)
+        self._waiting.extend(lines)
         return bool(lines)
-
-    def _decode(self, line: bytes) -> str:
-        return (line + self._line_end).decode(errors="surrogateescape")
 
 
 # The header and the delimiter
