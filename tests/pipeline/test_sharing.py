@@ -18,7 +18,7 @@ from tests.support import build, contents, job, jsonl, make_texts, origins_in, t
 from tokprep import TokprepError
 from tokprep.pipeline.workers.blocks import BlockWriter
 from tokprep.sources import Files, Input, Listing, Records
-from tokprep.sources.readers.jsonl import RawLines
+from tokprep.sources.readers.raw import RawRecords
 from tokprep.storage import streams
 from tokprep.tokenization import Tokenizer
 from tokprep.transforms import Dedup, Function
@@ -90,16 +90,17 @@ def test_every_worker_runs_the_transforms():
     assert len(list(Path().glob("process-*"))) == 3
 
 
-def test_the_cutter_parses_no_line_that_it_can_count(monkeypatch):
-    parse = RawLines.parse
+@pytest.mark.parametrize("make_file", [gzipped, table, json_array])
+def test_the_cutter_parses_no_record_that_it_can_count(make_file, monkeypatch):
+    parse = RawRecords.parse
 
     def counting(self):
         with open(f"parsed-{os.getpid()}", "a") as file:
             file.write("." * len(self.texts))
         return parse(self)
 
-    monkeypatch.setattr(RawLines, "parse", counting)
-    build(gzipped(), workers=3, transform=Function(note_process))
+    monkeypatch.setattr(RawRecords, "parse", counting)
+    build(make_file(), workers=3, transform=Function(note_process))
     lines_by_process = [len(path.read_text()) for path in Path().glob("parsed-*")]
     assert sum(lines_by_process) == len(TEXTS)
     assert len(lines_by_process) == 3
@@ -177,6 +178,18 @@ def test_a_source_may_fill_the_same_list_for_each_batch(portions):
 def test_damage_is_reported_at_its_line():
     with pytest.raises(TokprepError, match="line 901: broken JSON"):
         build(gzipped(jsonl(TEXTS[:900]) + b"broken\n" + jsonl(TEXTS[900:]) + b"{}\n"), workers=3)
+
+
+def test_a_broken_row_of_a_shared_table_takes_no_other_with_it(portions):
+    rows = [f'{number},"{number}\n{text}"\n' for number, text in enumerate(text.replace('"', "") for text in TEXTS)]
+    rows[500], rows[900] = "one,cell,too many\n", '900,"closed"early\n'
+    path = write("a.csv", "".join(["id,text\n", *rows]).encode())
+    folder = assert_same_as_one_worker(Files(path=path, on_error="skip"))
+    assert [int(text.partition("\n")[0]) for text in texts_in(folder)] == sorted({*range(len(TEXTS))} - {500, 900})
+    assert portions() > 3
+    line = 2 + "".join(rows[:500]).count("\n")
+    with pytest.raises(TokprepError, match=f"line {line}: it has 3 cells"):
+        build(path, "failing", workers=3)
 
 
 def test_a_file_that_is_cut_off_gives_what_came_before(portions):

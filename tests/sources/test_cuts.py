@@ -1,7 +1,7 @@
 """Any cut gives the same documents."""
 
 import json
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import pytest
 from hypothesis import given
@@ -12,7 +12,8 @@ from tests.support import build, jsonl, make_texts, origins_in, texts_in, write
 from tokprep import TokprepError
 from tokprep.sources import Files, Unit
 from tokprep.sources.fields import Fields
-from tokprep.sources.readers import json_arrays
+from tokprep.sources.readers import csv, json_arrays
+from tokprep.sources.readers.raw import parsed
 from tokprep.storage import streams
 
 cuts = st.lists(st.integers(0, 400), max_size=12)
@@ -44,7 +45,27 @@ def test_the_array_splitter(texts, places, indent):
     found = json_arrays.read(
         iter(pieces(json.dumps(records, indent=indent).encode(), places)), Fields("auto", "", None, 9999)
     )
-    assert [text.decode() for records in found for text in records.texts] == texts
+    assert [text.decode() for records in found for text in parsed(records).texts] == texts
+
+
+@given(some_texts, cuts, st.sampled_from([None, 1]))
+def test_the_items_of_an_array_know_their_lines(texts, places, indent):
+    items = [json.dumps({"id": {"id": 1} if len(text) % 2 else 1, "body": text}, indent=indent) for text in texts]
+    content = ("[\n" + ",\n".join(items) + "]").encode()
+    found = map(parsed, json_arrays.read(iter(pieces(content, places)), Fields("auto", "", None, 9999)))
+    causes = [cause for records in found for _, cause in records.skips.values()]
+    lines = accumulate((item.count("\n") + 1 for item in items[:-1]), initial=2)
+    assert [cause.rpartition("(")[2] for cause in causes] == [f"it starts on line {line})" for line in lines]
+
+
+@given(st.lists(st.text('a",\n\ré', max_size=8), max_size=40), cuts, st.sampled_from(["\n", "\r\n"]))
+def test_the_rows_of_a_table(texts, places, line_end):
+    rows = ["text,id", *('"{}",1'.format(text.replace('"', '""')) for text in texts), 'a "bare" cell,1']
+    content = line_end.join(rows).encode()
+    found = list(map(parsed, csv.read(iter(pieces(content, places)), Files(path="a.csv")._options, tabs_first=False)))
+    assert [text.decode() for records in found for text in records.texts] == [*texts, 'a "bare" cell']
+    lines = accumulate((row.count("\n") + 1 for row in rows[1:-1]), initial=2)
+    assert [number for records in found for number in records.numbers] == list(lines)
 
 
 @given(some_texts, st.integers(1, 120), st.sampled_from([b"\n", b"\r\n", b"\n\n"]), st.booleans())

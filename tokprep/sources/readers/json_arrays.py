@@ -2,21 +2,25 @@
 
 That is an array of records, records that are printed over several lines, or a list of records within a larger value.
 Such a file may be larger than memory. So `_Splitter` finds where each record begins and ends, by following only quotes
-and brackets, and the records are then parsed like the lines of JSON Lines.
+and brackets, and the records are then parsed like the lines of JSON Lines. `_whole_objects` is a faster way to find the
+same records, which works for most of each block in a typical array.
 """
 
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+
+import msgspec
 
 from tokprep.errors import few
 from tokprep.inputs import Damage, Records
 from tokprep.sources.fields import Fields
 from tokprep.sources.readers import jsonl
 from tokprep.sources.readers.collector import Collector
-from tokprep.storage.nesting import MAX_JSON_DEPTH, room_to_recurse
+from tokprep.sources.readers.raw import RawRecords
+from tokprep.storage.nesting import MAX_JSON_DEPTH, any_json_too_deep, room_to_recurse
 from tokprep.storage.streams import ByteStream
 from tokprep.tables import Status
 
@@ -26,6 +30,9 @@ _UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTA
 _BETWEEN_ITEMS = re.compile(rb"[\s,]*+")
 _BETWEEN_MEMBERS = re.compile(rb"[\s,:]*+")
 _BARE_WORD = re.compile(rb'[^\s,"\[\]{}]*+')  # A number, true, false or null.
+
+_OPENING = re.compile(rb'\{\s*+"[^"]*+"')  # An object up to the end of its first key.
+_split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 _MAX_KEY_BYTES = 4096
 _MAX_KEYS_NOTED = 20
@@ -51,18 +58,45 @@ def spans_lines(head: bytes) -> bool:
     return first_line.endswith((b"[", b"{")) and rest.startswith((b"{", b'"'))
 
 
+@dataclass(kw_only=True)
+class RawItems(RawRecords):
+    """Records that `_Splitter` has found, and that have yet to be parsed. One that is over the limit is empty."""
+
+    lines: list[int]  # The line on which each begins.
+    may_be_wrapper: bool  # Whether messages should suggest that the real records lie inside.
+
+    def _documents(self) -> Records:
+        assert self.numbers
+        records = jsonl.read_in_bulk(self.texts, self.numbers, self.fields, self.noun)
+        if records is not None:
+            return records
+        collector = Collector(self.fields, self.noun, jsonl.explain_layout if self.may_be_wrapper else None)
+        advice = jsonl.RECORDS_ADVICE if self.may_be_wrapper else ""
+        with room_to_recurse():
+            for number, data, line in zip(self.numbers, self.texts, self.lines, strict=True):
+                hint = f" (it starts on line {line})"
+                if data:
+                    jsonl.parse_and_add(collector, number, data, hint)
+                else:
+                    collector.skip(number, Status.DAMAGED, f"{self.fields.too_long}{advice}{hint}")
+        return collector.take()
+
+
 def read(stream: ByteStream, fields: Fields, records_at: str | None = None) -> Iterator[Records]:
-    """Yield the records of a stream. `records_at` is the dotted path to their list, if that is not at the top."""
+    """Yield the records of a stream. `records_at` is the dotted path to their list, if that is not at the top.
+
+    The first batch is parsed, as warnings about the whole file depend on it. So is one with a record over the limit,
+    which should be reported at once. The others are `RawItems`.
+    """
     splitter = _Splitter(fields.max_bytes, records_at.split(".") if records_at else [])
     records_read = 0
     for block in stream:
-        raw_records = splitter.feed(block)
-        numbers = range(records_read + 1, records_read + 1 + len(raw_records))
-        records_read += len(raw_records)
-        records = jsonl.read_in_bulk([raw.data or b"" for raw in raw_records], numbers, fields, "record")
-        if records is None:
-            records = _read_singly(raw_records, numbers, fields, may_be_wrapper=not splitter.has_seen_array)
-        yield records
+        texts, lines = splitter.feed(block)
+        if texts:
+            numbers = range(records_read + 1, records_read + 1 + len(texts))
+            raw = RawItems(texts, numbers, fields=fields, lines=lines, may_be_wrapper=not splitter.has_seen_array)
+            yield raw if records_read and all(texts) else raw.parse()
+            records_read += len(texts)
         if splitter.is_too_deep:
             raise Damage("the record is nested too deeply, so the rest is lost")
         if splitter.keys_instead_of_list is not None:
@@ -72,23 +106,24 @@ def read(stream: ByteStream, fields: Fields, records_at: str | None = None) -> I
         raise Damage("the JSON is cut off, or a quote or bracket is not closed, so the rest is lost")
 
 
-class _RawRecord(NamedTuple):
-    data: bytes | None  # None for a record that is over the limit.
-    line: int  # The line on which it begins.
+def _whole_objects(block: bytes, start: int) -> list[bytes]:
+    """Return the items of an array that begin at `start`, but for the last, which the block may cut off.
 
+    This guesses that the last item begins where the first one's opening appears for the last time. If the bytes up to
+    there are not valid items, the guess is wrong or a record is damaged, and the list is empty.
 
-def _read_singly(raw_records: list[_RawRecord], numbers: range, fields: Fields, *, may_be_wrapper: bool) -> Records:
-    """Parse records one at a time. With `may_be_wrapper`, messages suggest that the real records lie inside."""
-    collector = Collector(fields, "record", jsonl.explain_layout if may_be_wrapper else None)
-    advice = jsonl.RECORDS_ADVICE if may_be_wrapper else ""
-    with room_to_recurse():
-        for number, raw in zip(numbers, raw_records, strict=True):
-            hint = f" (it starts on line {raw.line})"
-            if raw.data is None:
-                collector.skip(number, Status.DAMAGED, f"{fields.too_long}{advice}{hint}")
-            else:
-                jsonl.parse_and_add(collector, number, raw.data, hint)
-    return collector.take()
+    >>> _whole_objects(b'{"a": 1}, {"a": 2}, {"a": ', 0), _whole_objects(b'{"a": 1}, {"b": {"a": ', 0)
+    ([b'{"a": 1}', b'{"a": 2}'], [])
+    """
+    opening = _OPENING.match(block, start)
+    stop = block.rfind(opening[0], start + 1) if opening else -1
+    if stop < 0:
+        return []
+    try:
+        items = list(map(bytes, _split_array(b"[%b]" % block[start:stop].rstrip().removesuffix(b","))))
+    except (ValueError, RecursionError):
+        return []
+    return [] if any_json_too_deep(items, texts=[b""] * len(items)) else items
 
 
 class _ValueScanner:
@@ -149,9 +184,9 @@ class _Splitter:
 
     >>> splitter = _Splitter(limit=99, path=["data"])
     >>> splitter.feed(b'{"meta": [0], "data": [{"a": 1},\n{"a"')
-    [_RawRecord(data=b'{"a": 1}', line=1)]
+    ([b'{"a": 1}'], [1])
     >>> splitter.feed(b': 2}]}')
-    [_RawRecord(data=b'{"a": 2}', line=2)]
+    ([b'{"a": 2}'], [2])
     """
 
     def __init__(self, limit: int, path: list[str]) -> None:
@@ -184,12 +219,17 @@ class _Splitter:
     def is_too_deep(self) -> bool:
         return self._scanner.depth > MAX_JSON_DEPTH
 
-    def feed(self, block: bytes) -> list[_RawRecord]:
-        """Return the records that end in this block. A record is also returned as soon as it passes the limit."""
+    def feed(self, block: bytes) -> tuple[list[bytes], list[int]]:
+        """Return the records that end in this block, and the line on which each begins.
+
+        A record is returned as empty bytes as soon as it passes the limit.
+        """
         block = self._carried + block
         self._carried = b""
         scanner = self._scanner
-        records: list[_RawRecord] = []
+        records: list[bytes] = []
+        lines: list[int] = []
+        has_tried_bulk = False
         position = 0
         lines_counted_to = 0
         while position < len(block) and not self.is_too_deep and self.keys_instead_of_list is None:
@@ -199,6 +239,10 @@ class _Splitter:
                     break
                 self._line += block.count(b"\n", lines_counted_to, position)
                 lines_counted_to = position
+                if self._is_within_array and not has_tried_bulk:
+                    has_tried_bulk = True
+                    position = lines_counted_to = self._take_in_bulk(block, position, records, lines)
+                    continue
                 self._value_line = self._line
                 self._value_bytes = 0
                 scanner.begin(block[position])
@@ -208,15 +252,29 @@ class _Splitter:
             is_record = self._is_within_array or not self._path
             if not is_record:
                 self._take_piece_on_path(block[start : min(position, start + _MAX_KEY_BYTES)])
-            elif record := self._take_piece_of_record(block[start:position]):
+            elif (record := self._take_piece_of_record(block[start:position])) is not None:
                 records.append(record)
+                lines.append(self._value_line)
             if scanner.is_within_value and not self.is_too_deep:
                 self._carried = block[position:]
                 break
         self._line += block.count(b"\n", lines_counted_to)
-        return records
+        return records, lines
 
-    def _take_piece_of_record(self, piece: bytes) -> _RawRecord | None:
+    def _take_in_bulk(self, block: bytes, position: int, records: list[bytes], lines: list[int]) -> int:
+        """Append the `_whole_objects` at `position` to the lists. Return the position after them."""
+        counted_to = position
+        for item in _whole_objects(block, position):
+            start = block.index(item[:1], position)  # Only white space and a comma come between two items.
+            self._line += block.count(b"\n", counted_to, start)
+            records.append(item if len(item) <= self._limit else b"")
+            lines.append(self._line)
+            counted_to = start
+            position = start + len(item)
+        self._line += block.count(b"\n", counted_to, position)
+        return position
+
+    def _take_piece_of_record(self, piece: bytes) -> bytes | None:
         """Add a piece to the current record. Return the record if it has now ended, or has just passed the limit."""
         if self._value_bytes > self._limit:  # It was already returned as too large.
             return None
@@ -225,9 +283,9 @@ class _Splitter:
         is_too_large = self._value_bytes > self._limit
         if self._scanner.is_within_value and not is_too_large:
             return None
-        data = None if is_too_large else b"".join(self._pieces)
+        data = b"" if is_too_large else b"".join(self._pieces)
         self._pieces = []
-        return _RawRecord(data, self._value_line)
+        return data
 
     def _take_piece_on_path(self, piece: bytes) -> None:
         """Take a piece of a key, or of a value that is skipped, on the way to the list of records."""
