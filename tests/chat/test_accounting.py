@@ -131,7 +131,64 @@ def test_a_key_of_a_message_is_unused_unless_the_template_reads_it():
 
 CALL_TEXT = '<call>tide {"port": "north"}'
 COUNTDOWN = turns(header="### {{ m.role | upper }} ({{ loop.revindex }} left)\n")
+
+
+def tagged(reply_text):
+    """Return a template whose tags enclose all that it writes for a reply."""
+    others = "<{{ m.role }}>{{ m.content }}</turn>"
+    body = f"{{% if m.role == 'assistant' %}}{{% generation %}}{reply_text}{{% endgeneration %}}{{% else %}}{others}"
+    return turns(body + "{% endif %}", end="", header="")
+
+
+def call_apart(prints_words):
+    """Return a template that gives a reply's calls a turn of their own, before that of its words."""
+    calls = "{% if m.tool_calls %}<assistant>" + CALLS + "</turn>{% endif %}"
+    words = f"{{% if {prints_words} %}}<{{{{ m.role }}}}>{{{{ m.content or '' }}}}</turn>{{% endif %}}"
+    return turns(calls + words, end="", header="") + PROMPT
+
+
+TAGGED_HEADER = tagged("<assistant>{{ m.content }}" + CALLS + "</turn>") + PROMPT
+THOUGHT = [QUESTION, reply("At noon.", thinking="Hm.")]
+AFTER_CALL = "<tool>12:00</turn><assistant>⟦At noon.</turn>⟧"
 EDGES = {
+    "tags around the header": (TAGGED_HEADER, EXCHANGE * 2, "<user>Low tide?</turn><assistant>⟦At noon.</turn>⟧" * 2),
+    "tags around the header, with a call": (
+        TAGGED_HEADER,
+        TOOL_USE,
+        f"<user>Low tide?</turn><assistant>⟦{CALL_TEXT}</turn>⟧{AFTER_CALL}",
+    ),
+    "tags around the headers of consecutive replies": (
+        TAGGED_HEADER,
+        [*EXCHANGE, reply("Or so.")],
+        "<user>Low tide?</turn><assistant>⟦At noon.</turn>⟧<assistant>⟦Or so.</turn>⟧",
+    ),
+    "tags around a header that reasoning changes": (
+        tagged("<assistant>{{ '<think>' ~ m.thinking if m.thinking }}</think>{{ m.content }}</turn>")
+        + PROMPT.replace("<assistant>", "<assistant></think>"),
+        EXCHANGE + THOUGHT,
+        "<user>Low tide?</turn><assistant></think>⟦At noon.</turn>⟧"
+        "<user>Low tide?</turn><assistant>⟦<think>Hm.</think>At noon.</turn>⟧",
+    ),
+    "words in a turn after that of the call": (
+        call_apart("m.content is not none"),
+        [QUESTION, reply("I look.", tool_calls=[call(port="north")]), RESULT, reply("At noon.")],
+        f"<user>Low tide?</turn><assistant>⟦{CALL_TEXT}</turn>⟧<assistant>⟦I look.</turn>⟧{AFTER_CALL}",
+    ),
+    "an empty turn after a call, unless its content is null": (
+        call_apart("m.content is not none"),
+        [QUESTION, reply(None, tool_calls=[call(port="north")]), RESULT, reply("At noon.")],
+        f"<user>Low tide?</turn><assistant>⟦{CALL_TEXT}</turn>⟧{AFTER_CALL}",
+    ),
+    "an empty turn after every call": (
+        call_apart("true"),
+        TOOL_USE,
+        f"<user>Low tide?</turn><assistant>⟦{CALL_TEXT}</turn>⟧<assistant></turn>{AFTER_CALL}",
+    ),
+    "a header that the model writes itself, after a token that does not stop it": (
+        turns("{{ m.thinking ~ '</part><assistant>' if m.thinking }}{{ m.content }}") + PROMPT,
+        [*THOUGHT, THOUGHT[1]],
+        "<user>Low tide?</turn>" + "<assistant>⟦Hm.</part><assistant>At noon.</turn>⟧" * 2,
+    ),
     "a result that is spaced by what follows": (
         turns("{{ m.content }}" + CALLS, end="{{ ' ' if m.role == 'tool' and not loop.last }}</turn>") + PROMPT,
         TOOL_USE,
@@ -187,6 +244,16 @@ def test_the_edges_of_a_reply(edge):
 def test_a_template_whose_header_cannot_be_told_from_the_reply_is_refused(template):
     with pytest.raises(TokprepError, match="The replies cannot be told from the rest"):
         renderer_of(template).check(needs_mask=True)
+
+
+def test_plain_conversations_take_the_short_cut_if_the_tags_enclose_the_header(monkeypatch):
+    monkeypatch.setattr("tokprep.chat.rendering.check_text", None)  # Only the longer way calls it.
+    assert rendered(TAGGED_HEADER, [user("Où?"), reply("Là.")])[0] == "<user>Où?</turn><assistant>⟦Là.</turn>⟧"
+
+
+def test_tags_around_whole_conversations_are_obeyed():
+    template = turns(header="{% generation %}<{{ m.role }}>", end="</turn>{% endgeneration %}") + PROMPT
+    assert rendered(template, EXCHANGE)[0] == "⟦<user>Low tide?</turn><assistant>At noon.</turn>⟧"
 
 
 def test_a_template_that_needs_tools_is_probed_with_some():

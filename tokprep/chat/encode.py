@@ -8,7 +8,7 @@ import numpy as np
 
 from tokprep.batch import MASK, Batch, replace_entries
 from tokprep.chat.records import Conversation, Rendered
-from tokprep.chat.rendering import byte_offsets
+from tokprep.chat.reply_spans import byte_offsets
 from tokprep.tables import Array, count_up
 from tokprep.tokenization.encoder import Encoder
 from tokprep.tokenization.token_bytes import ByteDecoder, token_sizes

@@ -119,7 +119,7 @@ class Conversation(bytes):
 
 def texts_of(message: Message) -> list[str]:
     """Return the texts in a message's content, which is a string or a list of text parts."""
-    content = message.get("content", "")
+    content = message.get("content") or ""
     return [content] if isinstance(content, str) else [part["text"] for part in content]
 
 

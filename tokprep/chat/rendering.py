@@ -9,14 +9,13 @@ import re
 from bisect import bisect_left
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
-from itertools import accumulate, pairwise
 from operator import itemgetter
 from typing import Any
 
 from tokprep.chat.accounting import check_mask, check_text
 from tokprep.chat.locating import unused_character
 from tokprep.chat.records import STANDARD_KEYS, Conversation, Message, Rendered, Unusable, map_strings
-from tokprep.chat.reply_spans import Frame, ReplyFinder, merged
+from tokprep.chat.reply_spans import Frame, ReplyFinder, byte_offsets, merged
 from tokprep.chat.template import ChatSettings, Span, Template, Watchdog, make_message
 from tokprep.chat.turn_format import TurnFormat
 from tokprep.errors import TokprepError
@@ -57,7 +56,7 @@ class Renderer:
             with self._watchdog.watching():
                 turn_format = self._turn_format(template, {})
         except Unusable as error:
-            if template.has_tags or not needs_mask:
+            if template.has_exact_tags or not needs_mask:
                 return warnings
             raise TokprepError(
                 f"The replies cannot be told from the rest, as {error}. Set tokenizer.chat_template to a copy with "
@@ -123,11 +122,7 @@ class Renderer:
         notes = []
         if conversation.plain_texts and not (mark or conversation.closes_last_reply):
             frame = self._cached_frame(template, tuple(map(_role_of, messages)), tuple(is_trained))
-            rendered = frame and frame.fill(conversation, text)
-            if rendered and template.has_tags and not trains_all:
-                # A template may place its tags by what a message says, which a frame knows nothing of.
-                tagged = self._in_bytes(text, merged(tagged_spans), mark)
-                rendered = rendered if rendered == tagged else None
+            rendered = frame and frame.fill(conversation, text, tagged_spans)
         if not rendered:
             get_turn_format = partial(self._turn_format, template, variables)
             finder = ReplyFinder(template, get_turn_format, messages, variables, text, tagged_spans)
@@ -192,20 +187,9 @@ class Renderer:
         return re.compile(self._control_token.pattern.encode())
 
 
-def byte_offsets(text: str, positions: list[int]) -> list[int]:
-    """Convert ascending positions in a text from characters to bytes of UTF-8.
-
-    >>> byte_offsets("déjà vu", [1, 2, 7])
-    [1, 3, 9]
-    """
-    if text.isascii():
-        return positions
-    return list(accumulate(len(text[start:stop].encode()) for start, stop in pairwise([0, *positions])))
-
-
 def _trained_spans(finder: ReplyFinder, is_trained: list[bool]) -> list[Span]:
     """Return the sorted spans of the trained replies, having checked that they hold all that the model says."""
-    if finder.template.has_tags and all(is_trained[index] for run in finder.runs for index in run):
+    if finder.template.has_exact_tags and all(is_trained[index] for run in finder.runs for index in run):
         for run in finder.runs:
             check_mask(finder, run, finder.tagged_spans_in(finder.surroundings(run)))
         return merged(finder.tagged_spans)

@@ -44,7 +44,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from operator import itemgetter
 from typing import Any, AnyStr
 
@@ -65,12 +65,23 @@ def merged(spans: list[Span]) -> list[Span]:
     return joined
 
 
+def byte_offsets(text: str, positions: list[int]) -> list[int]:
+    """Convert ascending positions in a text from characters to bytes of UTF-8.
+
+    >>> byte_offsets("déjà vu", [1, 2, 7])
+    [1, 3, 9]
+    """
+    if text.isascii():
+        return positions
+    return list(accumulate(len(text[start:stop].encode()) for start, stop in pairwise([0, *positions])))
+
+
 @dataclass
 class ReplyFinder:
     """Finds the replies in one rendered conversation. A *run* has the indexes of consecutive replies, mostly one."""
 
     template: Template
-    get_turn_format: Callable[[], TurnFormat]  # It is called only if the template has no tags.
+    get_turn_format: Callable[[], TurnFormat]  # It is not called if the template's tags are all that is needed.
     messages: list[Message]
     variables: Mapping[str, Any]
     text: str
@@ -98,6 +109,8 @@ class ReplyFinder:
         moved_words = self._moved_words(run)
         if self.template.has_tags:
             spans = self.tagged_spans_in([(earliest, latest)])
+            if not self.template.has_exact_tags:
+                spans = self._without_headers(spans, run, earliest, latest)
             moved = self.tagged_spans_in(moved_words)
         else:
             start = self._start_of_reply(run[0], earliest, latest)
@@ -105,7 +118,7 @@ class ReplyFinder:
             only_eos_follows = latest == len(self.text) and self.text[stop:].strip() == self.template.eos_token
             if only_eos_follows:
                 stop = len(self.text.rstrip())
-            spans = self._split_at_headers(start, stop) if len(run) > 1 else [(start, stop)]
+            spans = self._split_into_turns(run, start, stop)
             moved = [(start, self._end_of_closing(stop) or stop) for start, stop in moved_words]
 
         if all(is_trained[index] for index in run):
@@ -291,6 +304,46 @@ class ReplyFinder:
                 return stop
         return None
 
+    def _without_headers(self, tagged_spans: list[Span], run: list[int], earliest: int, latest: int) -> list[Span]:
+        """Cut the header off the tagged spans of each reply in a run."""
+        first_start = self._start_of_reply(run[0], earliest, latest)
+        if header := self._find_header(earliest, first_start):
+            first_start = header[1]  # The tags decide on the rest of the prompt, such as `<think>`.
+        spans = []
+        for start, stop in tagged_spans:
+            header = self._find_header(start, stop) if spans and len(run) > 1 else None
+            opens_with_header = header and not self.text[start : header[0]].strip()
+            reply_start = header[1] if header and opens_with_header else max(start, first_start)
+            if reply_start < stop:
+                spans.append((reply_start, stop))
+        return spans
+
+    def _split_into_turns(self, run: list[int], start: int, stop: int) -> list[Span]:
+        """Cut the span of a run into the turns that the template has made of it, without their headers."""
+        if len(run) == 1 and len(self.messages[run[0]]) == 2:  # It has no calls or reasoning to make a turn of.
+            return [(start, stop)]
+        turns = self._split_where_model_stops(start, stop)
+        if len(turns) < len(run):  # The template closes earlier replies differently from the last, or not at all.
+            turns = self._split_at_headers(start, stop)
+        if len(turns) <= len(run):
+            return turns
+        # A turn that the template has added, and that has nothing but its closing, would teach an empty reply.
+        return [(start, stop) for start, stop in turns if self._end_of_closing(start) != stop]
+
+    def _split_where_model_stops(self, start: int, stop: int) -> list[Span]:
+        """Cut out each header that follows the end of a turn. The model writes any other header within a reply."""
+        closing = self._turn_format.last_closing
+        spans = []
+        position = self.text.find(closing, start, stop) if closing else -1
+        while position >= 0:
+            end_of_turn = position + len(closing)
+            header = self._find_header(end_of_turn, stop)
+            if header and not self.text[end_of_turn : header[0]].strip():
+                spans.append((start, end_of_turn))
+                start = header[1]
+            position = self.text.find(closing, end_of_turn, stop)
+        return [*spans, (start, stop)]
+
     def _split_at_headers(self, start: int, stop: int) -> list[Span]:
         """Cut the headers out of a span that holds several consecutive replies."""
         spans = []
@@ -323,6 +376,7 @@ class Frame:
     gaps: list[str]
     encoded_gaps: list[bytes]
     edges: list[tuple[int, int]]  # Each start and end of a trained span, as the index of a gap and a byte within it.
+    tag_edges: list[tuple[int, int]]  # The same for the spans between `{% generation %}` tags, if there are any.
 
     @classmethod
     def learn(
@@ -345,31 +399,41 @@ class Frame:
             encoded_gaps = [gap.encode() for gap in gaps]
         except (Unusable, UnicodeEncodeError):
             return None
-        replies = [index for index, trained in enumerate(is_trained) if trained]
-        if pieces[1::2] != contents or len(spans) != len(replies):
+        if pieces[1::2] != contents:
             return None
-
+        replies = [index for index, trained in enumerate(is_trained) if trained]
         gap_starts = list(accumulate(map(len, pieces), initial=0))[::2]
-        edges = []
-        for index, (start, stop) in zip(replies, spans, strict=True):  # Message `index` follows gap `index`.
-            prompt = text[gap_starts[index] : start]
-            closing = text[gap_starts[index + 1] : stop]
-            lies_within_gaps = (
-                gap_starts[index] <= start
-                and gap_starts[index + 1] <= stop
-                and gaps[index].startswith(prompt)
-                and gaps[index + 1].startswith(closing)
-            )
-            if not lies_within_gaps:
-                return None
-            if not template.has_tags:
-                has_usual_prompt = index > 0 and roles[index - 1] == "user" and prompt == get_turn_format().before_reply
-                if not (has_usual_prompt and prompt.strip() and closing.strip()):
-                    return None
-            edges += [(index, len(prompt.encode())), (index + 1, len(closing.encode()))]
-        return cls(gaps, encoded_gaps, edges)
 
-    def fill(self, conversation: Conversation, text: str) -> Rendered | None:
+        def edges_of(spans: list[Span]) -> list[tuple[int, int]] | None:
+            if len(spans) != len(replies):
+                return None
+            edges = []
+            for index, (start, stop) in zip(replies, spans, strict=True):  # Message `index` follows gap `index`.
+                prompt = text[gap_starts[index] : start]
+                closing = text[gap_starts[index + 1] : stop]
+                lies_within_gaps = (
+                    gap_starts[index] <= start
+                    and gap_starts[index + 1] <= stop
+                    and gaps[index].startswith(prompt)
+                    and gaps[index + 1].startswith(closing)
+                )
+                if not lies_within_gaps:
+                    return None
+                if not template.has_tags:
+                    follows_user = index > 0 and roles[index - 1] == "user"
+                    has_usual_prompt = follows_user and prompt == get_turn_format().before_reply
+                    if not (has_usual_prompt and prompt.strip() and closing.strip()):
+                        return None
+                edges += [(index, len(prompt.encode())), (index + 1, len(closing.encode()))]
+            return edges
+
+        edges = edges_of(spans)
+        tag_edges = edges_of(merged(tagged_spans)) if template.has_tags and replies else []
+        if edges is None or tag_edges is None:
+            return None
+        return cls(gaps, encoded_gaps, edges, tag_edges)
+
+    def fill(self, conversation: Conversation, text: str, tagged_spans: list[Span]) -> Rendered | None:
         """Return a conversation with its trained spans, or None if it does not fit this frame.
 
         `text` is what the template has made of it. That has to be the gaps around its messages, trimmed or not.
@@ -385,6 +449,11 @@ class Frame:
             encoded = list(map(str.encode, trimmed))
         parts = _interleave(self.encoded_gaps, encoded)
         starts = list(accumulate(map(len, parts), initial=0))
+        if self.tag_edges:
+            # A template may place its tags by what a message says, which a frame knows nothing of.
+            tagged = byte_offsets(text, [edge for span in merged(tagged_spans) for edge in span])
+            if tagged != [starts[2 * gap] + byte for gap, byte in self.tag_edges]:
+                return None
         return Rendered(b"".join(parts), [starts[2 * gap] + byte for gap, byte in self.edges], [])
 
 

@@ -40,6 +40,7 @@ _PROBE_FUNCTION = {
     },
 }
 _PROBE_WORDS = "Some words"
+_PROBE_REPLY = "Other words"
 _PROBE_ARGUMENTS = '{"place":  "here"}'  # The two spaces stay only if a template prints the string as it is.
 
 _LOOKS_LIKE_A_TOKEN = re.compile(r"<[|｜][^<>\s'\"]+[|｜]>")
@@ -245,6 +246,26 @@ class Template:
         needs_tools = not self._try(messages, {}) and self._try(messages, with_tools)
         return with_tools if needs_tools else {}
 
+    @cached_property
+    def has_exact_tags(self) -> bool:
+        """Whether it has tags, and they can be taken as the mask."""
+        return self.has_tags and not self._tags_include_header()
+
+    def _tags_include_header(self) -> bool:
+        """Tell whether the tags around a reply also enclose its header, which is a part of the prompt."""
+        messages = self.adapt([make_message("user", _PROBE_WORDS), make_message("assistant", _PROBE_REPLY)])
+        try:
+            text, spans = self.render_with_tags(messages, self.required_variables)
+            question = self.render(messages[:1], self.required_variables).rstrip()
+            prompt = self.render(messages[:1], self.required_variables, add_prompt=True).rstrip()
+        except Unusable:
+            return False
+        if not spans or prompt == question:
+            return False
+        start = spans[0][0]
+        follows_question = text[:start].rstrip() == question
+        return follows_question and bool(text[start:].partition(_PROBE_REPLY)[0].strip())
+
     def _adapt_message(self, message: Message) -> Message:
         adapted = dict(message)
         content = message.get("content")
@@ -257,6 +278,8 @@ class Template:
             adapted.setdefault("thinking", reasoning[0])
         if "tool_calls" in message:
             adapted["tool_calls"] = [self._adapt_call(call) for call in message["tool_calls"]]
+            if not content and self._takes_calls_with_null_content:
+                adapted["content"] = None
         return adapted
 
     def _adapt_call(self, call: dict[str, Any]) -> dict[str, Any]:
@@ -298,6 +321,16 @@ class Template:
         }
         texts = {role: self._try(messages, self.required_variables) for role, messages in conversations.items()}
         return {"user", "assistant", *(role for role, text in texts.items() if prints_words(text, 2))}
+
+    @cached_property
+    def _takes_calls_with_null_content(self) -> bool:
+        """Whether a call without words needs None as its content, because "" would be printed as a further turn."""
+        end_of_turn = self._probe(_PROBE_WORDS).rpartition(_PROBE_WORDS)[2].strip()
+        arguments = json.loads(_PROBE_ARGUMENTS) if self._takes_arguments_as_dict else _PROBE_ARGUMENTS
+        with_empty = self._probe(_PROBE_WORDS, probe_call(arguments))
+        with_null = self._probe(_PROBE_WORDS, probe_call(arguments) | {"content": None})
+        has_more_turns = bool(end_of_turn) and with_empty.count(end_of_turn) > with_null.count(end_of_turn)
+        return has_more_turns and PROBE_TOOL in with_empty and PROBE_TOOL in with_null
 
     @cached_property
     def _takes_arguments_as_text(self) -> bool:

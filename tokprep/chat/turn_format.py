@@ -35,6 +35,7 @@ class TurnFormat:
         header: The part of that which opens the assistant's turn: `<assistant>`.
         prompt_tail: The end of the prompt that a finished reply need not have, such as `<think>`.
         closings: What may follow the words of a reply, and is trained with them: `<end>`.
+        last_closing: The closing of a conversation's last reply, at which the model stops. It may be empty.
         end_tokens: The control tokens with which a reply may end, also one that only calls a tool.
         is_open_ended: Whether a reply has no token of its own to end it. The model then stops by writing the token that
             opens the next turn, so a last reply has no end.
@@ -81,6 +82,7 @@ class TurnFormat:
         if not self._control_token.match(closings[0]):  # The last reply is closed differently from earlier ones.
             closings = [self.leading_control_token(after_answer), self.leading_control_token(after_last_answer)]
         self.closings = [closing.strip() for closing in closings if closing]
+        self.last_closing = self.closings[-1] if self.closings and not self.is_open_ended else ""
         self.end_tokens = [self._control_token.findall(closing)[-1] for closing in self.closings]
         self._learn_end_of_calls(question, after_last_answer)
         self._after_answer = after_answer
