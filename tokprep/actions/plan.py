@@ -48,7 +48,7 @@ class SourceEstimate(msgspec.Struct, kw_only=True, omit_defaults=True):
     removed: dict[str, float | None]  # The fraction of the documents that each transform removes.
     effects: list[Effect]  # Each transform's rules, examples and scores.
     too_long: float | None  # The fraction of the documents that do not fit in a row.
-    example: str
+    example: str  # The start of a document that is kept. It is empty if the sample has none.
     stretches: list[Stretch] | None  # The example's trained and untrained parts, if it is a conversation.
     damage: str | None  # The first damaged record.
     needed: int | None = None  # The tokens that the job needs of it.

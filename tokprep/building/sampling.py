@@ -59,7 +59,7 @@ class Measurement:
 
     per_byte: Totals | None  # For each byte of input. None if the source does not tell its position.
     notes: dict[Note, str]  # The readers' notes, each with the file in which it was first met.
-    example: str | None  # The start of a document, decoded.
+    example: str | None  # The start of a kept document. It is "" if none is kept, and None if none was read.
     damage: str | None  # The first damaged record.
     is_blocked: bool = False  # Whether the reading had to stop at that.
     stretches: list[Stretch] | None = None  # The example, if it is a conversation.
@@ -140,12 +140,14 @@ class Sampler:
                 if per_byte and len(is_of_kind) == 1:
                     per_byte = _with_document_count(per_byte, documents_per_byte[kind])
 
+        examples = [sample.example for sample in samples if sample.example is not None]
+        conversations = [sample.stretches for sample in samples if sample.stretches]
         return Measurement(
             per_byte=per_byte,
             notes={note: path for sample in reversed(samples) for note, path in sample.notes.items()},
-            example=next((sample.example for sample in samples if sample.example is not None), None),
+            example=max(examples, key=bool, default=None),
             damage=next((sample.damage for sample in samples if sample.damage), None),
-            stretches=next((sample.stretches for sample in samples if sample.stretches), None),
+            stretches=max(conversations, key=_has_several_replies, default=None),
             documents_per_byte=documents_per_byte,
             fraction_left=self._fraction_left(number, share, units),
             effects=self._effects(number, samples, weights.values()),
@@ -224,12 +226,15 @@ class Sampler:
         totals = self._encode(source, texts)
         totals |= {"read": totals["documents"], "trained": totals["tokens"], "too_long": 0}
         totals |= {REMOVED + link.name: 0 for link in links}
+        example = self._decode_start(source, texts[0]) if texts else None
         conversation = None
         observations: list[Observation] = []
         changes_texts = links or job.has_mask or job.overflow or number in chat_sources(job.spec)
         if texts and changes_texts:
             encoding_seconds = totals["seconds"]
-            transformed, conversation, observations = self._transform(number, documents, unit, sample_count)
+            transformed, kept, observations = self._transform(number, documents, unit, sample_count)
+            (example,) = self._codec.decode([kept[:1].ids[:_EXAMPLE_TOKENS].tolist()])
+            conversation = self._example_conversation(kept)
             totals |= transformed
             totals["seconds"] = max(totals["seconds"], encoding_seconds)
         totals["seconds"] += reading_seconds
@@ -241,7 +246,7 @@ class Sampler:
         return Measurement(
             per_byte={key: float(total) / size for key, total in totals.items()} if size else None,
             notes={note: unit.input.path for records in sample.batches for _, note in records.notes},
-            example=self._decode_start(source, texts[0]) if texts else None,
+            example=example,
             damage=_first_damage(unit, sample.batches),
             is_blocked=any(_blocks_reading(source, records) for records in sample.batches[-1:]),
             stretches=conversation,
@@ -278,8 +283,8 @@ class Sampler:
 
     def _transform(
         self, number: int, sampled: list[_Document], unit: Unit, sample_count: int
-    ) -> tuple[Totals, list[Stretch] | None, list[Observation]]:
-        """Return the totals after the transforms, the first conversation, and what each transform has done.
+    ) -> tuple[Totals, Batch, list[Observation]]:
+        """Return the totals after the transforms, the documents that they keep, and what each transform has done.
 
         A sample shows too few duplicates.
         """
@@ -307,7 +312,6 @@ class Sampler:
         started = time.process_time()
         batch = replace(self._transforms, exclusions=None).apply(documents, number)
         seconds = time.process_time() - started
-        conversation = self._first_conversation(batch)
         too_long = 0
         if job.overflow:
             batch = self._transforms.schema(batch.ids.dtype).conform(batch)
@@ -327,11 +331,17 @@ class Sampler:
         }
         for link in links:
             totals[REMOVED + link.name] = (table["removed_by"] == link.number).sum() * count_scale
-        return totals, conversation, documents.observations()
+        return totals, kept, documents.observations()
 
-    def _first_conversation(self, batch: Batch) -> list[Stretch] | None:
-        first = batch.where(trained_tokens(batch) < batch.table["length"])[:1]
-        return stretches(first.ids, first.columns[MASK.name], self._codec.decoder) if len(first) else None
+    def _example_conversation(self, kept: Batch) -> list[Stretch] | None:
+        """Return the first conversation with several trained replies, or else the first one."""
+        conversations = kept.where(trained_tokens(kept) < kept.table["length"])
+        if not len(conversations):
+            return None
+        masks = np.split(conversations.columns[MASK.name], conversations.offsets[1:-1])
+        reply_counts = (np.count_nonzero(mask[1:] > mask[:-1]) for mask in masks)
+        index = next((index for index, count in enumerate(reply_counts) if count > 1), 0)
+        return stretches(conversations[index : index + 1].ids, masks[index], self._codec.decoder)
 
     def _decode_start(self, source: ResolvedSource, text: bytes) -> str:
         if source.is_tokenized:
@@ -340,6 +350,10 @@ class Sampler:
             ids = self._job.encoder.encode([_excerpt(text, 0)]).ids
         (decoded,) = self._codec.decode([ids[:_EXAMPLE_TOKENS].tolist()])
         return decoded
+
+
+def _has_several_replies(conversation: list[Stretch]) -> bool:
+    return sum(stretch["trained"] for stretch in conversation) > 1
 
 
 def _choose_units(units: Units, most: int) -> dict[int, int]:

@@ -24,6 +24,8 @@ _SKIP_REASONS = {
     "held_out": "reserved for validation",
     "earlier": "that an earlier output has",
 }
+# The manifest's `kinds` leave out the documents that were skipped for these reasons.
+_SKIPPED_DOCUMENTS = ("untrained", "too_long", "earlier")
 _DROP_REASONS = {
     "short_row": "in a last short row",
     "past_max_rows": "past max_rows",
@@ -66,7 +68,7 @@ def contents(manifest: Manifest, shares: Sequence[Line] | None = None) -> list[L
     for source in manifest.sources:
         if source.kinds:
             label = f"read for {source.name}" if is_mix else "read"
-            lines.append((label, what_is_read(source.kinds, source.fields)))
+            lines.append((label, _read_text(source)))
     lines += _split_lines(manifest)
     lines.append(_tokenizer_line(manifest))
     if is_mix:
@@ -82,6 +84,16 @@ def contents(manifest: Manifest, shares: Sequence[Line] | None = None) -> list[L
     if manifest.stopped_by:
         lines.append(("budget", f"{manifest.stopped_by} was reached before the end of the source"))
     return lines
+
+
+def _read_text(source: SourceReport) -> str:
+    """Describe what was read of a source, including the documents that were then skipped."""
+    skipped = sum(source.skipped.get(reason, 0) for reason in _SKIPPED_DOCUMENTS)
+    if len(source.kinds) == 1:
+        kinds = {name: Kind(kind.files, kind.documents + skipped) for name, kind in source.kinds.items()}
+        return what_is_read(kinds, source.fields)
+    text = what_is_read(source.kinds, source.fields)  # The manifest does not tell which kind the skipped ones are of.
+    return f"{text}; also {plural(skipped, 'skipped document')}" if skipped else text
 
 
 def _split_lines(manifest: Manifest) -> Iterator[Line]:
@@ -128,7 +140,7 @@ def _skipped_line(manifest: Manifest) -> Line:
 
 def _transform_lines(source: SourceReport, label_suffix: str) -> Iterator[Line]:
     """Yield how many of a source's documents each transform and rule has removed, and how many it has changed."""
-    documents = max(source.read["documents"] + sum(source.removed.values()), 1)
+    documents = max(source.read["documents"] + sum(source.removed.values()) + source.skipped.get("too_long", 0), 1)
 
     def listed(counts: Mapping[str, int]) -> str:
         # A count of zero is worth showing for a filter, but not for a transform that changes documents.

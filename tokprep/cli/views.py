@@ -126,7 +126,8 @@ def plan_lines(plan: Findings) -> list[Line]:
     if conversations:
         lines += [("⟦trained⟧", _masked_preview(spans)) for spans in conversations]
     else:
-        lines.append(("example", sources[0]["example"]))
+        examples = [source["example"] for source in sources]
+        lines.append(("example", next(filter(None, examples), "none, as no document of the sample is kept")))
     lines.append(("output", f"{shown(plan['folder'])} ({plan['folder_state']})"))
     return lines
 
@@ -141,23 +142,36 @@ def _estimate_lines(plan: Findings) -> list[Line]:
     tokenizer = plan["tokenizer"]
     if plan["bytes_per_token"]:
         tokenizer += f", {cells['bytes/token']} bytes per token"
+    lines = [("tokenizer", tokenizer), ("engine", f"{plan['engine']}: {plan['engine_reason']}")]
+    if plan["tokens"] is None:
+        return [*lines, ("tokens", f"unknown, as {_why_unknown(plan['sources'])}"), ("budget", cells["budget"])]
+
     tokens = f"about {cells['tokens']}"
     first_source, *other_sources = plan["sources"]
     if plan["budget_met"] and not other_sources and first_source["tokens"] > plan["tokens"]:
         tokens = f"{cells['tokens']} of about {short(first_source['tokens'])}"
     if plan["trained"]:
         tokens += f", {plan['trained']:.0%} of them trained"
-    disk = f"about {cells['disk']} in {cells['shards']} shard(s)"
+    disk = f"about {cells['disk']} in {plural(plan['shards'], 'shard')}"
     if plan["peak_disk_bytes"] != plan["disk_bytes"]:
         disk += f", and {_size(plan['peak_disk_bytes'])} at the peak"
     return [
-        ("tokenizer", tokenizer),
-        ("engine", f"{plan['engine']}: {plan['engine_reason']}"),
+        *lines,
         ("tokens", tokens),
         ("disk", disk),
         ("time", f"about {cells['time']} on {plural(plan['workers'], 'worker')}, not counting downloads"),
         ("budget", cells["budget"]),
     ]
+
+
+def _why_unknown(sources: list[Findings]) -> str:
+    """Say why a plan has no estimate of the output's size."""
+    mixed = [source for source in sources if source["share"]]
+    source = next(source for source in mixed if not (source["totals"] and source["totals"]["tokens"]))
+    sample = f"the sample of {source['name']}" if len(sources) > 1 else "the sample"
+    if source["totals"]:
+        return f"no document of {sample} is kept"
+    return f"it is not known how much of the input {sample} covers"
 
 
 def _source_lines(source: Findings, *, is_mix: bool) -> list[Line]:
