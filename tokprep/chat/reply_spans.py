@@ -309,7 +309,7 @@ class ReplyFinder:
         first_start = self._start_of_reply(run[0], earliest, latest)
         if header := self._find_header(earliest, first_start):
             first_start = header[1]  # The tags decide on the rest of the prompt, such as `<think>`.
-        spans = []
+        spans: list[Span] = []
         for start, stop in tagged_spans:
             header = self._find_header(start, stop) if spans and len(run) > 1 else None
             opens_with_header = header and not self.text[start : header[0]].strip()
