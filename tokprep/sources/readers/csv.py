@@ -169,9 +169,9 @@ def _has_spaces(lines: "_LineFeeder", header: _Header) -> bool:
 
 
 def _plain_row_pattern(lines: "_LineFeeder", header: _Header, options: ReadOptions) -> re.Pattern[bytes] | None:
-    """Return a pattern whose group is a row that Python's parser accepts. Where there is none, it matches all the rest.
+    """Return a pattern that captures one well-formed row, or None for the rare dialects that it cannot describe.
 
-    Return None for the rare dialects that the pattern does not describe.
+    At a malformed row, the pattern matches all the remaining text and captures nothing. So `findall` stops there.
     """
     if options.escape or _has_spaces(lines, header) or lines.line_end != b"\n" or not header.delimiter.isascii():
         return None
@@ -252,9 +252,8 @@ class _LineFeeder:
         # All rows end as the first line does. Excel on a Mac ends them with CR, and puts LF into cells.
         self.line_end = b"\r" if re.match(rb"[^\r\n]*\r[^\n]", head) else b"\n"
         self._batches = streams.lines(stream, fields.max_bytes, self.line_end)
-        self._waiting: deque[bytes | None] = (
-            deque()
-        )  # Lines with their ends. None is a line over the limit, and is last.
+        # These lines have their ends. None stands for a line over the limit, and can only come last.
+        self._waiting: deque[bytes | None] = deque()
         self._damage: Damage | None = None  # It is raised once the lines before it are used up.
         self._line_number = 0
         self.row_lines: list[bytes] = []

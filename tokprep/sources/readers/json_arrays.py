@@ -107,7 +107,7 @@ def read(stream: ByteStream, fields: Fields, records_at: str | None = None) -> I
 
 
 def _whole_objects(block: bytes, start: int) -> list[bytes]:
-    """Return the items of an array that begin at `start`, but for the last, which the block may cut off.
+    """Return the items of an array that begin at `start`, except the last, which the block may cut off.
 
     This guesses that the last item begins where the first one's opening appears for the last time. If the bytes up to
     there are not valid items, the guess is wrong or a record is damaged, and the list is empty.
