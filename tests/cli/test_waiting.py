@@ -80,6 +80,28 @@ def test_tasks_end_with_their_command(stop, start):
     assert (report["running"], report["tasks"]) == (False, None)
 
 
+@slow
+def test_a_killed_task_keeps_its_little_work(start):
+    launcher = start("log", "resources.tasks=2", "resources.jobs=2")
+    wait_to_say("log", "1 running, 1 done")
+    for child in psutil.Process(launcher.pid).children():
+        if child.children():  # Only the paused task has a worker.
+            child.kill()
+    assert launcher.wait(200) == 1
+    assert "run the same command to go on" in Path("log").read_text()
+    assert list(Path("out/.tokprep/store-0").glob("*/*"))
+
+
+@slow
+def test_a_task_that_fails_by_itself_leaves_no_folder_whatever_its_message_advises():
+    write("a.jsonl", ["hello"])
+    write("failing.py", b"def fail(text):\n    raise ValueError('no')\n")
+    settings = ("source.path=a.jsonl", "tokenizer=bytes", "transform.mine._target_=failing.fail")
+    done = cli("resources=parallel", *settings, "output_dir=out", ok=False, env={"PYTHONPATH": os.getcwd()})
+    assert "run the same command to go on" in done.stdout
+    assert not Path("out").exists()
+
+
 @pytest.mark.parametrize("jobs", [1, pytest.param(2, marks=slow)])
 def test_a_failure_is_shown_once_with_its_log_and_the_later_phases_do_not_run(jobs):
     write("a.jsonl", b'{"text": "hello"}\nbroken\n')

@@ -49,6 +49,7 @@ class Outcome(msgspec.Struct, kw_only=True):
     """How a task, or a job of a sweep, has ended. It is saved as a file, so it outlasts a launcher that fails."""
 
     error: str | None = None
+    was_killed: bool = False  # Whether it was ended from outside, and not by an error of its own.
     findings: Any = None
     warnings: list[str] = []
 

@@ -19,7 +19,7 @@ from tokprep.building.task_status import Outcome, Task, new_task_folders, read_o
 from tokprep.cli import slurm
 from tokprep.cli.slurm import Call
 from tokprep.cli.task import LOG_NAME, WatchedTask
-from tokprep.cli.waiting import GO_ON, Watch
+from tokprep.cli.waiting import Watch, killed
 from tokprep.config.composed import PHASE_KEY
 from tokprep.errors import TokprepError, first_line, log
 from tokprep.job import Job, store_of
@@ -36,7 +36,7 @@ class Build:
     phases: list[list[Call]] = field(default_factory=list)  # Each starts when all of the one before has succeeded.
     joined: Launched = field(default_factory=dict)  # An earlier command has launched these.
     launched: list[Task] = field(default_factory=list)  # This command has launched these.
-    error: str | None = None
+    failure: Outcome | None = None
 
     @property
     def has_tasks(self) -> bool:
@@ -67,7 +67,7 @@ class TaskRunner:
         return Build(calls, joined)
 
     def run(self, builds: Sequence[Build]) -> None:
-        """Launch the builds' tasks and wait for them. Each build gets the error of its first task that has failed."""
+        """Launch the builds' tasks and wait for them. Each build gets the outcome of its first failed task."""
         if not any(build.has_tasks for build in builds):
             return
         self._set_launcher_up()
@@ -82,9 +82,9 @@ class TaskRunner:
         with Watch(tasks, self._launch, self._logs) as watch:
             if not self._is_slurm:
                 self._run_phase_by_phase(builds)
-            errors = watch.wait()
-        for build, error in zip(builds, errors, strict=True):
-            build.error = build.error or error
+            failures = watch.wait()
+        for build, failure in zip(builds, failures, strict=True):
+            build.failure = build.failure or failure
 
     def _call(self, job: ResolvedJob, task_id: TaskId, overrides: list[str], shared_paths: dict[str, str]) -> Call:
         """Describe a task, and add the overrides that make the job's command run just that."""
@@ -137,7 +137,7 @@ class TaskRunner:
             log.warning(f"{error} The tasks that it has taken go on. Run the same command once they have ended.")
             for build in builds:
                 if len(build.launched) < sum(map(len, build.phases)):
-                    build.error = str(error)
+                    build.failure = Outcome(error=str(error))
         except KeyboardInterrupt as interrupt:
             interrupt.add_note("Stopped while submitting. The tasks that SLURM has taken go on; see squeue --me.")
             raise
@@ -154,17 +154,17 @@ class TaskRunner:
             except Exception as error:
                 trouble = f"the launcher stopped ({first_line(error)})"
             for index, phase in enumerate(phases):
-                default_error = "an earlier phase has failed" if index in failed else f"{trouble}; {GO_ON}"
-                outcomes = [_settle(call.task, default_error) for call in phase]
+                default = Outcome(error="an earlier phase has failed") if index in failed else killed(trouble)
+                outcomes = [_settle(call.task, default) for call in phase]
                 if any(outcome.error for outcome in outcomes):
                     failed.add(index)
 
 
-def _settle(task: Task, default_error: str) -> Outcome:
+def _settle(task: Task, default: Outcome) -> Outcome:
     """Return the outcome of a task that will run no more. If it has left none, write one for those who watch it."""
     outcome = read_outcome(Path(task.folder))
     if outcome is None:
-        outcome = Outcome(error=default_error)
+        outcome = default
         write_outcome(Path(task.folder), outcome)
     return outcome
 

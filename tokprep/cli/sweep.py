@@ -29,7 +29,6 @@ from tokprep.building.task_status import Outcome, new_task_folders, read_outcome
 from tokprep.cli import summary
 from tokprep.cli.launch import Build, TaskRunner
 from tokprep.cli.task import describe_failure, make_job, run_job, show_messages
-from tokprep.cli.waiting import GO_ON
 from tokprep.config.arguments import quoted
 from tokprep.errors import TokprepError, explained, few, visible
 from tokprep.hashing import fingerprint
@@ -179,8 +178,9 @@ def _run_as_tasks(sweeper: Any, builds: list[_Build], logs: Path) -> None:
 
     for index, build in prepared.items():
         entry, job = builds[index]
-        entry.outcome.error = build.error
-        if not build.error:
+        if build.failure:
+            entry.outcome = build.failure
+        else:
             with _recording_failure(entry):
                 result = _conclude(job)
                 entry.outcome.findings = summary.findings(result)
@@ -189,8 +189,7 @@ def _run_as_tasks(sweeper: Any, builds: list[_Build], logs: Path) -> None:
                     _print_heading(entry)
                     print(summary.summarize(job, result, time.monotonic() - started), flush=True)
     for (entry, _), attempt in zip(builds, attempts, strict=True):
-        error = entry.outcome.error
-        if error and GO_ON not in error:  # A job whose task was killed has not failed, and keeps even a little work.
+        if entry.outcome.error and not entry.outcome.was_killed:  # A killed job keeps even a little work.
             withdraw_if_idle(attempt)
 
 

@@ -20,8 +20,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from msgspec.structs import replace
+
 from tokprep.building.launches import Launch, Launched, statuses
 from tokprep.building.task_status import (
+    Outcome,
     Reached,
     State,
     Status,
@@ -33,8 +36,6 @@ from tokprep.building.task_status import (
 from tokprep.cli.summary import plural, shown
 from tokprep.errors import TokprepError, duration, log, short, visible
 from tokprep.runtime.progress import Pace
-
-GO_ON = "run the same command to go on"
 
 _LEAST_POLL_SECONDS = 0.5
 _MOST_POLL_SECONDS = 30  # A long wait asks SLURM less often.
@@ -76,10 +77,10 @@ class Watch:
         if isinstance(error, KeyboardInterrupt) and (note := self._note_on_stopping()):
             error.add_note(note)
 
-    def wait(self) -> list[str | None]:
-        """Wait for all tasks to end. Return, for each build, the error of its first task that has failed."""
+    def wait(self) -> list[Outcome | None]:
+        """Wait for all tasks to end. Return, for each build, the outcome of its first task that has failed."""
         self._watching.result()
-        return [build.error(self._statuses) for build in self._builds]
+        return [build.failure(self._statuses) for build in self._builds]
 
     def _introduce(self) -> None:
         own = [task for task, launch in self._unended.items() if launch is self._own]
@@ -144,7 +145,8 @@ class Watch:
             self._warnings.update(new_warnings)
             messages += [f"warning: {warning}" for warning in new_warnings]
         if now.state is State.FAILED and _has_started(task, now):
-            messages.append(f"error: {label}: {_failure(task, now).rstrip('.')}.{_log_hint(task)}")
+            error = str(_failure(task, now).error).rstrip(".")
+            messages.append(f"error: {label}: {error}.{_log_hint(task)}")
         return messages
 
 
@@ -165,14 +167,14 @@ class _WatchedBuild:
         self._paces = defaultdict[str, Pace](Pace)  # By phase.
         self._reached: dict[Task, Reached] = {}  # The last report of each task. A requeued task has none for a while.
 
-    def error(self, all_statuses: Mapping[Task, Status]) -> str | None:
+    def failure(self, all_statuses: Mapping[Task, Status]) -> Outcome | None:
         """Return why the first task failed. One that was running says more than one that was cancelled in the queue."""
         failed = [task for task in self.tasks if all_statuses[task].state is State.FAILED]
         if not failed:
             return None
         task = next((task for task in failed if _has_started(task, all_statuses[task])), failed[0])
         failure = _failure(task, all_statuses[task])
-        return f"{task.name}: {failure}" if task.name else failure
+        return replace(failure, error=f"{task.name}: {failure.error}") if task.name else failure
 
     def line(self, all_statuses: Mapping[Task, Status]) -> _Line:
         phase = current_phase({task: all_statuses[task] for task in self.tasks})
@@ -206,20 +208,25 @@ def _reason_to_wait(phase: Iterable[Status]) -> str:
     return next((job.reason for job in jobs if job.is_waiting and job.reason), "")
 
 
-def _failure(task: Task, status: Status) -> str:
-    """Say why a task has failed, and what to do about it."""
+def killed(cause: str) -> Outcome:
+    """Return the outcome of a task that was ended from outside, and so has left none."""
+    return Outcome(error=f"{cause}; run the same command to go on", was_killed=True)
+
+
+def _failure(task: Task, status: Status) -> Outcome:
+    """Return the outcome of a task that has failed. Its error says why, and what to do about it."""
     if status.outcome and status.outcome.error:
-        return status.outcome.error
+        return status.outcome
     if not task.slurm_id:
-        return f"the command that launched it has ended; {GO_ON}"
+        return killed("the command that launched it has ended")
     job = status.slurm_job
     ending = f"SLURM job {task.slurm_id} ended as {job.state}" if job else f"SLURM job {task.slurm_id} ended"
     if job and job.state == "FAILED" and job.node and task.log and not os.path.exists(task.log):
-        return (
-            f"{ending} and left no log, so the node {job.node} probably cannot see {Path(task.folder).parent}. "
+        return Outcome(
+            error=f"{ending} and left no log, so the node {job.node} probably cannot see {Path(task.folder).parent}. "
             "The working folder has to be on a shared file system: run the command from one"
         )
-    return f"{ending}; {GO_ON}"
+    return killed(ending)
 
 
 def _has_started(task: Task, status: Status) -> bool:
