@@ -7,8 +7,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import tokenizers
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast, T5Tokenizer
 
 from tests.chat.talk import PLAIN, SMOL
 from tests.support import ROOT, auto, build, contents, flat, ids_in, job, slow, verify, write
@@ -18,7 +19,10 @@ from tokprep.packers import BestFit
 from tokprep.sources import Tokens
 from tokprep.tokenization import Tokenizer
 
-TEXTS = [*made.SAMPLE[::4], " A space first, <tool> and two  spaces.\n"]
+T5 = "google-t5/t5-small"
+# A Unigram model has several equally good splits for each of these, so the last bit of a score decides.
+TIES = [f"x {mark * length} y" for mark in "-.=_*" for length in range(2, 40)]
+TEXTS = [*made.SAMPLE[::4], " A space first, <tool> and two  spaces.\n", *TIES]
 OTHER_PYTHON = os.environ.get("TOKPREP_OTHER_TRANSFORMERS")
 """The interpreter of an environment with another version of transformers."""
 
@@ -46,9 +50,35 @@ def test_a_tokenizer_with_and_without_a_class_of_its_own(fixture, request):
 
 
 @slow
-@pytest.mark.parametrize("name", [SMOL, "google-t5/t5-small"])
+@pytest.mark.parametrize("name", [SMOL, T5])
 def test_real_tokenizers_with_further_special_tokens(name):
     assert_loads_like(auto(name), built(name))
+
+
+def scores_in(definition):
+    return [score for _, score in json.loads(definition)["model"]["vocab"]]
+
+
+@slow
+def test_every_parser_reads_a_unigram_models_exact_scores(caplog):
+    folder = built(T5)
+    saved = (folder / "tokenizer/tokenizer.json").read_text()
+    expected = scores_in(auto(T5).backend_tokenizer.to_str())
+    assert scores_in(saved) == expected
+    assert scores_in(tokenizers.Tokenizer.from_str(saved).to_str()) == expected
+    assert "transformers 4" not in caplog.text
+    converted = build(Tokens(path=folder), "converted", tokenizer=Tokenizer())
+    assert contents(converted / "tokenizer") == contents(folder / "tokenizer")
+
+
+@slow
+def test_a_score_that_the_older_version_cannot_read_gives_a_warning(caplog):
+    special = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0)]
+    vocabulary = [*special, ("▁", -2.0122928619384766), ("-", -14.416056632995605)]  # These are from T5 and XLM-R.
+    T5Tokenizer(vocabulary, extra_ids=0).save_pretrained("unigram")
+    saved = (built("./unigram") / "tokenizer/tokenizer.json").read_text()
+    assert "transformers 4 cannot read the exact scores of 1 of this tokenizer's 5 tokens" in caplog.text
+    assert scores_in(saved) == [score for _, score in vocabulary]
 
 
 @slow

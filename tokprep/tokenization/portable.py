@@ -1,7 +1,11 @@
 """Makes the copy of a tokenizer that goes into an output. Many trainers still load it with transformers 4.57.
 
 transformers 5 saves a tokenizer_config.json that version 4 cannot read, although it reads version 4's. So the copy has
-that file in the older form. Its other files, which decide the ids, are as they were saved.
+that file in the older form.
+
+Version 4 also leaves tokenizer.json to the parser of `tokenizers`, which can miss the last bit of a Unigram model's
+score, and then splits a text such as "-------" in another way. So the copy has such a score with other digits, from
+which every parser gets the same number. All else that decides the ids is as it was saved.
 """
 
 import json
@@ -10,19 +14,27 @@ from typing import Any
 
 import msgspec
 
+from tokprep.errors import log
 from tokprep.hashing import checksum_of_bytes
 from tokprep.tokenization.engines import parse_top_level
 from tokprep.tokenization.resolved import FACTS, Resolved
 
 _CONFIG = "tokenizer_config.json"
+_DEFINITION = "tokenizer.json"
 _GENERIC_CLASS = "PreTrainedTokenizerFast"  # It runs tokenizer.json as it is. Both versions know it by this name.
+_MOST_DECIMALS = 22  # A higher power of ten is not exact as a float.
 
 
 def portable_contents(resolved: Resolved) -> Iterator[tuple[str, bytes]]:
     """Yield the name and the bytes of each file, as `Resolved.contents` does. A copy of a copy has the same bytes."""
     config = json.dumps(_portable_config(resolved), indent=2, sort_keys=True, ensure_ascii=False).encode() + b"\n"
-    facts = msgspec.structs.replace(resolved.facts, files=resolved.facts.files | {_CONFIG: checksum_of_bytes(config)})
-    replaced = {_CONFIG: config, FACTS: msgspec.json.encode(facts)}
+    replaced = {_CONFIG: config}
+    # Without a correction, the output's ids are those that the parser of `tokenizers` gives anyway.
+    if resolved.correction and (definition := _with_portable_scores(resolved)):
+        replaced[_DEFINITION] = definition
+    checksums = {name: checksum_of_bytes(content) for name, content in replaced.items()}
+    facts = msgspec.structs.replace(resolved.facts, files=resolved.facts.files | checksums)
+    replaced[FACTS] = msgspec.json.encode(facts)
     for name, content in resolved.contents():
         yield name, replaced.get(name, content)
 
@@ -37,7 +49,7 @@ def _portable_config(resolved: Resolved) -> dict[str, Any]:
     if resolved.facts.needs_transformers:
         return config
 
-    definition = parse_top_level((resolved.folder / "tokenizer.json").read_bytes())
+    definition = parse_top_level((resolved.folder / _DEFINITION).read_bytes())
     is_bpe = msgspec.json.decode(parse_top_level(definition["model"])["type"]) == "BPE"
     # Version 4 lacks some of the models' own classes, and others change the tokenizer as they load it: Llama's and
     # Gemma's add a BOS. A class stays where it is needed, as for a Unigram model's scores or BERT's token types.
@@ -48,3 +60,42 @@ def _portable_config(resolved: Resolved) -> dict[str, Any]:
     if "add_prefix_space" in pre_tokenizer:  # Version 4 overwrites it with the config's, which is false by default.
         config["add_prefix_space"] = pre_tokenizer["add_prefix_space"]
     return config
+
+
+def _with_portable_scores(resolved: Resolved) -> bytes | None:
+    """Return a Unigram model's tokenizer.json with scores that every parser reads alike. Return None for other models.
+
+    For a few numbers there are no such digits. The user then gets a warning.
+    """
+    definition = parse_top_level((resolved.folder / _DEFINITION).read_bytes())
+    model = parse_top_level(definition["model"])
+    if msgspec.json.decode(model["type"]) != "Unigram":
+        return None
+    vocabulary = msgspec.json.decode(model["vocab"], type=list[tuple[str, float]])
+    texts = {score: _portable_number(score) for score in {score for _, score in vocabulary}}
+    if misread := sum(texts[score] is None for _, score in vocabulary):
+        log.warning(
+            f"transformers 4 cannot read the exact scores of {misread:,} of this tokenizer's {len(vocabulary):,} "
+            "tokens. Where a word has two equally good splits with such a token, it may choose the other one. "
+            "To get exactly the output's ids, load the output's tokenizer with transformers 5."
+        )
+    model["vocab"] = [(token, msgspec.Raw(texts[score] or repr(score))) for token, score in vocabulary]
+    return msgspec.json.encode(definition | {"model": model})
+
+
+def _portable_number(number: float) -> str | None:
+    """Return a text from which both an exact parser and that of `tokenizers` get this number, or None if there is none.
+
+    That library reads the digits as a 64-bit integer, converts it to a float, and divides that by a power of ten. So
+    it rounds twice, and misreads the shortest text of this number, for example:
+
+    >>> _portable_number(-2.0122928619384766)
+    '-2.01229286193847656'
+    """
+    fewest_decimals = len(repr(number).partition(".")[2])
+    for decimals in range(fewest_decimals, _MOST_DECIMALS + 1):
+        text = f"{number:.{decimals}f}"
+        digits = int(text.replace(".", ""))
+        if abs(digits) < 2**64 and float(text) == float(digits) / float(10**decimals) == number:
+            return text
+    return None
