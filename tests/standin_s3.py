@@ -21,7 +21,7 @@ def standin_s3():
     After `fail_every.value = n`, every n-th request gets a 503. Every other one of those still takes effect.
     """
     fail_every = _FORK.RawValue("i", 0)
-    with serving(lambda: _with_faults(fail_every)) as url:
+    with serving(lambda: moto_application(fail_every)) as url:
         yield url, fail_every
 
 
@@ -45,8 +45,8 @@ def serving(make_application):
         process.join()
 
 
-def _with_faults(fail_every):
-    """Return moto's application, wrapped so that it fails as `standin_s3` describes."""
+def moto_application(fail_every=None):
+    """Return moto's application, with atomic requests. With `fail_every`, it fails as `standin_s3` describes."""
     from moto.server import create_backend_app
 
     moto = create_backend_app("s3")
@@ -58,7 +58,7 @@ def _with_faults(fail_every):
         nonlocal request_count
         with lock:  # Without it, moto's conditional writes would not be atomic.
             request_count += 1
-            period = fail_every.value
+            period = 0 if fail_every is None else fail_every.value
             if not period or request_count % period:
                 return Response.from_app(moto, request.environ, buffered=True)
             takes_effect = request_count // period % 2 == 1

@@ -8,7 +8,8 @@
 #   cluster.sh power-off NODE        the other hosts are told nothing, so the node's file locks stay for a while
 #   cluster.sh power-on NODE
 #   cluster.sh freeze NODE           stop all of its processes
-#   cluster.sh thaw NODE             let them go on, except for SLURM's, which would at once kill a replaced task
+#   cluster.sh thaw NODE             let them go on, except for SLURM's, which kill a replaced task or its successor
+#   cluster.sh unplug | plug NODE    pull its network cable, or put that back
 #
 # The hosts are ctl (the switch, slurmctld and the file server), login, and the nodes n1, n2 and n3. Each is a set of
 # namespaces, with its own network, host name, processes, /tmp and /run. The network has no route to this machine or
@@ -180,8 +181,8 @@ MATOML_LISTEN_HOST=ctl
 MATOCS_LISTEN_HOST=ctl
 MATOCL_LISTEN_HOST=ctl
 CSSERV_LISTEN_HOST=ctl
-# A dead host keeps its locks for this many seconds, which is the least that MooseFS allows. NFSv4 has 90.
-SESSION_SUSTAIN_TIME=60
+# A silent host keeps its locks and open files for this many seconds. That outlasts any stall in a test. NFSv4 has 90.
+SESSION_SUSTAIN_TIME=600
 END
 
   cat >"$STATE/slurm.conf" <<END
@@ -257,7 +258,9 @@ case ${1:-} in
   root) echo "/proc/$(first_process "$2")/root" ;;
   power-off) power_off "$2" ;;
   power-on) power_on "$2" ;;
+  unplug) run ctl ip link set "$2" down ;;
+  plug) run ctl ip link set "$2" up ;;
   freeze) signal_host "$2" STOP ;;
-  thaw) signal_host "$2" CONT 'slurm*' ;;
+  thaw) signal_host "$2" CONT '@(slurm*|srun)' ;;
   *) die "unknown command; see the top of $SELF" ;;
 esac

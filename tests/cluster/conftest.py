@@ -4,12 +4,14 @@ They mostly wait. Each of pytest's processes starts a cluster of its own, so sev
 """
 
 import os
+import re
 import sys
 import uuid
 from pathlib import Path
 
 import pytest
 
+from tests.cluster.bucket import NAME
 from tests.cluster.hosts import Cluster, Login
 from tests.support import ROOT
 
@@ -31,3 +33,16 @@ def login(cluster):
     login = Login(cluster, f"/srv/{uuid.uuid4().hex[:8]}")
     yield login
     login.run("scancel", "--me")
+
+
+@pytest.fixture
+def bucket(login):
+    """The URL of an empty bucket, whose server runs on the login host. The user's commands and tasks can reach it."""
+    server = login.start_program(sys.executable, "-m", "tests.cluster.bucket", "serve")
+    server.wait_to_say(" is ready")
+    endpoint = re.search(r"(\S+) is ready", server.said)[1]
+    settings = {"ACCESS_KEY_ID": "made-up", "SECRET_ACCESS_KEY": "made-up", "DEFAULT_REGION": "us-east-1"}
+    login.more_variables += [f"AWS_{key}={value}" for key, value in (settings | {"ENDPOINT_URL": endpoint}).items()]
+    yield f"s3://{NAME}"
+    server.signal("KILL")
+    server.finish(ok=False)

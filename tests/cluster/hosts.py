@@ -1,11 +1,13 @@
 """Runs commands on the test cluster's hosts, and reads their files."""
 
+import json
 import os
 import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.cluster.stages import PAUSE_FILE
 from tests.support import ROOT, command, contents, wait_for
 
 SLURM = (
@@ -57,6 +59,7 @@ class Login:
         self.root = Path(cluster.control("root", "login"))
         self.folder = self.root / working_folder.lstrip("/")  # The working folder, as the test's process sees it.
         self.folder.mkdir()
+        self.more_variables = []
 
     def run(self, *arguments, host="login"):
         """Run a program that has to succeed, and return what it prints."""
@@ -66,11 +69,15 @@ class Login:
     def variables(self):
         """The environment that tokprep needs on the cluster, as arguments of `env`."""
         cache = os.environ["TOKPREP_CACHE"]
-        return [f"PYTHONPATH={ROOT}", f"TOKPREP_CACHE={cache}", "AWS_EC2_METADATA_DISABLED=true", "HF_HUB_OFFLINE=1"]
+        offline = ["AWS_EC2_METADATA_DISABLED=true", "HF_HUB_OFFLINE=1"]
+        return [f"PYTHONPATH={ROOT}", f"TOKPREP_CACHE={cache}", *offline, *self.more_variables]
 
     def start(self, *arguments):
         """Start tokprep with `tokenizer=bytes`."""
-        program = command("tokenizer=bytes", *arguments)
+        return self.start_program(*command("tokenizer=bytes", *arguments))
+
+    def start_program(self, *program):
+        """Start any program in tokprep's environment."""
         return Command(self, ["env", "-C", self.working_folder, *self.variables, *program])
 
     def tokprep(self, *arguments, ok=True):
@@ -88,6 +95,20 @@ class Login:
     def open_the_gate(self):
         """Let the tasks of a `Gated` source go on."""
         (self.folder / "open").touch()
+
+    def pause_before(self, pattern, occurrence=1):
+        """Make each attempt of a task pause before its n-th operation that matches a pattern.
+
+        The pattern is searched in texts such as `os.rename ('/srv/a', '/srv/b', -1, -1)`.
+        """
+        (self.folder / PAUSE_FILE).write_text(json.dumps([pattern, occurrence]))
+
+    def wait_for_pause(self, attempt):
+        """Wait until an attempt of a task has paused, and return its node."""
+        return wait_for(self.wait_for_file(f"paused-{attempt}").read_text)
+
+    def end_pause(self, attempt):
+        (self.folder / f"go-{attempt}").touch()
 
     def wait_for_file(self, name):
         """Wait until a file exists, and return its path."""

@@ -62,6 +62,20 @@ def test_a_task_that_runs_out_of_time_or_is_preempted_is_requeued_and_resumes(lo
     login.assert_same_as_on_one_machine(*GATED)
 
 
+def test_a_large_job_is_warned_of_and_its_ordering_resumes_a_global_shuffle_after_the_time_limit(login, corpus):
+    job = ("source.path=a.jsonl", "sink.shard_tokens=200k", "shuffle=global")
+    # There are 19 blocks. A task that read them all again would pause again.
+    login.pause_before(r"open .*-part-0\..*/store-0/\w\w/\w{16}', 'r'", 14)
+    waiting = login.start(*SLURM, *job, OUT, "resources.tasks=2", "resources._target_=tests.cluster.stages.AsIfLarge")
+    login.wait_for_pause(0)
+    assert "warning: One task has to order about" in waiting.said.partition("Launched")[0]
+    login.run("scancel", "--signal=USR2", *login.jobs("--name=out:order"))
+    login.end_pause(1)
+    assert "was requeued" in waiting.finish()
+    assert not (login.folder / "paused-1").exists()
+    login.assert_same_as_on_one_machine(*job)
+
+
 def test_the_warning_signal_during_start_up_requeues_just_that_task(login, corpus):
     # Python imports this before anything else. In the last element of the array, it makes start-up last.
     slow_start = """
