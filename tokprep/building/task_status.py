@@ -38,7 +38,7 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
     array_size: int = 0  # How many tasks SLURM got in the same array.
 
 
-class Reached(msgspec.Struct):
+class TaskProgress(msgspec.Struct):
     """How far a task has come."""
 
     tokens: int = 0
@@ -66,7 +66,7 @@ class Status:
     """What is known of a task at one moment."""
 
     state: State
-    reached: Reached | None = None
+    reached: TaskProgress | None = None
     outcome: Outcome | None = None  # A task that was killed leaves none.
     slurm_job: SlurmJob | None = None
 
@@ -101,7 +101,7 @@ def new_task_folders(logs: Path) -> Iterator[Path]:
 
 def write_progress(folder: Path, tokens: int, fraction: float) -> None:
     with suppress(OSError):  # No task should fail for the sake of a display.
-        (folder / _PROGRESS).write_bytes(msgspec.json.encode(Reached(tokens, fraction)))
+        (folder / _PROGRESS).write_bytes(msgspec.json.encode(TaskProgress(tokens, fraction)))
 
 
 def write_outcome(folder: Path, outcome: Outcome) -> None:
@@ -168,10 +168,10 @@ def slurm_ids(tasks: Iterable[Task]) -> list[str]:
     return ids
 
 
-def _reports(task: Task) -> tuple[Reached | None, Outcome | None]:
+def _reports(task: Task) -> tuple[TaskProgress | None, Outcome | None]:
     if not task.folder:
         return None, None
-    return _read(Path(task.folder), _PROGRESS, Reached), read_outcome(Path(task.folder))
+    return _read(Path(task.folder), _PROGRESS, TaskProgress), read_outcome(Path(task.folder))
 
 
 def _read(folder: Path, name: str, record_type: type[Record]) -> Record | None:

@@ -25,10 +25,10 @@ from msgspec.structs import replace
 from tokprep.building.launches import Launch, Launched, statuses
 from tokprep.building.task_status import (
     Outcome,
-    Reached,
     State,
     Status,
     Task,
+    TaskProgress,
     count_states,
     current_phase,
     slurm_ids,
@@ -165,7 +165,8 @@ class _WatchedBuild:
         self.tasks = tasks
         self._phase_names = list(dict.fromkeys(task.phase for task in tasks))
         self._paces = defaultdict[str, Pace](Pace)  # By phase.
-        self._reached: dict[Task, Reached] = {}  # The last report of each task. A requeued task has none for a while.
+        # The last report of each task. A requeued task has none for a while.
+        self._reached: dict[Task, TaskProgress] = {}
 
     def failure(self, all_statuses: Mapping[Task, Status]) -> Outcome | None:
         """Return why the first task failed. One that was running says more than one that was cancelled in the queue."""
@@ -190,7 +191,7 @@ class _WatchedBuild:
     def _progress(self, name: str, phase: Mapping[Task, Status]) -> str:
         """Return the fraction of a phase that is done, its tokens, and the time that it still needs."""
         self._reached |= {task: status.reached for task, status in phase.items() if status.reached}
-        reached = {task: self._reached.get(task, Reached()) for task in phase}
+        reached = {task: self._reached.get(task, TaskProgress()) for task in phase}
         tokens = sum(report.tokens for report in reached.values())
         if not tokens:
             return ""
