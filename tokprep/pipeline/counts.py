@@ -33,7 +33,7 @@ _REMEDIES = {
     "damaged": "To see what is wrong with them, set source.on_error=fail.",
     "untrained": "Check that the conversations have replies, or set source.train_on=all.",
     "too_long": "Raise seq_len, or set packer.overflow to truncate or split.",
-    "held_out": "Lower val_fraction.",
+    "held_out": "Lower val_fraction and add overwrite=true.",
     "earlier": "The outputs in after have used them up. Add input that those have not read, or leave one out of after.",
 }
 
@@ -94,7 +94,7 @@ def explain_no_tokens(counts: Mapping[str, int]) -> str:
     if losses:
         summary += f" ({', '.join(f'{count:,} {key}' for key, count in losses.items())})"
     if counts.get("held_out_tokens"):
-        return f"{summary}, and all documents were held out for validation. Lower val_fraction."
+        return f"{summary}, and all documents were held out for validation. {_REMEDIES['held_out']}"
     if not losses:
         return f"{summary}. Check source.path."
     main_cause = max(losses, key=losses.__getitem__)
