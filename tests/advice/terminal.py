@@ -54,14 +54,19 @@ def follows(words):
 
 
 def advised(message, keys):
-    """Return the last setting of each key in a message, as it was printed.
+    """Return the last setting of each key in a message, as it was printed. `KEY@0` takes the first instead.
 
-    `KEY@0` takes the first setting instead. A key with a value or a dash is not sought, and is returned as it is.
+    `KEY=VALUE` is for a value that the message leaves to the user, and is returned as it is. So is `-KEY`.
     """
-    return " ".join(key if "=" in key or key.startswith("-") else _find_setting(message, key) for key in keys.split())
+    return " ".join(_find_setting(message, key) for key in keys.split())
 
 
 def _find_setting(message, key):
+    if key.startswith("-"):
+        return key
+    if "=" in key:
+        assert key.lstrip("'").partition("=")[0] in message, f"{key} is not named in: {message}"
+        return key
     key, _, index = key.partition("@")
     settings = re.findall(rf"'{key}=[^']*'|(?<![\w.']){key}=[^\s,;)]*[^\s,;).]", message)
     assert settings, f"{key} is not in: {message}"

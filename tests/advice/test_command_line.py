@@ -53,17 +53,44 @@ def test_the_place_of_a_crash_is_shown(says, shell, monkeypatch):
     assert re.search(r'stages\.py", line \d+ in crash', shell.provoke(command, says))
 
 
-@follows("shuffle=global will open and read")
-def test_a_shuffle_with_too_many_reads(says, terminal, shrink):
-    def warnings_of(command):
-        estimate = Job.from_overrides(arguments(command)).plan()
-        return " ".join(estimate.sources[0].warnings)
+# A very large job is warned. Here, any job counts as very large.
 
+
+def warnings_of_plan(command):
+    return " ".join(Job.from_overrides(arguments(command)).plan().sources[0].warnings)
+
+
+@follows("shuffle=global will open and read")
+def test_a_window_needs_fewer_reads(says, terminal, shrink):
     shrink(many_reads=0)
-    message = warnings_of("shuffle=global")
+    message = warnings_of_plan("shuffle=global")
     assert says in message
-    assert says not in warnings_of(advised(message, "shuffle"))
+    assert says not in warnings_of_plan(advised(message, "shuffle"))
     terminal.succeed(advised(message, "shuffle"))
+
+
+@follows("Use resources.tasks, which needs far fewer")
+def test_tasks_shuffle_in_place_of_one_process(says, shell, shrink):
+    """The reads themselves are counted in tests/building/test_scale.py."""
+    shrink(many_reads=0)
+    assert says in warnings_of_plan("shuffle=global")
+    shell.succeed("shuffle=global resources=parallel resources.tasks=2")
+
+
+@follows("use parts instead of resources.tasks")
+def test_parts_need_no_ordering_task(says, shell, shrink):
+    shrink(many_documents=0)
+    command = "source.path=[a.jsonl,b.jsonl] resources=parallel"
+    assert says in warnings_of_plan(f"{command} resources.tasks=2")
+    assert says not in warnings_of_plan(f"{command} parts=2")
+    shell.succeed(f"{command} parts=2")
+
+
+@follows("of resources.scratch on a local SSD")
+def test_dedup_gets_a_scratch_folder(says, terminal, shrink):
+    shrink(many_dedup_keys=0)
+    assert says in warnings_of_plan("transform=[dedup]")
+    terminal.succeed("transform=[dedup] resources.scratch=ssd")
 
 
 # A damaged file is found with action=verify, whose own advice then repairs it.

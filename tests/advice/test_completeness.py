@@ -18,9 +18,14 @@ NEVER_SHOWN = [
 """Strings that no command or public call shows."""
 
 
+_GIVES_A_VALUE = r"(?i:\b(set|with|use|as in|like|add|or)\b[^.]{0,40}?(?<![(\w])'?[a-z_.]+=[^ ])"
+_COMMAND = r"(^|[.;:,] |or )(?i:set|use|add|raise|lower|drop|write|give|put|pass|name)\b"
+_KEY = r"\b(source|tokenizer|sink|packer|transform|resources)\.\w|\w=\S|\b(seq_len|max_\w+|val_\w+|output_dir|parts)\b"
+_ADVICE = re.compile(rf"{_GIVES_A_VALUE}|{_COMMAND}[^.]{{0,40}}?({_KEY})")
+
+
 def messages_with_advice():
-    """Yield the file and the text of each string in the source that tells the user to set a key to a value."""
-    advice = re.compile(r"(?i)\b(set|with|use|as in|like|add|or)\b[^.]{0,40}?(?<![(\w])'?[a-z_.]+=[^ ]")
+    """Yield the file and the text of each string in the source that tells the user to set or change a key."""
     for path in sorted((ROOT / "tokprep").rglob("*.py")):
         nodes = list(ast.walk(ast.parse(path.read_text())))
         docstrings = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
@@ -33,7 +38,7 @@ def messages_with_advice():
                 text = str(node.value)
             else:
                 continue
-            if advice.search(text):
+            if _ADVICE.search(text):
                 yield str(path.relative_to(ROOT)), text
 
 

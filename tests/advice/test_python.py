@@ -13,8 +13,9 @@ from tests.advice.stages import shout
 from tests.advice.terminal import advised, follows
 from tests.release.snapshots import bucket_environment, download
 from tests.standin_s3 import standin_s3
-from tests.support import GPT2, auto, auto_ids, build, byte_ids, flat, ids_in, texts_in
+from tests.support import GPT2, auto, auto_ids, build, byte_ids, flat, ids_in, jsonl, texts_in
 from tokprep import Job, TokenDataset, TokenMix, TokenSampler, TokprepError
+from tokprep.sources import Files, Hub
 from tokprep.tokenization import Tokenizer
 from tokprep.transforms import Dedup
 
@@ -47,6 +48,34 @@ def test_a_loaded_tokenizer_is_saved_or_named(says, input_files):
     assert ids_in(build("a.jsonl", "by_folder", tokenizer="saved")) == flat(documents)
     example = eval(re.search(r"Tokenizer\(name=.*?\)", message)[0], {"Tokenizer": Tokenizer})
     assert ids_in(build("a.jsonl", tokenizer=example)) == flat([loaded.bos_token_id, *ids] for ids in documents)
+
+
+@follows("give Files(path=...)")
+def test_a_list_of_paths_is_wrapped(says, input_files, caplog):
+    Job(source=["a.jsonl"])
+    assert says in caplog.text
+    assert texts_in(Job(source=Files(path=["a.jsonl"]), tokenizer="bytes").run().folder) == TEXTS
+
+
+@follows("a source such as Files(path='data/')")
+def test_a_source_is_made_as_in_the_example(says, input_files):
+    example = re.search(r"Files\(.*\)", refusal(says, Job, source=5))[0]
+    assert texts_in(build(eval(example, {"Files": Files}))) == TEXTS
+
+
+@follows("Name the data set instead")
+def test_a_stream_is_replaced_by_its_name(says, here):
+    here.commit("a/b", {"train.jsonl": jsonl(TEXTS)})
+    refusal(says, Job, source=datasets.load_dataset("a/b", split="train", streaming=True))
+    assert texts_in(build(Hub(name="a/b"))) == TEXTS
+
+
+@follows("Give every TokenDataset the same seq_len")
+def test_the_data_sets_of_a_mix_get_one_row_length(says, terminal):
+    terminal.succeed("")
+    stages = [(10, {"a": 1, "b": 1})]
+    refusal(says, TokenMix, {"a": TokenDataset("out", 8), "b": TokenDataset("out", 16)}, stages)
+    assert len(TokenMix({"a": TokenDataset("out", 8), "b": TokenDataset("out", 8)}, stages)) == 10
 
 
 @follows("or in Python as in transform=")

@@ -28,6 +28,8 @@ CASES = [
     Case("-source.path source=fineweb lang=fr", "For others, use source=fineweb2", "source"),
     Case("-source.path source=fineweb2 lang=en", "For English, use source=fineweb", "source"),
     Case("-source.path source=mix", "source.sources is not set", "source.sources"),
+    Case("-source.path source=fineweb source.split=test", "Set source.split to one of:", "source.split=train"),
+    Case("-source.path source=fineweb source.config=sample", "Set source.config to one", "source.config=sample-10BT"),
     Case("tokenizer.name=nobody/nothing", "which needs no download", "tokenizer -tokenizer.name"),
     Case(
         "-source.path source.name=a/filtered",

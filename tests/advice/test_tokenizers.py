@@ -5,16 +5,17 @@ import re
 from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from tests.advice.inputs import CHAT
 from tests.advice.terminal import Case, advised, follows, for_each
-from tests.chat.talk import records, reply, user
+from tests.chat.talk import SMOL, records, reply, user
 from tests.support import auto_ids, byte_ids, flat, ids_in, slow, write
 from tests.tokenization.test_native import model_file, ranks_file
-from tests.tokenization.test_resolving import T5, own_class
-from tokprep.tokenization.fast import FastEngine
+from tests.tokenization.test_resolving import DROPS_DASHES, T5, own_class
+from tokprep.tokenization.fast import BpeEngine
 
 FIM_MIX = (
     "-source.path source=mix 'source.sources={a:{path:a.jsonl},b:{path:chat.jsonl,chat:true}}' transform=[fim] "
@@ -114,14 +115,32 @@ def test_a_broken_pattern_is_replaced_by_a_named_one(says, terminal):
     terminal.succeed(f"{command} tokenizer.pattern={first_name}")
 
 
+@follows("Set tokenizer.pattern to the regular expression")
+def test_a_tiktoken_file_gets_a_pattern(says, terminal):
+    terminal.follow(Case(f"tokenizer.name={ranks_file()} tokenizer.add_eos=false", says, "tokenizer.pattern=llama3"))
+
+
+@follows("Turn off any sampling in it")
+def test_a_tokenizer_that_saving_changes_is_read_from_its_file(says, terminal):
+    own_class(DROPS_DASHES.format(when="self.name_or_path.endswith('own')"))
+    command = "tokenizer.name=own tokenizer.trust_remote_code=true"
+    terminal.follow(Case(command, says, "tokenizer.name=own/tokenizer.json"))
+
+
+@follows("If your code loads that file by itself")
+def test_the_published_file_is_followed(says, terminal):
+    published = hf_hub_download(SMOL, "tokenizer.json")
+    terminal.follow(Case(f"tokenizer.name={SMOL}", says, f"tokenizer.name={published}"))
+
+
 @follows("and the reference engine disagree")
 def test_the_reference_engine_replaces_one_that_is_wrong(says, terminal, monkeypatch):
-    encode = FastEngine.encode
+    encode = BpeEngine.encode
 
     def encode_wrongly(self, texts, joined):
         return encode(self, texts, joined.replace(b"Ebb", b"ebb"))
 
-    monkeypatch.setattr(FastEngine, "encode", encode_wrongly)
+    monkeypatch.setattr(BpeEngine, "encode", encode_wrongly)
     terminal.follow(Case("source.path=titled.jsonl", says, "tokenizer.engine"))
     assert ids_in("out") == byte_ids(["Ebb."])
 
