@@ -35,6 +35,7 @@ def test_the_first_command(page):
     Reader().follow(steps)
 
 
+@slow
 def test_own_files():
     texts = make_texts(1500, words=LONG)
     write("data/part-1.jsonl", [*texts, texts[0], "Too short."])
@@ -175,6 +176,7 @@ def rows_trained_on(setup, loop, batches_before_crash=None):
     return [row for batch in batches for row in batch]
 
 
+@slow
 def test_a_trainer():
     write("data/a.jsonl", make_texts(1500, words=LONG))
     *commands, setup, loop = steps_of("docs/guides/trainer.md")

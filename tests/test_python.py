@@ -9,7 +9,7 @@ from hydra import compose, initialize_config_module
 from hydra.core.global_hydra import GlobalHydra
 
 import tokprep
-from tests.support import GPT2, auto, auto_ids, build, flat, ids_in, make_texts, manifest_of, texts_in, write
+from tests.support import GPT2, auto, auto_ids, build, flat, ids_in, make_texts, manifest_of, slow, texts_in, write
 from tokprep import Job, TokprepError
 from tokprep.packers import BestFit
 from tokprep.sinks import Megatron
@@ -58,6 +58,7 @@ def test_strings_and_a_data_set_give_autotokenizers_ids():
         assert ids_in(Job(source=source, output_dir=out).run().folder) == flat(auto_ids(GPT2, texts))
 
 
+@slow
 def test_data_in_memory_has_the_keys_of_files_and_is_part_of_the_identity():
     records = [{"body": text, "n": number} for number, text in enumerate(TEXTS)]
     keys = {"text_key": "body", "where": "n < 2000", "keep": ["n"]}

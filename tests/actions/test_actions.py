@@ -95,6 +95,7 @@ def test_missing_shards_come_back_whatever_the_order(settings):
     assert contents(build("d", shard_tokens=500, **settings)) == expected
 
 
+@slow
 def test_verify_names_each_bad_file_wherever_the_folder_was_moved():
     build(write("a.jsonl", TEXTS), "built", shard_tokens=1000)
     shutil.move("built", "out")
@@ -149,6 +150,7 @@ def test_verify_finds_wrong_ids_that_have_the_right_checksum(wrong_id, message, 
     assert message in problems(folder)["train_000000.npy"]
 
 
+@slow
 def test_an_unfinished_folder():
     folder = unfinished()
     tokens = len(byte_ids(TEXTS)) // 2000 * 2000
@@ -193,6 +195,7 @@ def test_corpus_text_stays_text_on_the_terminal_and_on_the_page():
     assert "</pre><script>alert(1)</script>" in "".join(text)
 
 
+@slow
 @pytest.mark.thinned
 @pytest.mark.parametrize("action", ["inspect", "verify", "search"])
 def test_the_names_of_a_damaged_shard_and_its_folder_stay_text_on_the_terminal(action):

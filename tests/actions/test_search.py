@@ -163,6 +163,7 @@ def test_a_damaged_shard():
         search(folder, "a")
 
 
+@slow
 def test_the_command_takes_its_text_as_typed_and_shows_it_safely():
     text = r"${x}, \${y} it's [1] https://u:p@h/?k=v \n"
     write("a.jsonl", [{"id": "\x1b[2J", "meta": {"url": "u"}, "text": f"\x1b]0;{text}!"}] * 2)

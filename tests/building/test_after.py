@@ -93,6 +93,7 @@ def test_ids_of_another_tokenizer_are_refused_with_a_remedy_that_works(corpus, m
     assert texts_in(build(corpus, after="again")) == TEXTS[100:]
 
 
+@slow
 def test_text_and_tokens_go_together_either_way(corpus):
     tokens = Tokens(path=build(corpus, "tokens"))
     build(corpus, "of_text", max_docs=100, sink=Text(), seq_len=32)
@@ -104,6 +105,7 @@ def test_text_and_tokens_go_together_either_way(corpus):
     assert texts_in(build(tokens, "g", after="f")) == TEXTS[300:]
 
 
+@slow
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
 def test_the_plan_says_how_much_is_left(name):
     content = write("plain", TEXTS).read_bytes()
@@ -143,6 +145,7 @@ def test_an_earlier_output_that_is_missing_or_changed_is_named(corpus):
     assert job(corpus, after="first").run().was_finished
 
 
+@slow
 @pytest.mark.parametrize("format_1", [False, True])
 @pytest.mark.parametrize(
     "shape", [{}, {"seq_len": 64, "packer": BestFit(), "shuffle_window": 50}], ids=["plain", "packed"]

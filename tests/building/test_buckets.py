@@ -317,6 +317,7 @@ def test_verify_finds_bad_objects_and_the_build_makes_them_again(remote):
     assert remote.contents() == expected
 
 
+@slow
 @pytest.mark.parametrize("settings", [SMALL, {"sink": Parquet(shard_tokens=6400), "seq_len": 64}])
 @pytest.mark.thinned
 def test_an_output_is_read_from_its_bucket(remote, settings):
@@ -423,6 +424,7 @@ def test_an_output_grows_in_a_bucket_whenever_the_machine_is_lost(remote, short_
     assert remote.contents() == contents("out")
 
 
+@slow
 @slow
 def test_a_refused_job_leaves_no_object_and_a_folder_of_outputs_is_listed(remote):
     with pytest.raises(TokprepError, match="no field named body"):

@@ -120,6 +120,7 @@ def test_a_full_disk_is_named(place, monkeypatch, shrink):
         Job(tokenizer=tokenizer, resources=Resources(scratch="scratch"), output_dir="out").run()
 
 
+@slow
 def test_a_folder_begun_in_format_1_keeps_its_tokenizers_ids_and_says_so(monkeypatch, caplog):
     from tokenizers import Tokenizer as Backend
 

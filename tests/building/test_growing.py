@@ -84,6 +84,7 @@ def test_a_higher_limit_gives_the_files_of_a_fresh_build(
     assert job(out="grown", **large).run().was_finished
 
 
+@slow
 @pytest.mark.parametrize("sink", [Npy, Parquet, Text])
 @pytest.mark.thinned
 def test_full_shards_stay_and_little_is_encoded_again(sink, monkeypatch, shrink):
@@ -109,6 +110,7 @@ def test_more_validation_leaves_training_alone_and_the_other_way_round():
     assert contents("out") == contents(build(out="fresh", val_tokens=45_000, **settings))
 
 
+@slow
 def test_a_mix_that_runs_out_goes_on_with_more_epochs_or_comes_down_again():
     a, b = two_files()
 
@@ -173,6 +175,7 @@ def test_what_cannot_grow_is_refused_and_left_as_it_was():
     assert contents("out") == before and job(source, max_tokens=5000, grow=True).run().was_finished
 
 
+@slow
 def test_new_files_follow_what_is_there_without_its_duplicates(monkeypatch):
     write("data/m.jsonl", TEXTS[:500])
     settings = {"source": "data", "shard_tokens": 20_000, "transform": [Dedup()], "shuffle": "global"}

@@ -88,6 +88,7 @@ def test_each_segment_has_the_fields_of_its_record(shape):
     assert_right(build(source(), shard_tokens=4000, **SHAPES[shape]))
 
 
+@slow
 @pytest.mark.parametrize("shape", SHAPES if FULL else ["user_packer"])
 @pytest.mark.thinned
 def test_the_same_bytes_from_the_cache_from_tasks_and_after_repair(shape, monkeypatch):

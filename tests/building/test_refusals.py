@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.interrupting import tasks_of
-from tests.support import build, contents, job, make_texts, manifest_of, texts_in, write
+from tests.support import build, contents, job, make_texts, manifest_of, slow, texts_in, write
 from tokprep import Job, TokprepError
 from tokprep.building.launches import OwnLaunch, claim
 from tokprep.building.task_status import Task
@@ -120,6 +120,7 @@ def two_sources(small_epochs=1):
     return Mix(sources={"small": small, "large": Ingredient(source=Files(path=write("large.jsonl", TEXTS[20:])))})
 
 
+@slow
 @pytest.mark.thinned
 @pytest.mark.parametrize("shard_tokens", [1000, 100_000])
 def test_either_advice_for_a_source_that_runs_out_works_as_typed(shard_tokens):

@@ -67,6 +67,7 @@ def write_counting(shrink, monkeypatch):
     return run
 
 
+@slow
 def test_tasks_write_neighbouring_shards_and_read_each_block_once_for_a_batch(write_counting):
     writing = write_counting(job("a.jsonl", **SHUFFLED), 2)
     assert sorted(writing.shards_by_task) == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9, 10]]

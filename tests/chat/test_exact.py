@@ -54,6 +54,7 @@ def test_smollm2(engine):
     assert (found := verify(folder, 1))["sound"] and "encoded again" in found["sample"]
 
 
+@slow
 @pytest.mark.thinned
 @pytest.mark.parametrize("has_tags", [False, True])
 def test_a_llama_type_tokenizer_gets_no_second_bos(llama_like, has_tags):
@@ -78,6 +79,7 @@ def test_control_text_in_a_message(special_text):
     assert other == expected(talks[1]) and manifest_of(folder)["counts"]["special_text"] == 1
 
 
+@slow
 def test_tags_decide_where_there_are_some():
     template = PLAIN.replace(
         "[{{ m.role }}]{{ m.content }}", "{% generation %}[{{ m.role }}]{{ m.content }}{% endgeneration %}"

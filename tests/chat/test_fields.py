@@ -82,6 +82,7 @@ def test_each_shape_is_read_whole_from_json_and_parquet(shape):
     assert not manifest_of("out")["warnings"] and "unused" not in manifest_of("out")["sources"][0]
 
 
+@slow
 def test_a_part_that_is_reasoning_goes_where_the_template_has_that():
     path = write("a.jsonl", records([[user("a"), reply(parts(reasoning="hm", text="b"))]]))
     template = PLAIN.replace(
@@ -155,6 +156,7 @@ STOPPED = {
 }
 
 
+@slow
 @pytest.mark.thinned
 @pytest.mark.parametrize("save", [jsonl, parquet_of])
 @pytest.mark.parametrize("case", STOPPED)
@@ -180,6 +182,7 @@ WARNED = {
 }
 
 
+@slow
 @pytest.mark.thinned
 @pytest.mark.parametrize("field", WARNED)
 def test_a_field_that_may_change_the_training_gets_advice_that_works(field):
@@ -198,6 +201,7 @@ def test_a_loss_flag_that_is_not_understood_is_warned_of(flag):
     assert next(iter(flag)) in manifest_of("out")["warnings"][0]
 
 
+@slow
 @pytest.mark.thinned
 @pytest.mark.parametrize("save", [jsonl, parquet_of])
 def test_the_summary_and_the_plan_name_what_is_unused_or_left_out(save):

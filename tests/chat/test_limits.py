@@ -21,6 +21,7 @@ def with_limits():
     resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 
 
+@slow
 @pytest.mark.parametrize(
     ("template", "setting", "problem"),
     [

@@ -21,6 +21,7 @@ from tests.support import (
     manifest_of,
     origins_in,
     plan,
+    slow,
     write,
 )
 from tokprep import TokprepError
@@ -55,6 +56,7 @@ def mixed():
     return {"source": Mix(sources=sources), "tokenizer": plain_tokenizer(), "shard_tokens": 2600}
 
 
+@slow
 @pytest.mark.parametrize("shape", SHAPES if FULL else ["best_fit"])
 @pytest.mark.thinned
 def test_in_a_mix_with_plain_text_from_tasks_and_after_kills(shape):
@@ -74,6 +76,7 @@ def test_in_a_mix_with_plain_text_from_tasks_and_after_kills(shape):
         assert contents(run_as_tasks(job(**settings), 2)) == contents(folder)
 
 
+@slow
 @pytest.mark.parametrize("settings", [{"shard_tokens": 700}, {"sink": Parquet()}, {"packer": Pad(), "seq_len": 999}])
 def test_source_tokens_carries_the_mask_or_drops_it_when_told(settings):
     first = build(chat(write("a.jsonl", records(TALKS))), "first", tokenizer=plain_tokenizer(), **settings)

@@ -31,6 +31,7 @@ def test_dclm_shards(hub, online, llama_like):
     assert ids != flat(documents) and sorted(ids) == sorted(flat(documents))
 
 
+@slow
 def test_k2_chunks(llama_like):
     texts = {name: [*make_texts(40, seed), "<reponame>a<fim_prefix> b"] for seed, name in enumerate(["web/0", "law/1"])}
     write("in/web/0.jsonl", [{"content": text} for text in texts["web/0"]])

@@ -26,6 +26,7 @@ def run_unread(*arguments, streams=("stdout",)):
         return subprocess.run(command(*arguments), text=True, timeout=240, **targets)
 
 
+@slow
 @pytest.mark.thinned
 @pytest.mark.parametrize(
     "arguments",

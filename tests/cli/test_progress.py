@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support import build, command, make_texts, write
+from tests.support import build, command, make_texts, slow, write
 from tokprep.runtime.progress import Phase, Progress
 from tokprep.transforms import Dedup, Length
 
@@ -81,6 +81,7 @@ def test_a_long_resumed_job_gets_its_estimate_after_a_minute(monkeypatch, every_
     ]
 
 
+@slow
 def test_a_terminal_gets_a_bar_and_messages_on_lines_of_their_own():
     write("a.jsonl", write("a.jsonl", make_texts(300)).read_bytes() + b"damaged\n")
     arguments = command("source.path=a.jsonl", "tokenizer=bytes", "sink.shard_tokens=2k")

@@ -50,6 +50,7 @@ def test_jobs_that_would_share_a_folder_are_refused_before_any_runs():
     assert not Path("out").exists()
 
 
+@slow
 def test_a_sweep_over_what_follows_the_tokenizer_reads_its_source_once(hub):
     texts = make_texts(3000)
     hub.plain_files["/a.jsonl"] = jsonl(texts)

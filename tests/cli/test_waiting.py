@@ -114,6 +114,7 @@ def test_a_failure_is_shown_once_with_its_log_and_the_later_phases_do_not_run(jo
     assert len(list(Path("outputs/logs").glob("*/*/task.log"))) == 2  # Of the one encoding task, and of the ordering.
 
 
+@slow
 def test_a_terminal_keeps_one_status_line_and_is_left_clean():
     write("a.jsonl", make_texts(6000))
     terminal, its_other_end = pty.openpty()

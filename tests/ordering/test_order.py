@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import build, ids_in, make_texts, manifest_of, origins_in, texts_in, write
+from tests.support import build, ids_in, make_texts, manifest_of, origins_in, slow, texts_in, write
 from tokprep import TokprepError
 from tokprep.inputs import Units, apportion, divide_share, share_of_inputs
 from tokprep.sizes import DEFAULT_SIZES
@@ -50,6 +50,7 @@ def test_the_global_shuffle_is_uniform_where_a_local_one_is_not():
     assert unevenness(order_of(build("d", "local", shuffle="window", shuffle_window=1000))) > 1000
 
 
+@slow
 def test_the_global_order_does_not_depend_on_memory_and_a_budget_samples_all_of_it(shrink, caplog):
     numbered_files()
     in_memory = ids_in(build("d", shuffle="global"))

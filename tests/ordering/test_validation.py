@@ -64,6 +64,7 @@ def test_val_seed_keeps_the_split_while_seed_changes_the_order():
     assert "val_per_source=true" in manifest_of(partial)["warnings"][0]
 
 
+@slow
 def test_a_sources_validation_set_depends_on_nothing_but_the_source():
     common = {"val_per_source": True, "val_tokens": 3000, "val_fraction": 0.1, "val_seed": 5, "shard_tokens": 2000}
     first = build(mix(web=1, code=1), "first", **common)

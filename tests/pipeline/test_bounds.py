@@ -11,7 +11,7 @@ import pytest
 
 from tests.interrupting import count_encoding
 from tests.ordering.test_order import mix
-from tests.support import build, byte_ids, ids_in, job, jsonl, make_texts, manifest_of, plan, texts_in, write
+from tests.support import build, byte_ids, ids_in, job, jsonl, make_texts, manifest_of, plan, slow, texts_in, write
 from tokprep import TokprepError
 from tokprep.runtime.block_store import BlockStore
 from tokprep.sources import Files
@@ -37,6 +37,7 @@ class SlowStart(Files):
         return super().read(unit)
 
 
+@slow
 @pytest.mark.thinned
 @pytest.mark.parametrize("settings", [{}, {"shuffle": "window", "shuffle_window": 100, "val_tokens": 500}], ids=str)
 def test_reading_ahead_is_bounded_in_bytes_and_blocks_are_freed(settings, monkeypatch, shrink):
@@ -61,6 +62,7 @@ def test_a_reading_that_stopped_too_soon_goes_on():
     assert texts_in(build(write("a.jsonl.gz", gzip.compress(jsonl(texts), 1)), max_docs=800)) == texts[:800]
 
 
+@slow
 def test_skipped_records_are_listed_in_full_but_not_in_the_journal():
     folder = build(Files(path=write("a.jsonl", jsonl(["a"]) + b"{}\n" * 60_000), on_error="skip"))
     numbers = [int(line.split("line ")[1].partition(":")[0]) for line in (folder / "skipped.log").open()]

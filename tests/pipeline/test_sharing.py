@@ -14,7 +14,7 @@ import pytest
 
 from tests.chat.talk import conversations, records
 from tests.interrupting import count_encoding, crashes, run_as_tasks, tasks_of
-from tests.support import build, contents, job, jsonl, make_texts, origins_in, texts_in, write
+from tests.support import build, contents, job, jsonl, make_texts, origins_in, slow, texts_in, write
 from tokprep import TokprepError
 from tokprep.pipeline.workers.blocks import BlockWriter
 from tokprep.sources import Files, Input, Listing, Records
@@ -106,6 +106,7 @@ def test_the_cutter_parses_no_record_that_it_can_count(make_file, monkeypatch):
     assert len(lines_by_process) == 3
 
 
+@slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -132,6 +133,7 @@ def test_each_text_of_a_record_can_be_a_document(portions):
     assert portions() > 3
 
 
+@slow
 @pytest.mark.parametrize("name", ["chats.jsonl.gz", "chats.json.gz"])
 def test_conversations_are_shared(name, portions):
     chats = records(conversations(400))

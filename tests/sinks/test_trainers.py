@@ -152,6 +152,7 @@ def test_position_ids_and_labels_are_right_when_the_pad_id_is_the_eos(sink):
     assert [row["seq_lengths"] for row in rows] == [[3, 2, 1], [6]]
 
 
+@slow
 @pytest.mark.parametrize(
     ("settings", "fix"),
     [
@@ -187,6 +188,7 @@ def test_megatron_is_told_to_train_on_everything():
     assert "--split" not in " ".join(recipe_of(sink, build(path, "both", sink=sink, val_fraction=0.3)))
 
 
+@slow
 def test_llmc_has_flags_for_each_of_its_trainers(case):
     size, make, _ = case
     folder = make(sinks.Llmc(), val_fraction=0.3, seq_len=16)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.sources.test_archives import archive, wet
 from tests.standin_hub import parquet_of
-from tests.support import cli, jsonl, manifest_of, texts_in, write
+from tests.support import cli, jsonl, manifest_of, slow, texts_in, write
 from tokprep import Job, TokprepError
 
 TIDES = ["Low tide.", "High tide.", "Slack water."]
@@ -181,6 +181,7 @@ def test_a_separator_that_never_occurs():
     assert typed("source.path=a.txt", "source.separator=\\r\\n---\\r\\n") == (["A", "B"], "")
 
 
+@slow
 def test_the_summary_and_the_plan_say_what_is_read_and_warn_once():
     write("d/train/a.jsonl", [{"content": text} for text in TIDES])
     write("d/train/b.txt", b"Ebb.")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.standin_hub import parquet_of
-from tests.support import build, contents, inspect, jsonl, make_texts, manifest_of, texts_in, verify, write
+from tests.support import build, contents, inspect, jsonl, make_texts, manifest_of, slow, texts_in, verify, write
 from tokprep import TokprepError
 from tokprep.sources import Files
 
@@ -120,6 +120,7 @@ def test_newer_kinds_count_only_where_a_folder_has_nothing_else():
     assert texts_in(build("d", "with_records")) == ["record"]
 
 
+@slow
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
 def test_wet_gives_each_page_without_its_headers(compress):
     pages = ["Low tide.\n", "WARC/1.0\r\n\r\nété", "x" * 3_000_000]

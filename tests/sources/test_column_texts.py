@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tests.support import ROOT
+from tests.support import ROOT, slow
 from tokprep.sources.fields import Fields
 from tokprep.sources.readers.arrow import read_by_column, read_by_row
 
@@ -70,6 +70,7 @@ def batch_of(draw):
     return batch.slice(draw.randrange(4), draw.randint(1, 12))
 
 
+@slow
 def test_columns_give_what_rows_give():
     quick = 0
     for seed in range(2000):

@@ -53,6 +53,7 @@ def with_connections(base_job, connections, workers=2):
     return replace(base_job, resources=Resources(workers=workers, connections=connections))
 
 
+@slow
 @pytest.mark.thinned
 @pytest.mark.parametrize("connections", [1, 8])
 def test_each_file_is_resolved_once_and_connections_are_kept(here, connections):
@@ -64,6 +65,7 @@ def test_each_file_is_resolved_once_and_connections_are_kept(here, connections):
     assert len({asked.port for asked in ranges}) <= max(connections, 2) < len(ranges) / 3
 
 
+@slow
 def test_one_compressed_file_comes_in_parallel_ranges(hub):
     hub.plain_files["/a.jsonl.gz"], hub.delay_seconds = gzip.compress(jsonl(TEXTS), 0), 0.03
     assert texts_in(with_connections(job(f"{hub.url}/a.jsonl.gz"), 6, workers=1).run().folder) == TEXTS
@@ -135,6 +137,7 @@ def test_faults_and_kills_change_no_byte(here):
     assert {403, 503} < {asked.status for asked in here.requests}
 
 
+@slow
 @pytest.mark.thinned
 @pytest.mark.parametrize(
     ("fault", "message"),

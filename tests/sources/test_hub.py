@@ -73,6 +73,7 @@ def test_a_language_says_which_script_it_chose_even_from_the_cache(here, caplog)
     assert notes == [chinese, chinese, "lang=fr reads the config fra_Latn of oscar-corpus/mOSCAR."]
 
 
+@slow
 def test_a_small_budget_fetches_little_and_only_the_text(hub, online):
     texts, generator = make_texts(3000), random.Random(0)
     records = [{"image": generator.randbytes(4000), "text": text} for text in texts]
@@ -263,6 +264,7 @@ def test_the_advice_about_an_entry_of_a_mix_can_be_typed(hub, online):
     assert texts_in("out") == ["two"]
 
 
+@slow
 def test_a_mix_of_a_file_and_a_preset_as_typed(hub, online):
     french = make_texts(2500, seed=1)
     hub.commit(

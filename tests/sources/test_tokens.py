@@ -23,6 +23,7 @@ def documents_in(folder):
     return [ids for ids, *_ in origins_in(folder)]
 
 
+@slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -50,6 +50,7 @@ def test_a_server_that_stays_down_is_an_error_and_never_skipped_as_damage(hub):
     assert texts_in(build(f"{hub.url}/a.parquet")) == TEXTS
 
 
+@slow
 def test_credentials_are_used_and_reach_no_file_or_message(hub):
     hub.plain_files["/a.jsonl"] = jsonl(["a"]) + b"broken\n"
     url = hub.url.replace("//", "//me:hunter2@") + "/a.jsonl?token=t0psecret&v=1"

@@ -101,6 +101,7 @@ def test_text_of_a_control_token_stays_text_and_is_counted():
     assert manifest_of(folder)["counts"]["special_text"] == 1
 
 
+@slow
 @pytest.mark.parametrize("engine", ["auto", "reference"])
 def test_extra_tokens_are_matched_while_other_special_text_is_not(engine):
     tokenizer = Tokenizer(name="bytes", extra_tokens=["<x>", "<end>"], eos_token="<end>", engine=engine)

@@ -101,6 +101,7 @@ def like_deberta():
 STRIPPING = AddedToken("<m>", lstrip=True, normalized=False)
 
 
+@slow
 @pytest.mark.parametrize(
     "make",
     [

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.manual import arguments_of, example
-from tests.support import build, ids_in, job, manifest_of, needs, plan, texts_in, write
+from tests.support import build, ids_in, job, manifest_of, needs, plan, slow, texts_in, write
 from tests.transforms.planting import removed_in
 from tokprep import Job, TokprepError
 from tokprep.cli.views import plan_text
@@ -22,6 +22,7 @@ def run_recipe(heading, module, monkeypatch):
     return Job.from_overrides([*arguments, "tokenizer=bytes", "output_dir=out"]).run().folder
 
 
+@slow
 def test_the_recipe_for_code_puts_each_path_in_front(monkeypatch):
     write("repos/a/main.py", b"print(1)\n")
     write("repos/b/data.py", b"x" * 1001)

@@ -47,6 +47,7 @@ def test_repeats_follows_olmos_numbers():
     ]
 
 
+@slow
 @settings(max_examples=10)
 @given(st.lists(st.text("abc", min_size=1, max_size=16), min_size=20, max_size=40), st.booleans())
 def test_repeats_against_a_plain_search(texts, add_eos):

@@ -104,6 +104,7 @@ def test_the_plan_tells_the_threshold_that_keeps_the_best_tenth_and_the_build_co
     }
 
 
+@slow
 @pytest.mark.parametrize("action", ["plan", pytest.param("build", marks=slow)])
 def test_a_sweep_has_the_removed_share(models, action):
     texts = mixed_texts(200)
@@ -114,6 +115,7 @@ def test_a_sweep_has_the_removed_share(models, action):
     assert [row.split()[1] for row in table] == [f"{np.mean(scores < limit):.1%}" for limit in (0.2, 0.8)]
 
 
+@slow
 def test_the_reports_show_the_funnel_the_threshold_and_the_examples(models):
     texts = [f"{text} <b>" for text in mixed_texts(200)]
     kept = np.sum(scores_of(models / "short.bin", "en", texts) >= 0.8)

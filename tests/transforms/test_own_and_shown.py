@@ -19,6 +19,7 @@ from tests.support import (
     make_texts,
     manifest_of,
     plan,
+    slow,
     texts_in,
     verify,
     wait_for,
@@ -36,6 +37,7 @@ def shortened(text, to=5):
     return text[:to].strip() or None
 
 
+@slow
 def test_the_filter_of_the_docs_plugs_in_by_target():
     write("my_filters.py", example("extending.md", "python", "Transforms").encode())
     write("data/a.jsonl", ["letters 123", "12345 x", "letters 123", "words"])
@@ -111,6 +113,7 @@ def test_the_plan_estimates_what_a_sample_can_tell():
     assert found["tokens"] == pytest.approx(sum(len(text.encode()) + 1 for text in kept), rel=0.03)
 
 
+@slow
 def test_the_command_of_the_docs_and_reproducing_it():
     write("data/a.jsonl", [SAMPLE[0] * 2, "short", SAMPLE[1] * 2, SAMPLE[0] * 2])
     write("benchmarks/test.jsonl", [SAMPLE[1]])
