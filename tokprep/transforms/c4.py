@@ -109,7 +109,7 @@ class C4(RuleSet):
         if fewest := self.min_line_words:
             lines = [line for line in lines if len(line.split(None, fewest - 1)) == fewest]
         if longest := self.max_word_chars:
-            lines = [line for line in lines if len(line) <= longest or max(map(len, line.split())) <= longest]
+            lines = [line for line in lines if len(line) <= longest or not _has_longer_word(line, longest)]
         if self.cut_citations and "[" in text:
             lines = [_CITATION.sub("", line) if "[" in line else line for line in lines]
         if self.cut_unfinished_lines:
@@ -152,6 +152,20 @@ class C4(RuleSet):
             else:
                 breaks = sum(_count_sentence_breaks(next(words_of_lines)) for _ in lines)
                 yield [("min_sentences", len(lines) + breaks)]
+
+
+def _has_longer_word(line: str, longest: int) -> bool:
+    """Tell whether a line has a word of more than `longest` characters.
+
+    Such a word would fill a whole piece of half that length. So the line is split only if some piece has no space.
+
+    >>> [_has_longer_word(line, 4) for line in ("a b c d", "a bcde f", "a bcdef g", "a\\tb\\tc")]
+    [False, False, True, False]
+    """
+    half = max(longest // 2, 1)
+    if all(" " in line[start : start + half] for start in range(0, len(line) - half + 1, half)):
+        return False
+    return any(len(word) > longest for word in line.split())
 
 
 def _count_sentence_breaks(words: Iterator[str]) -> int:

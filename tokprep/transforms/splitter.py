@@ -18,7 +18,7 @@ import numpy as np
 from tokprep.tables import Array
 from tokprep.transforms.characters import ALPHABETIC, DIGIT, LETTER, LOWER, SIGN, UPPER, classes, code_points
 
-_BLOCK_CHARACTERS = 1 << 17  # About this many are handled at a time, so that the arrays stay in the processor's cache.
+_BLOCK_CHARACTERS = 1 << 18  # About this many are handled at a time, so that the arrays stay in the processor's cache.
 _MARGIN = " " * 4  # A rule may look this far to either side of a sign.
 _SPACE = re.compile(r"\s")
 
@@ -54,7 +54,7 @@ class WordTable:
         stops = starts + self.lengths[first:stop]
         return [self.text[start:end] for start, end in zip(starts.tolist(), stops.tolist(), strict=True)]
 
-    def words_of(self, number: int, step: int = 32) -> Iterator[str]:
+    def words_of(self, number: int, step: int = 16) -> Iterator[str]:
         """Yield the words of one text, for a caller that will probably need only the first few."""
         first, stop = self.offsets[number : number + 2].tolist()
         for start in range(first, stop, step):
@@ -123,8 +123,8 @@ class Splitter:
         starts = np.flatnonzero(is_cut_before & is_solid)
         stops = np.flatnonzero(is_cut_before[1:] & is_solid[:-1]) + 1
         word_classes = _classes_of_words(character_classes, starts, stops)
-        sketch = np.maximum(codes.astype(np.uint8), 1) * is_solid.view(np.uint8)
-        return starts + (offset - len(_MARGIN)), stops - starts, word_classes, sketch.tobytes().translate(None, b"\0")
+        sketch = codes.astype(np.uint8).compress(is_solid).tobytes()
+        return starts + (offset - len(_MARGIN)), stops - starts, word_classes, sketch
 
     def _cut_at_signs(self, codes: Array, character_classes: Array, is_cut_before: Array) -> None:
         """Mark the further cuts that signs make."""
