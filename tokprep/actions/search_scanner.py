@@ -158,7 +158,7 @@ class Scanner:
             yield piece
 
     def _continuations(self, segments: Segments) -> Array:
-        """For each segment except the first, tell whether it is sure to continue the one before."""
+        """Return `segments.continuations()`, without the joins that a packer may have made by chance."""
         continuations = segments.continuations()
         if self.output.scatters_documents:
             # The short last piece of a document may happen to follow a piece of another document of the same record.

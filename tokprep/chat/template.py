@@ -248,7 +248,7 @@ class Template:
 
     @cached_property
     def has_exact_tags(self) -> bool:
-        """Whether it has tags, and they can be taken as the mask."""
+        """Whether the template has `{% generation %}` tags that leave out a reply's header, and so give the mask."""
         return self.has_tags and not self._tags_include_header()
 
     def _tags_include_header(self) -> bool:

@@ -364,7 +364,7 @@ class SplitReader:
             )
 
     def _ends_at_a_limit(self, edges: Array) -> Array:
-        """For the documents between `edges`, tell whether each ends where a job may have cut it.
+        """Return a mask of the documents between `edges` that end where a job may have cut them short.
 
         A packer cuts after whole rows. A limit on tokens cuts the last document of a partition, and any shard may be
         the last of its partition.

@@ -32,7 +32,7 @@ class Segments(NamedTuple):
         return np.append(0, np.cumsum(self.lengths))
 
     def continuations(self) -> Array:
-        """For each segment except the first, tell whether it continues the document of the one before."""
+        """Return a mask over all segments but the first, of those that continue the previous segment's document."""
         return index.continues(self.table[:-1], self.lengths[:-1], self.table[1:])
 
     def runs(self, joined: Array | None = None) -> "Runs":

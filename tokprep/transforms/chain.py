@@ -43,7 +43,7 @@ class NamedTransform(NamedTuple):
 
     @property
     def finds_duplicates(self) -> bool:
-        """Whether it compares documents with each other, so that its verdict depends on all that came before."""
+        """Whether this transform removes duplicates, so that its verdict depends on all earlier documents."""
         return isinstance(self.transform, ByKeys)
 
     def is_reached(self, removed_by: Array) -> Array:
