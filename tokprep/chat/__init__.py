@@ -5,7 +5,7 @@
    - `template.py` renders it with the tokenizer's chat template, which `sandbox.py` compiles.
    - `turn_format.py` learns how that template opens and closes a reply.
    - `locating.py` finds each message's words in the text.
-   - `reply_spans.py` finds the replies between those.
+   - `reply_spans.py` finds the replies between those, and `frames.py` does so faster for plain conversations.
    - `accounting.py` checks that no part of the conversation is lost.
 3. `encode.py` tokenizes the text, and marks the tokens of the replies.
 

@@ -13,9 +13,10 @@ from operator import itemgetter
 from typing import Any
 
 from tokprep.chat.accounting import check_mask, check_text
+from tokprep.chat.frames import Frame
 from tokprep.chat.locating import unused_character
 from tokprep.chat.records import STANDARD_KEYS, Conversation, Message, Rendered, Unusable, map_strings
-from tokprep.chat.reply_spans import Frame, ReplyFinder, byte_offsets, merged
+from tokprep.chat.reply_spans import ReplyFinder, byte_offsets, merged
 from tokprep.chat.template import ChatSettings, Span, Template, Watchdog, make_message
 from tokprep.chat.turn_format import TurnFormat
 from tokprep.errors import TokprepError
