@@ -13,7 +13,6 @@ NO_ADVICE = ["cannot be met with max_epochs="]
 
 NEVER_SHOWN = [
     "contamination.py: for ids, set source=tokens",  # These words are searched for, and replaced by others.
-    "is an output of tokprep. To read its tokens",  # Each caller of `list_paths` opens an output before it gets here.
 ]
 """Strings that no command or public call shows."""
 

@@ -182,8 +182,6 @@ def _in_natural_order(files: list[Input]) -> list[Input]:
 def _find_local(path: str, split: str, into_outputs: bool) -> PathMatches:
     """Find the files that a local file name, folder or glob stands for."""
     if os.path.isdir(path):
-        if is_output(path):
-            raise TokprepError(f"source.path={path} is an output of tokprep. To read its tokens, set source=tokens.")
         matches = PathMatches(path.rstrip("/") + "/", [], [], is_folder=True)
         paths = [path]
     elif os.path.lexists(path):
