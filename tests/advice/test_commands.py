@@ -32,6 +32,7 @@ CASES = [
     Case("transform.length.min_chars=5", "that transform is not chosen", "transform"),
     Case("data/", "is no setting. Write KEY=VALUE", "source.path -data/"),
     Case("source=files -source.path", "is not set. Add", "source.path", fill=("...", "a.jsonl")),
+    Case("label=${source.path} -source.path", "that has no value. Add", "source.path", fill=("...", "a.jsonl")),
     Case("tokenizer=mine", "For any other, use", "tokenizer.name -tokenizer", fill=("NAME", "bytes")),
     Case(
         "transform=[shout]",

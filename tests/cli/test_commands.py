@@ -132,6 +132,7 @@ def test_paths_work_as_typed(tmp_path):
         (["sink=numpy"], "Choose from: datatrove"),
         (["lang=fr,zh"], "Add -m"),
         (["source=files"], "source.path is not set"),
+        (["label=${source.path}"], "refers to a key that has no value. Add source.path=..."),
         (["source=oscar", "source.path=x"], "source=files"),
         (["source.path=absent.jsonl", "tokenizer=bytes"], "Nothing matches source.path"),
         (["data.jsonl"], "KEY=VALUE"),
@@ -148,6 +149,10 @@ def test_a_mistake_is_a_line_with_what_to_type(arguments, message):
     [
         (["max_tokens=lots"], "1.5M"),
         (["seq_len=0"], "1 or more"),
+        (["label=${source.path}"], "{source.path} in label refers to a key that has no value. Add source.path="),
+        (["label=${mine}", "+mine=???"], "{mine} in label refers to a key that has no value. Add mine="),
+        (["label=${seq_lne}"], "{seq_lne} in label refers to a key that does not exist. Did you mean seq_len"),
+        (["label=${oc.env:NOT_SET}"], "in label cannot be resolved .Environment variable 'NOT_SET' not found"),
         (["source=oscar"], "lang=fr"),
         (["source=fineweb", "lang=fr"], "fineweb2"),
         (["packer=best_fit"], "seq_len=2048"),

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 
+from omegaconf.errors import InterpolationResolutionError, InterpolationToMissingValueError
+
 from tokprep.config.location import CONF
 from tokprep.errors import TokprepError, first_line, from_os_error
 
@@ -39,6 +41,8 @@ def explain(error: BaseException) -> TokprepError:
     """Return the error to show in place of one from Hydra, OmegaConf or the operating system."""
     if explanation := _unknown_option(error):
         return explanation
+    if isinstance(error, InterpolationResolutionError):
+        return _failed_interpolation(error)
     text = str(error)
     if match := re.match(r"Could not override '([^']+)'", text):
         return _unknown_key(match[1])
@@ -77,10 +81,30 @@ def _unknown_key(key: str) -> TokprepError:
     if options:
         choices = " or ".join(f"{group}={option}" for option in options)
         return TokprepError(f"This {group} has no key {key}. It belongs to {choices}.")
-    with_a_group = [known for known in options_by_key if known.endswith(f".{key}")]
-    similar = with_a_group or get_close_matches(key, options_by_key.keys() - {key}, n=2)
-    advice = f"Did you mean {' or '.join(similar)}?" if similar else "See --help."
-    return TokprepError(f"There is no key {key} here. {advice}")
+    return TokprepError(f"There is no key {key} here. {_suggestion(key, options_by_key)}")
+
+
+def _failed_interpolation(error: InterpolationResolutionError) -> TokprepError:
+    """Explain a value whose `${...}` cannot be resolved."""
+    where = f" in {error.full_key}" if error.full_key else ""  # OmegaConf does not always name the key.
+    cause = first_line(error).rpartition("while resolving interpolation: ")[2].strip('"')
+    match = re.match(r"(?:Interpolation key '|Missing mandatory value: )([^\s']+)", cause)
+    if not match:
+        return TokprepError(f"A ${{...}}{where} cannot be resolved ({cause}). Correct it, or write the value itself.")
+    key = match[1]
+    reference = f"${{{key}}}{where}"
+    known_keys = _options_by_key()
+    # A known key is absent if its option is not chosen. For example, the default source has no `source.path`.
+    if key in known_keys or isinstance(error, InterpolationToMissingValueError):
+        return TokprepError(f"{reference} refers to a key that has no value. Add {key}=... to the command.")
+    return TokprepError(f"{reference} refers to a key that does not exist. {_suggestion(key, known_keys)}")
+
+
+def _suggestion(key: str, known_keys: Collection[str]) -> str:
+    """Return a sentence that names the known keys which resemble `key`, or else points to the help."""
+    with_a_group = [known for known in known_keys if known.endswith(f".{key}")]
+    similar = with_a_group or get_close_matches(key, set(known_keys) - {key}, n=2)
+    return f"Did you mean {' or '.join(similar)}?" if similar else "See --help."
 
 
 def _options_by_key() -> dict[str, list[str]]:
