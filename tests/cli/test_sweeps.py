@@ -44,6 +44,16 @@ def test_a_single_job_ends_with_its_summary_and_no_table(resources):
     assert printed[0].startswith("Finished in") and printed[-1].startswith("  to read it")
 
 
+@slow
+def test_the_table_and_the_summaries_give_the_same_removed_share():
+    write("a.jsonl", ["a", "fits", "is longer than a row", "is longer than a row, too"])
+    rows = ("seq_len=8,9", "packer=pad", "packer.overflow=drop")
+    one_of_four = ("transform=[length]", "transform.length.min_chars=2")
+    printed = cli("source.path=a.jsonl", "tokenizer=bytes", *rows, *one_of_four, "-m").stdout
+    assert re.findall(r"1 by length \((\S+)\)", printed) == ["25.0%", "25.0%"]
+    assert re.findall(r"^  seq_len=\d +(\S+)", printed, re.MULTILINE) == ["25.0%", "25.0%"]
+
+
 def test_jobs_that_would_share_a_folder_are_refused_before_any_runs():
     done = cli("tokenizer=bytes", "seq_len=4,8", "output_dir=out", "-m", ok=False)
     assert "would share" in done.stderr and "${seq_len}" in done.stderr

@@ -297,6 +297,7 @@ def _warnings_about_rules(job: ResolvedJob, by_source: _EndsBySource) -> Iterato
     for number, source in enumerate(job.sources):
         counts = _counts_of(by_source[number], number)
         links = job.transforms.of_source(number)
+        # Documents that are too long for a row are left out here. To count them would change the stored warnings.
         reaching = counts["documents"] + sum(counts[REMOVED + link.name] for link in links)
         for link in links:
             yield from link.warnings_about_rules(counts_by_rule(counts, link.name), reaching, source.title)

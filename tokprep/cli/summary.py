@@ -140,7 +140,7 @@ def _skipped_line(manifest: Manifest) -> Line:
 
 def _transform_lines(source: SourceReport, label_suffix: str) -> Iterator[Line]:
     """Yield how many of a source's documents each transform and rule has removed, and how many it has changed."""
-    documents = max(source.read["documents"] + sum(source.removed.values()) + source.skipped.get("too_long", 0), 1)
+    documents = max(source.documents_before_transforms, 1)
 
     def listed(counts: Mapping[str, int]) -> str:
         # A count of zero is worth showing for a filter, but not for a transform that changes documents.

@@ -247,7 +247,7 @@ def _removed_share(findings: Any) -> str:
             return f"{removed / documents:.1%} and copies" if removed else "unknown"
     elif manifest := Manifest.read(open_store(findings["folder"])):
         removed = sum(sum(source.removed.values()) for source in manifest.sources)
-        documents = removed + sum(source.read["documents"] for source in manifest.sources)
+        documents = sum(source.documents_before_transforms for source in manifest.sources)
     else:
         return ""
     return f"{removed / documents:.1%}" if documents else "unknown"

@@ -113,6 +113,11 @@ class SourceReport(msgspec.Struct, kw_only=True, omit_defaults=True):
     rules: dict[str, dict[str, int]] = {}  # The removed documents by rule, for each transform that has named some.
     scores: dict[str, Scores] = {}  # For each transform that gives scores.
 
+    @property
+    def documents_before_transforms(self) -> int:
+        """The documents that reached the transforms, including those that were then too long for a row."""
+        return self.read["documents"] + sum(self.removed.values()) + self.skipped.get("too_long", 0)
+
 
 class TokenizerReport(msgspec.Struct, kw_only=True):
     """The tokenizer with which the output was made, and how documents were framed."""
