@@ -24,8 +24,6 @@ _SKIP_REASONS = {
     "held_out": "reserved for validation",
     "earlier": "that an earlier output has",
 }
-# The manifest's `kinds` leave out the documents that were skipped for these reasons.
-_SKIPPED_DOCUMENTS = ("untrained", "too_long", "earlier")
 _DROP_REASONS = {
     "short_row": "in a last short row",
     "past_max_rows": "past max_rows",
@@ -88,7 +86,7 @@ def contents(manifest: Manifest, shares: Sequence[Line] | None = None) -> list[L
 
 def _read_text(source: SourceReport) -> str:
     """Describe what was read of a source, including the documents that were then skipped."""
-    skipped = sum(source.skipped.get(reason, 0) for reason in _SKIPPED_DOCUMENTS)
+    skipped = source.skipped_documents
     if len(source.kinds) == 1:
         kinds = {name: Kind(kind.files, kind.documents + skipped) for name, kind in source.kinds.items()}
         return what_is_read(kinds, source.fields)

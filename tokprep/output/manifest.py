@@ -82,7 +82,7 @@ class Kind(msgspec.Struct):
     """How many files of one kind a source has, and how many documents were read from them."""
 
     files: int
-    documents: int
+    documents: int  # With those that a transform has removed, but without `SourceReport.skipped_documents`.
 
 
 class Scores(msgspec.Struct):
@@ -117,6 +117,14 @@ class SourceReport(msgspec.Struct, kw_only=True, omit_defaults=True):
     def documents_before_transforms(self) -> int:
         """The documents that reached the transforms, including those that were then too long for a row."""
         return self.read["documents"] + sum(self.removed.values()) + self.skipped.get("too_long", 0)
+
+    @property
+    def skipped_documents(self) -> int:
+        """The valid documents that were read and then skipped. The counts in `kinds` leave them out.
+
+        Those that are `held_out` are not among them, as the partition that writes the validation set counts them.
+        """
+        return sum(self.skipped.get(reason, 0) for reason in ("untrained", "too_long", "earlier"))
 
 
 class TokenizerReport(msgspec.Struct, kw_only=True):
