@@ -213,7 +213,7 @@ def _source_estimate(
         effects=measurement.effects,
         too_long=fraction_of_documents("too_long"),
         example=measurement.example,
-        stretches=measurement.stretches,
+        stretches=measurement.conversation.stretches if measurement.conversation else None,
         damage=measurement.damage,
     )
 

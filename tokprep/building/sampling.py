@@ -53,6 +53,13 @@ the transforms keep. There are also `records`, the documents `read`, `too_long` 
 of kept fields, and CPU `seconds`."""
 
 
+class ExampleConversation(NamedTuple):
+    """A conversation that the plan can show. One with several trained replies shows more of the mask."""
+
+    stretches: list[Stretch]
+    has_several_replies: bool
+
+
 @dataclass
 class Measurement:
     """What one sample, or all samples of a source together, have shown."""
@@ -62,7 +69,7 @@ class Measurement:
     example: str | None  # The start of a kept document. It is "" if none is kept, and None if none was read.
     damage: str | None  # The first damaged record.
     is_blocked: bool = False  # Whether the reading had to stop at that.
-    stretches: list[Stretch] | None = None  # The example, if it is a conversation.
+    conversation: ExampleConversation | None = None  # The example, if it is a conversation.
     documents_per_byte: dict[str, float] = field(default_factory=dict)  # By kind of file.
     fraction_left: float = 1  # Of its text, which no output in `after` holds.
     effects: list[Effect] = field(default_factory=list)  # Of each transform. Only a whole source has them.
@@ -141,13 +148,13 @@ class Sampler:
                     per_byte = _with_document_count(per_byte, documents_per_byte[kind])
 
         examples = [sample.example for sample in samples if sample.example is not None]
-        conversations = [sample.stretches for sample in samples if sample.stretches]
+        conversations = [sample.conversation for sample in samples if sample.conversation]
         return Measurement(
             per_byte=per_byte,
             notes={note: path for sample in reversed(samples) for note, path in sample.notes.items()},
             example=max(examples, key=bool, default=None),
             damage=next((sample.damage for sample in samples if sample.damage), None),
-            stretches=max(conversations, key=_has_several_replies, default=None),
+            conversation=max(conversations, key=lambda conversation: conversation.has_several_replies, default=None),
             documents_per_byte=documents_per_byte,
             fraction_left=self._fraction_left(number, share, units),
             effects=self._effects(number, samples, weights.values()),
@@ -249,7 +256,7 @@ class Sampler:
             example=example,
             damage=_first_damage(unit, sample.batches),
             is_blocked=any(_blocks_reading(source, records) for records in sample.batches[-1:]),
-            stretches=conversation,
+            conversation=conversation,
             observations=observations,
             documents_per_observed=len(texts) / observations[0].reached / (size or 1) if observations else 0,
         )
@@ -333,15 +340,16 @@ class Sampler:
             totals[REMOVED + link.name] = (table["removed_by"] == link.number).sum() * count_scale
         return totals, kept, documents.observations()
 
-    def _example_conversation(self, kept: Batch) -> list[Stretch] | None:
+    def _example_conversation(self, kept: Batch) -> ExampleConversation | None:
         """Return the first conversation with several trained replies, or else the first one."""
         conversations = kept.where(trained_tokens(kept) < kept.table["length"])
         if not len(conversations):
             return None
         masks = np.split(conversations.columns[MASK.name], conversations.offsets[1:-1])
-        reply_counts = (np.count_nonzero(mask[1:] > mask[:-1]) for mask in masks)
-        index = next((index for index, count in enumerate(reply_counts) if count > 1), 0)
-        return stretches(conversations[index : index + 1].ids, masks[index], self._codec.decoder)
+        with_several_replies = next((index for index, mask in enumerate(masks) if _count_replies(mask) > 1), None)
+        index = with_several_replies or 0
+        decoded = stretches(conversations[index : index + 1].ids, masks[index], self._codec.decoder)
+        return ExampleConversation(decoded, has_several_replies=with_several_replies is not None)
 
     def _decode_start(self, source: ResolvedSource, text: bytes) -> str:
         if source.is_tokenized:
@@ -352,8 +360,13 @@ class Sampler:
         return decoded
 
 
-def _has_several_replies(conversation: list[Stretch]) -> bool:
-    return sum(stretch["trained"] for stretch in conversation) > 1
+def _count_replies(mask: Array) -> int:
+    """Count the runs of trained tokens in a conversation's mask.
+
+    >>> _count_replies(np.array([0, 1, 1, 0, 1])), _count_replies(np.array([1, 0, 1]))
+    (2, 2)
+    """
+    return int(np.count_nonzero(mask > np.append(0, mask[:-1])))
 
 
 def _choose_units(units: Units, most: int) -> dict[int, int]:
