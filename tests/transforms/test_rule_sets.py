@@ -10,6 +10,7 @@ from tests.support import FULL, build, job, manifest_of, needs, plan, texts_in, 
 from tests.transforms.planting import removed_in
 from tokprep import TokprepError
 from tokprep.transforms import C4, Dedup, FinewebLines, GopherQuality, GopherRepetition
+from tokprep.transforms.ngram_bounds import DUPLICATE_SIZES, TOP_SIZES, NgramBounds
 from tokprep.transforms.splitter import Splitter
 
 NOUNS = [f"{first}{second}ra" for first in ("ba", "ko", "mi", "tu", "le", "so", "ni", "da") for second in "bcdfghjklm"]
@@ -127,6 +128,30 @@ def test_given_the_same_words_datatrove_has_the_same_reasons_and_texts(ours, nam
         expected.append((document.text or "no_lines") if verdict is True else RULES_BY_REASON[verdict[1]])
     assert results(pages, ours) == expected
     assert len(set(expected) & set(RULES_BY_REASON.values())) >= fewest_rules
+
+
+def test_no_bound_is_below_what_datatrove_counts():
+    theirs = needs("datatrove.pipeline.filters.gopher_repetition_filter")
+    generator = random.Random(0)
+    # Runs of these words are often equal once they are joined, though they are cut at other places.
+    vocabulary = ["a", "aa", "aaa", "aaaaaaa", "ab", "b", "中"]
+    recut = [" ".join(generator.choices(vocabulary, k=generator.randrange(60))) for _ in range(200)]
+    texts = recut + odd_pages(50)
+    bounds = NgramBounds(Splitter().table(texts))
+    for number, text in enumerate(texts):
+        words = Splitter().split(text)
+        for size in TOP_SIZES:
+            ngrams = theirs.get_n_grams(words, size)
+            assert not ngrams or bounds.characters[size][number] >= theirs.find_top_duplicate(ngrams)
+        for size in DUPLICATE_SIZES:
+            assert bounds.characters[size][number] >= theirs.find_all_duplicate(words, size)
+
+
+def test_paragraphs_count_as_copies_although_only_stripping_makes_them_equal():
+    paragraph = " ".join(NOUNS[:40])
+    assert (
+        results([f" {paragraph}\n\n{paragraph}", " ".join(NOUNS)], GopherRepetition())[0] == "max_duplicate_paragraphs"
+    )
 
 
 @pytest.mark.parametrize(

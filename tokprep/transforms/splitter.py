@@ -60,6 +60,17 @@ class WordTable:
         for start in range(first, stop, step):
             yield from self.words(start, min(start + step, stop))
 
+    def all_words_of(self, number: int) -> list[str]:
+        """Return the words of one text."""
+        return self.words(*self.offsets[number : number + 2].tolist())
+
+    def without_spaces(self, number: int) -> str:
+        """Return the words of one text, joined by nothing."""
+        first, stop = self.offsets[number : number + 2].tolist()
+        if first == stop:
+            return ""
+        return "".join(self.text[self.starts[first] : self.starts[stop - 1] + self.lengths[stop - 1]].split())
+
     def totals(self, values: Array) -> list[int]:
         """Sum a value of each word over each text."""
         has_words = np.diff(self.offsets) > 0
