@@ -21,7 +21,10 @@ class Conflict(TokprepError):
     """The output holds something else than this job would make."""
 
     def __init__(self, difference: str, undo: str = "Undo that") -> None:
-        """`difference` says what differs, and `undo` how to make the job fit the output. Neither has a full stop."""
+        """Describe a conflict between a job and its stored output.
+
+        `difference` says what differs, and `undo` how to make the job fit the output. Neither has a full stop.
+        """
         super().__init__(f"{difference}. {undo}, choose another output_dir, or start again with overwrite=true.")
         self.difference = difference
         self.undo = undo

@@ -1,4 +1,4 @@
-"""A short cut past the search in `reply_spans.py`, which gives the same spans for plain conversations.
+"""Finds the replies in plain conversations quickly, with the same result as the search in `reply_spans.py`.
 
 That search runs once for each sequence of roles, on made-up messages. Its result serves all conversations that fit.
 """

@@ -185,7 +185,7 @@ class Template:
     """
 
     def __init__(self, source: str, special_tokens: Mapping[str, str], date: str | None, watchdog: Watchdog) -> None:
-        """`date` is the day, in ISO format, that the template gets if it asks for the current time."""
+        """Compile a chat template. If it asks for the current time, it gets the day `date`, in ISO format."""
         from jinja2 import TemplateSyntaxError
 
         try:

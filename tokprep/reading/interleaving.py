@@ -46,9 +46,8 @@ class Interleaving:
     def __init__(self, weights: Sequence[int], key: int) -> None:
         # The nodes are numbered: first the sources, then each parent after its children, and last the root.
         self._source_count = len(weights)
-        children = [
-            (source, source) for source in range(self._source_count)
-        ]  # A source has none, so these are not used.
+        # A source has no children, so its entries in these two lists are only placeholders.
+        children = [(source, source) for source in range(self._source_count)]
         periods = [0.0] * self._source_count
         subtrees = sorted((weight, source) for source, weight in enumerate(weights))
         while len(subtrees) > 1:

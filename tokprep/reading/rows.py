@@ -36,7 +36,7 @@ class RowReader:
         has_labels: bool,
         has_positions: bool,
     ) -> None:
-        """`readers` cover the same tokens as `id_files`. An output has one reader for all of its files."""
+        """Read rows from `id_files`. `readers` cover the same tokens, with one reader for all files of an output."""
         self.seq_len = seq_len
         self.has_labels = has_labels
         self.has_positions = has_positions
