@@ -71,23 +71,30 @@ def _with_portable_scores(resolved: Resolved) -> bytes | None:
     model = parse_top_level(definition["model"])
     if msgspec.json.decode(model["type"]) != "Unigram":
         return None
-    vocabulary = msgspec.json.decode(model["vocab"], type=list[tuple[str, float]])
-    texts = {score: _portable_number(score) for score in {score for _, score in vocabulary}}
-    if misread := sum(texts[score] is None for _, score in vocabulary):
+    vocabulary: list[tuple[str, Any]] = msgspec.json.decode(model["vocab"], type=list[tuple[str, float]])
+    unfixable = 0
+    for index in _misread_indexes([score for _, score in vocabulary]):
+        token, score = vocabulary[index]
+        text = _portable_number(score)
+        unfixable += text is None
+        vocabulary[index] = token, msgspec.Raw(text or repr(score))
+    if unfixable:
         log.warning(
-            f"transformers 4 cannot read the exact scores of {misread:,} of this tokenizer's {len(vocabulary):,} "
+            f"transformers 4 cannot read the exact scores of {unfixable:,} of this tokenizer's {len(vocabulary):,} "
             "tokens. Where a word has two equally good splits with such a token, it may choose the other one. "
             "To get exactly the output's ids, load the output's tokenizer with transformers 5."
         )
-    model["vocab"] = [(token, msgspec.Raw(texts[score] or repr(score))) for token, score in vocabulary]
-    return msgspec.json.encode(definition | {"model": model})
+    return msgspec.json.encode(definition | {"model": model | {"vocab": vocabulary}})
+
+
+def _misread_indexes(numbers: list[float]) -> list[int]:
+    """Return the indexes of the numbers whose shortest text `tokenizers` may misread."""
+    texts = msgspec.json.encode(numbers).decode().strip("[]").split(",")  # This is far quicker than `repr` of each.
+    return [index for index, text in enumerate(texts) if "e" in text or _as_tokenizers_reads(text) != numbers[index]]
 
 
 def _portable_number(number: float) -> str | None:
     """Return a text from which both an exact parser and that of `tokenizers` get this number, or None if there is none.
-
-    That library reads the digits as a 64-bit integer, converts it to a float, and divides that by a power of ten. So
-    it rounds twice, and misreads the shortest text of this number, for example:
 
     >>> _portable_number(-2.0122928619384766)
     '-2.01229286193847656'
@@ -95,7 +102,20 @@ def _portable_number(number: float) -> str | None:
     fewest_decimals = len(repr(number).partition(".")[2])
     for decimals in range(fewest_decimals, _MOST_DECIMALS + 1):
         text = f"{number:.{decimals}f}"
-        digits = int(text.replace(".", ""))
-        if abs(digits) < 2**64 and float(text) == float(digits) / float(10**decimals) == number:
+        if _as_tokenizers_reads(text) == number == float(text):
             return text
     return None
+
+
+def _as_tokenizers_reads(text: str) -> float | None:
+    """Parse a number without an exponent as `tokenizers` does. Return None if it has too many digits for this method.
+
+    That library reads the digits as a 64-bit integer, converts it to a float, and divides that by a power of ten. So
+    it rounds twice, and may miss the last bit:
+
+    >>> _as_tokenizers_reads("-2.0122928619384766") == -2.0122928619384766
+    False
+    """
+    whole, _, decimals = text.partition(".")
+    digits = int(whole + decimals)
+    return float(digits) / float(10 ** len(decimals)) if abs(digits) < 2**64 else None
