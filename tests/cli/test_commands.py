@@ -132,7 +132,7 @@ def test_paths_work_as_typed(tmp_path):
         (["sink=numpy"], "Choose from: datatrove"),
         (["lang=fr,zh"], "Add -m"),
         (["source=files"], "source.path is not set"),
-        (["label=${source.path}"], "refers to a key that has no value. Add source.path=..."),
+        (["label=${source.path}"], "in label refers to a key that has no value. Add source.path=..."),
         (["source=oscar", "source.path=x"], "source=files"),
         (["source.path=absent.jsonl", "tokenizer=bytes"], "Nothing matches source.path"),
         (["data.jsonl"], "KEY=VALUE"),
@@ -166,6 +166,11 @@ def test_a_mistake_is_a_line_with_what_to_type(arguments, message):
 def test_settings_that_cannot_work_are_refused_at_once(arguments, message):
     with pytest.raises(TokprepError, match=message):
         typed(*arguments)
+
+
+def test_an_override_may_refer_to_another_key_by_a_relative_path():
+    cli("tokenizer=bytes", "lang=fr", "source.lang=${..lang}", "output_dir=out")
+    assert [Path(file["path"]).name for file in manifest_of("out")["inputs"]] == ["fr.jsonl"]
 
 
 @slow

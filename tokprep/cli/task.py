@@ -15,13 +15,13 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from tokprep.building import schedule
 from tokprep.building.task_status import Outcome, write_outcome, write_progress
@@ -136,7 +136,7 @@ def _outcome_of(config: DictConfig) -> Outcome:
 def _act(config: DictConfig) -> Any:
     """Do what the config asks for, and return what `json=true` would print."""
     check_choice("action", config.action, ("build", "plan", "inspect", "verify", "search"))
-    job = make_job(config, list(HydraConfig.get().overrides.task))
+    job = make_job(config, _overrides())
     if PHASE_KEY in config:
         phase, number = config[PHASE_KEY].split("/")
         store = store_of(job)
@@ -165,6 +165,11 @@ def _save(outcome: Outcome) -> None:
     if outcome.error:
         print(f"error: {outcome.error}", file=sys.stderr)
     write_outcome(_task_folder(), outcome)
+
+
+def _overrides() -> list[str]:
+    """Return the running job's overrides as they were given. Reading them one by one would resolve their `${...}`."""
+    return cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.task))
 
 
 def _is_in_sweep() -> bool:
