@@ -13,6 +13,7 @@ from tests.manual import example
 from tests.support import (
     GPT2,
     ROOT,
+    auto,
     auto_ids,
     build,
     cli,
@@ -211,3 +212,8 @@ def test_the_stages_of_the_docs_plug_in_by_target():
     subprocess.run(line, shell=True, check=True)
     assert Path("outputs/counting/train_000000.txt").read_text() == "49 256\n50 256\n51 256\n"
     assert "is intact" in cli("action=verify", "output_dir=outputs/counting").stdout
+
+
+def test_the_summary_says_how_many_embeddings_extra_tokens_need():
+    printed = cli("tokenizer=bytes", "tokenizer.extra_tokens=[<a>,<b>]", "output_dir=out").stdout
+    assert f"your model needs {len(auto('out/tokenizer'))}, with the extra tokens" in printed

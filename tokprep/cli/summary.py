@@ -25,7 +25,7 @@ _SKIP_REASONS = {
     "earlier": "that an earlier output has",
 }
 _DROP_REASONS = {
-    "short_row": "in a last short row",
+    "short_row": "after the last full row of each set",
     "past_max_rows": "past max_rows",
     "past_budget": "read but not needed",
     "by_packer": "left out by the packer",
@@ -69,6 +69,8 @@ def contents(manifest: Manifest, shares: Sequence[Line] | None = None) -> list[L
             lines.append((label, _read_text(source)))
     lines += _split_lines(manifest)
     lines.append(_tokenizer_line(manifest))
+    if manifest.config["tokenizer"]["extra_tokens"]:
+        lines.append(("embeddings", f"your model needs {manifest.tokenizer.size:,}, with the extra tokens"))
     if is_mix:
         lines += shares or map(_share_line, manifest.sources)
     lines.append(_skipped_line(manifest))
