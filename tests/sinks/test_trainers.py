@@ -223,6 +223,15 @@ def test_nanotron_is_given_a_tokenizer_that_has_the_extra_tokens(llama_like):
     assert len(auto(config["tokenizer_name"])) == config["vocab_size"] == len(auto(llama_like)) + 1
 
 
+def test_nanotron_is_given_a_folder_without_the_validation_files(llama_like):
+    sink = sinks.Datatrove()
+    path = write("a.jsonl", [f"text {number}" for number in range(40)])
+    folder = build(path, sink=sink, seq_len=7, val_fraction=0.5, tokenizer=Tokenizer(name=llama_like))
+    *_, instruction, setting = recipe_of(sink, folder)
+    assert "link the train_* files into a new folder, LINKS" in instruction
+    assert yaml.safe_load(setting) == {"dataset_folder": "LINKS"}
+
+
 def test_nanogpt_says_that_it_takes_no_shards(monkeypatch):
     monkeypatch.setattr("tokprep.errors.log.warning", (warnings := []).append)
     folder = build(write("a.jsonl", ["x" * 99] * 3), sink=sinks.NanoGpt(shard_tokens=100))

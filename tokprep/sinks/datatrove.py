@@ -76,17 +76,20 @@ class Datatrove(Sink):
 
         lines = [load("train"), *validation_lines(manifest, load)]
         if not _name_loads_the_tokenizer(manifest):
-            return [
-                *lines,
+            lines += [
                 "# For nanotron, link only the training .ds and .ds.index files into a new folder, LINKS. Leave "
                 ".metadata out, because the name in it does not load this tokenizer.",
                 f"{{dataset_folder: LINKS, tokenizer_name: {str(folder / TOKENIZER)!r}, "
                 f"vocab_size: {manifest.tokenizer.size}, token_size_in_bytes: {id_bytes}}}  # {_FOR_NANOTRON}",
-                *padding_note(manifest),
             ]
-        if "val" in manifest.splits and not manifest.mirrors_inputs:
-            lines.append("# For nanotron, first move val_* elsewhere, or it trains on those files too.")
-        return [*lines, f"dataset_folder: {train_folder}  # {_FOR_NANOTRON}", *padding_note(manifest)]
+        elif "val" in manifest.splits and not manifest.mirrors_inputs:
+            lines += [
+                "# For nanotron, link the train_* files into a new folder, LINKS, or it trains on val_* too.",
+                f"dataset_folder: LINKS  # {_FOR_NANOTRON}",
+            ]
+        else:
+            lines.append(f"dataset_folder: {train_folder}  # {_FOR_NANOTRON}")
+        return lines + padding_note(manifest)
 
 
 def _name_loads_the_tokenizer(manifest: Manifest) -> bool:

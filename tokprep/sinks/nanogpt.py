@@ -19,7 +19,7 @@ class NanoGpt(Sink):
 
     Examples:
         ```python
-        Job(source="data/", sink=NanoGpt(), val_fraction=0.0005, output_dir="outputs/web").run()
+        Job(source="data/", sink=NanoGpt(), val_fraction=0.01, output_dir="outputs/web").run()
         ```
     """
 
@@ -46,7 +46,8 @@ class NanoGpt(Sink):
             arguments += f" --block_size={manifest.seq_len}"
         lines = [arguments]
         if "val" not in manifest.splits:
-            lines.append("# Build with val_fraction=0.0005, as nanoGPT also needs val.bin.")
+            share = min(manifest.config["val_fraction"] * 10, 0.5) or 0.01  # A share that was set has been too small.
+            lines.append(f"# Build with val_fraction={share:g}, as nanoGPT also needs val.bin.")
         if names := [shard.file for shard in manifest.shards if shard.source]:
             lines.append(f"# Make val.bin for nanoGPT: link one of {few(names, 6)} to it, or join them with cat.")
         if manifest.tokenizer.size > 50304:
