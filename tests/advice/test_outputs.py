@@ -85,8 +85,7 @@ def test_a_short_validation_set_is_filled(says, terminal):
 @follows("To go on, allow repeats with")
 def test_a_source_that_runs_out_is_repeated_or_gets_less_weight(says, terminal):
     command = f"{MIX} max_tokens=9000"
-    epochs = re.search(r"max_epochs:\d+", terminal.provoke(command, says))[0]
-    terminal.succeed(command.replace("b.jsonl", f"b.jsonl,{epochs}"))
+    terminal.succeed(f"{command} {advised(terminal.provoke(command, says), 'source.sources.b.max_epochs')}")
     shutil.rmtree("out")
     message = terminal.provoke(command, says)
     terminal.succeed(f"{command.replace('b.jsonl', 'b.jsonl,weight:0.01')} {advised(message, 'overwrite')}")

@@ -119,7 +119,7 @@ def test_a_mix_that_runs_out_goes_on_with_more_epochs_or_comes_down_again():
 
     expected = contents(build(mix(1), max_tokens=50_000, shard_tokens=9000))
     for last in ({"source": mix(1), "max_tokens": 50_000}, {"source": mix(3), "max_tokens": 400_000}):
-        with pytest.raises(TokprepError, match="allow repeats with max_epochs"):
+        with pytest.raises(TokprepError, match=r"allow repeats with source\.sources\.\w+\.max_epochs"):
             build(mix(1), max_tokens=400_000, shard_tokens=9000, grow=True)
         folder = build(shard_tokens=9000, grow=True, **last)
         assert contents(folder) == (expected or contents(build(out="fresh", shard_tokens=9000, **last)))

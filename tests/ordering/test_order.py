@@ -100,7 +100,7 @@ def test_every_shard_of_a_mix_is_on_the_ratio_of_tokens():
 def test_a_source_that_runs_out_says_how_much_it_has_unless_it_may_repeat():
     write("a.jsonl", ["a" * 9] * 100)
     write("b.jsonl", [f"b{n:08}" for n in range(10)])
-    with pytest.raises(TokprepError, match=r"sources\.b runs out: it has 100 tokens.* 250.*max_epochs:3"):
+    with pytest.raises(TokprepError, match=r"sources\.b runs out: it has 100 tokens.* 250.*b.max_epochs=3"):
         build(mix(a={}, b={}), max_tokens=500)
     folder = build(mix(a={}, b={"max_epochs": 3}), max_tokens=500, shuffle="window")
     repeated = [text for text in texts_in(folder) if text[0] == "b"]

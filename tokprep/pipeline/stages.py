@@ -244,7 +244,7 @@ class Stages:
         )
         raise TokprepError(
             f"{title} runs out{where}: it has {size:,} tokens, and its share of max_tokens is {needed:,.0f}. "
-            f"To go on, allow repeats with max_epochs:{int(needed / size) + 1} in its entry, or {lower_limit}. "
+            f"To go on, allow repeats with {title}.max_epochs={int(needed / size) + 1}, or {lower_limit}. "
             "To lower its weight, start again with overwrite=true."
         )
 
