@@ -16,6 +16,7 @@ from tokprep.batch import Batch
 from tokprep.inputs import Input
 from tokprep.storage.archives import member_of, name_of_member
 from tokprep.storage.arrays import npy_header
+from tokprep.storage.file_names import format_of
 from tokprep.tables import PADDING, Array, count_up
 
 SEGMENT = np.dtype(
@@ -120,10 +121,16 @@ def locate(inputs: Sequence[Input], entry: Array, noun: str = "record") -> str:
 
 
 def exact_origin(path: str, record: int, after_byte: int, noun: str = "record") -> str:
-    """Say where a record is, as `origin` does, but read a local file to name its member or count lines from its top."""
+    """Say where a record is, as `origin` does, but read a local file to name its member or count lines from its top.
+
+    >>> exact_origin("a.csv", 7, 0), exact_origin("a.parquet", 7, 0)
+    ('a.csv, line 7', 'a.parquet, record 7')
+    """
     member, _ = member_of(record)
     if noun == "record" and member and (name := name_of_member(path, member)):
         noun = f"{name}, {noun}"
+    elif noun == "record" and format_of(path) in ("csv", "tsv"):
+        noun = "line"  # A row is known by the line on which it starts, and may have several.
     if not after_byte or not os.path.isfile(path):
         return origin(path, record, after_byte, noun)
     return origin(path, record + lines_before(path, after_byte), 0, noun)
