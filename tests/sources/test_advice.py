@@ -192,7 +192,7 @@ def test_the_summary_and_the_plan_say_what_is_read_and_warn_once():
     assert "1 jsonl file (3 documents), 1 txt file (1 document); field: content" in built.stdout
     for done in (planned, built):
         assert re.search("other splits +c.jsonl", done.stdout)
-        assert done.stderr.count("unlike kinds of file") == 1
+        assert done.stderr.count("several kinds of file") == 1
 
 
 WARC = b"".join(wet(b"HTTP/1.1 200 OK\r\n\r\n<p>Low tide.</p>")).replace(b"conversion", b"response")

@@ -206,7 +206,7 @@ def _mixed_kinds_warnings(sizes: Mapping[str, int], root: str) -> Iterator[str]:
         main_kind = max(known_kinds or bytes_by_kind, key=lambda kind: bytes_by_kind[kind])
         advice = _how_to_narrow(root, [name for name in sizes if kind_of(name) == main_kind])
         yield (
-            f"{root} has unlike kinds of file, and all are read: {_count_by_kind(list(sizes))}. "
+            f"{root} has several kinds of file, and all are read: {_count_by_kind(list(sizes))}. "
             f"For {main_kind} alone, {advice}."
         )
 
