@@ -131,6 +131,7 @@ def test_fine_tuning():
     reader.follow([training])
     trainer = reader.variables["trainer"]
     assert trainer.state.global_step == 3
+    assert any("eval_loss" in entry for entry in trainer.state.log_history)
     (batch,) = trainer.get_train_dataloader()
     replies = auto(SMOL).decode(batch["labels"][batch["labels"] >= 0]).split("<|im_end|>")
     assert len(replies) > 40 and set(replies) <= {"", *(f"It is {n}." for n in range(61))}
