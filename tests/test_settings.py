@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 import yaml
 
-from tests.support import ROOT, job, texts_in
+from tests.support import ROOT, job, slow, texts_in
 from tokprep import TokprepError
 from tokprep.output.describing import describe, without_contents
 from tokprep.settings import flatten
@@ -108,6 +108,7 @@ def test_another_value_is_another_identity_and_an_equal_one_is_not(stage, kind):
     assert yaml.safe_load(yaml.safe_dump(one)) == one
 
 
+@slow
 def test_identities_are_the_same_in_every_process():
     code = "from tests.test_settings import *; print(describe([Field({*'abcdefgh'}), [v() for v in PAIRS.values()]]))"
     runs = ({"PYTHONPATH": str(ROOT), "PYTHONHASHSEED": seed} for seed in "12")

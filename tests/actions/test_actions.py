@@ -177,6 +177,7 @@ def test_inspect_gives_lengths_boundaries_and_origins():
     assert "".join(segment["text"] for segment in document["segments"]) == "e" * 9 + "<|endoftext|>"
 
 
+@slow
 def test_corpus_text_stays_text_on_the_terminal_and_on_the_page():
     hostile = "</pre><script>alert(1)</script><img src=x>\x1b[2J\x9b\u202e$\\bad{"
     write("<b>.jsonl", [hostile])
@@ -210,6 +211,7 @@ def test_the_names_of_a_damaged_shard_and_its_folder_stay_text_on_the_terminal(a
     assert (said + refusal).replace("\n", "").isprintable()
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])
 def test_plan_estimates_from_a_sample(name, shrink):
     texts = [text * 30 for text in make_texts(1500)]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, build, byte_ids, cli, inspect, job, make_texts, write
+from tests.support import ROOT, build, byte_ids, cli, inspect, job, make_texts, slow, write
 from tokprep import TokprepError, sinks
 from tokprep.cli.views import overview_text
 from tokprep.job import store_of
@@ -22,6 +22,7 @@ def listed(field):
     return {output["name"]: output[field] for output in inspect("outputs")["outputs"]}
 
 
+@slow
 def test_outputs_are_listed_by_date_with_just_the_settings_that_differ():
     path = write("a.jsonl", TEXTS)
     plain = build(path, "outputs/plain", shuffle="window")

@@ -39,6 +39,7 @@ def test_a_plan_that_keeps_nothing_says_so_in_place_of_its_figures():
     assert not any("about unknown" in text for text in lines.values())
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("files", [[[SHORT, LONG * 2, SHORT * 2]], [[SHORT], [LONG * 2], [SHORT * 2]]])
 def test_the_example_conversation_has_several_replies_and_fits_in_a_row(files):
     for number, talks in enumerate(files):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.advice.inputs import CHAT, MANY, MIX, TEXTS
 from tests.advice.terminal import Case, for_each
-from tests.support import jsonl, write
+from tests.support import jsonl, slow, write
 
 PACKED_TABLE = "sink=parquet packer=best_fit seq_len=512"
 
@@ -187,6 +187,7 @@ CASES = [
 ]
 
 
+@slow
 @for_each(CASES)
 @pytest.mark.thinned
 def test_the_advice_works_as_typed(case, terminal):

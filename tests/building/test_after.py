@@ -53,6 +53,7 @@ def test_the_next_phase_has_just_the_rest_whatever_its_seed_files_and_tokenizer(
     assert not list(second.glob(".tokprep/earlier*"))
 
 
+@slow
 def test_the_validation_rule_holds_on_through_phases(corpus, caplog):
     held_out = set(texts_in(build(corpus, "all", val_fraction=0.2, seed=3), "val"))
     rule = {"val_fraction": 0.2, "val_tokens": 3000, "val_per_source": True}

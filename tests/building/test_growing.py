@@ -203,6 +203,7 @@ def test_new_files_follow_what_is_there_without_its_duplicates(monkeypatch):
     )
 
 
+@slow
 @pytest.mark.parametrize("parts", [1, 2])
 @pytest.mark.thinned
 def test_new_files_share_the_limit_and_wait_for_the_old_ones(parts, caplog):

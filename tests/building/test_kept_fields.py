@@ -83,6 +83,7 @@ def assert_right(folder):
         assert list(kept_in(folder, split)) == expected
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_segment_has_the_fields_of_its_record(shape):
     assert_right(build(source(), shard_tokens=4000, **SHAPES[shape]))
@@ -176,6 +177,7 @@ FORMATS = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_and_a_warning_for_a_field_that_is_not_there(name):
     content, expected = FORMATS[name]
@@ -219,6 +221,7 @@ def test_a_mix_in_which_one_source_keeps_nothing():
     assert list(kept_in(folder)) == expected and {} in expected
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("settings", [{}, {"shuffle": "global", "parts": 2}])
 def test_source_tokens_carries_them_on(settings):
     first = build(source(), "first", shard_tokens=3000)

@@ -24,6 +24,7 @@ def everything_in(folder):
     return {path: path.read_bytes() for path in paths}
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(("source", "output"), [("latest", "out"), ("out", "latest"), ("here/out", "out")])
 def test_an_output_is_known_by_any_of_its_paths(source, output):
     before = everything_in(build(write("a.jsonl", TEXTS)))

@@ -165,6 +165,7 @@ def with_scratch(one):
     return replace(one, resources=Resources(workers=1, scratch="scratch"))
 
 
+@slow
 @pytest.mark.parametrize("division", [{"transform": [Dedup()]}, pytest.param({"parts": 2, "part": 1}, marks=slow)])
 def test_a_stalled_build_or_part(division):
     settings = {"source": source(), **SETTINGS, **division}

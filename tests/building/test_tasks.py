@@ -36,6 +36,7 @@ def test_each_task_encodes_its_share_and_writes_its_shards_and_the_ordering_does
     assert sorted(os.listdir("out/.tokprep")) == ["0", "locks", "plan.json"]
 
 
+@slow
 @pytest.mark.parametrize(
     "settings", [{"max_tokens": 300_000}, {"max_docs": 1700}, {"max_tokens": 300_000, "shuffle": "window"}], ids=str
 )
@@ -83,6 +84,7 @@ def test_a_global_shuffle_on_one_machine_does_not_encode_again_after_a_kill(enco
     assert encoded() == 0
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(("sync_seconds", "again"), [(60, 6000), (0, 0)])
 def test_after_a_restart_only_synced_blocks_are_trusted(sync_seconds, again, encoded, monkeypatch, shrink):
     shrink(block_sync_seconds=sync_seconds)
@@ -114,6 +116,7 @@ def test_an_input_that_cannot_be_read_past_the_budget_fails_no_task(encoded, shr
     assert Path("out/train_000000.npy").exists()
 
 
+@slow
 @pytest.mark.thinned
 @pytest.mark.parametrize("lost", ["store-0/*/*[!d]", "0/train-1.slices/*"])
 def test_a_lost_work_file_is_an_error_and_never_zeros(lost, encoded, shrink):

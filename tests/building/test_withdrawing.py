@@ -47,6 +47,7 @@ def test_an_output_stays_unless_it_was_overwritten():
     assert not Path("out").exists()
 
 
+@slow
 def test_finished_shards_stay(shrink):
     shrink(chunk_bytes=1000)
     write("data/a.jsonl", TEXTS)

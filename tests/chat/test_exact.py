@@ -45,6 +45,7 @@ def smol(talks, out="out", **settings):
     return build(chat(write("a.jsonl", records(talks))), out, tokenizer=Tokenizer(name=SMOL, **settings))
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("engine", ["auto", "reference"])
 def test_smollm2(engine):
     folder = smol(TALKS, engine=engine)
@@ -107,6 +108,7 @@ def test_a_tokenizer_without_a_template_is_refused_and_may_take_anothers():
     assert auto(str(folder / "tokenizer")).chat_template == auto(SMOL).chat_template
 
 
+@slow
 @pytest.mark.parametrize(
     ("template", "message"),
     [

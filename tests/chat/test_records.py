@@ -117,6 +117,7 @@ def test_messages_as_plain_text_still_work_with_a_warning(save):
     assert "set source.chat=true" in manifest_of(folder)["warnings"][-1]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("depth", [150, 990])
 @pytest.mark.parametrize("where", ["arguments", "arguments as text", "tools", "chat_template_kwargs"])
 def test_a_deeply_nested_value_is_damage(where, depth):

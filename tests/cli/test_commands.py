@@ -52,6 +52,7 @@ def test_the_config_files_and_the_constructors_have_the_same_defaults():
     assert typed() == Job()
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("path", sorted(ROOT.glob("conf/*/*.yaml")), ids=lambda path: f"{path.parent.name}={path.stem}")
 def test_every_option_makes_a_job(path):
     needs = {
@@ -70,6 +71,7 @@ def test_every_option_makes_a_job(path):
     assert job.folder.parent == Path("outputs").absolute()
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("experiment", ["dclm_shards", "k2_chunks", "olmo_texts", "oscar_tensors"])
 @pytest.mark.parametrize("source", ["files", "tokens"])
 def test_any_group_can_be_swapped_under_an_experiment(experiment, source):
@@ -204,6 +206,7 @@ def test_a_saved_config_runs_no_code_and_looks_nothing_up():
     assert not Path("ran").exists()
 
 
+@slow
 def test_the_stages_of_the_docs_plug_in_by_target():
     write("my_source.py", example("extending.md", "python", "Sources").encode())
     write("my_sink.py", example("extending.md", "python", "Sinks").encode())
@@ -214,6 +217,7 @@ def test_the_stages_of_the_docs_plug_in_by_target():
     assert "is intact" in cli("action=verify", "output_dir=outputs/counting").stdout
 
 
+@slow
 def test_the_summary_says_how_many_embeddings_extra_tokens_need():
     printed = cli("tokenizer=bytes", "tokenizer.extra_tokens=[<a>,<b>]", "output_dir=out").stdout
     assert f"your model needs {len(auto('out/tokenizer'))}, with the extra tokens" in printed

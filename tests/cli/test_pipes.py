@@ -46,6 +46,7 @@ def test_a_closed_stdout_is_no_error(arguments):
     assert "error" not in done.stderr.lower() and "pipe" not in done.stderr
 
 
+@slow
 @pytest.mark.parametrize("launcher", ["local", pytest.param("parallel", marks=slow)])
 def test_a_sweep_runs_all_of_its_jobs_without_a_reader(launcher):
     arguments = (*SOURCE, "max_docs=2,3", "output_dir=first${max_docs}", f"resources={launcher}", "-m")
@@ -53,6 +54,7 @@ def test_a_sweep_runs_all_of_its_jobs_without_a_reader(launcher):
     assert (texts_in("first2"), texts_in("first3")) == (TEXTS[:2], TEXTS[:3])
 
 
+@slow
 def test_damage_is_still_an_error_without_a_reader():
     Path("out/train_000000.npy").write_bytes(b"lost")
     done = run_unread("action=verify", "output_dir=out")
@@ -60,6 +62,7 @@ def test_damage_is_still_an_error_without_a_reader():
     assert "train_000000.npy" in done.stderr
 
 
+@slow
 def test_a_job_runs_with_both_streams_closed_from_the_start():
     subprocess.run(["sh", "-c", '"$@" >&- 2>&-', "sh", *command(*SOURCE, "output_dir=new")], check=True, timeout=240)
     assert texts_in("new") == TEXTS

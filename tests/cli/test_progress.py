@@ -22,6 +22,7 @@ def every_line(monkeypatch, caplog):
     return caplog
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("settings", "phases"),
     [

@@ -30,6 +30,7 @@ def test_one_failing_job_does_not_stop_the_others(resources):
     }
 
 
+@slow
 @pytest.mark.parametrize("resources", ["local", pytest.param("parallel", marks=slow)])
 def test_each_summary_names_its_job(resources):
     write("a.jsonl", ["ab", "cd"])
@@ -38,6 +39,7 @@ def test_each_summary_names_its_job(resources):
     assert summaries == [("1", "max_docs=1", "1"), ("2", "max_docs=2", "2")]
 
 
+@slow
 @pytest.mark.parametrize("resources", ["local", pytest.param("parallel", marks=slow)])
 def test_a_single_job_ends_with_its_summary_and_no_table(resources):
     printed = cli("tokenizer=bytes", f"resources={resources}", "-m").stdout.splitlines()
@@ -54,6 +56,7 @@ def test_the_table_and_the_summaries_give_the_same_removed_share():
     assert re.findall(r"^  seq_len=\d +(\S+)", printed, re.MULTILINE) == ["25.0%", "25.0%"]
 
 
+@slow
 def test_jobs_that_would_share_a_folder_are_refused_before_any_runs():
     done = cli("tokenizer=bytes", "seq_len=4,8", "output_dir=out", "-m", ok=False)
     assert "would share" in done.stderr and "${seq_len}" in done.stderr
@@ -86,6 +89,7 @@ class TestTheTokenCache:
         assert contents(build(path, cache_dir="cache", **settings)) == expected
         assert encoded() == 0
 
+    @slow
     def test_stale_and_damaged_entries_are_not_used(self, encoded):
         path = write("a.jsonl", [{"text": "abc", "other": "xyz"}])
         build(path, "first", cache_dir="cache")
@@ -100,6 +104,7 @@ class TestTheTokenCache:
         assert texts_in(build(path, "stale", cache_dir="cache")) == ["abd"]
         assert encoded() == 5
 
+    @slow
     def test_the_start_of_a_compressed_file_is_kept_and_gone_on_from(self, encoded, shrink):
         import gzip
 

@@ -66,6 +66,7 @@ def test_the_same_command_joins_the_wait_and_inspect_knows_of_the_tasks(start):
     assert contents("out") == contents(build(Gated(path="a.jsonl"), "local", shard_tokens=20_000))
 
 
+@slow
 @pytest.mark.parametrize("stop", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=slow)], ids=["kill", "term"])
 def test_tasks_end_with_their_command(stop, start):
     launcher = start("log", "resources.tasks=2")
@@ -102,6 +103,7 @@ def test_a_task_that_fails_by_itself_leaves_no_folder_whatever_its_message_advis
     assert not Path("out").exists()
 
 
+@slow
 @pytest.mark.parametrize("jobs", [1, pytest.param(2, marks=slow)])
 def test_a_failure_is_shown_once_with_its_log_and_the_later_phases_do_not_run(jobs):
     write("a.jsonl", b'{"text": "hello"}\nbroken\n')

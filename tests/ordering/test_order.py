@@ -123,6 +123,7 @@ def test_token_sources_of_different_tokenizers_are_refused(wide):
         build(Mix(sources={name: Ingredient(source=Tokens(path=folder)) for name, folder in folders.items()}))
 
 
+@slow
 def test_a_document_keeps_its_side_when_the_corpus_grows_or_is_reordered():
     texts = make_texts(2000)
     small = build(write("a.jsonl", texts[:1000]), val_fraction=0.1)

@@ -52,6 +52,7 @@ def shards_of(folder, pattern="*.npy"):
     return {path.name: path.read_bytes() for path in Path(folder).glob(pattern)}
 
 
+@slow
 def test_val_seed_keeps_the_split_while_seed_changes_the_order():
     settings = {"source": write("a.jsonl", TEXTS["web"]), "val_fraction": 0.1, "shuffle": "global"}
     usual, other = build(out="usual", **settings), build(out="other", seed=43, val_seed=42, **settings)
@@ -186,6 +187,7 @@ def test_a_weight_of_0_gives_the_bytes_of_the_mix_without_that_source():
         mix(web=0)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("shuffle", ["window", "global"])
 def test_epochs_are_given_for_a_source_that_a_shuffle_has_read_to_its_end(shuffle):
     whole = len(ids_in(build(write("web.jsonl", TEXTS["web"]), "whole", val_fraction=0.2)))

@@ -10,7 +10,7 @@ import pytest
 
 from tests.interrupting import run_as_tasks
 from tests.pipeline.test_user_packers import NextFit
-from tests.support import build, contents, job, make_texts, manifest_of, verify, write
+from tests.support import build, contents, job, make_texts, manifest_of, slow, verify, write
 from tokprep.batch import Column
 from tokprep.jobspec.resolve import ResolvedJob
 from tokprep.output import sidecars
@@ -115,6 +115,7 @@ def test_columns_survive_the_cache_shuffles_packers_and_tasks(shuffle, packer, t
         assert manifest["skipped"]["filtered"] + manifest["sources"][0]["removed"]["shouting"] == len(TEXTS) - len(kept)
 
 
+@slow
 def test_a_new_sidecar_is_grown_repaired_collected_read_and_cleared():
     settings = {"source": write("a.jsonl", make_texts(1000)), "transform": [Shouting()], "shard_tokens": 999}
     settings["val_fraction"] = 0.2

@@ -73,6 +73,7 @@ def assert_same_as_one_worker(source, **settings):
     return shared
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("make_file", [gzipped, table, archive, json_array])
 def test_each_kind_of_file_is_shared(make_file, portions):
     assert texts_in(assert_same_as_one_worker(make_file())) == TEXTS
@@ -90,6 +91,7 @@ def test_every_worker_runs_the_transforms():
     assert len(list(Path().glob("process-*"))) == 3
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("make_file", [gzipped, table, json_array])
 def test_the_cutter_parses_no_record_that_it_can_count(make_file, monkeypatch):
     parse = RawRecords.parse
@@ -182,6 +184,7 @@ def test_damage_is_reported_at_its_line():
         build(gzipped(jsonl(TEXTS[:900]) + b"broken\n" + jsonl(TEXTS[900:]) + b"{}\n"), workers=3)
 
 
+@slow
 def test_a_broken_row_of_a_shared_table_takes_no_other_with_it(portions):
     rows = [f'{number},"{number}\n{text}"\n' for number, text in enumerate(text.replace('"', "") for text in TEXTS)]
     rows[500], rows[900] = "one,cell,too many\n", '900,"closed"early\n'
@@ -216,6 +219,7 @@ def test_the_cache_serves_what_was_shared(monkeypatch):
     assert encoded() == 0
 
 
+@slow
 def test_a_task_shares_its_file_and_leaves_nothing_to_encode(monkeypatch, portions):
     encoded = count_encoding(monkeypatch)
     folder = run_as_tasks(job(gzipped(), workers=3, shuffle="global"), 2)

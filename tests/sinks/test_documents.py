@@ -56,6 +56,7 @@ def test_shards_whose_fields_differ_in_type_are_loaded_together():
     assert columns == [[1, 2.5, 3], [None, 7, 8], [None, "[1]", str(2**70)]]
 
 
+@slow
 def test_a_limit_cuts_no_document_and_can_be_raised():
     path = write("a.jsonl", ["été", "河水", "river", "stone"])
     for limit, expected in ((6, ["été", "河水"]), (8, ["été", "河水"]), (12, ["été", "河水", "river"])):
@@ -64,6 +65,7 @@ def test_a_limit_cuts_no_document_and_can_be_raised():
         assert manifest_of(folder)["tokens"] == len("".join(expected).encode())
 
 
+@slow
 def test_infilled_documents_have_the_text_of_their_sentinels():
     tokenizer = Tokenizer(name="bytes", extra_tokens=SENTINELS)
     one = job(
@@ -75,6 +77,7 @@ def test_infilled_documents_have_the_text_of_their_sentinels():
     assert prefix + middle + suffix == "é 河 abc"
 
 
+@slow
 def test_what_cannot_work_is_refused_with_advice_that_does():
     path = write("a.jsonl", ["a"])
     for source, settings, message in [

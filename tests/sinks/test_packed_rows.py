@@ -72,6 +72,7 @@ def assert_trains_as_alone(trainer):
     assert trainer.compute_loss(model, batch).item() == pytest.approx(mean, rel=1e-5)
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("sink", [sinks.Parquet, sinks.Jsonl])
 @pytest.mark.parametrize("name", ["transformers", "trl"])
 def test_the_printed_recipe_gives_each_document_its_own_logits_and_loss(name, sink, model):

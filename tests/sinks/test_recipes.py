@@ -30,6 +30,7 @@ def test_an_output_that_was_moved_is_named_where_it_is_now():
     assert f"remote={URL!r}," in Mds().recipe_at(manifest, URL)[0]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("sink", "settings"),
     [

@@ -198,6 +198,7 @@ def test_the_summary_and_the_plan_say_what_is_read_and_warn_once():
 WARC = b"".join(wet(b"HTTP/1.1 200 OK\r\n\r\n<p>Low tide.</p>")).replace(b"conversion", b"response")
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("name", "content", "arguments"),
     [
@@ -253,6 +254,7 @@ def test_a_key_that_only_some_files_need_asks_for_nothing():
     assert "If you set it for other files, there is nothing to do." in message
 
 
+@slow
 def test_a_glob_takes_a_file_whose_name_only_looks_like_metadata():
     for name in ("main.py", "readme.py", "docs/README_maker.py", "README.md", "main.py.bak"):
         write(f"d/{name}", name.encode())
@@ -263,6 +265,7 @@ def test_a_glob_takes_a_file_whose_name_only_looks_like_metadata():
     assert typed("source.path=d/main*", "source.format=text") == (["main.py"], "")
 
 
+@slow
 def test_a_glob_warns_of_the_documentation_that_it_skips():
     write("my data/a.md", b"page")
     write("my data/docs/README.md", b"about")

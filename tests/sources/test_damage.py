@@ -9,7 +9,7 @@ import pytest
 
 from tests.sources.test_formats import parquet, zstd
 from tests.standin_hub import parquet_of
-from tests.support import build, contents, jsonl, make_texts, manifest_of, texts_in, write
+from tests.support import build, contents, jsonl, make_texts, manifest_of, slow, texts_in, write
 from tokprep import TokprepError
 from tokprep.sources import Files, Unit
 
@@ -133,6 +133,7 @@ def test_damage_past_the_budget_changes_nothing():
     assert not any(manifest_of(folder)["skipped"].values())
 
 
+@slow
 @pytest.mark.thinned
 @pytest.mark.parametrize("remedy", ["mend", "skip"])
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
@@ -166,6 +167,7 @@ def test_a_huge_record_in_a_small_file_is_refused_without_being_held(name, start
     assert peak < 20 << 20
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize(
     ("name", "content"),
     [

@@ -46,6 +46,7 @@ def moscar(hub, records_by_config):
     return hub.commit("oscar-corpus/mOSCAR", files, configs)
 
 
+@slow
 def test_the_headline_command(hub, online, gpt2_folder):
     records = {
         name: list(pairwise(make_texts(9, seed))) for seed, name in enumerate(["fra_Latn", "zho_Hans", "zho_Hant"])
@@ -240,6 +241,7 @@ def test_an_hf_folder_gives_only_its_split(here, folder):
     assert texts_in(build(Files(path=f"hf://datasets/a/b{folder}", split="validation"), "other")) == ["validation"]
 
 
+@slow
 def test_hf_urls_with_globs_are_pinned(hub, online):
     files = {name: jsonl([name]) for name in ("d/p10.jsonl", "d/p2.jsonl", "d/deep/p1.jsonl", "e/p1.jsonl", "f.jsonl")}
     commit = hub.commit("a/b", files | {"b.py": b"", "e/README.md": b"hello"})

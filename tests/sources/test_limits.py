@@ -94,6 +94,7 @@ OVERSIZED_HEADERS = {
 }
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("name", OVERSIZED_HEADERS)
 def test_the_limit_holds_for_all_headers_of_a_member_together(name):
     (cause,), _ = damage_and_peak_memory(write("a.tar", OVERSIZED_HEADERS[name]() + bytes(1024)))

@@ -81,6 +81,7 @@ def fill(endpoint, monkeypatch, tmp_path):
     return fill
 
 
+@slow
 def test_folders_and_globs(fill):
     fill("corpus")
     assert texts_in(build("s3://corpus/d")) == TEXTS
@@ -89,11 +90,13 @@ def test_folders_and_globs(fill):
         build("s3://absent/d", "absent")
 
 
+@slow
 def test_reads_are_signed_for_the_buckets_region(fill):
     fill("far")
     assert texts_in(build("s3://far/d")) == TEXTS
 
 
+@slow
 def test_a_public_bucket_needs_no_credentials(fill, monkeypatch):
     fill("public", ACL="public-read")
     for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN"):

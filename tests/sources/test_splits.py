@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import build, cli, contents, ids_in, job, manifest_of, texts_in, write
+from tests.support import build, cli, contents, ids_in, job, manifest_of, slow, texts_in, write
 from tokprep import TokprepError
 from tokprep.sources import Files, Tokens
 
@@ -71,6 +71,7 @@ def test_token_files_have_splits_too():
     assert ids_in(build(Tokens(path="d", dtype="uint16", split="val"), "val")) == [2, 256]
 
 
+@slow
 def test_a_folder_of_format_1_keeps_the_files_that_it_was_begun_with(caplog):
     """Then, all files of a folder were read, as they are here with split=None."""
     folder = folder_of(["train.jsonl", "test.jsonl"])

@@ -40,6 +40,7 @@ def test_an_output_is_read_with_its_documents_and_its_own_tokenizer(settings):
     assert manifest_of(folder)["tokenizer"]["name"] == "bytes"
 
 
+@slow
 @pytest.mark.thinned
 @pytest.mark.parametrize("sink", [sinks.Megatron, sinks.Datatrove, sinks.Olmo])
 def test_files_from_elsewhere_are_read_by_their_own_index(sink):

@@ -89,6 +89,7 @@ def test_a_lease_is_renewed_and_taken_over_where_etags_must_not_be_quoted(monkey
         assert objects_in(url) == contents(build("a.jsonl"))
 
 
+@slow
 @pytest.mark.parametrize("quirk", [ignoring_conditions, ignoring_if_match, refusing_conditions])
 @pytest.mark.thinned
 def test_a_service_without_conditional_writes_is_refused_before_anything_is_written(quirk, monkeypatch):

@@ -15,7 +15,7 @@ import xxhash
 from tests.real_s3 import WEED, seaweedfs
 from tests.release.snapshots import bucket_environment
 from tests.standin_s3 import standin_s3
-from tests.support import FULL, build, contents, job, make_texts, write
+from tests.support import FULL, build, contents, job, make_texts, slow, write
 from tokprep.sizes import Sizes
 from tokprep.storage import locate
 from tokprep.storage.bucket_store import BucketStore, Stat, Versioned
@@ -203,6 +203,7 @@ def test_a_process_that_waits_for_a_lease_gets_it_when_it_is_released(open_store
     assert events == ["released", "taken"]
 
 
+@slow
 def test_a_further_kind_of_bucket_needs_only_its_class_and_one_line(monkeypatch, tmp_path):
     monkeypatch.setitem(locate._BUCKETS, "flat", FlatStore)
     url = f"flat://root{tmp_path}/objects"

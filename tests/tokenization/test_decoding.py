@@ -19,6 +19,7 @@ def decoders(name):
     return Decoder(resolved).for_rows(), AutoTokenizer.from_pretrained(name)
 
 
+@slow
 @pytest.mark.thinned
 @pytest.mark.parametrize("name", [GPT2, "EleutherAI/pythia-70m", "llama"])
 @given(rows=st.lists(st.lists(st.integers(-30, 300) | st.integers(0, 60_000), max_size=12), min_size=1, max_size=5))

@@ -110,6 +110,7 @@ def test_extra_tokens_are_matched_while_other_special_text_is_not(engine):
     assert auto(str(folder / "tokenizer")).convert_tokens_to_ids(["<x>", "<end>"]) == [257, 258]
 
 
+@slow
 def test_unigram_runs_on_the_word_cache_with_its_own_eos():
     folder = build(write("a.jsonl", SAMPLE), tokenizer=Tokenizer(name="google-t5/t5-small"))
     assert ids_in(folder) == flat(auto_ids("google-t5/t5-small", SAMPLE))
@@ -224,6 +225,7 @@ def test_the_largest_id_decides_the_type(wide, tmp_path):
     assert (ids.dtype, ids.tolist()) == (np.uint32, [97, 65536])
 
 
+@slow
 def test_a_tokenizer_that_now_encodes_differently_is_refused(llama_like):
     shutil.copytree(llama_like, "mine")
     path = write("a.jsonl", make_texts(5))

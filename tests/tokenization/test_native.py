@@ -64,6 +64,7 @@ LLAMA = {
 }
 
 
+@slow
 @pytest.mark.parametrize(
     ("options", "engine"),
     [
@@ -84,6 +85,7 @@ def test_a_sentencepiece_model(options, engine):
     assert Decoder(Tokenizer(name=name).resolve()).decode([ids]) == [own.decode(ids)]
 
 
+@slow
 def test_a_tiktoken_file_with_the_special_tokens_listed_beside_it():
     name, special = ranks_file(), {"<|end|>": 1600}
     write("tokenizer_config.json", [{"eos_token": "<|end|>", "added_tokens_decoder": {1600: {"content": "<|end|>"}}}])

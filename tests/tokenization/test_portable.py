@@ -43,6 +43,7 @@ def built(name, **settings):
     return build(write("a.jsonl", TEXTS), tokenizer=Tokenizer(name=name, **settings))
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("fixture", ["llama_like", "wide"])
 def test_a_tokenizer_with_and_without_a_class_of_its_own(fixture, request):
     name = request.getfixturevalue(fixture)

@@ -142,6 +142,7 @@ def test_a_tokenizer_whose_words_may_depend_on_each_other_is_kept_from_it(make, 
     assert reason in why_not_word_by_word(json.loads(make().to_str()), split_special_tokens=True)
 
 
+@slow
 def test_such_a_tokenizer_runs_on_the_reference_engine_and_the_job_says_why(caplog):
     caplog.set_level("INFO", "tokprep")
     PreTrainedTokenizerFast(tokenizer_object=unigram(tokens=["of the"]), eos_token="<unk>").save_pretrained("mine")

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.manual import arguments_of, example
-from tests.support import build, cli, make_texts, manifest_of, texts_in, write
+from tests.support import build, cli, make_texts, manifest_of, slow, texts_in, write
 from tests.transforms.planting import CHINESE, ENGLISH, FRENCH, SAMPLE, matches_in, removed_in, restyled
 from tokprep import TokprepError
 from tokprep.sources import Files
@@ -166,6 +166,7 @@ def test_a_further_list_element_never_protects_less(sizes):
     assert with_all == {number for number, page in enumerate(pages) if len(page.split()) >= 8}
 
 
+@slow
 def test_fields_that_combine_without_end_are_refused_with_advice_that_works():
     keys = [f"f{number}" for number in range(400)]
     path = write("wide.jsonl", [dict.fromkeys(keys, "word"), dict.fromkeys(keys, "") | {"f0": QUESTION}])

@@ -37,6 +37,7 @@ def put_back(parts, tokenizer):
     return tokenizer.decode([token for part in parts for token in part])
 
 
+@slow
 @pytest.mark.parametrize(
     ("name", "add_bos", "add_eos", "engine"),
     [("gpt2", False, True, "auto"), ("llama", True, True, "auto"), ("llama", False, False, "reference")],

@@ -89,6 +89,7 @@ def test_a_function_that_stalls_is_named_with_the_record_and_may_go_on(function,
     assert texts_in(folder) == ["quick", "slow", "last"]
 
 
+@pytest.mark.thinned
 @pytest.mark.parametrize("shuffle", ["none", "global"])
 def test_removed_documents_keep_their_fields_also_where_a_whole_file_goes(shuffle, shrink):
     shrink(small_file_bytes=0, temporary_block_bytes=1)
