@@ -142,9 +142,9 @@ def test_no_bound_is_below_what_datatrove_counts():
         words = Splitter().split(text)
         for size in TOP_SIZES:
             ngrams = theirs.get_n_grams(words, size)
-            assert not ngrams or bounds.characters[size][number] >= theirs.find_top_duplicate(ngrams)
+            assert not ngrams or bounds.max_characters[size][number] >= theirs.find_top_duplicate(ngrams)
         for size in DUPLICATE_SIZES:
-            assert bounds.characters[size][number] >= theirs.find_all_duplicate(words, size)
+            assert bounds.max_characters[size][number] >= theirs.find_all_duplicate(words, size)
 
 
 def test_paragraphs_count_as_copies_although_only_stripping_makes_them_equal():

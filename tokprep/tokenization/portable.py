@@ -29,7 +29,7 @@ def portable_contents(resolved: Resolved) -> Iterator[tuple[str, bytes]]:
     """Yield the name and the bytes of each file, as `Resolved.contents` does. A copy of a copy has the same bytes."""
     config = json.dumps(_portable_config(resolved), indent=2, sort_keys=True, ensure_ascii=False).encode() + b"\n"
     replaced = {_CONFIG: config}
-    # Without a correction, the output's ids are those that the parser of `tokenizers` gives anyway.
+    # `correction` says that the job makes up for misread scores. Without it, the job itself misreads them.
     if resolved.correction and (definition := _with_portable_scores(resolved)):
         replaced[_DEFINITION] = definition
     checksums = {name: checksum_of_bytes(content) for name, content in replaced.items()}
@@ -94,7 +94,7 @@ def _misread_indexes(numbers: list[float]) -> list[int]:
 
 
 def _portable_number(number: float) -> str | None:
-    """Return a text from which both an exact parser and that of `tokenizers` get this number, or None if there is none.
+    """Return digits that both Python and `tokenizers` parse to this number, or None if there are none.
 
     >>> _portable_number(-2.0122928619384766)
     '-2.01229286193847656'

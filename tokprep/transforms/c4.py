@@ -15,7 +15,8 @@ from tokprep.transforms.rule_set import LanguageFile, Limit, Measures, Rule, Rul
 _CITATION = re.compile(r"\[(?:\d*|edit|citation needed)\]")
 _PLAIN_SENTENCE_BREAK = re.compile(r"\. [A-Z](?<=[a-z]{4}\. [A-Z])")  # The literal comes first, for speed.
 _POLICIES = ("terms of use", "privacy policy", "cookie policy", "uses cookies", "use of cookies", "use cookies")
-_HINTS_OF_PHRASES = (b"lorem ipsum", b"javascript", b"terms of use", b"privacy policy", b"cookie", b"{")
+_HINTS_OF_PHRASES = (b"lorem ipsum", b"javascript", b"terms of use", b"privacy policy", b"coo", b"{")
+"""The Kelvin sign becomes a k in lower case, but not in bytes. So the hint of "cookie" stops before that letter."""
 _REASONS = {
     "drop_lorem_ipsum": 'a line has "lorem ipsum"',
     "drop_curly_brackets": "a line has a curly bracket",
@@ -106,7 +107,7 @@ class C4(RuleSet):
     def _clean(self, text: str) -> list[str] | str:
         """Return the lines that stay, or the rule by which the whole document goes."""
         lines = [line.strip() for line in text.splitlines()]
-        if fewest := self.min_line_words:
+        if fewest := self.min_line_words:  # The splitting of a line stops once it has given that many words.
             lines = [line for line in lines if len(line.split(None, fewest - 1)) == fewest]
         if longest := self.max_word_chars:
             lines = [line for line in lines if len(line) <= longest or not _has_longer_word(line, longest)]
@@ -135,19 +136,24 @@ class C4(RuleSet):
         return kept
 
     def _all_measures(self, lines_of_each: list[list[str]]) -> Iterator[Measures]:
-        """Count sentences. Only the documents that do not plainly have enough are split into words."""
+        """Count sentences. Only the documents that may have too few are split into words."""
         enough = self._limit_of["min_sentences"]
-        are_plain = [
+        surely_enough = [
             len(lines) >= enough or len(lines) + len(_PLAIN_SENTENCE_BREAK.findall("\n".join(lines))) >= enough
             for lines in lines_of_each
         ]
         other_lines = [
-            line for lines, is_plain in zip(lines_of_each, are_plain, strict=True) if not is_plain for line in lines
+            line
+            for lines, has_enough in zip(lines_of_each, surely_enough, strict=True)
+            if not has_enough
+            for line in lines
         ]
         tables = self.splitter.tables(other_lines)
-        words_of_lines = (table.words_of(number) for table in tables for number in range(len(table.offsets) - 1))
-        for lines, is_plain in zip(lines_of_each, are_plain, strict=True):
-            if is_plain:
+        words_of_lines = (
+            table.words_of(text_index) for table in tables for text_index in range(len(table.offsets) - 1)
+        )
+        for lines, has_enough in zip(lines_of_each, surely_enough, strict=True):
+            if has_enough:
                 yield ()
             else:
                 breaks = sum(_count_sentence_breaks(next(words_of_lines)) for _ in lines)

@@ -78,7 +78,7 @@ class FinewebLines(RuleSet):
         _, copied_characters = count_copies(lines)
         yield "max_duplicate_line_chars", copied_characters / (len(text) - breaks)
 
-        # White space alone gives no more words than the splitter does, and usually enough to pass.
+        # Splitting at white space never gives more words than the splitter. If that count passes, skip the splitter.
         limit = self._limit_of["max_breaks_per_word"]
         enough_words = min(breaks / limit + 1, len(text)) if limit > 0 else 0
         if breaks / len(text.split(maxsplit=int(enough_words))) > limit:

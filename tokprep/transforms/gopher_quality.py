@@ -107,8 +107,8 @@ class GopherQuality(RuleSet):
     def _all_measures(self, documents: Documents) -> Iterator[Measures]:
         for table, texts in self._word_tables(documents):
             counts = _count_words(table)
-            for number, text in texts:
-                yield self._measures(text, counts[number], table.words_of(number))
+            for text_index, text in texts:
+                yield self._measures(text, counts[text_index], table.words_of(text_index))
 
     def _measures(self, text: str, counts: _Counts, words: Iterator[str]) -> Measures:
         yield "min_words", counts.real_words

@@ -93,24 +93,28 @@ class GopherRepetition(RuleSet):
     def _all_measures(self, documents: Documents) -> Iterator[Measures]:
         for table, texts in self._word_tables(documents):
             bounds = NgramBounds(table)
-            for number, text in texts:
-                yield chain(_copy_measures(text), self._ngram_measures(len(text), table, bounds, number))
+            for text_index, text in texts:
+                yield chain(_copy_measures(text), self._ngram_measures(len(text), table, bounds, text_index))
 
-    def _ngram_measures(self, length: int, table: WordTable, bounds: NgramBounds, number: int) -> Measures:
-        """Yield the measures of those n-gram rules that the table's text of this number and length may break."""
+    def _ngram_measures(self, length: int, table: WordTable, bounds: NgramBounds, text_index: int) -> Measures:
+        """Yield one text's exact measures for the n-gram rules whose bound is over the limit."""
         for size, rule in _NGRAM_RULES.items():
-            if bounds.characters[size][number] / length <= self._limit_of[rule]:
+            if bounds.max_characters[size][text_index] / length <= self._limit_of[rule]:
                 continue
             if size in TOP_SIZES:
-                yield rule, _top_ngram_characters(table.all_words_of(number), size) / length
+                yield rule, _top_ngram_characters(table.all_words_of(text_index), size) / length
             else:
-                yield rule, _duplicate_ngram_characters(bounds.repeated(size, number), size) / length
+                yield rule, _duplicate_ngram_characters(bounds.repeated(size, text_index), size) / length
 
 
 def _copy_measures(text: str) -> Measures:
     """Yield the measures of copied paragraphs and of copied lines."""
     # Several breaks in a row count as one, but a break at either end gives an empty line.
-    lines = [*filter(None, text.split("\n")), *[""] * (text.startswith("\n") + text.endswith("\n"))]
+    lines = list(filter(None, text.split("\n")))
+    if text.startswith("\n"):
+        lines.append("")
+    if text.endswith("\n"):
+        lines.append("")
     line_copies, line_characters = count_copies(lines)
 
     # A copied paragraph consists of copied lines, unless it is the stripping that makes it a copy.

@@ -2,6 +2,7 @@
 
 The bounds are computed on arrays, for all texts of a table at once. They compare weak hashes, and let an n-gram run on
 into the next text. Both can only raise a bound. An n-gram is known by the index of its first word in the table.
+The table's *sketch* is all its words joined without spaces, with one byte for each character.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from tokprep.transforms.splitter import WordTable
 TOP_SIZES = range(2, 5)
 DUPLICATE_SIZES = range(5, 11)
 
-_PREFIX_CHARACTERS = 13  # From 8 to 16 would be correct. This length leaves the fewest candidates in English.
+_PREFIX_CHARACTERS = 13  # Two reads of 8 bytes cover them. This length leaves the fewest candidates in English.
 _MULTIPLIER_32 = np.uint32(0x9E3779B1)
 _MULTIPLIERS = [np.uint64(odd) for odd in (0xD1342543DE82EF95, 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9)]
 
@@ -29,26 +30,26 @@ class NgramBounds:
         self._text_of_word = np.repeat(np.arange(self._text_count), np.diff(table.offsets))
         # Where each word starts in the sketch. Some empty words follow the last, so that every n-gram has an end.
         self._edges = np.cumsum(np.concatenate([[0], table.lengths, np.zeros(max(DUPLICATE_SIZES), np.int64)]))
-        # For each position in the sketch, these hold the 8 bytes before it, and the 8 bytes from it on.
+        # These are overlapping windows. Element i is sketch[i - 8 : i] as one integer, or sketch[i : i + 8].
         padded = bytes(8) + table.sketch + bytes(16)
         self._bytes_before: Array = np.ndarray(len(padded) - 7, "<u8", padded, strides=1).copy()
         self._bytes_from = self._bytes_before[8:]
         self._heads = self._bytes_from.take(self._edges)  # The 8 bytes with which each n-gram starts.
         self._repeated: dict[int, Array] = {}  # For each of `DUPLICATE_SIZES`, the n-grams that may occur twice.
 
-        self.characters: dict[int, list[float]] = {
+        self.max_characters: dict[int, list[float]] = {
             size: bounds.tolist() for size, bounds in [*self._top_bounds(), *self._duplicate_bounds()]
         }
         """For each size of n-gram and each text, the most characters that the rule of that size can count."""
 
-    def repeated(self, size: int, number: int) -> Iterator[tuple[int, str]]:
+    def repeated(self, size: int, text_index: int) -> Iterator[tuple[int, str]]:
         """Yield in order the n-grams that may occur twice in one text, each as its index and its joined words."""
-        first, stop = self._table.offsets[number : number + 2].tolist()
+        first, stop = self._table.offsets[text_index : text_index + 2].tolist()
         indexes = self._repeated[size]
         indexes = np.sort(indexes[(indexes >= first) & (indexes <= stop - size)])
         starts = self._edges.take(indexes) - self._edges[first]
         stops = self._edges.take(indexes + size) - self._edges[first]
-        text = self._table.without_spaces(number)
+        text = self._table.without_spaces(text_index)
         for index, start, end in zip(indexes.tolist(), starts.tolist(), stops.tolist(), strict=True):
             yield index, text[start:end]
 
@@ -76,12 +77,12 @@ class NgramBounds:
     def _word_hashes(self) -> Array:
         """Hash each word by its length and its first 4 characters."""
         lengths = np.diff(self._edges).astype(np.uint32)
-        bits_outside = 32 - 8 * np.minimum(lengths, 4)
+        bits_outside = 32 - 8 * np.minimum(lengths, 4)  # Shifting there and back zeroes the bytes past a word's end.
         first_characters = self._heads[:-1].astype(np.uint32) << bits_outside >> bits_outside
         return first_characters * _MULTIPLIER_32 + lengths
 
     def _duplicate_bounds(self) -> Iterator[tuple[int, Array]]:
-        """Bound each text's duplicate n-grams by what all but their first occurrences cover, for `DUPLICATE_SIZES`.
+        """Bound each text's duplicate n-grams by the characters that second and later occurrences cover, size by size.
 
         These n-grams are compared without spaces, so two equal ones may be cut into other words. But they either start
         with the same prefix of a fixed length, or are shorter than that. Only such n-grams are looked at.
@@ -93,13 +94,14 @@ class NgramBounds:
         for size in DUPLICATE_SIZES:
             stops = self._edges[size:].take(indexes)
             lengths = stops - self._edges.take(indexes)
-            repeated, opens_group = self._group(indexes, self._ngram_hashes(indexes, stops, lengths))
+            repeated, is_first = self._group(indexes, self._ngram_hashes(indexes, stops, lengths))
             self._repeated[size] = repeated
-            yield size, self._covered_characters(np.sort(repeated.compress(~opens_group)), size)
+            yield size, self._covered_characters(np.sort(repeated.compress(~is_first)), size)
+            # An n-gram that has reached the length of a prefix can repeat only if its prefix does.
             indexes = indexes.compress(has_repeated_prefix.take(indexes) | (lengths < _PREFIX_CHARACTERS))
 
     def _find_repeated_prefixes(self) -> Array:
-        """Tell for each word whether the characters from it on may be the same as those from another of its text."""
+        """Tell for each word whether the prefix that starts there may also start at another word of its text."""
         prefix_ends = self._bytes_before[_PREFIX_CHARACTERS:].take(self._edges[: self._word_count])
         hashes = self._heads[: self._word_count] * _MULTIPLIERS[0] + prefix_ends
         repeated, _ = self._group(np.arange(self._word_count), hashes)
@@ -123,7 +125,7 @@ class NgramBounds:
         return np.bincount(self._text_of_word.take(indexes), covered, self._text_count)
 
     def _group(self, indexes: Array, hashes: Array) -> tuple[Array, Array]:
-        """Return the indexes that share their hash with another of their text, in groups, and where each group opens.
+        """Return the indexes whose hash repeats within their text, and a mask of the lowest index of each such hash.
 
         One sort does it, of keys that have the hash in their high bits and the index in their low bits.
         """
@@ -135,6 +137,6 @@ class NgramBounds:
         keys |= indexes.view(np.uint64)
         keys.sort()
         equals_previous = np.zeros(len(keys) + 1, bool)
-        equals_previous[1:-1] = (keys[1:] ^ keys[:-1]) <= index_mask
+        equals_previous[1:-1] = (keys[1:] ^ keys[:-1]) <= index_mask  # Only the bits of the index differ.
         in_groups = np.flatnonzero(equals_previous[1:] | equals_previous[:-1])
         return (keys.take(in_groups) & index_mask).view(np.int64), ~equals_previous.take(in_groups)

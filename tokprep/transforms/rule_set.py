@@ -144,15 +144,18 @@ class RuleSet(Transform):
         failures = []
         for index, measures in enumerate(all_measures):
             for rule, value in measures:
-                if value < limit_of[rule] if rule in minima else value > limit_of[rule]:
+                limit = limit_of[rule]
+                breaks_rule = value < limit if rule in minima else value > limit
+                if breaks_rule:
                     failures.append((index, value, rule))
                     break
         if failures:
             indexes, values, rules = zip(*failures, strict=True)
-            documents.remove(np.array(indexes), np.array(values, np.float64).view(np.uint64), rules)
+            matches = np.array(values, np.float64).view(np.uint64)  # A match is an integer, so it gets a value's bits.
+            documents.remove(np.array(indexes), matches, rules)
 
     def _word_tables(self, documents: Documents) -> Iterator[tuple[WordTable, list[tuple[int, str]]]]:
-        """Yield tables of words, each with the documents that it has: their numbers in it, and their texts.
+        """Yield tables of words. With each come its remaining documents, as their indexes in it and their texts.
 
         The next rule set gets the same tables, unless a text has changed. They may then hold removed documents too.
         """
@@ -164,7 +167,7 @@ class RuleSet(Transform):
         for table in tables:
             stop = first + len(table.offsets) - 1
             own_rows = enumerate(rows[first:stop].tolist())
-            yield table, [(number, text_of_row[row]) for number, row in own_rows if row in text_of_row]
+            yield table, [(text_index, text_of_row[row]) for text_index, row in own_rows if row in text_of_row]
             first = stop
 
     def _as_number(self, key: str, limit: float | None) -> float:
@@ -248,4 +251,6 @@ def count_copies(items: Sequence[str]) -> tuple[int, int]:
     """
     distinct = set(items)
     copies = len(items) - len(distinct)
-    return copies, sum(map(len, items)) - sum(map(len, distinct)) if copies else 0
+    if not copies:
+        return 0, 0
+    return copies, sum(map(len, items)) - sum(map(len, distinct))

@@ -26,13 +26,13 @@ _SPACE = re.compile(r"\s")
 _CUTS_BEFORE_LETTER = 1
 _CUTS_BETWEEN_DIGITS = 2
 _ALWAYS_CUTS = 4
-_CLINGS = 8  # It stays with a word that it leans on, as in -v and /usr, and with its own repeats.
+_ATTACHES = 8  # It stays with a word that it touches, as in -v and /usr, and with its own repeats.
 _APOSTROPHE = 16
 _SIGNS_BY_TRAIT = {
     _CUTS_BEFORE_LETTER: "-–~:<>=/",
     _CUTS_BETWEEN_DIGITS: "+-*^",
     _ALWAYS_CUTS: "…—",
-    _CLINGS: "-~^/\\|@+.",
+    _ATTACHES: "-~^/\\|@+.",
     _APOSTROPHE: "'’",
 }
 
@@ -45,7 +45,7 @@ class WordTable:
     offsets: Array  # The index of each text's first word, and then the number of all words.
     starts: Array  # Where each word starts in `text`.
     lengths: Array
-    classes: Array  # Each word's has ALPHABETIC and NOT_PUNCTUATION if one of its characters does.
+    classes: Array  # A word has the bit ALPHABETIC or NOT_PUNCTUATION if any of its characters does.
     sketch: bytes  # A byte for each character of each word. Equal characters have equal bytes.
 
     def words(self, first: int, stop: int) -> list[str]:
@@ -54,19 +54,19 @@ class WordTable:
         stops = starts + self.lengths[first:stop]
         return [self.text[start:end] for start, end in zip(starts.tolist(), stops.tolist(), strict=True)]
 
-    def words_of(self, number: int, step: int = 16) -> Iterator[str]:
+    def words_of(self, text_index: int, step: int = 16) -> Iterator[str]:
         """Yield the words of one text, for a caller that will probably need only the first few."""
-        first, stop = self.offsets[number : number + 2].tolist()
+        first, stop = self.offsets[text_index : text_index + 2].tolist()
         for start in range(first, stop, step):
             yield from self.words(start, min(start + step, stop))
 
-    def all_words_of(self, number: int) -> list[str]:
+    def all_words_of(self, text_index: int) -> list[str]:
         """Return the words of one text."""
-        return self.words(*self.offsets[number : number + 2].tolist())
+        return self.words(*self.offsets[text_index : text_index + 2].tolist())
 
-    def without_spaces(self, number: int) -> str:
+    def without_spaces(self, text_index: int) -> str:
         """Return the words of one text, joined by nothing."""
-        first, stop = self.offsets[number : number + 2].tolist()
+        first, stop = self.offsets[text_index : text_index + 2].tolist()
         if first == stop:
             return ""
         return "".join(self.text[self.starts[first] : self.starts[stop - 1] + self.lengths[stop - 1]].split())
@@ -124,37 +124,37 @@ class Splitter:
         """Return the starts, lengths, classes and sketch of the words in a piece that lies at `offset` in its text."""
         codes = code_points(f"{_MARGIN}{piece}{_MARGIN}")
         character_classes = classes().take(codes)
-        is_solid = character_classes != 0
+        is_not_space = character_classes != 0
         is_cut_before = np.zeros(len(codes), bool)
-        np.not_equal(is_solid[1:], is_solid[:-1], out=is_cut_before[1:])
+        np.not_equal(is_not_space[1:], is_not_space[:-1], out=is_cut_before[1:])
         self._cut_at_signs(codes, character_classes, is_cut_before)
         if self.suffixes:
             is_cut_before[[len(_MARGIN) + suffix.start() + 1 for suffix in self.suffixes.finditer(piece)]] = False
 
-        starts = np.flatnonzero(is_cut_before & is_solid)
-        stops = np.flatnonzero(is_cut_before[1:] & is_solid[:-1]) + 1
+        starts = np.flatnonzero(is_cut_before & is_not_space)
+        stops = np.flatnonzero(is_cut_before[1:] & is_not_space[:-1]) + 1
         word_classes = _classes_of_words(character_classes, starts, stops)
-        sketch = codes.astype(np.uint8).compress(is_solid).tobytes()
+        sketch = codes.astype(np.uint8).compress(is_not_space).tobytes()
         return starts + (offset - len(_MARGIN)), stops - starts, word_classes, sketch
 
     def _cut_at_signs(self, codes: Array, character_classes: Array, is_cut_before: Array) -> None:
         """Mark the further cuts that signs make."""
         signs = _Signs(codes, character_classes)
         between_letters = signs.is_alone & signs.follows(LETTER) & signs.precedes(LETTER)
-        is_own_word = np.where(signs.is_inside, signs.cuts_inside(), ~signs.leans_on_word())
+        is_own_word = np.where(signs.is_inside, signs.cuts_inside(), ~signs.attaches_to_word())
         is_own_word &= ~signs.ends_abbreviation()
         if not self.cuts_at_hyphens:
             is_own_word &= ~(between_letters & (signs.codes == ord("-")))
-        clings = signs.have(_CLINGS)
-        is_cut_before[signs.positions[is_own_word & ~(clings & signs.repeats_previous)]] = True
-        is_cut_before[signs.positions[is_own_word & ~(clings & signs.repeats_next)] + 1] = True
+        attaches = signs.have(_ATTACHES)
+        is_cut_before[signs.positions[is_own_word & ~(attaches & signs.repeats_previous)]] = True
+        is_cut_before[signs.positions[is_own_word & ~(attaches & signs.repeats_next)] + 1] = True
 
         apostrophes = signs.positions[between_letters & signs.have(_APOSTROPHE)]
         if self.apostrophe == "ends a word":
             is_cut_before[apostrophes + 1] = True
         elif self.apostrophe == "starts a word":
             is_negation = (codes[apostrophes - 1] == ord("n")) & (codes[apostrophes + 1] == ord("t"))
-            is_cut_before[apostrophes - is_negation] = True
+            is_cut_before[apostrophes - is_negation] = True  # For n't, the cut comes before the n.
 
 
 @dataclass(frozen=True)
@@ -225,12 +225,12 @@ class _Signs:
         is_repeated = self.repeats_previous | self.repeats_next
         return (cuts_if_alone & self.is_alone) | (cuts_if_repeated & is_repeated) | self.have(_ALWAYS_CUTS)
 
-    def leans_on_word(self) -> Array:
+    def attaches_to_word(self) -> Array:
         """Tell which signs at the edge of a word belong to it, as in .txt and --help. A closing full stop does not."""
         touches_word = (self._class_after_run != 0) | ((self._class_before_run != 0) & ~self._is_full_stop)
         is_hyphen = self.codes == ord("-")
         opens_option = is_hyphen & ((self._class_at(1 + self.repeats_next) & LETTER) != 0)
-        return (self.have(_CLINGS) & self.is_alone & touches_word) | opens_option
+        return (self.have(_ATTACHES) & self.is_alone & touches_word) | opens_option
 
     def ends_abbreviation(self) -> Array:
         """Tell which full stops belong to an initial, or to a title such as Mr, Dr, St or Mrs."""
