@@ -3,12 +3,14 @@
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
-from tests.support import FULL, build, job, manifest_of, needs, plan, texts_in, verify, write
+from tests.support import FULL, build, byte_ids, job, manifest_of, needs, plan, texts_in, verify, write
 from tests.transforms.planting import removed_in
 from tokprep import TokprepError
+from tokprep.sources import Tokens
 from tokprep.transforms import C4, Dedup, FinewebLines, GopherQuality, GopherRepetition
 from tokprep.transforms.ngram_bounds import DUPLICATE_SIZES, TOP_SIZES, NgramBounds
 from tokprep.transforms.splitter import Splitter
@@ -170,6 +172,20 @@ def test_the_words_are_those_of_spacy(text, spacy_words):
 def test_a_long_text_is_split_in_pieces_to_the_same_words():
     sentence = "Don't ask Dr. Lee (well-known)... "
     assert Splitter().split(sentence * 20_000) == Splitter().split(sentence) * 20_000
+
+
+@pytest.mark.parametrize("transform", [GopherRepetition(), FinewebLines()])
+def test_an_empty_document_among_stored_tokens_is_removed(transform):
+    text = " ".join(NOUNS) + "."
+    np.array(byte_ids([text, "", text]), np.uint16).tofile("a.bin")
+    folder = build(Tokens(path="a.bin", dtype="uint16"), transform=[transform])
+    assert texts_in(folder) == [text, text]
+    assert [line["rule"] for line in removed_in(folder)] == ["blank"]
+
+
+def test_c4_finds_its_phrases_in_any_case():
+    kept = "\n".join(FIVE_SENTENCES)
+    assert results([f"{kept}\nThis site uses COO\N{KELVIN SIGN}IES."], C4()) == [kept]
 
 
 def test_a_value_at_a_limit_passes():

@@ -8,9 +8,7 @@ import numpy as np
 from tokprep.settings import count
 from tokprep.transforms.characters import SENTENCE_ENDS
 from tokprep.transforms.documents import Documents
-from tokprep.transforms.rule_set import LanguageFile, Limit, Measures, Rule, RuleSet, count_copies
-
-_BLANK = "blank"  # The rule for a text of white space alone. It has no limit to set.
+from tokprep.transforms.rule_set import BLANK, LanguageFile, Limit, Measures, Rule, RuleSet, count_copies
 
 
 @dataclass(kw_only=True)
@@ -60,14 +58,8 @@ class FinewebLines(RuleSet):
         }
 
     def apply(self, documents: Documents) -> None:
-        documents.remove(np.flatnonzero([text.isspace() for text in documents.strings]), rules=_BLANK)
+        documents.remove(np.flatnonzero([not text or text.isspace() for text in documents.strings]), rules=BLANK)
         self._remove_failing(documents, map(self._measures, documents.strings))
-
-    def explain(self, match: int, rule: str) -> tuple[str, None]:
-        return ("it has only white space", None) if rule == _BLANK else super().explain(match, rule)
-
-    def advice(self, rule: str) -> str:
-        return "Check source.text_key." if rule == _BLANK else super().advice(rule)
 
     def _measures(self, text: str) -> Measures:
         all_lines = text.split("\n")

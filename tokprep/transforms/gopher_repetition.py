@@ -10,9 +10,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 
+import numpy as np
+
 from tokprep.transforms.documents import Documents
 from tokprep.transforms.ngram_bounds import DUPLICATE_SIZES, TOP_SIZES, NgramBounds
-from tokprep.transforms.rule_set import LanguageFile, Limit, Measures, Rule, RuleSet, count_copies
+from tokprep.transforms.rule_set import BLANK, LanguageFile, Limit, Measures, Rule, RuleSet, count_copies
 from tokprep.transforms.splitter import WordTable
 
 _PARAGRAPH_BREAK = re.compile(r"\n\n+")
@@ -88,6 +90,7 @@ class GopherRepetition(RuleSet):
         }
 
     def apply(self, documents: Documents) -> None:
+        documents.remove(np.flatnonzero([not text for text in documents.strings]), rules=BLANK)
         self._remove_failing(documents, self._all_measures(documents))
 
     def _all_measures(self, documents: Documents) -> Iterator[Measures]:

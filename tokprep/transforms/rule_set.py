@@ -30,6 +30,9 @@ Limit = float | Literal["auto"] | None
 Measures = Iterable[tuple[str, float]]
 """A document's value for each rule, in order. A rule that it is known to pass may be left out."""
 
+BLANK = "blank"
+"""The rule for a text that has nothing to measure. It has no limit to set. Only a source of tokens has empty texts."""
+
 _FILE_NAME = re.compile(r"(?P<language>[a-z]{3})_(?P<script>[A-Z][a-z]{3})\.ya?ml")
 _MAX_FILE_BYTES = 1 << 20
 _LANGUAGE_FILES = "https://github.com/huggingface/fineweb-2/tree/main/configs"
@@ -127,10 +130,14 @@ class RuleSet(Transform):
         return self._warnings
 
     def explain(self, match: int, rule: str) -> tuple[str, None]:
+        if rule == BLANK:
+            return "it has only white space", None
         value = float(np.uint64(match).view(np.float64))
         return f"{self.rules[rule].quantity}: {value:.6g}, against {rule}={self._limit_of[rule]:g}", None
 
     def advice(self, rule: str) -> str:
+        if rule == BLANK:
+            return "Check source.text_key."
         return (
             f"These rules are made for web prose in {'one language' if self.limits else 'English'}. If the text is of "
             f"another kind, set {self.key(rule)}={'null' if rule in self.rules else 'false'}, or leave "
