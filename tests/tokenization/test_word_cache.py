@@ -2,6 +2,7 @@
 
 import json
 import random
+import string
 import tracemalloc
 from functools import cache
 
@@ -13,7 +14,7 @@ from tokenizers.pre_tokenizers import ByteLevel, Metaspace, Punctuation, Sequenc
 from transformers import PreTrainedTokenizerFast
 
 from tests.chat.talk import chat, conversations, masked_in, plain_tokenizer, records
-from tests.support import auto_ids, build, flat, ids_in, manifest_of, slow, write
+from tests.support import auto, auto_ids, build, flat, ids_in, manifest_of, slow, write
 from tests.tokenization.made import SAMPLE, byte_level
 from tests.tokenization.test_shapes import resolved
 from tokprep import TokprepError
@@ -64,6 +65,27 @@ def test_awkward_texts_get_the_ids_of_auto_tokenizer(name, special_text):
     texts = awkward_texts(3000)
     expected = auto_ids(name, texts, eos=False, split_special_tokens=special_text == "text")
     assert encode_in_chunks(encoder, texts) == expected
+
+
+@slow
+@pytest.mark.parametrize(
+    "added",
+    [
+        [],
+        ["a-b", AddedToken("x\N{GREEK QUESTION MARK}y", normalized=True)],  # The second is matched as x;y.
+        [AddedToken("cat", single_word=True)],
+    ],
+)
+def test_cuts_at_punctuation_change_no_id_of_a_tokenizer_like_bert(added, tmp_path):
+    backend = tokenizers.Tokenizer.from_str(auto(BERT).backend_tokenizer.to_str())
+    backend.add_tokens(added)
+    backend.encode_special_tokens = True
+    encoder = Encoder(resolved(backend, tmp_path / "saved"))
+    assert encoder.engine_name == WORD_CACHE, encoder.why_slow
+    generator = random.Random(0)
+    fragments = [*FRAGMENTS, *string.punctuation, "\u0338", *["a-b", "x;y", "cat_"] * 3]
+    texts = ["".join(generator.choices(fragments, k=12)) for _ in range(3000)]
+    assert encode_in_chunks(encoder, texts) == [backend.encode(text, add_special_tokens=False).ids for text in texts]
 
 
 @cache
@@ -159,7 +181,7 @@ def test_the_probes_catch_what_the_shape_check_lets_through(monkeypatch, tmp_pat
 
 
 def test_the_audit_stops_a_job_whose_words_are_cut_wrongly(monkeypatch):
-    monkeypatch.setattr(word_cache, "_at_white_space", lambda text: text == ord("e"))
+    monkeypatch.setattr(word_cache, "punctuation_that_starts_words", lambda spec: "e")
     with pytest.raises(TokprepError, match="word cache and the reference engine disagree"):
         build(write("a.jsonl", SAMPLE), tokenizer=Tokenizer(name=T5))
 

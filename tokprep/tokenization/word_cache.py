@@ -1,11 +1,11 @@
 """A fast engine for tokenizers that encode each word by itself, as most Unigram and WordPiece tokenizers do.
 
 It cuts texts into words, has the reference engine encode each distinct word once, and remembers the ids. A *word* here
-starts with the white space before it, so the reference engine sees it as it stands in the text. `word_shapes.py`
-says which tokenizers allow this. The ids are right only behind the guards of `Encoder`.
+starts with the white space or sign before it, so the reference engine sees it as it stands in the text.
+`word_shapes.py` says which tokenizers allow this. The ids are right only behind the guards of `Encoder`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ from tokprep.tokenization.engines import ReferenceEngine, definition, parse_exce
 from tokprep.tokenization.fast import CACHE_BYTES, FastResult
 from tokprep.tokenization.resolved import Resolved
 from tokprep.tokenization.word_encoder import EncodedWords, WordEncoder
-from tokprep.tokenization.word_shapes import drops_white_space
+from tokprep.tokenization.word_shapes import drops_white_space, punctuation_that_starts_words
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -28,6 +28,9 @@ _UNKNOWN = -1
 _SPACE = ord(" ")
 _DELETE = 0x7F
 
+_FindCuts = Callable[[bytes], Array]
+"""Given UTF-8, mark each byte at which a word starts."""
+
 
 class WordCache:
     """Encodes texts word by word, with a cache in front of the reference engine.
@@ -38,7 +41,10 @@ class WordCache:
     def __init__(self, resolved: Resolved, cache_bytes: int = CACHE_BYTES) -> None:
         spec = parse_except_merges(definition(resolved))
         self._encoder = WordEncoder(ReferenceEngine(resolved, trust_remote_code=False), spec, resolved.facts.size)
-        self._find_cuts = _at_white_space if drops_white_space(spec["pre_tokenizer"]) else _at_first_spaces
+        self._find_cuts: _FindCuts = _at_first_spaces
+        if drops_white_space(spec["pre_tokenizer"]):
+            # Such a tokenizer ends a word at every space and line feed. Cuts at signs too leave fewer distinct words.
+            self._find_cuts = _at_any_of(" \n" + punctuation_that_starts_words(spec))
         self._cache_bytes = cache_bytes
         self._known = _KnownWords()
 
@@ -46,7 +52,7 @@ class WordCache:
         """Encode texts, none of which may be empty."""
         joined = b"".join(texts)
         text_edges = np.cumsum([0, *map(len, texts)])
-        is_word_edge = np.append(self._find_cuts(np.frombuffer(joined, np.uint8)), True)
+        is_word_edge = np.append(self._find_cuts(joined), True)
         is_word_edge[text_edges] = True
         word_edges = np.flatnonzero(is_word_edge)  # These are byte offsets. `id_edges` has the same edges in `ids`.
 
@@ -107,18 +113,20 @@ class _KnownWords:
         return np.frombuffer(ids, np.uint32, edges[-1]), edges
 
 
-def _at_white_space(text: Array) -> Array:
-    """Mark each space and line feed. A tokenizer that drops white space ends a word at every one."""
-    return (text == _SPACE) | (text == ord("\n"))
+def _at_any_of(characters: str) -> _FindCuts:
+    """Return a function that marks each of some ASCII characters."""
+    table = bytes(chr(byte) in characters for byte in range(256))
+    return lambda text: np.frombuffer(text.translate(table), bool)
 
 
-def _at_first_spaces(text: Array) -> Array:
+def _at_first_spaces(text: bytes) -> Array:
     """Mark each space that follows neither a space nor a control character.
 
     A tokenizer that keeps white space may shorten a run of it, or make one token of it. So a run has to stay whole.
     """
-    previous = np.roll(text, 1)
-    return (text == _SPACE) & (previous > _SPACE) & (previous != _DELETE)
+    current = np.frombuffer(text, np.uint8)
+    previous = np.roll(current, 1)
+    return (current == _SPACE) & (previous > _SPACE) & (previous != _DELETE)
 
 
 def _binary_array(data: bytes | bytearray, edges: Array) -> "pa.Array":

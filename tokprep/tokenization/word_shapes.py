@@ -4,6 +4,7 @@ Like `shapes.py`, this lists the steps that are allowed, and refuses any other.
 """
 
 import json
+import string
 
 from tokprep.tokenization.shapes import Spec, explain_unknown_steps, steps_of
 
@@ -32,9 +33,7 @@ def why_not_word_by_word(spec: Spec, split_special_tokens: bool) -> str | None:
     added_tokens = spec["added_tokens"]
     if any(token["rstrip"] and not (token["special"] and split_special_tokens) for token in added_tokens):
         return "it has an added token with rstrip"
-    contents = [token["content"] for token in added_tokens]
-    contents += _normalize([token["content"] for token in added_tokens if token["normalized"]], spec["normalizer"])
-    if any(map(_has_white_space, contents)):
+    if any(map(_has_white_space, _added_contents(spec))):
         return "it has an added token with white space"
     return None
 
@@ -42,6 +41,22 @@ def why_not_word_by_word(spec: Spec, split_special_tokens: bool) -> str | None:
 def drops_white_space(pre_tokenizer: Spec | None) -> bool:
     """Tell whether a tokenizer's first step splits a text at all white space and drops that, as BERT's and T5's do."""
     return any(step["type"] in _SPLITS_THAT_DROP_WHITE_SPACE for step in steps_of(pre_tokenizer)[:1])
+
+
+def punctuation_that_starts_words(spec: Spec) -> str:
+    """Return the ASCII signs before which a tokenizer always splits a text, as BERT's does. For most, there are none.
+
+    A sign that occurs in an added token is left out, as such a token is matched before the text is split.
+    """
+    is_like_bert = (
+        [step["type"] for step in steps_of(spec["pre_tokenizer"])] == ["BertPreTokenizer"]
+        and all(step["type"] == "BertNormalizer" for step in steps_of(spec["normalizer"]))
+        and not any(token["single_word"] for token in spec["added_tokens"])  # Such a token looks at the next sign.
+    )
+    if not is_like_bert:
+        return ""
+    in_added_tokens = set("".join(_added_contents(spec)))
+    return "".join(sign for sign in string.punctuation if sign not in in_added_tokens)
 
 
 def characters_of_marked_words(spec: Spec) -> str:
@@ -63,6 +78,13 @@ def characters_of_marked_words(spec: Spec) -> str:
     characters = [char for char in map(chr, range(ord("!"), ord("~") + 1)) if char not in start_added_tokens]
     normalized = _normalize(characters, spec["normalizer"])
     return "".join(char for char, result in zip(characters, normalized, strict=True) if result in (char, char.lower()))
+
+
+def _added_contents(spec: Spec) -> list[str]:
+    """Return the texts of the added tokens, and also the normalized texts of those that are matched in that form."""
+    tokens = spec["added_tokens"]
+    normalized = _normalize([token["content"] for token in tokens if token["normalized"]], spec["normalizer"])
+    return [token["content"] for token in tokens] + normalized
 
 
 def _splits_before_spaces(step: Spec) -> bool:
