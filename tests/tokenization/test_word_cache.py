@@ -190,6 +190,7 @@ def test_known_words_are_not_encoded_again(monkeypatch):
     engine = WordCache(Tokenizer(name=T5).resolve())
     engine.encode([b"so the tide comes in"])
     monkeypatch.delattr(ReferenceEngine, "encode_each")
+    monkeypatch.delattr(ReferenceEngine, "encode_pieces")
     assert (
         engine.encode([b"so in comes the tide"]).ids[:-1].tolist()
         == auto_ids(T5, ["so in comes the tide"], eos=False)[0]

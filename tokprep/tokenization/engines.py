@@ -56,6 +56,11 @@ class ReferenceEngine:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)  # It tracks no offsets.
         return [encoding.ids for encoding in encodings]
 
+    def encode_pieces(self, pieces: list[str]) -> list[list[int]]:
+        """Return the ids of each piece from the tokenizer's model alone, which neither normalizes nor splits it."""
+        tokenize = self._backend.model.tokenize
+        return [[token.id for token in tokenize(piece)] for piece in pieces]
+
     def offsets(self, text: str) -> list[tuple[int, int]]:
         """Return where each token of a text starts and ends, in characters."""
         if not self._facts.runs_transformers:

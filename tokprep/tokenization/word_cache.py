@@ -40,7 +40,7 @@ class WordCache:
 
     def __init__(self, resolved: Resolved, cache_bytes: int = CACHE_BYTES) -> None:
         spec = parse_except_merges(definition(resolved))
-        self._encoder = WordEncoder(ReferenceEngine(resolved, trust_remote_code=False), spec, resolved.facts.size)
+        self._encoder = WordEncoder(ReferenceEngine(resolved, trust_remote_code=False), spec)
         self._find_cuts: _FindCuts = _at_first_spaces
         if drops_white_space(spec["pre_tokenizer"]):
             # Such a tokenizer ends a word at every space and line feed. Cuts at signs too leave fewer distinct words.
@@ -71,8 +71,8 @@ class WordCache:
         """Return the number in the cache of each of some distinct words. Those that it lacks are encoded and added."""
         numbers = self._known.numbers_of(words)
         unknown = np.flatnonzero(numbers == _UNKNOWN)
-        is_marked = np.array([bool(self._encoder.is_marked(words[index])) for index in unknown.tolist()], bool)
-        groups = [(unknown[is_marked], self._encoder.encode_marked), (unknown[~is_marked], self._encoder.encode)]
+        is_plain = np.array([bool(self._encoder.is_plain(words[index])) for index in unknown.tolist()], bool)
+        groups = [(unknown[is_plain], self._encoder.encode_plain), (unknown[~is_plain], self._encoder.encode)]
         for group, encode in groups:
             for start in range(0, len(group), _WORDS_PER_CALL):
                 indexes = group[start : start + _WORDS_PER_CALL]

@@ -1,7 +1,7 @@
 """Has the reference engine encode the words that the word cache lacks. That is most of the cache's time.
 
-A text for each word would take twice as long as one text of many words. The difficulty is to tell, in the ids of such a
-text, where each word's ids are. There are two ways, and each notices when it fails.
+Passing each word through all of the tokenizer's steps is slow. There are two quicker ways. A word that no step would
+change goes straight to the model. Other words go into one text, with a separator that shows where each one ends.
 """
 
 import re
@@ -14,7 +14,7 @@ import numpy as np
 from tokprep.tables import Array
 from tokprep.tokenization.engines import ReferenceEngine
 from tokprep.tokenization.shapes import Spec
-from tokprep.tokenization.word_shapes import SPACE_MARK, characters_of_marked_words, drops_white_space
+from tokprep.tokenization.word_shapes import SPACE_MARK, characters_of_plain_words, drops_white_space
 
 
 class EncodedWords(NamedTuple):
@@ -22,6 +22,10 @@ class EncodedWords(NamedTuple):
 
     ids: Array
     ends: Array
+
+    @classmethod
+    def of(cls, word_ids: list[list[int]]) -> "EncodedWords":
+        return cls(np.fromiter(chain.from_iterable(word_ids), np.uint32), np.cumsum(list(map(len, word_ids))))
 
 
 class _Separator(NamedTuple):
@@ -35,43 +39,33 @@ class WordEncoder:
     """Gives each of some words the ids that it has as a text of its own.
 
     Attributes:
-        is_marked: Tells whether a word's first token is sure to start with the space mark, as `▁sea` does.
+        is_plain: Tells whether a word reaches the tokenizer's model as it is, but for a mark in place of its space.
     """
 
-    def __init__(self, reference: ReferenceEngine, spec: Spec, vocabulary_size: int) -> None:
+    def __init__(self, reference: ReferenceEngine, spec: Spec) -> None:
         self._reference = reference
         ignores_spacing = drops_white_space(spec["pre_tokenizer"])
         self._separator = self._find_separator() if ignores_spacing else None
-        self._has_mark = np.zeros(vocabulary_size, bool)
         pattern = "(?!)"  # It never matches.
-        if characters := characters_of_marked_words(spec):
+        if characters := characters_of_plain_words(spec):
             leading_space = "[ \n]" if ignores_spacing else " "
             pattern = f"{leading_space}[{re.escape(characters)}]+"
-            vocabulary = spec["model"]["vocab"]
-            self._has_mark[: len(vocabulary)] = [token.startswith(SPACE_MARK) for token, _score in vocabulary]
-        self.is_marked = re.compile(pattern.encode()).fullmatch
+        self.is_plain = re.compile(pattern.encode()).fullmatch
 
-    def encode_marked(self, words: list[bytes]) -> EncodedWords:
-        """Encode words for which `is_marked` holds. If there are no more marks than words, each mark starts one."""
-        ids = self._encode(b"".join(words))
-        starts = np.flatnonzero(self._has_mark[ids])
-        if len(starts) != len(words):
-            return self.encode(words)
-        return EncodedWords(ids, np.append(starts[1:], len(ids)))
+    def encode_plain(self, words: list[bytes]) -> EncodedWords:
+        """Encode words for which `is_plain` holds. They go straight to the model."""
+        return EncodedWords.of(self._reference.encode_pieces([SPACE_MARK + word[1:].decode() for word in words]))
 
     def encode(self, words: list[bytes]) -> EncodedWords:
         """Encode any words. If the tokenizer allows it, they go into one text with a separator after each."""
         if self._separator:
-            ids = self._encode(self._separator.text.join([*words, b""]))
+            text = self._separator.text.join([*words, b""]).decode()
+            ids = np.array(self._reference.encode_one(text), np.uint32)
             is_separator = ids == self._separator.token_id
             separators = np.flatnonzero(is_separator)
             if len(separators) == len(words):  # Otherwise one of the words has the separator's token.
                 return EncodedWords(ids[~is_separator], separators - np.arange(len(words)))
-        word_ids = self._reference.encode_each([word.decode() for word in words])
-        return EncodedWords(np.fromiter(chain.from_iterable(word_ids), np.uint32), np.cumsum(list(map(len, word_ids))))
-
-    def _encode(self, text: bytes) -> Array:
-        return np.array(self._reference.encode_one(text.decode()), np.uint32)
+        return EncodedWords.of(self._reference.encode_each([word.decode() for word in words]))
 
     def _find_separator(self) -> _Separator | None:
         """Return the pair of letters that has the highest id, as vocabularies list their rare tokens last."""

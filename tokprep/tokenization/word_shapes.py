@@ -59,25 +59,24 @@ def punctuation_that_starts_words(spec: Spec) -> str:
     return "".join(sign for sign in string.punctuation if sign not in in_added_tokens)
 
 
-def characters_of_marked_words(spec: Spec) -> str:
-    """Return ASCII characters such that the first token of any word made of them starts with `SPACE_MARK`.
+def characters_of_plain_words(spec: Spec) -> str:
+    """Return ASCII characters such that a word made of them reaches the model whole and unchanged, after `SPACE_MARK`.
 
     It is for a tokenizer that the word cache takes. For most of those that are not like T5's, it returns none.
     """
     steps = steps_of(spec["pre_tokenizer"])
     is_like_t5 = (
         spec["model"]["type"] == "Unigram"
-        and any(token == SPACE_MARK for token, _score in spec["model"]["vocab"])
         and all(step["type"] == "WhitespaceSplit" for step in steps[:-1])
         and (steps[-1].get("replacement"), steps[-1].get("prepend_scheme")) == (SPACE_MARK, "always")
     )
-    may_remove_words = any("String" in step.get("pattern", ()) for step in steps_of(spec["normalizer"]))
-    if not is_like_t5 or may_remove_words or any(token["normalized"] for token in spec["added_tokens"]):
+    may_change_words = any("String" in step.get("pattern", ()) for step in steps_of(spec["normalizer"]))
+    if not is_like_t5 or may_change_words or any(token["normalized"] for token in spec["added_tokens"]):
         return ""
-    start_added_tokens = {token["content"][:1] for token in spec["added_tokens"]}  # Those tokens have no mark.
+    start_added_tokens = {token["content"][:1] for token in spec["added_tokens"]}  # Those never reach the model.
     characters = [char for char in map(chr, range(ord("!"), ord("~") + 1)) if char not in start_added_tokens]
     normalized = _normalize(characters, spec["normalizer"])
-    return "".join(char for char, result in zip(characters, normalized, strict=True) if result in (char, char.lower()))
+    return "".join(char for char, result in zip(characters, normalized, strict=True) if result == char)
 
 
 def _added_contents(spec: Spec) -> list[str]:
