@@ -126,10 +126,10 @@ def two_sources(small_epochs=1):
 @pytest.mark.parametrize("shard_tokens", [1000, 100_000])
 def test_either_advice_for_a_source_that_runs_out_works_as_typed(shard_tokens):
     settings = {"shard_tokens": shard_tokens}
-    with pytest.raises(TokprepError, match=r"small runs out.*max_epochs:(\d+).*set max_tokens=(\d+)") as refusal:
+    with pytest.raises(TokprepError, match=r"small runs out.*max_epochs=(\d+).*set max_tokens=(\d+)") as refusal:
         build(two_sources(), max_tokens=20_000, **settings)
     epochs, limit = (
-        int(str(refusal.value).split(key)[1].split()[0].rstrip(".")) for key in ("max_epochs:", "max_tokens=")
+        int(str(refusal.value).split(key)[1].split()[0].rstrip(".,")) for key in ("max_epochs=", "max_tokens=")
     )
     assert Path("out").exists() == (shard_tokens == 1000)  # Without a shard, nothing is left.
     if shard_tokens == 1000:
