@@ -3,6 +3,7 @@
 `building` works on it. Of `pipeline`, only the set-up in `setup.py` sees it.
 """
 
+import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from tokprep.chat.rendering import Renderer
 from tokprep.chat.template import ChatSettings
-from tokprep.inputs import Input, Records, Source, Unit
+from tokprep.inputs import Records, Source, Unit
 from tokprep.jobspec.partitions import Partitioning, PartitionPlan
 from tokprep.jobspec.settings import (
     Spec,
@@ -196,7 +197,10 @@ class ResolvedJob:
         """Return a name for each input's subset of the corpus: its source in a mix, or else its top folder."""
         if isinstance(self.spec.source, Mix):
             return [source.name for source in self.sources for _ in range(source.first, source.stop)]
-        return list(map(_top_folder, self.plan.inputs))
+        return [
+            posixpath.dirname(file.name).partition("/")[0] or posixpath.basename(posixpath.dirname(file.path))
+            for file in self.plan.inputs
+        ]
 
     def _id_transforms(self) -> list[IdTransform]:
         """Return the built-in transforms that run on each chunk's ids, in their order."""
@@ -247,16 +251,3 @@ class ResolvedJob:
 def _source_numbers(chosen: Sequence[str] | None, names: Sequence[str]) -> frozenset[int]:
     """Return the numbers of the sources that a transform's `sources` names. None stands for all."""
     return frozenset(number for number, name in enumerate(names) if chosen is None or name in chosen)
-
-
-def _top_folder(file: Input) -> str:
-    """Return the first folder in a file's name, or else the folder that holds the file.
-
-    >>> [_top_folder(Input(path="/d/web/en/a.txt", name=name, size=1)) for name in ("web/en/a.txt", "a.txt")]
-    ['web', 'en']
-    """
-    top, slash, _ = file.name.partition("/")
-    if top and slash:
-        return top
-    folder, _, _ = file.path.rpartition("/")
-    return folder.rstrip("/").rpartition("/")[2]

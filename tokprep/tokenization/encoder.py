@@ -86,12 +86,17 @@ class Encoder:
         if not texts:
             return Batch(np.empty(0, self.id_type), table)
         joined = _END.join([*texts, b""])
-        table["special_text"][_documents_at(self._special_tokens.find(joined), texts)] = True
+        text_ends = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)) + len(_END))
+
+        def documents_at(positions: Array) -> Array:
+            return np.searchsorted(text_ends, positions, "right")
+
+        table["special_text"][documents_at(self._special_tokens.find(joined))] = True
         if self.why_slow:
             ids, lengths = self._reference.encode(texts)
         else:
             ids, lengths, failed = self._fast.encode(texts, joined)
-            with_mismatches = _documents_at(self._mismatched_characters.find(joined), texts)
+            with_mismatches = documents_at(self._mismatched_characters.find(joined))
             for_reference = {*failed.tolist(), *with_mismatches.tolist()}
             self._audit(texts, ids, lengths, [document for document in audit if document not in for_reference])
             if for_reference:
@@ -166,14 +171,6 @@ class Encoder:
             ids[slots] = facts.bos_id
             return np.roll(ids, 1)  # Each slot serves the next document, and the last one serves the first.
         return np.delete(ids, slots)
-
-
-def _documents_at(positions: Array, texts: Sequence[bytes]) -> Array:
-    """Return the index of the text in which each position lies, once the texts are joined with their ends."""
-    if not len(positions):
-        return positions
-    text_ends = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)) + len(_END))
-    return np.searchsorted(text_ends, positions, "right")
 
 
 class CharacterScanner:
