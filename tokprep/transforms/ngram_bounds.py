@@ -40,7 +40,7 @@ class NgramBounds:
         self.max_characters: dict[int, list[float]] = {
             size: bounds.tolist() for size, bounds in [*self._top_bounds(), *self._duplicate_bounds()]
         }
-        """For each size of n-gram and each text, the most characters that the rule of that size can count."""
+        """Upper bounds on the characters in repeated n-grams, indexed by the size of n-gram and then by the text."""
 
     def repeated(self, size: int, text_index: int) -> Iterator[tuple[int, str]]:
         """Yield in order the n-grams that may occur twice in one text, each as its index and its joined words."""
