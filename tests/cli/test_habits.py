@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tests.support import cli, contents, make_texts, slow, texts_in, write
@@ -40,3 +41,19 @@ def test_a_config_that_cannot_run_gets_a_hint_that_works():
     assert len(texts_in("out")) == 2
     assert "run with reproduce=out." in cli("--config-path", "out", ok=False).stderr
     assert contents(Job.from_overrides(["reproduce=out", "output_dir=again"]).run().folder) == contents("out")
+
+
+@slow
+@pytest.mark.parametrize(("limits", "outputs"), [("1", {"1": 1}), ("1,2", {"1": 1, "2": 2})])
+def test_an_experiment_of_ones_own_can_ask_for_a_sweep(limits, outputs):
+    write("mine/experiment/swept.yaml", b"# @package _global_\nhydra:\n  mode: MULTIRUN\n")
+    own_experiment = (f"hydra.searchpath=[{Path('mine').absolute()}]", "experiment=swept")
+    cli(*own_experiment, "tokenizer=bytes", f"max_docs={limits}", "output_dir=out/${max_docs}")
+    assert {folder.name: len(texts_in(folder)) for folder in Path("out").iterdir()} == outputs
+    assert Path("outputs/logs").exists()  # Only a sweep has logs.
+
+
+def test_a_single_job_follows_hydras_own_keys():
+    cli("tokenizer=bytes", "output_dir=out", "hydra.run.dir=run", "hydra.job.chdir=true", "hydra.output_subdir=saved")
+    assert Path("run/out/manifest.json").exists()
+    assert "tokenizer=bytes" in Path("run/saved/overrides.yaml").read_text()

@@ -1,8 +1,8 @@
 """The command line.
 
-`main` prepares the process and starts Hydra, with the arguments that `flags` has rewritten. Hydra calls `task` for each
-job, by way of `sweep` if there are several. `launch`, `slurm` and `waiting` run a sweep as tasks in other processes.
-`summary` and `views` format what is printed. `help` answers `--help` from keys.toml, without Hydra.
+`main` prepares the process, and `entry` starts Hydra with the arguments that `flags` has rewritten. Hydra calls `task`
+for each job, by way of `sweep` if there are several. `launch`, `slurm` and `waiting` run a sweep as tasks in other
+processes. `summary` and `views` format what is printed. `help` answers `--help` from keys.toml, without Hydra.
 """
 
 import gc
@@ -67,7 +67,9 @@ def _run_jobs() -> None:
     log.addFilter(_RepeatedWarningFilter())
     signal.signal(signal.SIGTERM, _raise_terminated)
     try:
-        _run_hydra()
+        from tokprep.cli.entry import run_command  # This takes long enough for a Ctrl-C to come.
+
+        run_command()
     except KeyboardInterrupt as interrupt:
         notes = getattr(interrupt, "__notes__", ["Stopped. Run the same command to go on."])
         print("", *notes, sep="\n", file=sys.stderr)
@@ -79,24 +81,3 @@ def _run_jobs() -> None:
 
 def _raise_terminated(*_: object) -> NoReturn:
     raise _Terminated
-
-
-def _run_hydra() -> None:
-    import argparse
-
-    import hydra
-    from hydra.errors import HydraException
-    from omegaconf.errors import OmegaConfBaseException
-
-    from tokprep.cli.flags import for_hydra
-    from tokprep.cli.task import run_job
-    from tokprep.config.mistakes import explain
-
-    if sys.version_info >= (3, 14):  # Its argparse checks help texts, and Hydra 1.3 has one that is no string.
-        argparse.ArgumentParser._check_help = lambda self, action: None
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and does not print them itself.
-    try:
-        sys.argv[1:] = for_hydra(sys.argv[1:])
-        hydra.main(str(CONF), "config", version_base="1.3")(run_job)()
-    except (HydraException, OmegaConfBaseException, OSError) as error:
-        raise explain(error) from error
