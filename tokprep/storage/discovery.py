@@ -92,8 +92,7 @@ def list_paths(
     listing = builder.finish()
 
     # An archive may hold the split among its members, which are not known until it is read.
-    has_archives = any(archive_type(file.name) for file in listing.inputs)
-    if split != "train" and not has_archives and not builder.has_the_split:
+    if split != "train" and not builder.has_the_split and not any(archive_type(file.name) for file in listing.inputs):
         raise no_such_split(split, few(paths, 3))
     return listing
 
