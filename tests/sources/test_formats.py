@@ -113,6 +113,13 @@ def test_variation_gives_the_same_texts(name):
     assert texts_in(build(write(name, VARIANTS[name]))) == TEXTS
 
 
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
+def test_a_word_where_a_tar_has_its_mark_is_text(name):
+    text = "-" * 256 + "mustard"
+    content = gzip.compress(text.encode()) if name.endswith(".gz") else text.encode()
+    assert texts_in(build(write(name, content))) == [text]
+
+
 @slow
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
 def test_a_record_of_many_megabytes(name):

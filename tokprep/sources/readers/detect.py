@@ -27,6 +27,7 @@ _ARROW_FILE_MAGIC = b"ARROW1"
 _ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
 _COLUMNAR_MAGICS = (_PARQUET_MAGIC, _ARROW_FILE_MAGIC, _ARROW_STREAM_MAGIC)
 _ZIP_MAGIC = b"PK\x03\x04"
+_TAR_MAGICS = (b"ustar\0", b"ustar  \0")  # POSIX's and GNU's. Without the NUL, a text's "mustard" would match.
 _WEB_PAGE = re.compile(rb"(?i)\s*<(!doctype html|html[\s>]|\?xml[^>]*>\s*<error>)")
 _WET_RECORD = re.compile(rb"(?im)^WARC-Type: *conversion")
 _MUCH_IS_LOST = (
@@ -183,7 +184,7 @@ def _problem_with(head: bytes, file_format: str | None, options: ReadOptions) ->
         return (
             "this is a web page, probably an error from a failed download (if it is the data, set source.format=text)"
         )
-    is_tar = head[257:262] == b"ustar"
+    is_tar = head.startswith(_TAR_MAGICS, 257)
     if is_tar or (head.startswith((*_COLUMNAR_MAGICS, _ZIP_MAGIC)) and file_format != "text"):
         return "this is an archive not named .zip or .tar, or a compressed Parquet or Arrow file; rename or unpack it"
     if head.startswith(b"WARC/") and file_format not in ("text", "wet"):
