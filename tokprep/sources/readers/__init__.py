@@ -14,7 +14,7 @@ from typing import IO
 
 from tokprep.inputs import Input, Records, Unit
 from tokprep.sources.options import ReadOptions
-from tokprep.sources.readers.detect import ALONE, read_file
+from tokprep.sources.readers.detect import ALONE, read_file, read_small_json_lines
 from tokprep.sources.readers.raw import ParsedBatches
 from tokprep.storage.file_names import archive_type, is_compressed
 from tokprep.storage.input_files import check_unchanged, vanished
@@ -77,8 +77,9 @@ def ranges_of(unit: Unit, options: ReadOptions) -> FindRanges:
 
 
 def _read(file: IO[bytes], unit: Unit, options: ReadOptions) -> Iterator[Records]:
-    is_archive = archive_type(unit.input.name) and unit.input.size > 0
-    if not is_archive:
+    if records := read_small_json_lines(file, unit, options):
+        yield records
+    elif not archive_type(unit.input.name) or unit.input.size == 0:
         yield from read_file(file, unit, options)
     elif unit.start == 0:
         from tokprep.sources.readers import archives

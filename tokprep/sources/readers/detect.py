@@ -5,16 +5,18 @@ Parquet, Arrow, compression and byte order marks are recognised by content. The 
 first bytes, and `file_format` is None if neither the name nor the setting gives a format.
 """
 
+import io
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import IO, NamedTuple
 
-from tokprep.inputs import Damage, Note, Records, Unit
+from tokprep.inputs import Damage, Input, Note, Records, Unit
 from tokprep.sources.fields import JOINED
 from tokprep.sources.options import ReadOptions
 from tokprep.sources.readers import csv, json_arrays, jsonl, text
 from tokprep.sources.readers.collector import with_warnings
+from tokprep.sources.readers.json_bulk import read_in_bulk
 from tokprep.storage import streams
 from tokprep.storage.streams import HEAD_BYTES, ByteStream
 from tokprep.tables import Status
@@ -22,6 +24,7 @@ from tokprep.tables import Status
 ALONE = "alone"
 """The `detail` of an input whose source has so few files that each has to keep several workers busy."""
 
+_SMALL_FILE_BYTES = 256 << 10
 _PARQUET_MAGIC = b"PAR1"
 _ARROW_FILE_MAGIC = b"ARROW1"
 _ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
@@ -52,6 +55,30 @@ _FORMATS = {
     "wet": _Format("WET", {"text_key", "join", "encoding"}),
     "text": _Format("plain text", {"encoding", "document_per", "separator"}),
 }
+
+
+def read_small_json_lines(file: IO[bytes], unit: Unit, options: ReadOptions) -> Records | None:
+    """Return the one batch of a small local file in which each line has a text. For any other file, return None.
+
+    `read_file` gives the same records, but spends longer on recognising such a file than on parsing it.
+    """
+    size = unit.input.size
+    is_small = unit.start == 0 and 0 < size <= min(unit.end, _SMALL_FILE_BYTES, options.fields.max_bytes)
+    if not is_small or unit.input.is_remote or not _expects_plain_json(unit.input, options):
+        return None
+    lines = io.BytesIO(file.read(size)).readlines()
+    records = read_in_bulk(lines, range(1, len(lines) + 1), options.fields, "line")
+    if records is None:
+        file.seek(0)
+        return None
+    records.position = size
+    records.from_unit_start = True
+    return records
+
+
+def _expects_plain_json(file: Input, options: ReadOptions) -> bool:
+    """Tell whether a file should be JSON, with no setting that changes how it is read or that causes a warning."""
+    return options.format_of(file) == "json" and {"text_key", "join"}.issuperset(options.changed_keys)
 
 
 def read_file(file: IO[bytes], unit: Unit, options: ReadOptions) -> Iterator[Records]:

@@ -19,6 +19,7 @@ from tokprep.inputs import Damage, Records
 from tokprep.sources.fields import Fields
 from tokprep.sources.readers import jsonl
 from tokprep.sources.readers.collector import Collector
+from tokprep.sources.readers.json_bulk import read_in_bulk
 from tokprep.sources.readers.raw import RawRecords
 from tokprep.storage.nesting import MAX_JSON_DEPTH, any_json_too_deep, room_to_recurse
 from tokprep.storage.streams import ByteStream
@@ -67,7 +68,7 @@ class RawItems(RawRecords):
 
     def _documents(self) -> Records:
         assert self.numbers
-        records = jsonl.read_in_bulk(self.texts, self.numbers, self.fields, self.noun)
+        records = read_in_bulk(self.texts, self.numbers, self.fields, self.noun)
         if records is not None:
             return records
         collector = Collector(self.fields, self.noun, jsonl.explain_layout if self.may_be_wrapper else None)

@@ -2,26 +2,26 @@
 
 The reader only cuts a file into `RawLines`, so that another process can parse them.
 
-A batch of lines is first tried in bulk, by `read_in_bulk`, which builds only the text of each record. If any record
+A batch of lines is first tried in bulk, by `json_bulk.py`, which takes only the text of each record. If any record
 needs more than that, all of the batch's records go through `parse_and_add`, one at a time.
 """
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, TypedDict
+from typing import Any
 
 import msgspec
 
 from tokprep.errors import few, visible
-from tokprep.inputs import Note, Records
+from tokprep.inputs import Records
 from tokprep.sources.fields import Fields, Unreadable, is_conversation
-from tokprep.sources.readers.collector import Collector, add_kept_fields, damaged_records
+from tokprep.sources.readers.collector import Collector, damaged_records
+from tokprep.sources.readers.json_bulk import read_in_bulk
 from tokprep.sources.readers.raw import RawRecords
 from tokprep.storage import streams
-from tokprep.storage.nesting import any_json_too_deep, is_json_too_deep, room_to_recurse
+from tokprep.storage.nesting import is_json_too_deep, room_to_recurse
 from tokprep.storage.streams import BOM, ByteStream
 from tokprep.tables import Status
 
@@ -88,50 +88,6 @@ def _may_have_several_objects(line: bytes) -> bool:
     except (ValueError, RecursionError):
         return not line.isspace()  # Invalid JSON may be objects that `cat` has joined. A blank line is one entry.
     return False
-
-
-# In bulk
-
-
-def read_in_bulk(raw_records: list[bytes], numbers: Sequence[int], fields: Fields, noun: str) -> Records | None:
-    """Return the texts if all records have a plain string under the same key, and otherwise None.
-
-    Arrow's parser would be faster on text beyond ASCII, but it accepts some broken JSON, such as `nul`.
-    """
-    for index, key in enumerate(fields.plain_keys):
-        try:
-            decode = _text_decoder(key, preferred_keys=fields.plain_keys[:index])
-            texts = [decode(raw).text.encode() for raw in raw_records]
-            if any_json_too_deep(raw_records, texts):
-                return None
-            records = Records(texts, numbers, noun=noun, notes=[(0, Note("field", key))])
-            add_kept_fields(records, fields, lambda keys: list(map(_keys_decoder(keys), raw_records)))
-        except (ValueError, RecursionError):
-            continue
-        return records
-    return None
-
-
-@cache
-def _text_decoder(key: str, preferred_keys: tuple[str, ...]) -> Callable[[bytes], Any]:
-    """Make a parser that returns a record's string under `key` as `.text`, and builds no other field.
-
-    It raises a ValueError if there is no such string, or if one of the `preferred_keys` has a value.
-    """
-    attributes: list[Any] = [("text", str)]
-    key_by_attribute = {"text": key}
-    for index, preferred_key in enumerate(preferred_keys):
-        attributes.append((f"absent_{index}", None, None))  # Its type and its default are both None.
-        key_by_attribute[f"absent_{index}"] = preferred_key
-    record_type = msgspec.defstruct("Record", attributes, rename=key_by_attribute, gc=False)
-    return msgspec.json.Decoder(record_type).decode
-
-
-@cache
-def _keys_decoder(keys: tuple[str, ...]) -> Callable[[bytes], Any]:
-    """Make a parser that returns a dict with only these keys of a record."""
-    record_type = TypedDict("record_type", dict.fromkeys(keys, Any), total=False)  # type: ignore[misc]
-    return msgspec.json.Decoder(record_type).decode
 
 
 # One record at a time
