@@ -17,7 +17,8 @@ import pytest
 from tests.support import build, slow, wait_for
 from tokprep import TokprepError
 from tokprep.inputs import Input, Listing
-from tokprep.runtime.pool import Backlog, Group, Pool
+from tokprep.runtime.backlog import Backlog
+from tokprep.runtime.pool import Group, Pool
 from tokprep.runtime.worker import Handover
 
 

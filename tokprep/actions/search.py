@@ -37,7 +37,8 @@ from tokprep.errors import TokprepError, explained, few
 from tokprep.reading.output import Output
 from tokprep.reading.readers import SplitReader
 from tokprep.runtime import Resources
-from tokprep.runtime.pool import Backlog, Pool
+from tokprep.runtime.backlog import Backlog
+from tokprep.runtime.pool import Pool
 from tokprep.settings import count, optional_count
 from tokprep.storage.store import Location
 from tokprep.tokenization.token_bytes import ByteDecoder

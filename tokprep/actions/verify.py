@@ -30,7 +30,8 @@ from tokprep.reading.origins import input_is_available, source_configs, source_n
 from tokprep.reading.output import Output
 from tokprep.reading.readers import ShardReader, SplitReader, sink_of
 from tokprep.runtime import Resources
-from tokprep.runtime.pool import Backlog, Pool
+from tokprep.runtime.backlog import Backlog
+from tokprep.runtime.pool import Pool
 from tokprep.storage.arrays import npy_header
 from tokprep.storage.input_files import local_input
 from tokprep.storage.locate import open_store

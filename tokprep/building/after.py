@@ -30,7 +30,8 @@ from tokprep.output.sidecars import HASHES
 from tokprep.reading.origins import source_configs
 from tokprep.reading.output import Output
 from tokprep.reading.readers import SplitReader
-from tokprep.runtime.pool import Backlog, Pool
+from tokprep.runtime.backlog import Backlog
+from tokprep.runtime.pool import Pool
 from tokprep.sources import Tokens
 from tokprep.storage import durable, fencing
 from tokprep.storage.labelled_folders import label_as_output

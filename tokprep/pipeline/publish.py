@@ -23,7 +23,8 @@ from tokprep.output.raw import RawShards
 from tokprep.pipeline.machine import Machine
 from tokprep.pipeline.slice_batches import write_saved_slices
 from tokprep.pipeline.steps import Steps
-from tokprep.runtime.pool import Backlog, Call, Pool
+from tokprep.runtime.backlog import Backlog
+from tokprep.runtime.pool import Call, Pool
 from tokprep.storage.store import OutputStore, inside
 
 _Pending = Extent | Checkpoint | Finished

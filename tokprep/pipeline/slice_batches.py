@@ -27,7 +27,8 @@ from tokprep.output.raw import RawShards
 from tokprep.pipeline import saved_slices
 from tokprep.pipeline.machine import Machine
 from tokprep.pipeline.workers.regroup import NewBlocks, Piece
-from tokprep.runtime.pool import Backlog, Pool
+from tokprep.runtime.backlog import Backlog
+from tokprep.runtime.pool import Pool
 from tokprep.tables import Array
 
 

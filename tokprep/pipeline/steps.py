@@ -23,7 +23,8 @@ from tokprep.pipeline.input_log import InputLog
 from tokprep.pipeline.machine import Machine, SliceWriter
 from tokprep.pipeline.workers.block_layout import Block
 from tokprep.pipeline.workers.pack import Packed
-from tokprep.runtime.pool import Backlog, Call, Pool
+from tokprep.runtime.backlog import Backlog
+from tokprep.runtime.pool import Call, Pool
 from tokprep.storage import durable
 
 

@@ -29,12 +29,12 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from tokprep.errors import TokprepError
 from tokprep.runtime.worker import (
@@ -49,8 +49,6 @@ from tokprep.runtime.worker import (
     release_free_memory,
     serve,
 )
-
-Item = TypeVar("Item")
 
 _SPARE_HANDOVERS = 3
 _ROOM_WHEN_AWAITED = 1.125  # A call whose turn has come may fill its group to this multiple of the limit.
@@ -425,36 +423,6 @@ class Pool:
         generator.unsent_handovers += 1
         generator.results.append(call)
         self._paused.append(call)
-
-
-class Backlog(Generic[Item]):
-    """A queue of items that wait for plain calls in a pool, and leave in the order in which they were added."""
-
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        self._queue: deque[tuple[Item, Sequence[Call]]] = deque()
-        self._call_count = 0
-
-    def add(self, item: Item, calls: Sequence[Call] = ()) -> None:
-        """Append an item, which is finished when all of `calls` have ended."""
-        self._queue.append((item, calls))
-        self._call_count += len(calls)
-
-    def finished(self, *, wait: bool = False) -> Iterator[tuple[Item, list[Any]]]:
-        """Remove and yield the finished items at the front, each with the results of its calls.
-
-        With `wait`, wait for all items. Without it, wait only while there are over two calls for each worker.
-        """
-        while self._queue:
-            item, calls = self._queue[0]
-            is_too_long = self._call_count > 2 * len(self._pool)
-            if not (wait or is_too_long or all(call.ended for call in calls)):
-                return
-            # If this raises, the item stays at the front, so no later item is ever yielded before it.
-            results = [self._pool.next(call) for call in calls]
-            self._queue.popleft()
-            self._call_count -= len(calls)
-            yield item, results
 
 
 @contextmanager
