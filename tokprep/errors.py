@@ -169,6 +169,15 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and the errors that led to it, outermost first, even those hidden by `raise ... from None`."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
 def first_line(error: BaseException) -> str:
     """Return the first line of a library's error, made short and safe enough to quote in one of ours."""
     line = next(iter(str(error).strip().splitlines()), type(error).__name__)

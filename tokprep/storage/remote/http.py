@@ -7,13 +7,12 @@ Every failure becomes one of two errors. A `TransientError` may go away, so `ret
 import logging
 import os
 import re
-import ssl
 import string
 import threading
 import time
 import urllib.request
 from base64 import b64encode
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -21,15 +20,14 @@ from email.utils import parsedate_to_datetime
 from functools import cache
 from html import unescape
 from http.cookiejar import CookieJar
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import quote, unquote_to_bytes, urljoin
 
-import certifi
 import urllib3
 from urllib3.util import Url, parse_url
-from urllib3.util.ssl_match_hostname import CertificateError
 
-from tokprep.errors import TokprepError, first_line, log, redacted, visible
+from tokprep.errors import TokprepError, causes, first_line, log, redacted, visible
+from tokprep.storage.remote.certificates import CaBundle, check_certificate_error, tls_context
 
 Result = TypeVar("Result")
 
@@ -52,17 +50,6 @@ _NETWORK_REMEDY = (
     "Check the network and any proxy, then run the same command to go on; "
     "or download the files elsewhere and use source=files source.path=FOLDER."
 )
-
-
-class CaBundle(NamedTuple):
-    """A file of the certificate authorities to trust, and the environment variable that sets it."""
-
-    variable: str
-    path: str | None  # None stands for the system's authorities.
-
-    @classmethod
-    def default(cls) -> "CaBundle":
-        return cls("SSL_CERT_FILE", os.environ.get("SSL_CERT_FILE") or None)
 
 
 @dataclass
@@ -355,44 +342,6 @@ def _read_error(response: Response, reply: urllib3.BaseHTTPResponse) -> None:
 def _xml_field(text: str, tag: str) -> str:
     match = re.search(f"<{tag}>([^<]*)</{tag}>", text)
     return unescape(match[1]) if match else ""
-
-
-# Certificates
-
-
-def tls_context(ca_bundle: CaBundle) -> ssl.SSLContext:
-    """Make a TLS context that trusts the authorities in a bundle."""
-    try:
-        context = ssl.create_default_context(cafile=ca_bundle.path)
-    except OSError as error:
-        raise TokprepError(
-            f"Cannot read certificates from {ca_bundle.path}: {first_line(error)}. "
-            f"Set {ca_bundle.variable} to a file of certificates in PEM format."
-        ) from None
-    # A Python that was built elsewhere, as python.org's and uv's are, may not find the system's file.
-    if not (ca_bundle.path or ssl.get_default_verify_paths().cafile):
-        context.load_verify_locations(certifi.where())
-    return context
-
-
-def check_certificate_error(error: BaseException | None, host: str, ca_bundle: CaBundle) -> None:
-    """Raise a TokprepError if any HTTP library's error comes from a bad certificate, which no retry would fix."""
-    for cause in causes(error):
-        if isinstance(cause, ssl.SSLCertVerificationError | CertificateError):
-            problem = getattr(cause, "verify_message", None) or first_line(cause)
-            raise TokprepError(
-                f"The TLS certificate of {host} cannot be verified: {problem.rstrip('.')}. If the server or a proxy "
-                f"has its own certificate authority, set {ca_bundle.variable} to a PEM file that includes it."
-            ) from None
-
-
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yield an error and the errors that led to it, outermost first, even those hidden by `raise ... from None`."""
-    seen: set[int] = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 # Retries

@@ -18,11 +18,12 @@ import msgspec
 from huggingface_hub import HfApi, RepoFile, constants, errors, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, httpx
 
-from tokprep.errors import TokprepError, duration, log
+from tokprep.errors import TokprepError, causes, duration, log
 from tokprep.hashing import fingerprint
 from tokprep.inputs import Input
 from tokprep.settings import VERSION, cache_root
 from tokprep.storage.remote import http
+from tokprep.storage.remote.certificates import CaBundle, check_certificate_error
 from tokprep.storage.remote.http import Response, Result, TransientError
 from tokprep.storage.remote.links import Link
 
@@ -184,7 +185,7 @@ def _add_timeout(request: httpx.Request) -> None:
 def _translate(error: Exception, repository: str) -> Exception | None:
     """Return the TransientError or TokprepError that a client's error stands for, if it is about the Hub."""
     hub_host = http.host_of(constants.ENDPOINT)
-    for cause in http.causes(error):
+    for cause in causes(error):
         if isinstance(cause, errors.OfflineModeIsEnabled):
             return TokprepError(
                 f"{repository} is on the Hub, but offline mode is on. Unset HF_HUB_OFFLINE, or download the files "
@@ -196,12 +197,12 @@ def _translate(error: Exception, repository: str) -> Exception | None:
             host = hub_host
             with suppress(RuntimeError):  # The error has no request.
                 host = http.host_of(str(cause.request.url))
-            http.check_certificate_error(cause, host, http.CaBundle.default())
+            check_certificate_error(cause, host, CaBundle.default())
             return TransientError.from_connection(cause, host)
         # `datasets` looks for files that need not exist, so a missing one explains nothing.
         if isinstance(cause, errors.HfHubHTTPError) and not isinstance(cause, errors.EntryNotFoundError):
             return _translate_response(cause, repository)
-    if any(isinstance(cause, ConnectionError) for cause in http.causes(error)):
+    if any(isinstance(cause, ConnectionError) for cause in causes(error)):
         return TransientError.from_connection(error, hub_host)
     return None
 

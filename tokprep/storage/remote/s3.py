@@ -15,7 +15,8 @@ from typing import Any
 from tokprep.errors import TokprepError, first_line
 from tokprep.inputs import Input
 from tokprep.storage.remote import http
-from tokprep.storage.remote.http import CaBundle, Response, TransientError
+from tokprep.storage.remote.certificates import CaBundle, check_certificate_error, tls_context
+from tokprep.storage.remote.http import Response, TransientError
 
 try:
     import boto3
@@ -239,11 +240,11 @@ def _require_credentials(session: Any) -> None:
 def _fail_fast_on_certificates(new_client: Any, ca_bundle: CaBundle) -> None:
     """Make a client explain a bad certificate at once. boto3 would first retry it like a broken connection."""
     if ca_bundle.path:
-        http.tls_context(ca_bundle)  # This refuses a file that cannot be read.
+        tls_context(ca_bundle)  # This refuses a file that cannot be read.
     host = http.host_of(new_client.meta.endpoint_url)
 
     def check(exception: Exception | None, **_: Any) -> None:
-        http.check_certificate_error(exception, host, ca_bundle)
+        check_certificate_error(exception, host, ca_bundle)
 
     new_client.meta.events.register("response-received.s3", check)
 
