@@ -91,8 +91,9 @@ def list_paths(
         builder.add(path, entry)
     listing = builder.finish()
 
+    lacks_the_split = split != "train" and not builder.has_the_split
     # An archive may hold the split among its members, which are not known until it is read.
-    if split != "train" and not builder.has_the_split and not any(archive_type(file.name) for file in listing.inputs):
+    if lacks_the_split and not any(archive_type(file.name) for file in listing.inputs):
         raise no_such_split(split, few(paths, 3))
     return listing
 

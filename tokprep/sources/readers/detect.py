@@ -18,13 +18,14 @@ from tokprep.sources.readers import csv, json_arrays, jsonl, text
 from tokprep.sources.readers.collector import with_warnings
 from tokprep.sources.readers.json_bulk import read_in_bulk
 from tokprep.storage import streams
+from tokprep.storage.file_names import is_compressed
 from tokprep.storage.streams import HEAD_BYTES, ByteStream
 from tokprep.tables import Status
 
 ALONE = "alone"
 """The `detail` of an input whose source has so few files that each has to keep several workers busy."""
 
-_SMALL_FILE_BYTES = 256 << 10
+_SMALL_FILE_BYTES = 256 << 10  # For a larger file, recognising its format takes no time to speak of.
 _PARQUET_MAGIC = b"PAR1"
 _ARROW_FILE_MAGIC = b"ARROW1"
 _ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
@@ -77,8 +78,10 @@ def read_small_json_lines(file: IO[bytes], unit: Unit, options: ReadOptions) -> 
 
 
 def _expects_plain_json(file: Input, options: ReadOptions) -> bool:
-    """Tell whether a file should be JSON, with no setting that changes how it is read or that causes a warning."""
-    return options.format_of(file) == "json" and {"text_key", "join"}.issuperset(options.changed_keys)
+    """Tell whether a file's name and the settings suggest uncompressed JSON that can be read in bulk."""
+    if options.format_of(file) != "json" or is_compressed(file.name) or not options.fields.plain_keys:
+        return False
+    return {"text_key", "join"}.issuperset(options.changed_keys)  # Any other key changes the reading, or is warned of.
 
 
 def read_file(file: IO[bytes], unit: Unit, options: ReadOptions) -> Iterator[Records]:
