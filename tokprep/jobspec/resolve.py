@@ -3,6 +3,7 @@
 `building` works on it. Of `pipeline`, only the set-up in `setup.py` sees it.
 """
 
+import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from tokprep.chat.rendering import Renderer
 from tokprep.chat.template import ChatSettings
-from tokprep.inputs import Input, Records, Source, Unit
+from tokprep.inputs import Records, Source, Unit
 from tokprep.jobspec.partitions import Partitioning, PartitionPlan
 from tokprep.jobspec.settings import (
     Spec,
@@ -196,7 +197,10 @@ class ResolvedJob:
         """Return a name for each input's subset of the corpus: its source in a mix, or else its top folder."""
         if isinstance(self.spec.source, Mix):
             return [source.name for source in self.sources for _ in range(source.first, source.stop)]
-        return list(map(_top_folder, self.plan.inputs))
+        return [
+            posixpath.dirname(file.name).partition("/")[0] or posixpath.basename(posixpath.dirname(file.path))
+            for file in self.plan.inputs
+        ]
 
     def _id_transforms(self) -> list[IdTransform]:
         """Return the built-in transforms that run on each chunk's ids, in their order."""
@@ -242,19 +246,6 @@ class ResolvedJob:
             facts = self.encoder.resolved.facts
             return partial(stage.read_ids, tokenizer=facts, file_by_file=self.spec.per_file, has_mask=self.has_mask)
         return stage.read
-
-
-def _top_folder(file: Input) -> str:
-    """Return the first folder in a file's name within its source. If that has none, return the folder that holds it.
-
-    >>> [_top_folder(Input(path=f"/data/{name}", name=name, size=1)) for name in ("web/en/a.txt", "a.txt")]
-    ['web', 'data']
-    """
-    top_folder, slash, _ = file.name.partition("/")
-    if top_folder and slash:
-        return top_folder
-    folder, _, _ = file.path.rpartition("/")
-    return folder.rstrip("/").rpartition("/")[2]
 
 
 def _source_numbers(chosen: Sequence[str] | None, names: Sequence[str]) -> frozenset[int]:

@@ -1,6 +1,5 @@
 """A job's sources once they are listed: how each is read, and which kinds of file they have."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -73,8 +72,7 @@ class Kinds:
 
     def __init__(self, inputs: Sequence[Input]) -> None:
         self._inputs = inputs
-        self._kinds = [kind_of(file.name) for file in inputs]
-        self._names, self._kind_of_input = np.unique(self._kinds, return_inverse=True)
+        self._names, self._kind_of_input = np.unique([kind_of(file.name) for file in inputs], return_inverse=True)
 
     def count(self, inputs_of_documents: Array) -> Counts:
         """Count documents, each given as the number of its input."""
@@ -83,8 +81,8 @@ class Kinds:
 
     def report(self, first: int, stop: int, counts: Counts) -> dict[str, Kind]:
         """Return the manifest's entry for a range of the inputs, from the sum of what `count` gave."""
-        files = Counter(self._kinds[number] for number in range(first, stop) if self._inputs[number].name)
-        return {kind: Kind(count, counts.get(_DOCUMENTS_IN + kind, 0)) for kind, count in files.items()}
+        groups = grouped(self._inputs[first:stop])
+        return {kind: Kind(len(files), counts.get(_DOCUMENTS_IN + kind, 0)) for kind, files in groups.items()}
 
 
 def grouped(inputs: Sequence[Input]) -> dict[str, list[int]]:

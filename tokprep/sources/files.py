@@ -114,14 +114,14 @@ def _text_files(output: Output, split: str | None) -> list[str]:
 
 def _mark_if_few(inputs: list[Input]) -> list[Input]:
     """If there are few inputs, mark the local ones as `ALONE`, so that workers share their large Parquet row groups."""
-    if len(inputs) >= _FEW_FILES:
-        return inputs
+    has_few_files = len(inputs) < _FEW_FILES
     marked = []
     for file in inputs:
         if archive_type(file.name):  # An archive needs its `detail` for `discovery.OF_THE_SPLIT`.
             marked.append(file)
         else:
-            marked.append(replace(file, detail="" if file.is_cut_as_remote else ALONE))
+            is_alone = has_few_files and not file.is_cut_as_remote
+            marked.append(replace(file, detail=ALONE if is_alone else ""))
     return marked
 
 
