@@ -19,7 +19,7 @@ from typing import Any
 import msgspec
 import tokenizers
 
-from tokprep.errors import TokprepError, explained, first_line
+from tokprep.errors import TokprepError, causes, explained, first_line
 from tokprep.hashing import checksum, fingerprint, quick_fingerprint
 from tokprep.tokenization.engine_checks import choose_engine, correct_reference_engine
 from tokprep.tokenization.engines import (
@@ -156,15 +156,14 @@ def _raise_if_hub_cache_is_unwritable(error: BaseException | None) -> None:
     """Look through an error and its causes for a failure to write in one of the Hub client's caches."""
     from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
 
-    while error:  # transformers wraps it in an error of its own.
-        if isinstance(error, OSError) and error.errno in CANNOT_WRITE and error.errno != errno.ENOENT:
-            path = Path(error.filename or HF_HUB_CACHE)
+    for cause in causes(error):  # transformers wraps it in an error of its own.
+        if isinstance(cause, OSError) and cause.errno in CANNOT_WRITE and cause.errno != errno.ENOENT:
+            path = Path(cause.filename or HF_HUB_CACHE)
             if Path(HF_HUB_CACHE).is_relative_to(path) or path.is_relative_to(HF_HUB_CACHE):
                 variable = "HF_HUB_CACHE" if "HF_HUB_CACHE" in os.environ else "HF_HOME"
-                raise cache_error(error, "the Hub's cache", Path(HF_HUB_CACHE), variable) from error
+                raise cache_error(cause, "the Hub's cache", Path(HF_HUB_CACHE), variable) from cause
             if Path(HF_HOME).is_relative_to(path) or path.is_relative_to(HF_HOME):  # It holds a tokenizer's own code.
-                raise cache_error(error, "the Hub's cache", Path(HF_HOME), "HF_HOME") from error
-        error = error.__cause__ or error.__context__
+                raise cache_error(cause, "the Hub's cache", Path(HF_HOME), "HF_HOME") from cause
 
 
 def _read_config_beside(file: Path) -> dict[str, Any]:
