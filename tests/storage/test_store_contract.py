@@ -18,7 +18,8 @@ from tests.standin_s3 import standin_s3
 from tests.support import FULL, build, contents, job, make_texts, slow, write
 from tokprep.sizes import Sizes
 from tokprep.storage import locate
-from tokprep.storage.bucket_store import BucketStore, Stat, Versioned
+from tokprep.storage.bucket import Stat, Versioned
+from tokprep.storage.bucket_store import BucketStore
 from tokprep.storage.lease import Busy
 from tokprep.storage.local_store import LocalStore
 from tokprep.storage.s3_store import S3Store

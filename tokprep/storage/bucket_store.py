@@ -1,4 +1,4 @@
-"""An output in a bucket, for any service that stores objects. A subclass makes the requests to one kind of service.
+"""An output in a bucket, for any service that stores objects.
 
 Only what is in the bucket counts: a build starts with an empty working folder, and restores its work files into it.
 An object cannot be appended to, so a work file that grows is saved in *pieces*, named FILE@OFFSET.
@@ -9,59 +9,37 @@ import os
 import shutil
 import socket
 import tempfile
-import threading
 import time
 import uuid
-from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import count
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from tokprep.errors import TokprepError, visible, writing_to
+from tokprep.errors import TokprepError, writing_to
 from tokprep.hashing import fingerprint
 from tokprep.settings import cache_root
 from tokprep.sizes import DEFAULT_SIZES, Sizes
 from tokprep.storage import fencing
 from tokprep.storage.arrays import FileArray
+from tokprep.storage.bucket import Bucket, Stat, in_parallel
+from tokprep.storage.bucket_arrays import ObjectArray
+from tokprep.storage.bucket_lease import LeaseObject
 from tokprep.storage.file_names import is_hidden
 from tokprep.storage.labelled_folders import label_as_scratch
-from tokprep.storage.lease import Lease, LeaseRecord, Sighting, taken_over
+from tokprep.storage.lease import Lease, LeaseRecord, taken_over
 from tokprep.storage.local_store import LocalStore
 from tokprep.storage.store import BLOCK_FOLDERS, LEASES, PLAN, WORK, Location, OutputStore, inside
-from tokprep.tables import Array
 
-Item = TypeVar("Item")
-
-REQUESTS_AT_ONCE = 8
 _MAX_PIECE_BYTES = 32 << 20
 _WORKERS_PER_UPLOADER = 8
 
 
-class Stat(NamedTuple):
-    """What a listing says of an object."""
-
-    size: int
-    version: str  # It changes with the content, like an ETag. It is empty if this process has just written the object.
-    modified: float | None = None  # In seconds since 1970.
-
-
-class Versioned(NamedTuple):
-    """The content of a small object, and its version."""
-
-    content: bytes
-    version: str
-
-
-class BucketStore(OutputStore):
-    """A store that keeps its files as objects. A subclass implements the abstract methods, one request each."""
+class BucketStore(OutputStore, Bucket):
+    """A store that keeps its files as objects. A subclass implements the methods of `Bucket`, one request each."""
 
     location: str
 
@@ -87,39 +65,6 @@ class BucketStore(OutputStore):
             self._temporary = tempfile.TemporaryDirectory(prefix="tokprep-")
             self._working_folder = Path(self._temporary.name)
         return self._working_folder
-
-    # What a kind of service has to implement
-
-    @abstractmethod
-    def list_objects(self, prefix: str) -> dict[str, Stat]:
-        """Return the objects whose names start with `prefix`."""
-
-    @abstractmethod
-    def get_object(self, name: str, span: range | None = None) -> Versioned | None:
-        """Return an object or a range of its bytes, or None if it is missing."""
-
-    @abstractmethod
-    def put_object(self, name: str, content: bytes) -> None:
-        """Write a small object."""
-
-    @abstractmethod
-    def put_object_if(self, name: str, content: bytes, version: str | None) -> str | None:
-        """Write an object only if it still has this `version`. With None, write it only if it does not exist.
-
-        Return its new version, or None if the condition did not hold.
-        """
-
-    @abstractmethod
-    def upload(self, name: str, path: Path) -> None:
-        """Write an object of any size from a file. It appears whole or not at all."""
-
-    @abstractmethod
-    def download(self, name: str, path: Path) -> None:
-        """Copy an object of any size to a file, which appears whole or not at all."""
-
-    @abstractmethod
-    def delete_object(self, name: str) -> None:
-        """Delete an object, if it exists."""
 
     # Listing and reading
 
@@ -165,7 +110,8 @@ class BucketStore(OutputStore):
     def array(self, name: str, dtype: np.dtype[Any], offset: int, count: int) -> FileArray:
         if not self._stat(name).version:  # This process wrote the object, and only a new listing gives its version.
             self.refresh()
-        return _ObjectArray(Path(name), dtype, offset, count, self, self._stat(name))
+        version = self._stat(name).version
+        return ObjectArray(Path(name), dtype, offset, count, self, version, self.sizes.download_block_bytes)
 
     @contextmanager
     def on_disk(self, names: Iterable[str]) -> Iterator[Path]:
@@ -287,7 +233,7 @@ class BucketStore(OutputStore):
         return sorted(name.removeprefix(f"{LEASES}/") for name in self.list_objects(f"{LEASES}/"))
 
     def _lease_record(self, name: str) -> LeaseRecord:
-        return _LeaseObject(self, f"{LEASES}/{name}", self._signature)
+        return LeaseObject(self, f"{LEASES}/{name}", self._signature, self.sizes)
 
     @property
     def _signature(self) -> bytes:
@@ -450,96 +396,3 @@ class _Piece(NamedTuple):
     @property
     def is_whole(self) -> bool:
         return not self.is_partial
-
-
-class _LeaseObject(LeaseRecord):
-    """A lease as a small object. Its holder keeps rewriting it, on the condition that nobody else has."""
-
-    def __init__(self, store: BucketStore, name: str, signature: bytes) -> None:
-        """Prepare to write leases that start with `signature`.
-
-        A stored lease with the same signature was left by an earlier run of this job, so `look` reports it as free.
-        """
-        self.heartbeat_seconds = store.sizes.bucket_heartbeat_seconds
-        self.poll_seconds = self.heartbeat_seconds / 5
-        self._store = store
-        self._name = name
-        self._signature = signature
-        self._renewals = count(time.time_ns())  # Each write differs, as the same content would keep its version.
-        self._version: str | None = None  # The version that this process wrote last, or None if the lease is lost.
-        self._written_at = 0.0
-        self._renewing = threading.Lock()
-
-    def look(self) -> Sighting:
-        stored = self._store.get_object(self._name)
-        if stored is None:
-            return Sighting(None, is_free=True)
-        _owner, _, after_owner = stored.content.decode(errors="replace").partition(" ")
-        host, _, _renewal = after_owner.partition(" ")
-        return Sighting(
-            stored.version, is_free=stored.content.startswith(self._signature), holder=f"on {visible(host)}"
-        )
-
-    def take(self, seen: Sighting) -> bool:
-        return self._write(seen.version)
-
-    def renew(self) -> None:
-        with self._renewing:
-            if self._version:
-                self._write(self._version)
-
-    def is_ours(self) -> bool:
-        if time.monotonic() - self._written_at > self._store.sizes.lease_seconds / 2:
-            self.renew()
-        return self._version is not None
-
-    def release(self) -> None:
-        if self.is_ours():
-            self._store.delete_object(self._name)
-
-    def _write(self, version: str | None) -> bool:
-        """Write the lease if the stored one still has this `version`. Return whether this process now holds it."""
-        started_at = time.monotonic()
-        content = self._signature + b"%d" % next(self._renewals)
-        new_version = self._store.put_object_if(self._name, content, version)
-        if not new_version:
-            # A write whose reply was lost is tried again. It then fails, although the first try has taken effect.
-            stored = self._store.get_object(self._name)
-            new_version = stored.version if stored and stored.content.startswith(self._signature) else None
-        self._version = new_version
-        self._written_at = started_at
-        return new_version is not None
-
-
-@dataclass(frozen=True)
-class _ObjectArray(FileArray):
-    """An array in an object, read by ranged requests. Its `path` is the object's name."""
-
-    store: BucketStore
-    stat: Stat
-
-    def __getitem__(self, items: slice) -> Array:
-        first_item, stop_item, _ = items.indices(self.count)
-        start = self.offset + first_item * self.dtype.itemsize
-        stop = self.offset + max(stop_item, first_item) * self.dtype.itemsize
-        block_bytes = self.store.sizes.download_block_bytes
-        block_starts = range(start - start % block_bytes, stop, block_bytes)
-        content = b"".join(_read_block(self.store, str(self.path), self.stat, offset) for offset in block_starts)
-        return np.frombuffer(content[start - block_starts.start : stop - block_starts.start], self.dtype)
-
-    def map(self) -> Array:
-        return self[:]
-
-
-@lru_cache(8)
-def _read_block(store: BucketStore, name: str, stat: Stat, start: int) -> bytes:
-    stored = store.get_object(name, range(start, start + store.sizes.download_block_bytes))
-    if stored is None or stored.version != stat.version:
-        raise TokprepError(f"{store}/{name} has changed while it was read. Wait until it is at rest, then try again.")
-    return stored.content
-
-
-def in_parallel(request: Callable[[Item], object], items: Iterable[Item]) -> None:
-    """Make a request for each item, several at a time."""
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-        list(threads.map(request, items))

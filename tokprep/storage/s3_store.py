@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from tokprep.errors import TokprepError, first_line, log
-from tokprep.storage.bucket_store import REQUESTS_AT_ONCE, BucketStore, Stat, Versioned
+from tokprep.storage.bucket import REQUESTS_AT_ONCE, Stat, Versioned
+from tokprep.storage.bucket_store import BucketStore
 from tokprep.storage.store import WORK
 
 _MISSING = ("NoSuchKey", "404")
