@@ -127,6 +127,18 @@ def test_a_home_that_cannot_be_written_gets_advice_that_works(tmp_path):
     assert ids_in("out")
 
 
+@slow
+@pytest.mark.parametrize("variable", ["HF_HOME", "HF_HUB_CACHE"])
+def test_a_hub_cache_that_cannot_be_written_gets_advice_that_works(tmp_path, monkeypatch, variable):
+    monkeypatch.delenv("HF_HUB_CACHE", raising=False)  # It would take the place of the folder in HF_HOME.
+    blocker = write("blocker", b"Nobody can make a folder in a file, not even root.")
+    variables = {"TOKPREP_CACHE": str(tmp_path / "cache"), variable: str(blocker / "hub")}
+    message = cli("output_dir=out", ok=False, env=variables).stderr
+    assert f"Cannot write to the Hub's cache, {blocker}/hub" in message and f"`export {variable}=FOLDER`" in message
+    cli("output_dir=out", env=variables | {variable: str(tmp_path / "elsewhere")})
+    assert ids_in("out")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a process with its parent")
 @slow
 def test_the_resolver_dies_with_the_job(tmp_path):
