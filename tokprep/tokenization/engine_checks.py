@@ -5,7 +5,6 @@ that agrees. `correct_reference_engine` compares the reference engine with the t
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,7 @@ import tokenizers
 
 from tokprep.errors import TokprepError, first_line
 from tokprep.tokenization.encoder import Encoder
-from tokprep.tokenization.engine_table import FAST_ENGINES, EngineKind, closest_engine
+from tokprep.tokenization.engine_table import FAST_ENGINES, EngineKind, best_first, closest_engine
 from tokprep.tokenization.engines import (
     ReferenceEngine,
     auto_ids,
@@ -27,7 +26,6 @@ from tokprep.tokenization.resolved import (
     library_versions,
 )
 from tokprep.tokenization.shapes import Spec
-from tokprep.tokenization.unicode_mismatches import differs_on_emoji
 
 # Choosing the fast engine
 
@@ -41,13 +39,9 @@ def choose_engine(resolved: Resolved, *, for_chat: bool, prefers_fastokens: bool
     spec = parse_except_merges(definition(resolved))
     objections = {name: engine.objection(spec, facts) for name, engine in FAST_ENGINES.items()}
     candidates = [name for name in FAST_ENGINES if not objections[name]]
-    either_library_will_do = "gigatoken" in candidates and "fastokens" in candidates
-    if either_library_will_do and (prefers_fastokens or _is_poor_at_emoji("gigatoken", resolved, spec)):
-        candidates.remove("fastokens")
-        candidates.insert(0, "fastokens")
 
     failures = []
-    for name in candidates:
+    for name in best_first(candidates, spec, facts, prefers_fastokens=prefers_fastokens):
         engine = FAST_ENGINES[name]
         facts.engine = msgspec.UNSET if name == "gigatoken" else name
         if failure := _compare_engines(engine, resolved, spec):
@@ -62,13 +56,6 @@ def choose_engine(resolved: Resolved, *, for_chat: bool, prefers_fastokens: bool
     facts.engine = msgspec.UNSET
     facts.mismatched_ranges = []
     facts.why_slow = ", and ".join(failures) or objections[closest_engine(spec, facts)]
-
-
-def _is_poor_at_emoji(engine: str, resolved: Resolved, spec: Spec) -> bool:
-    """Tell whether an engine splits new emoji wrongly. Much of a corpus of posts would then go to the reference."""
-    with suppress(Exception):  # If the engine refuses the tokenizer, `_compare_engines` reports that.
-        return differs_on_emoji(engine, spec, resolved.facts.pattern or None)
-    return True
 
 
 def _compare_engines(engine: EngineKind, resolved: Resolved, spec: Spec) -> str | None:

@@ -6,12 +6,13 @@ subclass `EngineKind`, and enter it in `FAST_ENGINES`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from tokprep.tokenization.fast import LOADERS, BpeEngine, FastResult
 from tokprep.tokenization.resolved import Facts, Resolved
 from tokprep.tokenization.shapes import Spec, byte_alphabet, is_byte_level, why_not_fast
-from tokprep.tokenization.unicode_mismatches import bpe_mismatches, word_cache_mismatches
+from tokprep.tokenization.unicode_mismatches import bpe_mismatches, differs_on_emoji, word_cache_mismatches
 from tokprep.tokenization.word_cache import WordCache
 from tokprep.tokenization.word_shapes import why_not_word_by_word
 
@@ -83,7 +84,22 @@ class _WordCacheKind(EngineKind):
 
 
 FAST_ENGINES: dict[str, EngineKind] = {name: _BpeKind(name) for name in LOADERS} | {WORD_CACHE: _WordCacheKind()}
-"""The fast engines, in the order in which the resolver tries them. Outputs store these names, so they cannot change."""
+"""The fast engines, in the usual order of preference. Outputs store these names, so they cannot change."""
+
+
+def best_first(candidates: list[str], spec: Spec, facts: Facts, *, prefers_fastokens: bool) -> list[str]:
+    """Return the engines that take a tokenizer, in the order in which the resolver should try them."""
+    either_library_will_do = "gigatoken" in candidates and "fastokens" in candidates
+    if either_library_will_do and (prefers_fastokens or _is_poor_at_emoji("gigatoken", spec, facts)):
+        return ["fastokens", *(name for name in candidates if name != "fastokens")]
+    return candidates
+
+
+def _is_poor_at_emoji(engine: str, spec: Spec, facts: Facts) -> bool:
+    """Tell whether an engine splits new emoji wrongly. Much of a corpus of posts would then go to the reference."""
+    with suppress(Exception):  # If the engine refuses the tokenizer, the resolver's comparison reports that.
+        return differs_on_emoji(engine, spec, facts.pattern or None)
+    return True
 
 
 def closest_engine(spec: Spec, facts: Facts) -> str:
